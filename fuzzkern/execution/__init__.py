@@ -1,0 +1,1 @@
+"""Turns a case into tensors, runs kernel and reference, and records what happened."""

@@ -1,0 +1,96 @@
+"""What a kernel call is run under, and what Triton's hooks saw during it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+class Unrunnable(BaseException):
+    """This case cannot be run here, through no fault of the kernel.
+
+    Not an `Exception`, so that a kernel's own `except Exception` cannot swallow it.
+    """
+
+
+class TooCostly(Unrunnable):
+    """The case used up its allowance of work while still making progress."""
+
+
+@dataclass(frozen=True)
+class Region:
+    """The elements of one tensor. Gaps between them, and memory around them, are off limits."""
+
+    name: str
+    address: int
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    buffer: tuple[int, int]
+    """Start and end address of the memory that holds the tensor, guard zones included."""
+
+
+@dataclass(frozen=True)
+class BadAccess:
+    """A load, store or atomic outside every tensor. It was suppressed."""
+
+    access: Literal["read", "write"]
+    kernel: str
+    file: str
+    line: int
+    source: str
+    tensor: str
+    """The nearest tensor: a region's name, or else the kernel's parameter."""
+    offset: int
+    """Elements from that tensor's first element."""
+    program: tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Overrun:
+    """A launch that asks for more of a resource than the hardware has."""
+
+    resource: Literal["grid", "shared", "registers", "tmem", "threads"]
+    kernel: str
+    required: int
+    limit: int
+
+
+def _ignore(*_: object) -> None:
+    return None
+
+
+@dataclass
+class Trace:
+    """One forward and backward call. The caller sets the first group; hooks fill the second."""
+
+    config: int = 0
+    """Picks each autotuned kernel's config. 0 is every kernel's first."""
+    reverse: bool = False
+    """Run interpreted programs last to first."""
+    poison: int = 0xFF
+    """The byte that a suppressed load reads."""
+    regions: list[Region] = field(default_factory=list)
+    """Grows during the call, as the kernel allocates."""
+    max_steps: int = 10**9
+    progress: Callable[[], None] = _ignore
+    """Restarts the hang clock."""
+    compiling: Callable[[bool], None] = _ignore
+    """Stops the hang clock with True, restarts it with False."""
+
+    steps: int = 0
+    """Interpreted operations: a measure of cost that does not depend on the machine's load."""
+    launches: int = 0
+    programs: int = 0
+    """The largest grid among interpreted launches."""
+    features: set[str] = field(default_factory=set)
+    configs: dict[str, str] = field(default_factory=dict)
+    """Autotuned kernel to the config it ran with."""
+    config_count: int = 1
+    """The most configs that any launched kernel had to choose from."""
+    atomic_sums: bool = False
+    """Several programs added floats atomically to one address."""
+    bad_access: BadAccess | None = None
+    """The first one."""
+    overrun: Overrun | None = None
