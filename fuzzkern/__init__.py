@@ -1,0 +1,19 @@
+"""A coverage-guided differential fuzzer for GPU kernels. Importing it does not import torch."""
+
+from fuzzkern.errors import HarnessError, UsageError
+from fuzzkern.spec.inputs import choice, gradient, indices, number, offsets, tensor
+from fuzzkern.spec.target import Target, target
+
+__version__ = "0.1.0"
+__all__ = [
+    "HarnessError",
+    "Target",
+    "UsageError",
+    "choice",
+    "gradient",
+    "indices",
+    "number",
+    "offsets",
+    "target",
+    "tensor",
+]

@@ -1,0 +1,1 @@
+"""What a harness declares. Nothing here imports torch."""

@@ -1,0 +1,142 @@
+"""The `target` decorator: checks a harness's declaration and holds it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fuzzkern.errors import HarnessError
+from fuzzkern.spec import checks
+from fuzzkern.spec.domain import Domain
+from fuzzkern.spec.dtypes import DEFAULT_DTYPES, FLOATS, dtype_name
+from fuzzkern.spec.inputs import Input, TensorInput
+from fuzzkern.spec.nominal import nominal_dims
+
+Function = Callable[..., Any]
+_MODEST_GRADIENT = 1e3
+"""Bounds the upstream gradient when every input is bounded: beyond common loss scaling."""
+
+
+@dataclass(eq=False)
+class Target:
+    """A kernel with its contract. Calling it calls the kernel."""
+
+    name: str
+    kernel: Function
+    reference: Function
+    domain: Domain
+    precision: Mapping[str, str]
+    """Working dtype to the precision declared for it."""
+    witness: Function | None
+    inplace: frozenset[str]
+    rejects: tuple[type[BaseException], ...]
+    waive: Mapping[str, str]
+    out_dtype: str | tuple[str | None, ...] | None
+    file: str
+    line: int
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.kernel(*args, **kwargs)
+
+    @property
+    def inputs(self) -> Mapping[str, Input]:
+        return self.domain.inputs
+
+    @property
+    def grad(self) -> tuple[str, ...]:
+        return self.domain.grad
+
+    def may_overwrite(self, name: str) -> bool:
+        """Whether `inplace` covers this input, or this upstream gradient ("upstream.0")."""
+        return name in self.inplace or name.partition(".")[0] in self.inplace
+
+
+def target(
+    *,
+    reference: Function,
+    inputs: Mapping[str, Input],
+    dims: Mapping[str, tuple[int, int] | Sequence[int] | int] | None = None,
+    dtypes: Iterable[object] = DEFAULT_DTYPES,
+    grad: Iterable[str] = (),
+    where: Callable[..., bool] | None = None,
+    precision: object = None,
+    witness: Function | None = None,
+    inplace: Iterable[str] = (),
+    rejects: type[BaseException] | Iterable[type[BaseException]] = (),
+    waive: Mapping[str, str] | None = None,
+    name: str | None = None,
+    nominal: Mapping[str, int] | None = None,
+    out_dtype: object = None,
+    upstream: TensorInput | None = None,
+) -> Callable[[Function], Target]:
+    """Declares the decorated function a fuzzing target. docs/harness.md explains each argument."""
+    caller = inspect.stack(0)[1]
+    sizes = {key: checks.dim(key, values) for key, values in (dims or {}).items()}
+    checks.inputs(inputs, sizes)
+    checks.accepts("reference", reference, inputs)
+    if witness is not None:
+        checks.accepts("witness", witness, inputs)
+    working = tuple(dict.fromkeys(map(dtype_name, checks.listed(dtypes))))
+    if not working:
+        raise HarnessError("dtypes is empty")
+    overwritten = checks.inplace(inplace, inputs)
+    domain = Domain(
+        dims=sizes,
+        dtypes=working,
+        inputs=dict(inputs),
+        grad=checks.grad(grad, inputs),
+        upstream=upstream or _default_upstream(inputs),
+        nominal={},
+        twins=_twins(inputs, overwritten),
+        where=None if where is None else checks.where(where, sizes),
+    )
+    ordinary = nominal_dims(domain, checks.nominal(nominal or {}, sizes))
+    if ordinary is None:
+        culprit = "`where`" if where else "the shapes"
+        raise HarnessError(f"no dims in the declared ranges satisfy {culprit}" + _given(nominal))
+
+    def declare(kernel: Function) -> Target:
+        checks.accepts("the kernel", kernel, inputs)
+        declared = Target(
+            name=checks.name(name or getattr(kernel, "__name__", None)),
+            kernel=kernel,
+            reference=reference,
+            domain=replace(domain, nominal=ordinary),
+            precision=checks.precision(precision, working),
+            witness=witness,
+            inplace=overwritten,
+            rejects=checks.rejects(rejects),
+            waive=checks.waivers(waive or {}),
+            out_dtype=checks.out_dtype(out_dtype),
+            file=caller.filename,
+            line=caller.lineno,
+        )
+        functools.update_wrapper(declared, kernel, updated=())
+        return declared
+
+    return declare
+
+
+def _given(nominal: Mapping[str, int] | None) -> str:
+    return f" together with nominal={dict(nominal)}" if nominal else ""
+
+
+def _default_upstream(inputs: Mapping[str, Input]) -> TensorInput:
+    """A harness that keeps every input tame means the upstream gradient to be tame too."""
+    floats = [
+        spec
+        for spec in inputs.values()
+        if isinstance(spec, TensorInput) and (spec.dtype is None or spec.dtype in FLOATS)
+    ]
+    if all(spec.range for spec in floats):
+        return TensorInput((), range=(-_MODEST_GRADIENT, _MODEST_GRADIENT))
+    return TensorInput((), finite=all(spec.finite or spec.range for spec in floats))
+
+
+def _twins(inputs: Mapping[str, Input], inplace: frozenset[str]) -> tuple[tuple[str, str], ...]:
+    names = [n for n, spec in inputs.items() if isinstance(spec, TensorInput) and n not in inplace]
+    return tuple((a, b) for a, b in itertools.combinations(names, 2) if inputs[a] == inputs[b])

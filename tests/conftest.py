@@ -1,0 +1,33 @@
+import os
+import sys
+
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
+if not HAS_GPU:
+    assert "triton" not in sys.modules
+    os.environ["TRITON_INTERPRET"] = "1"
+torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    from fuzzkern.execution.triton import install
+
+    install()
+    config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    config.addinivalue_line("markers", "interpreter: needs Triton's interpreter in this process")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("interpreter") and HAS_GPU:
+        pytest.skip("needs Triton's interpreter; set TRITON_INTERPRET=1")
+
+
+@pytest.fixture(scope="session")
+def device():
+    return "cuda" if HAS_GPU else "cpu"
