@@ -119,10 +119,11 @@ def indices(
     optional: bool = False,
 ) -> IndexInput:
     """Integers in `[0, below)`, plus the values in `also`."""
-    if not isinstance(also, Iterable) or not all(isinstance(v, int) for v in (also := tuple(also))):
+    extra = tuple(also) if isinstance(also, Iterable) else (also,)
+    if not all(isinstance(value, int) for value in extra):
         raise HarnessError(f"also must be a list of integers, not {also!r}")
     return IndexInput(
-        split_shape(shape), _size(below), tuple(also), dtype_name(dtype), contiguous, optional
+        split_shape(shape), _size(below), extra, dtype_name(dtype), contiguous, optional
     )
 
 
