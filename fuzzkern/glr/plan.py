@@ -1,0 +1,117 @@
+"""How a call is cut into chunks, and the workspaces that the stages pass to each other.
+
+Inputs, outputs and their gradients are contiguous `[B, T, H, K or V]`, and are accessed under a
+mask. Everything between two stages is a float32 *workspace* with one entry a chunk, padded to whole
+tiles. The stage that makes a workspace writes its padding too.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# A scan holds every key channel of the state in registers.
+MAX_CHANNELS = 128
+
+# Channels a tile. At 64 the gradient of the scores has more live tiles than a thread has registers.
+BLOCK = 32
+
+# exp of this is 0 even in float64, so raising g to it changes nothing, and it keeps -inf out of the
+# dots that sum g, where it would meet a 0.
+LOG_DECAY_FLOOR = -1e4
+
+
+def chunk_size(length: int) -> int:
+    """64 rows are what tcgen05 needs. Short inputs get 16, so that they too cross chunks."""
+    return 16 if length <= 48 else 64
+
+
+def _round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The sizes of one call, and the compile-time choices that follow from them."""
+
+    batch: int
+    length: int
+    heads: int
+    key_dim: int
+    value_dim: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, k: Tensor, v: Tensor) -> "Plan":
+        batch, length, heads, key_dim = k.shape
+        return cls(batch, length, heads, key_dim, v.shape[-1], v.dtype, v.device)
+
+    @property
+    def key_shape(self) -> tuple[int, ...]:
+        return self.batch, self.length, self.heads, self.key_dim
+
+    @property
+    def value_shape(self) -> tuple[int, ...]:
+        return self.batch, self.length, self.heads, self.value_dim
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return self.batch, self.heads, self.key_dim, self.value_dim
+
+    @property
+    def chunk(self) -> int:
+        return chunk_size(self.length)
+
+    @property
+    def levels(self) -> int:
+        """How often a chunk halves before single tokens remain."""
+        return self.chunk.bit_length() - 1
+
+    @property
+    def chunks(self) -> int:
+        """The number of chunks in all, ordered by batch, then head, then time."""
+        return self.batch * self.heads * -(-self.length // self.chunk)
+
+    @property
+    def key_width(self) -> int:
+        return _round_up(self.key_dim, BLOCK)
+
+    @property
+    def value_width(self) -> int:
+        return _round_up(self.value_dim, BLOCK)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """A kernel's `T, H, K, V, key_width, value_width`."""
+        dims = (self.length, self.heads, self.key_dim, self.value_dim)
+        return (*dims, self.key_width, self.value_width)
+
+    @property
+    def state_rows(self) -> int:
+        """The height of a scan's state tile. Each choice is another kernel to compile."""
+        return _round_up(self.key_dim, 64)
+
+    @property
+    def scan_grid(self) -> tuple[int, int]:
+        """Value channels never mix in a scan, so each block of them is a program."""
+        return self.batch * self.heads, self.value_width // BLOCK
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        """The compile-time arguments and options that every kernel takes."""
+        return {
+            "CHUNK": self.chunk,
+            "BLOCK": BLOCK,
+            # tf32x3 is nearly as accurate as ieee, and is a tensor-core instruction where ieee is
+            # thousands of unrolled multiply-adds.
+            "PRECISION": "tf32x3" if self.dtype == torch.float32 else "tf32",
+            "num_warps": 4,
+            # Prefetching would multiply the shared memory that the float32 tiles take.
+            "num_stages": 1,
+        }
+
+    def workspace(self, *shape: int) -> Tensor:
+        """An uninitialised float32 tensor of this shape for each chunk."""
+        return torch.empty(self.chunks, *shape, dtype=torch.float32, device=self.device)

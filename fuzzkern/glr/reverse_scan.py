@@ -1,0 +1,95 @@
+"""Backward stage 1, the reverse-state scan: carry dS through the chunks, last to first.
+
+For each chunk, with `do` already multiplied by the scale:
+
+    du = read^T do + k_out dS
+    dS = carry * dS + q_in^T do - wy_e^T du
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fuzzkern.glr.plan import Plan
+from fuzzkern.glr.scores import Scores
+from fuzzkern.glr.tiles import locate
+
+
+@triton.jit(do_not_specialize=["T", "H", "K", "V"])
+def reverse_scan_kernel(
+    read_ptr: tl.tensor,
+    q_in_ptr: tl.tensor,
+    k_out_ptr: tl.tensor,
+    carry_ptr: tl.tensor,
+    wy_e_ptr: tl.tensor,
+    do_ptr: tl.tensor,
+    d_final_ptr: tl.tensor,
+    d_initial_ptr: tl.tensor,
+    d_states_ptr: tl.tensor,
+    du_ptr: tl.tensor,
+    scale: tl.tensor,
+    T: tl.tensor,
+    H: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    key_width: tl.tensor,
+    value_width: tl.tensor,
+    STATE_ROWS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    sequence = tl.program_id(0).to(tl.int64)
+    values = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    key_row = tl.arange(0, STATE_ROWS)[None, :]
+    key_column = tl.arange(0, STATE_ROWS)[:, None]
+    stored_row = key_row < key_width
+    stored_column = key_column < key_width
+    i = tl.arange(0, CHUNK)[:, None]
+    j = tl.arange(0, CHUNK)[None, :]
+
+    state_at = (sequence * K + key_column) * V + values
+    in_state = (key_column < K) & (values < V)
+    d_state = tl.load(d_final_ptr + state_at, in_state, 0.0)
+
+    count = (T.to(tl.int64) + (CHUNK - 1)) // CHUNK
+    last = (sequence + 1) * count - 1
+    for step in range(count):
+        index = last - step
+        rows = index * CHUNK + i
+        key_tile = rows * key_width + key_row
+        state_rows = index * key_width + key_column
+        tl.store(d_states_ptr + state_rows * value_width + values, d_state, stored_column)
+
+        tokens, live = locate(index, T, H, CHUNK)
+        do = tl.load(do_ptr + tokens * V + values, live & (values < V), 0.0).to(tl.float32) * scale
+
+        read = tl.load(read_ptr + rows * CHUNK + j)
+        du = tl.dot(tl.trans(read), do, input_precision=PRECISION)
+        k_out = tl.load(k_out_ptr + key_tile, stored_row, 0.0)
+        du += tl.dot(k_out, d_state, input_precision=PRECISION)
+        tl.store(du_ptr + rows * value_width + values, du)
+
+        d_state *= tl.load(carry_ptr + state_rows, stored_column, 0.0)
+        q_in = tl.load(q_in_ptr + key_tile, stored_row, 0.0)
+        d_state += tl.dot(tl.trans(q_in), do, input_precision=PRECISION)
+        wy_e = tl.load(wy_e_ptr + key_tile, stored_row, 0.0)
+        d_state -= tl.dot(tl.trans(wy_e), du, input_precision=PRECISION)
+
+    tl.store(d_initial_ptr + state_at, d_state, in_state)
+
+
+def reverse_scan(
+    plan: Plan, scores: Scores, wy_e: Tensor, do: Tensor, d_final: Tensor, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the gradients of the initial state, of the state at each chunk's end, and of `u`."""
+    d_initial = torch.empty_like(d_final)
+    d_states = plan.workspace(plan.key_width, plan.value_width)
+    du = plan.workspace(plan.chunk, plan.value_width)
+    inputs = (scores.read, scores.q_in, scores.k_out, scores.carry, wy_e, do, d_final)
+    outputs = (d_initial, d_states, du)
+    reverse_scan_kernel[plan.scan_grid](
+        *inputs, *outputs, scale, *plan.sizes, STATE_ROWS=plan.state_rows, **plan.constants
+    )
+    return outputs

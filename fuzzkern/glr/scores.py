@@ -1,0 +1,105 @@
+"""Forward stage 1: apply the decays inside each chunk.
+
+With `e = b * k`, and `decay(j, i)` the product of `exp(g)` over the tokens after j up to i:
+
+    read[i, j]  = sum(q[i] * decay(j, i) * k[j])    for j <= i
+    erase[i, j] = sum(e[i] * decay(j, i) * k[j])    for j < i
+    q_in, e_in  = q and e, decayed from the chunk's start
+    k_out       = k, decayed to the chunk's end
+    carry       = the decay across the whole chunk
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fuzzkern.glr.plan import LOG_DECAY_FLOOR, Plan
+from fuzzkern.glr.tiles import edge_decay, locate, split_decay
+
+
+class Scores(NamedTuple):
+    read: Tensor
+    erase: Tensor
+    q_in: Tensor
+    e_in: Tensor
+    k_out: Tensor
+    carry: Tensor
+
+
+@triton.jit(do_not_specialize=["T", "H", "K"])
+def scores_kernel(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    g_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    read_ptr: tl.tensor,
+    erase_ptr: tl.tensor,
+    q_in_ptr: tl.tensor,
+    e_in_ptr: tl.tensor,
+    k_out_ptr: tl.tensor,
+    carry_ptr: tl.tensor,
+    T: tl.tensor,
+    H: tl.tensor,
+    K: tl.tensor,
+    key_width: tl.tensor,
+    FLOOR: tl.constexpr,
+    LEVELS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    tokens, live = locate(index, T, H, CHUNK)
+    i = tl.arange(0, CHUNK)[:, None]
+    j = tl.arange(0, CHUNK)[None, :]
+    rows = index * CHUNK + i
+
+    read = tl.full((CHUNK, CHUNK), 0.0, tl.float32)
+    erase = tl.full((CHUNK, CHUNK), 0.0, tl.float32)
+    for start in range(0, key_width, BLOCK):
+        keys = start + tl.arange(0, BLOCK)
+        at = tokens * K + keys[None, :]
+        inside = live & (keys[None, :] < K)
+        q = tl.load(q_ptr + at, inside, 0.0).to(tl.float32)
+        k = tl.load(k_ptr + at, inside, 0.0).to(tl.float32)
+        e = tl.load(b_ptr + at, inside, 0.0).to(tl.float32) * k
+        g = tl.load(g_ptr + at, inside, 0.0).to(tl.float32)
+        g = tl.where(g < FLOOR, FLOOR, g)  # tl.maximum would drop a NaN
+
+        since_start, until_end = edge_decay(g, i, j)
+        tile = rows * key_width + keys[None, :]
+        tl.store(q_in_ptr + tile, q * since_start)
+        tl.store(e_in_ptr + tile, e * since_start)
+        tl.store(k_out_ptr + tile, k * until_end)
+        tl.store(carry_ptr + index * key_width + keys, tl.exp(tl.sum(g, 0)))
+
+        read += tl.where(i == j, tl.sum(q * k, 1)[:, None], 0.0)
+        for level in range(LEVELS):
+            factor, _span, later = split_decay(g, i, j, level)
+            pairs = later & ((i ^ j) >> level == 1)
+            written = tl.trans(k * factor)
+            read += tl.where(pairs, tl.dot(q * factor, written, input_precision=PRECISION), 0.0)
+            erase += tl.where(pairs, tl.dot(e * factor, written, input_precision=PRECISION), 0.0)
+
+    square = rows * CHUNK + j
+    tl.store(read_ptr + square, read)
+    tl.store(erase_ptr + square, erase)
+
+
+def chunk_scores(plan: Plan, q: Tensor, k: Tensor, g: Tensor, b: Tensor) -> Scores:
+    scores = Scores(
+        read=plan.workspace(plan.chunk, plan.chunk),
+        erase=plan.workspace(plan.chunk, plan.chunk),
+        q_in=plan.workspace(plan.chunk, plan.key_width),
+        e_in=plan.workspace(plan.chunk, plan.key_width),
+        k_out=plan.workspace(plan.chunk, plan.key_width),
+        carry=plan.workspace(plan.key_width),
+    )
+    tensors = (q, k, g, b, *scores)
+    sizes = (plan.length, plan.heads, plan.key_dim, plan.key_width)
+    scores_kernel[(plan.chunks,)](
+        *tensors, *sizes, FLOOR=LOG_DECAY_FLOOR, LEVELS=plan.levels, **plan.constants
+    )
+    return scores

@@ -1,0 +1,97 @@
+"""Forward stage 3: carry the state through the chunks, first to last.
+
+For each chunk:
+
+    u = wy_v - wy_e S
+    o = scale * (q_in S + read u)
+    S = carry * S + k_out^T u
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fuzzkern.glr.plan import Plan
+from fuzzkern.glr.scores import Scores
+from fuzzkern.glr.tiles import locate
+
+
+@triton.jit(do_not_specialize=["T", "H", "K", "V"])
+def state_scan_kernel(
+    read_ptr: tl.tensor,
+    q_in_ptr: tl.tensor,
+    k_out_ptr: tl.tensor,
+    carry_ptr: tl.tensor,
+    wy_e_ptr: tl.tensor,
+    wy_v_ptr: tl.tensor,
+    initial_ptr: tl.tensor,
+    o_ptr: tl.tensor,
+    final_ptr: tl.tensor,
+    states_ptr: tl.tensor,
+    u_ptr: tl.tensor,
+    scale: tl.tensor,
+    T: tl.tensor,
+    H: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    key_width: tl.tensor,
+    value_width: tl.tensor,
+    STATE_ROWS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    sequence = tl.program_id(0).to(tl.int64)
+    values = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    key_row = tl.arange(0, STATE_ROWS)[None, :]
+    key_column = tl.arange(0, STATE_ROWS)[:, None]
+    stored_row = key_row < key_width
+    stored_column = key_column < key_width
+    i = tl.arange(0, CHUNK)[:, None]
+    j = tl.arange(0, CHUNK)[None, :]
+
+    state_at = (sequence * K + key_column) * V + values
+    in_state = (key_column < K) & (values < V)
+    state = tl.load(initial_ptr + state_at, in_state, 0.0)
+
+    count = (T.to(tl.int64) + (CHUNK - 1)) // CHUNK
+    for step in range(count):
+        index = sequence * count + step
+        rows = index * CHUNK + i
+        key_tile = rows * key_width + key_row
+        value_tile = rows * value_width + values
+        state_rows = index * key_width + key_column
+        tl.store(states_ptr + state_rows * value_width + values, state, stored_column)
+
+        wy_e = tl.load(wy_e_ptr + key_tile, stored_row, 0.0)
+        u = tl.load(wy_v_ptr + value_tile) - tl.dot(wy_e, state, input_precision=PRECISION)
+        tl.store(u_ptr + value_tile, u)
+
+        q_in = tl.load(q_in_ptr + key_tile, stored_row, 0.0)
+        o = tl.dot(q_in, state, input_precision=PRECISION)
+        o += tl.dot(tl.load(read_ptr + rows * CHUNK + j), u, input_precision=PRECISION)
+        tokens, live = locate(index, T, H, CHUNK)
+        tl.store(o_ptr + tokens * V + values, o * scale, live & (values < V))
+
+        k_out = tl.load(k_out_ptr + key_tile, stored_row, 0.0)
+        state *= tl.load(carry_ptr + state_rows, stored_column, 0.0)
+        state += tl.dot(tl.trans(k_out), u, input_precision=PRECISION)
+
+    tl.store(final_ptr + state_at, state, in_state)
+
+
+def state_scan(
+    plan: Plan, scores: Scores, wy_e: Tensor, wy_v: Tensor, initial: Tensor, scale: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns `o`, the final state, the state at the start of each chunk, and `u`."""
+    o = torch.empty(plan.value_shape, dtype=plan.dtype, device=plan.device)
+    final = torch.empty_like(initial)
+    states = plan.workspace(plan.key_width, plan.value_width)
+    u = plan.workspace(plan.chunk, plan.value_width)
+    inputs = (scores.read, scores.q_in, scores.k_out, scores.carry, wy_e, wy_v, initial)
+    outputs = (o, final, states, u)
+    state_scan_kernel[plan.scan_grid](
+        *inputs, *outputs, scale, *plan.sizes, STATE_ROWS=plan.state_rows, **plan.constants
+    )
+    return outputs

@@ -1,0 +1,83 @@
+"""Forward stage 2: the WY form of each chunk.
+
+A chunk that starts from state S writes the values u with `(I + erase) u = w * v - e_in S`. Solving
+for the two terms apart, before S is known, leaves the scan only `u = wy_v - wy_e S`:
+
+    inverse = (I + erase)^-1
+    wy_e    = inverse e_in
+    wy_v    = inverse (w * v)
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fuzzkern.glr.plan import Plan
+from fuzzkern.glr.tiles import locate
+
+
+@triton.jit(do_not_specialize=["T", "H", "V"])
+def wy_kernel(
+    erase_ptr: tl.tensor,
+    e_in_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    inverse_ptr: tl.tensor,
+    wy_e_ptr: tl.tensor,
+    wy_v_ptr: tl.tensor,
+    T: tl.tensor,
+    H: tl.tensor,
+    V: tl.tensor,
+    key_width: tl.tensor,
+    value_width: tl.tensor,
+    LEVELS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    tokens, live = locate(index, T, H, CHUNK)
+    i = tl.arange(0, CHUNK)[:, None]
+    j = tl.arange(0, CHUNK)[None, :]
+    channels = tl.arange(0, BLOCK)[None, :]
+    rows = index * CHUNK + i
+    square = rows * CHUNK + j
+
+    # Invert diagonal blocks of 2, then 4, and so on: the inverse of [[A, 0], [C, D]] has
+    # -D^-1 C A^-1 in its corner. Every intermediate is part of the answer, whereas the powers in a
+    # Neumann series grow huge and cancel when keys repeat.
+    erase = tl.load(erase_ptr + square)
+    apart = i ^ j
+    inverse = tl.where(apart == 1, -erase, (apart == 0).to(tl.float32))
+    for level in range(1, LEVELS):
+        corners = tl.where(apart >> level == 1, erase, 0.0)
+        corners = tl.dot(inverse, corners, input_precision=PRECISION)
+        inverse -= tl.dot(corners, inverse, input_precision=PRECISION)
+    tl.store(inverse_ptr + square, inverse)
+
+    for start in range(0, key_width, BLOCK):
+        tile = rows * key_width + start + channels
+        e_in = tl.load(e_in_ptr + tile)
+        tl.store(wy_e_ptr + tile, tl.dot(inverse, e_in, input_precision=PRECISION))
+
+    for start in range(0, value_width, BLOCK):
+        values = start + channels
+        at = tokens * V + values
+        inside = live & (values < V)
+        v = tl.load(v_ptr + at, inside, 0.0).to(tl.float32)
+        w = tl.load(w_ptr + at, inside, 0.0).to(tl.float32)
+        wy_v = tl.dot(inverse, w * v, input_precision=PRECISION)
+        tl.store(wy_v_ptr + rows * value_width + values, wy_v)
+
+
+def wy_form(
+    plan: Plan, erase: Tensor, e_in: Tensor, v: Tensor, w: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns `inverse`, `wy_e` and `wy_v`."""
+    inverse = plan.workspace(plan.chunk, plan.chunk)
+    wy_e = plan.workspace(plan.chunk, plan.key_width)
+    wy_v = plan.workspace(plan.chunk, plan.value_width)
+    tensors = (erase, e_in, v, w, inverse, wy_e, wy_v)
+    sizes = (plan.length, plan.heads, plan.value_dim, plan.key_width, plan.value_width)
+    wy_kernel[(plan.chunks,)](*tensors, *sizes, LEVELS=plan.levels, **plan.constants)
+    return inverse, wy_e, wy_v

@@ -1,0 +1,106 @@
+"""Backward stage 2: the VJP of the WY form and its triangular inverse.
+
+With `z = w * v - e_in S`, the forward computed `u = inverse z`. The textbook VJP of an inverse,
+`-inverse^T (du z^T) inverse^T`, then shortens to a product of things already at hand:
+
+    dz      = inverse^T du
+    d_erase = -dz u^T
+    d_read  = scale * do u^T
+    dv, dw  = dz * w, dz * v
+
+`d_read` is made here because it shares `u^T`. Both squares are stored with the lower triangle
+mirrored into the upper, which halves the dots of the next stage.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fuzzkern.glr.plan import Plan
+from fuzzkern.glr.tiles import locate
+
+
+class WyGradients(NamedTuple):
+    dv: Tensor
+    dw: Tensor
+    dz: Tensor
+    d_read: Tensor
+    d_erase: Tensor
+
+
+@triton.jit(do_not_specialize=["T", "H", "V"])
+def wy_vjp_kernel(
+    inverse_ptr: tl.tensor,
+    u_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    du_ptr: tl.tensor,
+    do_ptr: tl.tensor,
+    dv_ptr: tl.tensor,
+    dw_ptr: tl.tensor,
+    dz_ptr: tl.tensor,
+    d_read_ptr: tl.tensor,
+    d_erase_ptr: tl.tensor,
+    scale: tl.tensor,
+    T: tl.tensor,
+    H: tl.tensor,
+    V: tl.tensor,
+    value_width: tl.tensor,
+    CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    tokens, live = locate(index, T, H, CHUNK)
+    i = tl.arange(0, CHUNK)[:, None]
+    j = tl.arange(0, CHUNK)[None, :]
+    rows = index * CHUNK + i
+    square = rows * CHUNK + j
+
+    inverse_t = tl.trans(tl.load(inverse_ptr + square))
+    d_read = tl.full((CHUNK, CHUNK), 0.0, tl.float32)
+    d_erase = tl.full((CHUNK, CHUNK), 0.0, tl.float32)
+    for start in range(0, value_width, BLOCK):
+        values = start + tl.arange(0, BLOCK)[None, :]
+        tile = rows * value_width + values
+        at = tokens * V + values
+        inside = live & (values < V)
+
+        dz = tl.dot(inverse_t, tl.load(du_ptr + tile), input_precision=PRECISION)
+        tl.store(dz_ptr + tile, dz)
+        tl.store(dv_ptr + at, dz * tl.load(w_ptr + at, inside, 0.0).to(tl.float32), inside)
+        tl.store(dw_ptr + at, dz * tl.load(v_ptr + at, inside, 0.0).to(tl.float32), inside)
+
+        u_t = tl.trans(tl.load(u_ptr + tile))
+        do = tl.load(do_ptr + at, inside, 0.0).to(tl.float32) * scale
+        d_read += tl.dot(do, u_t, input_precision=PRECISION)
+        d_erase -= tl.dot(dz, u_t, input_precision=PRECISION)
+
+    tl.store(d_read_ptr + square, tl.where(j <= i, d_read, tl.trans(d_read)))
+    tl.store(d_erase_ptr + square, tl.where(j <= i, d_erase, tl.trans(d_erase)))
+
+
+def wy_vjp(
+    plan: Plan,
+    inverse: Tensor,
+    u: Tensor,
+    v: Tensor,
+    w: Tensor,
+    du: Tensor,
+    do: Tensor,
+    scale: float,
+) -> WyGradients:
+    gradients = WyGradients(
+        dv=torch.empty_like(v),
+        dw=torch.empty_like(w),
+        dz=plan.workspace(plan.chunk, plan.value_width),
+        d_read=plan.workspace(plan.chunk, plan.chunk),
+        d_erase=plan.workspace(plan.chunk, plan.chunk),
+    )
+    tensors = (inverse, u, v, w, du, do, *gradients)
+    sizes = (plan.length, plan.heads, plan.value_dim, plan.value_width)
+    wy_vjp_kernel[(plan.chunks,)](*tensors, scale, *sizes, **plan.constants)
+    return gradients
