@@ -21,4 +21,4 @@ def reference(x):
 )
 def geglu_erfc(x):
     gate, up = x.float().chunk(2, -1)
-    return (gate * (0.5 * torch.erfc(gate * -math.sqrt(0.5))) * up).to(x.dtype)
+    return (0.5 * gate * torch.erfc(gate * -math.sqrt(0.5)) * up).to(x.dtype)
