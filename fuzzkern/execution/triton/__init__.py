@@ -1,0 +1,11 @@
+"""The adapter for Triton's private API, for Triton 3.6 to 3.9. See docs/triton.md.
+
+Importing this package does not import Triton, so `TRITON_INTERPRET` can still be set afterwards.
+"""
+
+from fuzzkern.execution.triton.current import tracing
+from fuzzkern.execution.triton.errors import explain
+from fuzzkern.execution.triton.hooks import install, self_test
+from fuzzkern.execution.triton.wrappers import config_constants, kernel_function
+
+__all__ = ["config_constants", "explain", "install", "kernel_function", "self_test", "tracing"]

@@ -1,0 +1,31 @@
+"""The launch grid, and CUDA's limits on it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from fuzzkern.execution.trace import Overrun, Trace
+from fuzzkern.execution.triton.errors import genuine
+
+Grid = tuple[int, int, int]
+
+LIMITS = (2**31 - 1, 65_535, 65_535)
+
+
+def checked_grid(grid: Sequence[Any], kernel: str, trace: Trace) -> Grid:
+    """`grid` as three integers. Past a limit, record the overrun and fail as CUDA does."""
+    try:
+        x, y, z = map(operator.index, (grid[0], *grid[1:], 1, 1)[:3])
+    except (TypeError, IndexError) as error:
+        genuine(error)
+        raise
+    if min(x, y, z) <= 0:
+        return (0, 0, 0)  # Triton skips an empty launch before CUDA can object to it.
+    for axis, size, limit in zip("xyz", (x, y, z), LIMITS, strict=True):
+        if size > limit:
+            trace.overrun = trace.overrun or Overrun("grid", kernel, size, limit)
+            problem = f"grid axis {axis} of {kernel} is {size}, above {limit}"
+            raise genuine(RuntimeError(f"Triton Error [CUDA]: invalid argument ({problem})"))
+    return (x, y, z)

@@ -1,0 +1,41 @@
+"""Putting the hooks in place, once a process."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import nullcontext
+
+
+@functools.cache
+def install() -> None:
+    """Hook Triton. Call it before any kernel is imported; it does not initialise CUDA."""
+    import triton
+
+    from fuzzkern.execution.triton import autotune
+
+    autotune.install()
+    if triton.knobs.runtime.interpret:
+        from fuzzkern.execution.triton import language, launch, operators
+
+        language.install()
+        operators.install()
+        launch.install()
+        _add_cpu_device_guard()
+    else:
+        from fuzzkern.execution.triton import compiled
+
+        compiled.install()
+
+
+def self_test() -> None:
+    """Raise RuntimeError, naming the hook, if this release of Triton has broken one."""
+    from fuzzkern.execution.triton import selftest
+
+    selftest.run()
+
+
+def _add_cpu_device_guard() -> None:
+    """Libraries enter `torch.<backend>.device(index)`, which the CPU backend lacks."""
+    import torch
+
+    vars(torch.cpu).setdefault("device", lambda index=None: nullcontext())

@@ -1,0 +1,99 @@
+"""Binding `triton.language` to the interpreter's builder, once and for good."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from types import FunctionType, ModuleType
+from typing import Any
+
+import triton.language as tl
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.language.extra import libdevice
+from triton.language.extra.cuda import libdevice as cuda_libdevice
+
+from fuzzkern.execution.triton import classes, reductions
+from fuzzkern.execution.triton.builder import semantic
+from fuzzkern.execution.triton.control import plain
+from fuzzkern.execution.triton.errors import forwarder, genuine
+from fuzzkern.execution.triton.running import LANES_PER_STEP, running
+
+
+def install() -> None:
+    classes.install()
+    replacements = {
+        "reduce": reductions.reduce,
+        "associative_scan": reductions.associative_scan,
+        "static_assert": _static_assert,
+        "static_print": _ignore,
+        "multiple_of": _hint,
+        "max_contiguous": _hint,
+        "max_constancy": _hint,
+        # These order one launch after another, which the interpreter does anyway.
+        "gdc_wait": _ignore,
+        "gdc_launch_dependents": _ignore,
+    }
+    bound: dict[FunctionType, Callable[..., Any]] = {}
+    for owner in _namespaces():
+        for name, member in list(vars(owner).items()):
+            if _needs_semantic(member, owner):
+                if member not in bound:
+                    bound[member] = _bind(replacements.get(name, member))
+                setattr(owner, name, bound[member])
+
+    # The portable libdevice is a list of empty functions that the compiler swaps for CUDA's.
+    for name in vars(libdevice).keys() & vars(cuda_libdevice).keys():
+        if isinstance(getattr(libdevice, name), FunctionType):
+            setattr(libdevice, name, getattr(cuda_libdevice, name))
+
+    # Libraries define builtins of their own; `extern` goes through this as well.
+    builtin = tl.core.builtin
+    tl.core.builtin = lambda function: _bind(builtin(function))
+
+
+def _namespaces() -> Iterable[Any]:
+    modules = [m for name, m in sys.modules.items() if name.startswith("triton.language")]
+    # Triton loads each backend's extras twice, and only one copy is in `sys.modules`.
+    modules += [value for value in vars(tl.extra).values() if isinstance(value, ModuleType)]
+    types = [value for value in vars(tl.core).values() if isinstance(value, type)]
+    return dict.fromkeys(modules + [t for t in types if issubclass(t, tl.core.base_value)])
+
+
+def _needs_semantic(member: object, owner: object) -> bool:
+    if not isinstance(member, FunctionType):
+        return False
+    if not (tl.core.is_builtin(member) or owner is tl.tensor):
+        return False
+    return "_semantic" in inspect.signature(member).parameters
+
+
+def _bind(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    @forwarder
+    def bound(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("_semantic") is not None:  # One builtin calling another.
+            return function(*args, **kwargs)
+        kwargs["_semantic"] = semantic
+        result = function(*args, **kwargs)
+        lanes = getattr(result.type, "numel", 0) if type(result) is tl.tensor else 0
+        running.trace.steps += 1 + lanes // LANES_PER_STEP
+        return result
+
+    return bound
+
+
+def _static_assert(cond: Any, msg: Any = "", **compiler: Any) -> None:
+    if isinstance(cond, tl.tensor):
+        raise genuine(NotImplementedError("Assertion condition is not known at compile-time"))
+    if not cond:
+        raise genuine(CompileTimeAssertionFailure(None, None, f"static_assert: {plain(msg)}"))
+
+
+def _hint(input: Any, values: Any, **compiler: Any) -> Any:
+    return input
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    return None

@@ -1,0 +1,35 @@
+"""Looking inside the objects that Triton's decorators return."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+
+def kernel_function(obj: object) -> FunctionType | None:
+    """The Python function inside a jit, autotune or heuristics wrapper; otherwise None."""
+    for layer in _layers(obj):
+        if isinstance(layer.fn, FunctionType):
+            return layer.fn
+    return None
+
+
+def config_constants(obj: object) -> set[int]:
+    """The integers that a kernel's autotune configs give to its parameters."""
+    return {
+        value
+        for layer in _layers(obj)
+        for config in getattr(layer, "configs", ())
+        for value in config.kwargs.values()
+        if type(value) is int
+    }
+
+
+def _layers(obj: Any) -> Iterator[Any]:
+    jit = sys.modules.get("triton.runtime.jit")
+    # Not isinstance, which would wake lazy proxies by asking for their `__class__`.
+    while jit and issubclass(type(obj), jit.KernelInterface) and hasattr(obj, "fn"):
+        yield obj
+        obj = obj.fn
