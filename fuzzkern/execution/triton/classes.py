@@ -12,6 +12,7 @@ import triton.language as tl
 from fuzzkern.execution.triton.builder import semantic
 from fuzzkern.execution.triton.control import plain
 from fuzzkern.execution.triton.errors import forwarder
+from fuzzkern.execution.triton.running import LANES_PER_STEP
 
 ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod")
 BITWISE = ("and", "or", "xor", "lshift", "rshift")
@@ -21,6 +22,7 @@ COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 def install() -> None:
     for kind in (tl.dtype, tl.pointer_type, tl.block_type):
         kind.to_ir = lambda self, builder: self
+    tl.dtype.steps = 1  # The cost of an operation with a result of this type.
     tl.block_type.__init__ = _remembered(tl.block_type.__init__)
 
     tl.tensor.__init__ = _init_tensor
@@ -70,6 +72,7 @@ def _remembered(init: Callable[..., None]) -> Callable[..., None]:
         if key not in known:
             init(self, element_ty, sizes)
             self.constexpr_shape = tl.tuple([tl.constexpr(size) for size in sizes])
+            self.steps = 1 + self.numel // LANES_PER_STEP
             known[key] = vars(self)
         self.__dict__ = known[key]
 

@@ -15,7 +15,7 @@ from fuzzkern.execution.trace import Overrun
 from fuzzkern.execution.triton.current import current_trace
 from fuzzkern.execution.triton.grid import checked_grid
 
-_RESOURCES: dict[str, Literal["shared", "tmem", "threads"]] = {
+_RESOURCES: dict[str, Literal["shared", "tmem", "threads", "registers"]] = {
     "shared memory": "shared",
     "tensor memory": "tmem",
     "threads": "threads",

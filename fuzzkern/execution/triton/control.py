@@ -6,6 +6,7 @@ A `site` is "function:line", the key of a feature; it is empty in Triton's own f
 from __future__ import annotations
 
 import builtins
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -36,10 +37,15 @@ def assign(value: Any) -> Any:
         return value
     value = plain(value)
     if isinstance(value, int | float):
-        return semantic.to_tensor(value)
+        return _scalar(value) if value else semantic.to_tensor(value)  # The cache confuses ±0.0.
     if isinstance(value, tuple | list | tl.tuple):
         return getattr(type(value), "_make", tuple)(map(assign, value))
     return value
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _scalar(value: float) -> Any:
+    return semantic.to_tensor(value)
 
 
 def value_of(value: Any) -> Any:
@@ -115,7 +121,7 @@ def for_loop(site: str, kind: Any, *args: Any, **kwargs: Any) -> Iterable[Any]:
     if kind is not builtins.range and kind is not tl.range:
         return kind(*args, **kwargs)
     loop = tl.range(*args, **kwargs)
-    bounds = [semantic.to_tensor(bound) for bound in (loop.start, loop.end, loop.step)]
+    bounds = [semantic.to_tensor(assign(bound)) for bound in (loop.start, loop.end, loop.step)]
     if not all(bound.dtype.is_int() and bound.handle.data.size == 1 for bound in bounds):
         raise genuine(TypeError("For loop bounds and step must all be scalar ints"))
     dtype = semantic.integer_promote_impl(bounds[0].dtype, bounds[1].dtype)

@@ -93,7 +93,7 @@ def _limit(error: Exception) -> str | None:
             return "the kernel's library needs a GPU"
         if interpreted and getattr(error.obj, "__triton_aggregate__", False):
             return "the interpreter lacks the methods of aggregates"
-        if interpreted and error.name in _WRAPPER_ATTRIBUTES:
+        if interpreted and error.name in _WRAPPER_ATTRIBUTES and error.obj is not None:
             return "the interpreter holds constants as plain Python values"
     if interpreted and _raised_by_interpreter(frames):
         return "the interpreter failed"
@@ -101,10 +101,12 @@ def _limit(error: Exception) -> str | None:
 
 
 def _rejects_the_cpu(error: Exception, frames: list[tuple[CodeType, int]]) -> bool:
-    """Whether this is `assert x.is_cuda`, or `if not x.is_cuda: raise`, on the interpreter."""
+    """Whether host code, given the interpreter's CPU tensors, failed in a test of the device."""
     if not frames or os.environ.get("TRITON_INTERPRET") != "1":
         return False
     code, line = frames[-1]
+    if isinstance(error, UnboundLocalError):  # `if device == "cuda": ...` with no `else`.
+        return "cuda" in code.co_consts
     source = linecache.getline(code.co_filename, line).strip()
     if source.startswith("raise "):
         source = linecache.getline(code.co_filename, line - 1)

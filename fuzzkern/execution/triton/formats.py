@@ -40,7 +40,11 @@ _FLOATS = {
     "bf16": _Float(7, -126, (2 - 2**-7) * 2.0**127),
     "fp32": _Float(23, -126, (2 - 2**-23) * 2.0**127),
 }
-_EMULATED = {"bf16": np.dtype("uint16"), "fp8e4nv": np.dtype("uint8"), "fp8e5": np.dtype("uint8")}
+_EMULATED: dict[str, np.dtype] = {
+    "bf16": np.dtype("uint16"),
+    "fp8e4nv": np.dtype("uint8"),
+    "fp8e5": np.dtype("uint8"),
+}
 _HELD: dict[str, np.dtype] = {
     "int1": np.dtype(bool),
     **{f"fp{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},

@@ -15,10 +15,9 @@ def install() -> None:
 
     autotune.install()
     if triton.knobs.runtime.interpret:
-        from fuzzkern.execution.triton import language, launch, operators
+        from fuzzkern.execution.triton import language, launch
 
         language.install()
-        operators.install()
         launch.install()
         _add_cpu_device_guard()
     else:

@@ -18,29 +18,27 @@ from fuzzkern.execution.triton import classes, reductions
 from fuzzkern.execution.triton.builder import semantic
 from fuzzkern.execution.triton.control import plain
 from fuzzkern.execution.triton.errors import forwarder, genuine
-from fuzzkern.execution.triton.running import LANES_PER_STEP, running
+from fuzzkern.execution.triton.running import running
+from fuzzkern.execution.triton.tapes import taped
+
+_OPERATORS = {
+    f"__{side}{name}__"
+    for side in ("", "r")
+    for name in (*classes.ARITHMETIC, *classes.BITWISE, *classes.COMPARISONS)
+}
+
+# A tape sees only calls to the builder, and reductions compute without it.
+_UNTAPED = ("reduce", "associative_scan", "_reduce_with_indices")
 
 
 def install() -> None:
     classes.install()
-    replacements = {
-        "reduce": reductions.reduce,
-        "associative_scan": reductions.associative_scan,
-        "static_assert": _static_assert,
-        "static_print": _ignore,
-        "multiple_of": _hint,
-        "max_contiguous": _hint,
-        "max_constancy": _hint,
-        # These order one launch after another, which the interpreter does anyway.
-        "gdc_wait": _ignore,
-        "gdc_launch_dependents": _ignore,
-    }
     bound: dict[FunctionType, Callable[..., Any]] = {}
     for owner in _namespaces():
         for name, member in list(vars(owner).items()):
             if _needs_semantic(member, owner):
                 if member not in bound:
-                    bound[member] = _bind(replacements.get(name, member))
+                    bound[member] = _bind(_REPLACEMENTS.get(name, member), name not in _UNTAPED)
                 setattr(owner, name, bound[member])
 
     # The portable libdevice is a list of empty functions that the compiler swaps for CUDA's.
@@ -50,7 +48,7 @@ def install() -> None:
 
     # Libraries define builtins of their own; `extern` goes through this as well.
     builtin = tl.core.builtin
-    tl.core.builtin = lambda function: _bind(builtin(function))
+    tl.core.builtin = lambda function: _bind(builtin(function), tape=False)
 
 
 def _namespaces() -> Iterable[Any]:
@@ -69,16 +67,20 @@ def _needs_semantic(member: object, owner: object) -> bool:
     return "_semantic" in inspect.signature(member).parameters
 
 
-def _bind(function: Callable[..., Any]) -> Callable[..., Any]:
+def _bind(function: Callable[..., Any], tape: bool) -> Callable[..., Any]:
+    @forwarder
+    def direct(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return function(*args, **kwargs, _semantic=semantic)
+
+    call = taped(function, function.__name__ in _OPERATORS) if tape else direct
+
     @functools.wraps(function)
     @forwarder
-    def bound(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("_semantic") is not None:  # One builtin calling another.
-            return function(*args, **kwargs)
-        kwargs["_semantic"] = semantic
-        result = function(*args, **kwargs)
-        lanes = getattr(result.type, "numel", 0) if type(result) is tl.tensor else 0
-        running.trace.steps += 1 + lanes // LANES_PER_STEP
+    def bound(*args: Any, _semantic: Any = None, **kwargs: Any) -> Any:
+        if _semantic is not None:  # One builtin calling another.
+            return function(*args, **kwargs, _semantic=_semantic)
+        result = call(args, kwargs)
+        running.trace.steps += result.type.steps if type(result) is tl.tensor else 1
         return result
 
     return bound
@@ -97,3 +99,17 @@ def _hint(input: Any, values: Any, **compiler: Any) -> Any:
 
 def _ignore(*args: Any, **kwargs: Any) -> None:
     return None
+
+
+_REPLACEMENTS: dict[str, Callable[..., Any]] = {
+    "reduce": reductions.reduce,
+    "associative_scan": reductions.associative_scan,
+    "static_assert": _static_assert,
+    "static_print": _ignore,
+    "multiple_of": _hint,
+    "max_contiguous": _hint,
+    "max_constancy": _hint,
+    # These order one launch after another, which the interpreter does anyway.
+    "gdc_wait": _ignore,
+    "gdc_launch_dependents": _ignore,
+}
