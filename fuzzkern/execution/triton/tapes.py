@@ -78,7 +78,7 @@ def taped(builtin: Callable[..., Any], elementwise: bool) -> Callable[..., Any]:
 
 def _key(values: Iterable[Any], handles: list[Any]) -> tuple[Hashable, ...]:
     """All that the semantic layer can see of `values`. Their tensors are added to `handles`."""
-    key: list[Hashable] = []
+    key: list[Any] = []
     for value in values:
         kind = type(value)
         if kind is tl.tensor:

@@ -1,4 +1,4 @@
-"""Small kernels that Triton's stock interpreter gets wrong.
+"""Small kernels on which the interpreter must agree with compiled code.
 
 Each case returns what the kernel gave and what PyTorch says it should give. With a GPU, the
 interpreter also runs them, in a subprocess that executes this file, and the two are compared.
