@@ -1,0 +1,1 @@
+"""Cases as data: generating, mutating and simplifying them. Nothing here imports torch."""

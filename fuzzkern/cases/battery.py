@@ -1,0 +1,51 @@
+"""The fixed cases with which `verify` starts: each oddity once, on an otherwise ordinary case."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fuzzkern.cases.case import Case, Layout, Mark, Values
+from fuzzkern.cases.nominal import nominal_case
+from fuzzkern.cases.sizes import fits
+from fuzzkern.spec.domain import Domain
+from fuzzkern.spec.dtypes import FLOATS
+from fuzzkern.spec.inputs import TensorInput
+
+_STRIDED = (Layout(order=(1,)), Layout(pad=(3,)), Layout(step=(2,)), Layout(broadcast=(0,)))
+_EDGES = (((0, 1),) * 8, ((-1, 1),) * 8)
+_PATTERNS = (
+    *(Values(scale=2.0**7), Values(scale=2.0**-12), Values(shift=1e3)),
+    *(Values(pattern) for pattern in ("constant", "cancel", "onehot", "integers")),
+)
+
+
+def battery(domain: Domain) -> Iterator[Case]:
+    nominal = nominal_case(domain)
+    for dtype in domain.dtypes:
+        ordinary = replace(nominal, dtype=dtype)
+        yield ordinary
+        for name in nominal.recipes():
+            yield ordinary.with_values(name, Values("uniform"))
+    for name in nominal.recipes():
+        spec = domain.arrays.get(name, domain.upstream)
+        for layout in (Layout(offset=1), *(() if spec.contiguous else _STRIDED)):
+            yield nominal.with_layout(name, layout)
+        if isinstance(spec, TensorInput):
+            yield from (nominal.with_values(name, own) for own in _values(spec, nominal.dtype))
+    for name in domain.free_dims:
+        dim = domain.dims[name]
+        others = {other: domain.dims[other].nearest(2) for other in domain.free_dims}
+        for size in dict.fromkeys((dim.low, dim.nearest(1), dim.nearest(67), dim.high)):
+            options = (nominal.with_dims(rest | {name: size}) for rest in (others, {}))
+            if case := next((own for own in options if fits(domain, own.dims)), None):
+                yield from (replace(case, dtype=dtype) for dtype in domain.dtypes)
+
+
+def _values(spec: TensorInput, dtype: str) -> Iterator[Values]:
+    yield from _PATTERNS
+    if limits := FLOATS.get(spec.dtype or dtype):
+        yield Values("constant", scale=limits.smallest_normal / 2)
+        for special in ("nan", "inf", "-inf"):
+            if spec.admits(float(special)):
+                yield from (Values(marks=(Mark(special, box),)) for box in _EDGES)

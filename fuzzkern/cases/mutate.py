@@ -1,0 +1,235 @@
+"""Fresh cases, mutations and crossover. A new mutation is one function and one row in a table."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from fuzzkern.cases import sizes
+from fuzzkern.cases.case import Case, Layout, Recipe, Values
+from fuzzkern.cases.layouts import vary_layout
+from fuzzkern.cases.nominal import nominal_case
+from fuzzkern.cases.values import draw_cuts, vary_indices, vary_values
+from fuzzkern.spec.domain import Domain
+from fuzzkern.spec.inputs import ArrayInput, ChoiceInput, IndexInput, Scalar, ScalarInput
+from fuzzkern.spec.shapes import evaluate
+
+
+@dataclass
+class Context:
+    """What mutations draw on. The last two are learned as the target runs."""
+
+    domain: Domain
+    rng: random.Random
+    integers: Sequence[int] = ()
+    """Constants harvested from the target's code."""
+    reals: Sequence[float] = ()
+    output_shapes: Sequence[tuple[int, ...]] = ((64, 64),)
+    config_count: int = 1
+
+    def spec(self, name: str) -> ArrayInput:
+        return self.domain.arrays.get(name, self.domain.upstream)
+
+    def shape(self, name: str, case: Case) -> tuple[int, ...]:
+        """An upstream gradient's shape is a guess, taken from a recent case."""
+        if name in self.domain.arrays:
+            return self.domain.shape(name, case.dims)
+        return self.rng.choice(self.output_shapes)
+
+    def some_tensor(self, case: Case) -> str | None:
+        return self.rng.choice(list(case.recipes()) or [None])  # type: ignore[list-item]
+
+
+Mutation = Callable[[Case, Context], Case]
+
+
+def resize(case: Case, at: Context) -> Case:
+    names = at.rng.sample(at.domain.free_dims, min(1, len(at.domain.free_dims)))
+    return case.with_dims(sizes.redraw(at.domain, case.dims, names, at.integers, at.rng))
+
+
+def nudge_size(case: Case, at: Context) -> Case:
+    """Small steps, and steps that keep a remainder, stay on the branch that a case has reached."""
+    if not at.domain.free_dims:
+        return case
+    name = at.rng.choice(at.domain.free_dims)
+    size = case.dims[name]
+    step = at.rng.choice((1, 1, 2, size, size // 2, at.rng.choice(at.integers or [16])))
+    nudged = case.with_dims({name: size + at.rng.choice((-step, step))})
+    return nudged if sizes.fits(at.domain, nudged.dims) else case
+
+
+def change_dtype(case: Case, at: Context) -> Case:
+    return replace(case, dtype=at.rng.choice(at.domain.dtypes))
+
+
+def change_layout(case: Case, at: Context) -> Case:
+    if (name := at.some_tensor(case)) is None:
+        return case
+    layout = vary_layout(case.recipes()[name].layout, len(at.shape(name, case)), at.rng)
+    if at.spec(name).contiguous:
+        layout = Layout(offset=layout.offset)
+    if any(other.layout.far is not None for other in case.recipes().values()):
+        layout = replace(layout, far=None)  # A GPU has to allocate the whole span of each.
+    return case.with_layout(name, layout)
+
+
+def change_values(case: Case, at: Context) -> Case:
+    if (name := at.some_tensor(case)) is None:
+        return case
+    spec, old, shape = at.spec(name), case.recipes()[name].values, at.shape(name, case)
+    if isinstance(spec, IndexInput):
+        return case.with_values(name, vary_indices(old, spec, shape, at.rng))
+    return case.with_values(name, vary_values(old, spec, case.dtype, shape, at.reals, at.rng))
+
+
+def share_recipe(case: Case, at: Context) -> Case:
+    """Gives other tensors one's values or layout: two inputs both -inf in the same row."""
+    if (source := at.some_tensor(case)) is None:
+        return case
+    recipe, layouts = case.recipes()[source], at.rng.random() < 0.25
+    for name in case.recipes():
+        if type(at.spec(name)) is not type(at.spec(source)) or at.rng.random() < 0.3:
+            continue
+        if not layouts:
+            case = case.with_values(name, recipe.values)
+        elif name != source and not at.spec(name).contiguous:
+            case = case.with_layout(name, replace(recipe.layout, far=None))
+    return case
+
+
+def calm(case: Case, at: Context) -> Case:
+    """Without this, corpus entries would only ever gather NaNs and odd strides."""
+    if (name := at.some_tensor(case)) is None:
+        return case
+    return at.rng.choice((case.with_values(name, Values()), case.with_layout(name, Layout())))
+
+
+def change_scalar(case: Case, at: Context) -> Case:
+    if not at.domain.scalars:
+        return case
+    name = at.rng.choice(list(at.domain.scalars))
+    return replace(case, scalars={**case.scalars, name: _scalar(at.domain.scalars[name], at)})
+
+
+def change_cuts(case: Case, at: Context) -> Case:
+    cuts = {
+        name: None
+        if spec.optional and at.rng.random() < 0.25
+        else draw_cuts(evaluate(spec.total, case.dims), at.rng)
+        for name, spec in at.domain.offsets.items()
+    }
+    return replace(case, cuts=cuts)
+
+
+def toggle_optional(case: Case, at: Context) -> Case:
+    for name, spec in at.domain.arrays.items():
+        if spec.optional and at.rng.random() < 0.5:
+            case = case.with_recipe(name, Recipe() if case.tensors[name] is None else None)
+    return case
+
+
+def change_grad(case: Case, at: Context) -> Case:
+    share = at.rng.choice((0.0, 0.5, 0.5, 0.5, 1.0))
+    return replace(case, grad=tuple(name for name in at.domain.grad if at.rng.random() < share))
+
+
+def split_upstream(case: Case, at: Context) -> Case:
+    """Gives each of several outputs its own gradient, or none."""
+    if len(at.output_shapes) < 2 or not case.grad:
+        return case
+    options = (*case.upstream, Recipe(), None)
+    return replace(case, upstream=tuple(at.rng.choice(options) for _ in at.output_shapes))
+
+
+def pass_twice(case: Case, at: Context) -> Case:
+    if case.same or not at.domain.twins:
+        return replace(case, same={})
+    first, second = at.rng.choice(at.domain.twins)
+    return replace(case, same={second: first})
+
+
+def change_config(case: Case, at: Context) -> Case:
+    return replace(case, config=at.rng.randrange(at.config_count))
+
+
+def reseed(case: Case, at: Context) -> Case:
+    return replace(case, seed=at.rng.getrandbits(24))
+
+
+MUTATIONS: dict[Mutation, tuple[float, float]] = {
+    # mutation: (its weight on a corpus entry, how many times a fresh case gets it on average)
+    change_dtype: (2, 0.8),
+    resize: (12, 0),
+    nudge_size: (4, 0),
+    toggle_optional: (1, 0.8),
+    change_grad: (1, 0.25),
+    split_upstream: (1, 0.3),
+    change_layout: (4, 0.45),
+    change_values: (10, 1.1),
+    share_recipe: (2, 0.15),
+    calm: (4, 0),
+    change_scalar: (3, 0),
+    change_cuts: (2, 0.95),
+    pass_twice: (0.5, 0.05),
+    change_config: (2, 1),
+    reseed: (1, 1),
+}
+
+
+def fresh(at: Context) -> Case:
+    """Most are odd in one or two ways only, so that one oddity does not mask another."""
+    case = replace(
+        nominal_case(at.domain),
+        dims=sizes.fresh_dims(at.domain, at.integers, at.rng),
+        scalars={name: _scalar(spec, at) for name, spec in at.domain.scalars.items()},
+    )
+    intensity = at.rng.choice((0.3, 1, 1, 2)) * math.sqrt(len(at.domain.arrays) or 1)
+    for mutation, (_, rate) in MUTATIONS.items():
+        if mutation in (change_layout, change_values):
+            rate *= intensity
+        for _ in range(int(rate + at.rng.random())):
+            case = mutation(case, at)
+    return case
+
+
+def mutate(case: Case, at: Context) -> Case:
+    """One to three mutations, not counting those that do not apply to this target."""
+    weights = [weight for weight, _ in MUTATIONS.values()]
+    wanted = at.rng.choice((1, 1, 2, 3))
+    for mutation in at.rng.choices(list(MUTATIONS), weights, k=12):
+        mutated = mutation(case, at)
+        wanted -= mutated != case
+        case = mutated
+        if wanted == 0:
+            break
+    return case
+
+
+def crossover(first: Case, second: Case, at: Context) -> Case:
+    """Takes each dim, tensor and scalar from either parent."""
+
+    def mixed(ours: dict, theirs: dict) -> dict:
+        return {key: at.rng.choice((value, theirs[key])) for key, value in ours.items()}
+
+    dims = mixed(dict(first.dims), dict(second.dims))
+    return replace(
+        at.rng.choice((first, second)),
+        dims=dims if sizes.fits(at.domain, dims) else first.dims,
+        tensors=mixed(dict(first.tensors), dict(second.tensors)),
+        scalars=mixed(dict(first.scalars), dict(second.scalars)),
+    )
+
+
+def _scalar(spec: ScalarInput, at: Context) -> Scalar:
+    rng = at.rng
+    if isinstance(spec, ChoiceInput):
+        return rng.choice(spec.labels)
+    anywhere = rng.uniform(spec.low, spec.high)
+    any_scale = rng.choice((spec.low, spec.high)) * 10 ** -rng.uniform(0, 8)
+    constant = rng.choice(at.reals or [1]) + rng.choice((-1, 0, 0, 1)) * spec.integral
+    options = (spec.low, spec.high, 0, 1, -1, anywhere, anywhere, anywhere, any_scale, constant)
+    value = rng.choice([option for option in options if spec.low <= option <= spec.high])
+    return round(value) if spec.integral else float(value)

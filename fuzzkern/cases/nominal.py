@@ -1,0 +1,72 @@
+"""The ordinary case of a target, and fitting a stored case to a harness."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fuzzkern.cases.case import Case, Recipe
+from fuzzkern.spec.domain import Domain
+from fuzzkern.spec.inputs import ChoiceInput, Scalar, ScalarInput
+
+
+def nominal_case(domain: Domain) -> Case:
+    """What an author's own test runs: one shape, contiguous normal values, the widest dtype."""
+    return Case(
+        dims=dict(domain.nominal),
+        dtype="float32" if "float32" in domain.dtypes else domain.dtypes[0],
+        tensors=dict.fromkeys(domain.arrays, Recipe()),
+        scalars={name: _ordinary(spec) for name, spec in domain.scalars.items()},
+        cuts=dict.fromkeys(domain.offsets, ()),
+        grad=domain.grad,
+    )
+
+
+def _ordinary(spec: ScalarInput) -> Scalar:
+    if isinstance(spec, ChoiceInput):
+        return spec.labels[0]
+    if spec.low <= 1 <= spec.high:
+        return 1 if spec.integral else 1.0
+    return spec.low if spec.integral else (spec.low + spec.high) / 2
+
+
+def completed(case: Case, domain: Domain) -> Case:
+    """Fills what the case leaves out from the nominal case, so that a seed can be short."""
+    nominal = nominal_case(domain)
+    return replace(
+        case,
+        dims={**nominal.dims, **case.dims},
+        tensors={**nominal.tensors, **case.tensors},
+        scalars={**nominal.scalars, **case.scalars},
+        cuts={**nominal.cuts, **case.cuts},
+    )
+
+
+def misfit(case: Case, domain: Domain) -> str | None:
+    """Why the harness does not accept this completed case, or None if it does."""
+    for kind, used, declared in (
+        ("dim", case.dims, domain.dims),
+        ("tensor", case.tensors, domain.arrays),
+        ("scalar", case.scalars, domain.scalars),
+        ("offsets input", case.cuts, domain.offsets),
+        ("gradient", case.grad, domain.grad),
+        ("dtype", [case.dtype], domain.dtypes),
+        ("shared tensor", [(first, name) for name, first in case.same.items()], domain.twins),
+    ):
+        for name in used:
+            if name not in declared:
+                return f"the harness declares no {kind} {name!r}"
+    for name, given in (*case.tensors.items(), *case.cuts.items()):
+        if given is None and not (domain.arrays | domain.offsets)[name].optional:
+            return f"the harness does not allow {name}=None"
+    for name, value in case.scalars.items():
+        if not _allows(domain.scalars[name], value):
+            return f"the harness does not allow {name}={value!r}"
+    if not domain.admits(case.dims):
+        return f"the harness does not allow the dims {dict(case.dims)}"
+    return None
+
+
+def _allows(spec: ScalarInput, value: Scalar) -> bool:
+    if isinstance(spec, ChoiceInput):
+        return spec.position(value) is not None
+    return isinstance(value, int | float) and spec.low <= value <= spec.high

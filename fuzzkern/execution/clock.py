@@ -1,0 +1,24 @@
+"""Tells whoever watches a case which part of it is running."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+
+class Phase(IntEnum):
+    IDLE = 0
+    OURS = 1
+    """Building inputs, the reference, the oracle: a death here is not the kernel's."""
+    KERNEL = 2
+    COMPILING = 3
+    """Inside the kernel's call, but compiling or importing, which the timeout does not count."""
+
+
+class Clock:
+    """This one tells nobody. A worker's writes to memory that the supervisor reads."""
+
+    def enter(self, phase: Phase) -> None:
+        """Starts the phase's time anew."""
+
+    def pause(self, paused: bool) -> None:
+        """Brackets compiling or importing. Calls may nest."""

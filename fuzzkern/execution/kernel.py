@@ -1,0 +1,210 @@
+"""Runs the kernel, forward and backward, in guarded memory."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fuzzkern.execution import places, triton
+from fuzzkern.execution.call import Call, Operand
+from fuzzkern.execution.clock import Clock, Phase
+from fuzzkern.execution.memory import POISONS, Buffer, Damage, overlap
+from fuzzkern.execution.modes import STEP_COST, GuardedAllocations
+from fuzzkern.execution.reference import Expected
+from fuzzkern.execution.trace import Trace, Unrunnable
+from fuzzkern.spec.target import Target
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What a correct kernel's answer cannot depend on."""
+
+    guard_poison: int = POISONS[0]
+    fresh_poison: int = POISONS[0]
+    reverse: bool = False
+
+
+@dataclass
+class Run:
+    """What one call of the kernel showed."""
+
+    conditions: Conditions
+    trace: Trace
+    inputs: dict[str, Buffer]
+    outputs: list[Any] = field(default_factory=list)
+    """As returned."""
+    results: dict[str, torch.Tensor | None] = field(default_factory=dict)
+    """By place: copies of the outputs that can be compared, and the gradients."""
+    error: BaseException | None = None
+    device_lost: bool = False
+    forward_sound: bool = False
+    """The forward pass raised nothing and stayed in bounds."""
+    damage: list[Damage] = field(default_factory=list)
+    aliases: dict[str, str] = field(default_factory=dict)
+    """Output to the input whose memory it shares."""
+    cost: float = 0.0
+
+
+@dataclass(frozen=True)
+class Runner:
+    target: Target
+    call: Call
+    expected: Expected
+    clock: Clock
+    allowance: float
+
+    def run(self, conditions: Conditions, reuse: Run | None = None) -> Run:
+        """With `reuse`, the values go into that run's tensors instead of new ones."""
+        trace = Trace(
+            config=self.call.config,
+            reverse=conditions.reverse,
+            poison=conditions.guard_poison,
+            max_steps=int(min(self.allowance / STEP_COST, 1e9)),
+            progress=lambda: self.clock.enter(Phase.KERNEL),
+            compiling=self.clock.pause,
+        )
+        run = Run(conditions, trace, dict(reuse.inputs) if reuse else {})
+        leaves: dict[str, torch.Tensor] = {}
+
+        def argument(name: str, operand: Operand) -> torch.Tensor:
+            tensor = _place(run, name, operand)
+            if name not in self.call.grad:
+                return tensor
+            if name not in self.target.inplace:
+                return leaves.setdefault(name, tensor.requires_grad_())
+            leaves[name] = operand.values.detach().requires_grad_()
+            return _Writable.apply(leaves[name], [tensor])
+
+        arguments = self.call.bind(argument)
+        allocations = GuardedAllocations(
+            self.call.device, trace, conditions.guard_poison, conditions.fresh_poison
+        )
+        with triton.tracing(trace):
+            with self._calling(run, allocations):
+                run.outputs = places.outputs_of(self.target.kernel(**arguments))
+            if run.error is None:
+                run.forward_sound = trace.bad_access is None
+                self._collect(run)
+                self._backward(run, leaves, allocations)
+        if not run.device_lost:
+            _check_memory(run, [*run.inputs.values(), *allocations.buffers])
+        run.cost = allocations.cost + trace.steps * STEP_COST
+        return run
+
+    @contextlib.contextmanager
+    def _calling(self, run: Run, allocations: GuardedAllocations) -> Iterator[None]:
+        self.clock.enter(Phase.KERNEL)
+        try:
+            with allocations:
+                yield
+            _synchronize(self.call.device)
+        except Unrunnable:
+            raise
+        except BaseException as error:  # SystemExit too.
+            run.error = triton.explain(error)
+            if isinstance(run.error, Unrunnable):
+                raise run.error from None
+            if "storage that is not resizable" in str(error):
+                raise Unrunnable("the kernel resizes a tensor that has guard zones") from None
+            run.device_lost = is_lost(self.call.device)
+        finally:
+            self.clock.enter(Phase.OURS)
+
+    def _collect(self, run: Run) -> None:
+        """Copies the results, since the backward pass or the next call may overwrite them."""
+        if len(run.outputs) != len(self.expected.outputs):
+            return
+        for position, output in enumerate(run.outputs):
+            place = places.output(position)
+            wanted = self.expected.results.get(place)
+            if wanted is None or not is_plain(output, self.call.device):
+                continue
+            if output.shape == wanted.shape:
+                run.results[place] = output.detach().clone()
+            for name, buffer in run.inputs.items():
+                if overlap(output, buffer.tensor):
+                    run.aliases[place] = name
+        for name, buffer in run.inputs.items():
+            if places.updated(name) in self.expected.results:
+                run.results[places.updated(name)] = buffer.tensor.detach().clone()
+
+    def _backward(
+        self, run: Run, leaves: dict[str, torch.Tensor], allocations: GuardedAllocations
+    ) -> None:
+        upstream = self.call.gradients
+        if not leaves or not upstream:
+            return
+        for position, operand in upstream.items():
+            output = run.results.get(places.output(position))
+            if output is None or output.dtype != operand.values.dtype:
+                return
+        _check_memory(run, list(run.inputs.values()))
+        used = [position for position in upstream if run.outputs[position].requires_grad]
+        outputs = [run.outputs[position] for position in used]
+        gradients = [_place(run, f"upstream.{position}", upstream[position]) for position in used]
+        found: tuple[torch.Tensor | None, ...] = (None,) * len(leaves)
+        if used:
+            with self._calling(run, allocations):
+                found = torch.autograd.grad(
+                    outputs, list(leaves.values()), gradients, allow_unused=True
+                )
+        if run.error is None:
+            for name, gradient in zip(leaves, found, strict=True):
+                dense = gradient if gradient is None else gradient.detach().to_dense().clone()
+                run.results[places.gradient(name)] = dense
+
+
+def is_plain(output: Any, device: str) -> bool:
+    return (
+        type(output) in (torch.Tensor, torch.nn.Parameter)
+        and output.layout is torch.strided
+        and output.device == torch.device(device)
+    )
+
+
+def _place(run: Run, name: str, operand: Operand) -> torch.Tensor:
+    if name not in run.inputs:
+        poison = run.conditions.guard_poison
+        run.inputs[name] = Buffer(
+            name, operand.values, operand.strides, poison, operand.offset, slack=True
+        )
+    buffer = run.inputs[name]
+    buffer.fill(operand.values)
+    run.trace.regions.append(buffer.region)
+    return buffer.tensor
+
+
+def _check_memory(run: Run, buffers: list[Buffer]) -> None:
+    known = {(damage.tensor, damage.inside) for damage in run.damage}
+    found = (damage for buffer in buffers for damage in buffer.damage())
+    run.damage += [damage for damage in found if (damage.tensor, damage.inside) not in known]
+
+
+def is_lost(device: str) -> bool:
+    """Whether a fault has poisoned the CUDA context, so that the process has to end."""
+    try:
+        _synchronize(device)
+    except RuntimeError:
+        return True
+    return False
+
+
+def _synchronize(device: str) -> None:
+    if device != "cpu":
+        torch.cuda.synchronize(device)
+
+
+class _Writable(torch.autograd.Function):
+    """Makes a placed tensor a non-leaf, since autograd forbids updating a leaf in place."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor, placed: list[torch.Tensor]) -> torch.Tensor:
+        return placed[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None

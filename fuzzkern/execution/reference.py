@@ -1,0 +1,159 @@
+"""Runs the reference in float64, forward and backward."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fuzzkern.errors import HarnessError
+from fuzzkern.execution import places
+from fuzzkern.execution.call import Call, Operand
+from fuzzkern.execution.memory import overlap
+from fuzzkern.execution.modes import Meter
+from fuzzkern.spec.target import Function, Target
+
+_DTYPE_CACHE: weakref.WeakKeyDictionary[Target, dict[Any, list[torch.dtype | None]]]
+_DTYPE_CACHE = weakref.WeakKeyDictionary()
+_DTYPE_CACHE_SIZE = 1024
+
+
+@dataclass(frozen=True)
+class Expected:
+    results: dict[str, torch.Tensor]
+    """By place. A gradient that the reference leaves as None is zeros."""
+    dtypes: dict[str, torch.dtype]
+    outputs: list[torch.Tensor | None]
+    aliasing: frozenset[str]
+    """Outputs that share memory with an input."""
+    cost: float
+
+
+class Evaluation:
+    """One run of a reference or witness function on float64 copies of a call's inputs."""
+
+    def __init__(self, target: Target, call: Call) -> None:
+        self._target, self._call = target, call
+        self._leaves: dict[str, torch.Tensor] = {}
+        self.arguments = call.bind(self._copy)
+        self.outputs: list[torch.Tensor | None] = []
+
+    def _copy(self, name: str, operand: Operand) -> torch.Tensor:
+        values = operand.values
+        dtype = torch.float64 if values.is_floating_point() else values.dtype
+        copy = values.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        if name not in self._call.grad:
+            return copy
+        self._leaves[name] = copy.requires_grad_()
+        return copy.clone() if name in self._target.inplace else copy
+
+    def forward(self, function: Function) -> dict[str, torch.Tensor]:
+        overwritable = {n: t for n, t in self.arguments.items() if n in self._target.inplace}
+        versions = {n: t._version for n, t in overwritable.items() if isinstance(t, torch.Tensor)}
+        self.outputs = places.outputs_of(function(**self.arguments))
+        if not all(out is None or isinstance(out, torch.Tensor) for out in self.outputs):
+            raise HarnessError(
+                f"{self._target.file}:{self._target.line}: the reference must return a tensor or a"
+                f" tuple of tensors, not {', '.join(type(out).__name__ for out in self.outputs)}"
+            )
+        results = {
+            places.output(i): t.detach() for i, t in enumerate(self.outputs) if t is not None
+        }
+        updated = (
+            name for name, version in versions.items() if overwritable[name]._version > version
+        )
+        return results | {places.updated(name): overwritable[name].detach() for name in updated}
+
+    def backward(
+        self,
+        dtypes: dict[str, torch.dtype],
+        context: Callable[[], Any] = contextlib.nullcontext,
+    ) -> dict[str, torch.Tensor]:
+        outputs, gradients = [], []
+        for position, output in enumerate(self.outputs):
+            if self._leaves and output is not None and output.requires_grad:
+                dtype = dtypes[places.output(position)]
+                if upstream := self._call.gradient(position, output.shape, dtype):
+                    outputs.append(output)
+                    gradients.append(upstream.values.to(output.dtype, copy=True))
+        if not outputs:
+            return {}
+        with context():
+            found = torch.autograd.grad(
+                outputs, list(self._leaves.values()), gradients, materialize_grads=True
+            )
+        return {places.gradient(n): g.detach() for n, g in zip(self._leaves, found, strict=True)}
+
+
+def run_reference(target: Target, call: Call, allowance: float) -> Expected:
+    """Raises what the reference raises."""
+    evaluation, meter = Evaluation(target, call), Meter(call.device, allowance)
+    with meter:
+        results = evaluation.forward(target.reference)
+    outputs = evaluation.outputs
+    dtypes = {
+        places.output(position): dtype
+        for position, dtype in enumerate(_output_dtypes(target, call, outputs))
+        if dtype is not None
+    }
+    results |= evaluation.backward(dtypes, lambda: meter)
+    for name, operand in call.operands():
+        dtypes[places.gradient(name)] = dtypes[places.updated(name)] = operand.values.dtype
+    inputs = [value for value in evaluation.arguments.values() if isinstance(value, torch.Tensor)]
+    aliasing = frozenset(
+        places.output(position)
+        for position, output in enumerate(outputs)
+        if output is not None and any(overlap(output, given) for given in inputs)
+    )
+    return Expected(results, dtypes, outputs, aliasing, meter.cost)
+
+
+def _output_dtypes(
+    target: Target, call: Call, outputs: Sequence[torch.Tensor | None]
+) -> list[torch.dtype | None]:
+    declared = target.out_dtype
+    stated = declared if isinstance(declared, tuple) else (declared,) * len(outputs)
+    if len(stated) != len(outputs):
+        raise HarnessError(
+            f"{target.file}:{target.line}: out_dtype lists {len(stated)} dtypes,"
+            f" but the reference returns {len(outputs)} outputs"
+        )
+    natural = _natural_dtypes(target, call, outputs) if None in stated else [None] * len(stated)
+    return [
+        own if name is None else getattr(torch, call.dtype if name == "dtype" else name)
+        for name, own in zip(stated, natural, strict=True)
+    ]
+
+
+def _natural_dtypes(
+    target: Target, call: Call, outputs: Sequence[torch.Tensor | None]
+) -> list[torch.dtype | None]:
+    """What the reference returns for the case's own dtypes. Only a new combination runs it."""
+    key = (
+        *(_dtype_class(argument) for argument in call.arguments.values()),
+        *(out is not None and (out.dtype, out.dim(), out.numel() == 0) for out in outputs),
+    )
+    known = _DTYPE_CACHE.setdefault(target, {})
+    if key not in known:
+        if len(known) >= _DTYPE_CACHE_SIZE:
+            known.clear()
+        arguments = call.bind(
+            lambda _, own: own.values.clone(memory_format=torch.contiguous_format)
+        )
+        try:
+            native = places.outputs_of(target.reference(**arguments))
+            known[key] = [out if out is None else out.dtype for out in native]
+        except Exception:  # Some operators have no half version.
+            working = {torch.float64: getattr(torch, call.dtype)}
+            return [out if out is None else working.get(out.dtype, out.dtype) for out in outputs]
+    return known[key]
+
+
+def _dtype_class(argument: Any) -> Any:
+    if isinstance(argument, Operand):
+        return argument.values.dtype, argument.values.numel() == 0
+    return (float, argument == 0) if isinstance(argument, float) else repr(argument)

@@ -1,0 +1,1 @@
+"""Decides whether what a case showed breaks a contract."""

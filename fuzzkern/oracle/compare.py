@@ -1,0 +1,182 @@
+"""The value oracle: a cheap test first, then witnesses until the error is explained or cannot be."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+
+from fuzzkern.execution import places
+from fuzzkern.execution.call import Call, Operand
+from fuzzkern.execution.clock import Clock
+from fuzzkern.execution.reference import Expected
+from fuzzkern.oracle import subnormals
+from fuzzkern.oracle.elements import Mismatch, Pair
+from fuzzkern.oracle.noise import MARGIN, STYLES, Arithmetic
+from fuzzkern.oracle.witness import Unsettled, Witnesses
+from fuzzkern.spec.target import Target
+
+_MOST_WITNESSES = 4 * len(STYLES)
+"""A threshold that noise crosses half the time is then missed about once in a billion."""
+_GROSS = 100.0
+"""An error this many times its budget is worth reporting after one round of styles."""
+_COSTLY_REFERENCE = 5000.0
+"""Estimated microseconds. A witness takes about ten times as long as the reference."""
+_ROUGH_MARGIN = 16
+_ALWAYS_WITNESS_EVERY = 8
+
+
+@dataclass
+class Comparison:
+    mismatches: list[Mismatch] = field(default_factory=list)
+    undecidable: str = ""
+    """Why no element could be judged, if none could."""
+    ratio: float = 0.0
+    drift: float = 0.0
+    witnesses: int = 0
+
+
+@dataclass
+class ValueOracle:
+    target: Target
+    call: Call
+    expected: Expected
+    clock: Clock
+    precision: str | None
+    final: bool
+    """Take no short cut: this answer decides whether there is a finding."""
+
+    def compare(self, results: Mapping[str, torch.Tensor | None]) -> Comparison:
+        comparison, suspects = Comparison(), []
+        for place, got in results.items():
+            if got is None or not got.numel() or place not in self.expected.results:
+                continue
+            want, dtype = self.expected.results[place], self.expected.dtypes[place]
+            pair = Pair(place, got, want, dtype, self._arithmetic.roundoff)
+            ratio = float((pair.gap / pair.rounding).max())
+            if ratio <= 1:
+                comparison.ratio = max(comparison.ratio, ratio)
+            else:
+                suspects.append(pair)
+        if suspects:
+            try:
+                self._investigate(suspects, comparison, len(results))
+            except Unsettled as reason:
+                comparison.undecidable = str(reason)
+        return comparison
+
+    def _investigate(self, suspects: list[Pair], comparison: Comparison, results: int) -> None:
+        witnesses = Witnesses(self.target, self.call, self.expected, self._arithmetic, self.clock)
+        errors = {pair: self._judged_error(pair) for pair in suspects}
+        comparison.drift = max(pair.drift(error) for pair, error in errors.items())
+
+        def budget(pair: Pair) -> torch.Tensor:
+            return pair.tolerance + MARGIN * witnesses.spreads[pair.place].deviation
+
+        def ratio(pair: Pair) -> float:
+            if witnesses.spreads[pair.place].overflowed:
+                return 0.0
+            return float((errors[pair] / budget(pair)).nan_to_num(0, 1e30).max())
+
+        ratios = {pair: ratio(pair) for pair in suspects if not self._roughly_right(pair, errors)}
+        while (open_pairs := [pair for pair in ratios if ratios[pair] > 1]) and not self._enough(
+            witnesses.count, max(ratios.values())
+        ):
+            witnesses.add(any(places.is_gradient(pair.place) for pair in open_pairs))
+            ratios |= {pair: ratio(pair) for pair in open_pairs}
+        if self.target.witness and witnesses.count:
+            witnesses.check_model()
+        comparison.witnesses = witnesses.count
+        comparison.ratio = max([comparison.ratio, *ratios.values()])
+
+        gradients = {p.place: budget(p) for p in open_pairs if places.is_gradient(p.place)}
+        kinks = witnesses.kinks(gradients) if gradients else set()
+        for pair in open_pairs:
+            wrong = errors[pair] > budget(pair)
+            for kind, where in pair.kinds(self._tainted(pair.place)).items():
+                excused = kind == "value" and pair.place in kinks
+                if not excused and (found := pair.mismatch(kind, wrong & where, budget(pair))):
+                    comparison.mismatches.append(found)
+        if flushed := subnormals.mismatch(self.target, self.call, suspects, witnesses):
+            others = (
+                m for m in comparison.mismatches if (m.place, m.kind) != (flushed.place, "value")
+            )
+            comparison.mismatches = [flushed, *others]
+
+        spreads = [witnesses.spreads[pair.place] for pair in suspects]
+        if len(suspects) == results and all(s.overflowed for s in spreads):
+            comparison.undecidable = "an intermediate of the reference nears float32's maximum"
+        elif len(suspects) == results and all(s.deviation.isinf().all() for s in spreads):
+            comparison.undecidable = "rounding decides where NaN and Inf are"
+
+    def _enough(self, witnesses: int, ratio: float) -> bool:
+        # With a declared witness, only every fourth run is of the reference.
+        one_round = len(STYLES) * (2 if self.target.witness else 1)
+        obvious = not self.final and witnesses >= one_round and ratio > _GROSS
+        return obvious or witnesses >= _MOST_WITNESSES
+
+    def _roughly_right(self, pair: Pair, errors: Mapping[Pair, torch.Tensor]) -> bool:
+        """Spares a costly reference most witnesses, where errors are small beside their row."""
+        sampled = self.call.seed % _ALWAYS_WITNESS_EVERY == 0
+        if self.final or sampled or self.expected.cost < _COSTLY_REFERENCE or not pair.limits:
+            return False
+        roundoff = (self._arithmetic.operands or self._arithmetic).roundoff
+        row = pair.want.abs().nan_to_num(0, 0).amax(-1, keepdim=True)
+        return bool((errors[pair] <= pair.tolerance + _ROUGH_MARGIN * roundoff * row).all())
+
+    def _judged_error(self, pair: Pair) -> torch.Tensor:
+        """Zeroes the error where the contract says nothing, or where it is waived."""
+        error = pair.error
+        silent = self._formula_dependent() if places.is_gradient(pair.place) else set()
+        if not silent and not self.target.waive:
+            return error
+        for kind, where in pair.kinds(self._tainted(pair.place)).items():
+            if (
+                kind in silent
+                or {"EXC-01", f"EXC-01:{kind}"} & {*self.target.waive}
+                and kind != "value"
+            ):
+                error = error.masked_fill(where, 0)
+        return error
+
+    def _formula_dependent(self) -> set[str]:
+        """The kinds of mismatch by which two correct formulas for a gradient can differ.
+
+        inf * (a + b) and inf * a + inf * b are of different classes. Autograd makes NaN of 0 / 0
+        where a closed form has a limit. And no derivative is defined at a NaN or an overflow.
+        """
+        kinds = {"class"} if self._tainted_gradients else {"class", "swallowed"}
+        if self._undefined_derivative:
+            kinds |= {"value", "spread", "minted"}
+        return kinds
+
+    def _tainted(self, place: str) -> bool:
+        return self._tainted_gradients if places.is_gradient(place) else self._tainted_inputs
+
+    @cached_property
+    def _tainted_inputs(self) -> bool:
+        return not _all_finite(operand for _, operand in self.call.operands())
+
+    @cached_property
+    def _tainted_gradients(self) -> bool:
+        return self._tainted_inputs or not _all_finite(self.call.gradients.values())
+
+    @cached_property
+    def _undefined_derivative(self) -> bool:
+        if any(own.values.double().isnan().any() for _, own in self.call.operands()):
+            return True
+        return any(
+            not want.to(self.expected.dtypes[place]).double().isfinite().all()
+            for place, want in self.expected.results.items()
+            if not places.is_gradient(place)
+        )
+
+    @cached_property
+    def _arithmetic(self) -> Arithmetic:
+        return Arithmetic.of(self.call.dtype, self.precision)
+
+
+def _all_finite(operands: Iterable[Operand]) -> bool:
+    return all(operand.values.double().isfinite().all() for operand in operands)

@@ -1,0 +1,190 @@
+"""Takes one call all the way: reference, kernel, comparison, repeats, gates."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from fuzzkern.cases.case import Case
+from fuzzkern.errors import HarnessError
+from fuzzkern.execution import places
+from fuzzkern.execution.call import Call, build_call
+from fuzzkern.execution.clock import Clock, Phase
+from fuzzkern.execution.kernel import Conditions, Run, Runner, is_lost
+from fuzzkern.execution.memory import POISONS, is_far
+from fuzzkern.execution.modes import ELEMENT_COST
+from fuzzkern.execution.reference import Expected, run_reference
+from fuzzkern.execution.repeats import differing, repeat
+from fuzzkern.execution.trace import TooCostly, Unrunnable
+from fuzzkern.oracle import gates
+from fuzzkern.oracle.compare import Comparison, ValueOracle
+from fuzzkern.oracle.verdict import Verdict
+from fuzzkern.spec.loading import describe
+from fuzzkern.spec.target import Target
+
+SMALL_CASE = 2**18
+"""Running out of memory is the kernel's fault only on a case of fewer elements than this."""
+_OVERHEAD = 600.0
+_PASSES_PER_ELEMENT = 12
+"""What building, guarding and comparing add to a case's cost."""
+
+
+@dataclass(frozen=True)
+class Options:
+    repeat: Callable[[Run], bool] = lambda run: True
+    """Whether a case that looks right gets the costly checks. One that looks wrong always does."""
+    final: bool = True
+    """False allows short cuts that suit a search, whose suspects are examined again."""
+    precision: str | None = None
+    """Replaces the target's own."""
+    allowance: float = math.inf
+    clock: Clock = field(default_factory=Clock)
+
+
+def examine_case(target: Target, case: Case, device: str, options: Options) -> Verdict:
+    options.clock.enter(Phase.OURS)
+    try:
+        return examine(target, build_call(target, case, device), options)
+    except TooCostly as reason:
+        return Verdict("invalid", note=str(reason), cost=2 * min(options.allowance, 1e9))
+    except Unrunnable as reason:
+        return Verdict("invalid", note=str(reason))
+    except (RuntimeError, MemoryError) as error:
+        if not gates.is_out_of_memory(error):
+            raise
+        return Verdict("invalid", note="out of memory", cost=2 * min(options.allowance, 1e9))
+    finally:
+        if device != "cpu" and any(r.layout.far is not None for r in case.recipes().values()):
+            _release_far_memory()
+        options.clock.enter(Phase.IDLE)
+
+
+def examine(target: Target, call: Call, options: Options) -> Verdict:
+    """Raises Unrunnable if the call cannot be judged here."""
+    try:
+        expected = run_reference(target, call, options.allowance)
+    except HarnessError:
+        raise
+    except Exception as error:
+        note = f"{describe(error, f'{target.file}:{target.line}')} (in the reference)"
+        return Verdict("invalid", note=note, device_lost=is_lost(call.device))
+    runner = Runner(target, call, expected, options.clock, options.allowance)
+    poison = POISONS[call.seed % 2]
+    run = runner.run(Conditions(poison, poison))
+    elements = sum(own.values.numel() for _, own in call.operands())
+    elements += sum(want.numel() for want in expected.results.values())
+    element_cost = _PASSES_PER_ELEMENT * ELEMENT_COST[call.device.partition(":")[0]]
+    base = Verdict(
+        "judged",
+        cost=_OVERHEAD + expected.cost + run.cost + elements * element_cost,
+        features=tuple(sorted(run.trace.features)),
+        output_shapes=tuple(tuple(out.shape) for out in expected.outputs if out is not None),
+        config_count=run.trace.config_count,
+        configs=run.trace.configs,
+    )
+    if run.error is not None and not run.device_lost:
+        if isinstance(run.error, target.rejects):
+            return replace(base, outcome="rejected", note=f"the kernel refused: {run.error!r}")
+        if gates.is_out_of_memory(run.error) and elements >= SMALL_CASE:
+            raise TooCostly("out of memory")
+    seen, comparison = _observe(runner, run, options)
+    violations = [violation for gate in gates.GATES for violation in gate(seen)]
+    violations = [
+        replace(v, backward=True) if places.is_gradient(v.place) else v for v in violations
+    ]
+    # A wrong value's gate is not known yet, so its waiver is for triage to apply.
+    waivers = {v: v.kind != "value" and v.waiver(target.waive) for v in violations}
+    standing = tuple(v for v in violations if not waivers[v])
+    return replace(
+        base,
+        outcome="undecidable" if comparison.undecidable and not standing else "judged",
+        note=comparison.undecidable,
+        violations=standing,
+        waived=tuple(key for key in waivers.values() if key),
+        exercised=_exercised(seen),
+        ratio=comparison.ratio,
+        drift=comparison.drift,
+        device_lost=seen.run.device_lost,
+    )
+
+
+def _observe(runner: Runner, run: Run, options: Options) -> tuple[gates.Observation, Comparison]:
+    seen = gates.Observation(runner.target, runner.call, runner.expected, run)
+    strayed = run.trace.bad_access and not _waives_bounds(runner.target)
+    if run.device_lost or (strayed and not run.forward_sound):
+        return seen, Comparison()
+    comparison = _compare(runner, runner.call, runner.expected, run, options)
+    seen = replace(seen, mismatches=tuple(comparison.mismatches))
+    if run.error is not None or strayed or not (options.repeat(run) or comparison.mismatches):
+        return seen, comparison
+    # More repeats for a wrong answer: if it is only sometimes wrong, that is the finding.
+    repeats = repeat(runner, run, times=4 if options.final and comparison.mismatches else 1)
+    if repeats.other.error is not None:
+        if isinstance(repeats.other.error, runner.target.rejects):
+            return seen, comparison
+        return replace(seen, run=repeats.other, mismatches=()), comparison
+    stale = None if comparison.mismatches or repeats.differing else _stale(runner, run, options)
+    return replace(seen, repeats=repeats, stale=stale), comparison
+
+
+def _compare(
+    runner: Runner, call: Call, expected: Expected, run: Run, options: Options
+) -> Comparison:
+    precision = options.precision or runner.target.precision.get(call.dtype)
+    oracle = ValueOracle(runner.target, call, expected, options.clock, precision, options.final)
+    return oracle.compare(run.results)
+
+
+def _stale(runner: Runner, first: Run, options: Options) -> str | None:
+    """Puts other values in the first call's tensors, and looks for the old answer."""
+    target, inputs = runner.target, runner.target.domain.arrays
+
+    def reversed_values(name: str, values: torch.Tensor) -> torch.Tensor:
+        axes = list(range(values.dim()))
+        # Reversing keeps a declared range, but not whatever a transform established.
+        return values if getattr(inputs[name], "transform", None) else values.flip(axes)
+
+    if target.inplace or any(is_far(o.values.shape, o.strides) for _, o in runner.call.operands()):
+        return None
+    call = replace(runner.call.mapped(reversed_values), grad=())
+    second = replace(runner, call=call).run(first.conditions, reuse=first)
+    if second.device_lost:
+        raise Unrunnable("the device failed on the reversed inputs")
+    changed = differing(second, first)
+    same = [place for place in second.results if place not in changed]
+    if not same:
+        return None
+    try:
+        expected = run_reference(target, call, options.allowance)
+    except Exception:  # The reversed inputs are not valid.
+        return None
+    if any(expected.results[place].shape != first.results[place].shape for place in same):  # type: ignore[union-attr]
+        return None
+    wrong = _compare(runner, call, expected, second, options).mismatches
+    # A kernel that is simply wrong may well give zeros twice.
+    old = (m.place for m in wrong if m.place in same and m.kind == "value" and m.actual != 0)
+    return next(old, None)
+
+
+def _waives_bounds(target: Target) -> bool:
+    return any(key.startswith("MEM-01") for key in target.waive)
+
+
+def _exercised(seen: gates.Observation) -> tuple[str, ...]:
+    """What this case could have caught, of the things that not every case can."""
+    checks = {
+        "values": any(r is not None and r.numel() for r in seen.run.results.values()),
+        "gradients": any(map(places.is_gradient, seen.run.results)),
+        "repeats": seen.repeats is not None,
+        "launches": seen.run.trace.launches > 0,
+    }
+    return tuple(name for name, done in checks.items() if done)
+
+
+def _release_far_memory() -> None:
+    """Gigabytes that the caching allocator would otherwise keep from other workers."""
+    if not is_lost("cuda"):
+        torch.cuda.empty_cache()

@@ -1,0 +1,65 @@
+"""Which gates a passing case is evidence for. Without such a case, a gate is "not tested"."""
+
+from __future__ import annotations
+
+from fuzzkern.cases.aspects import LAYOUT_ASPECTS, aspects
+from fuzzkern.cases.case import Case
+from fuzzkern.oracle.verdict import Verdict
+from fuzzkern.spec.domain import Domain
+from fuzzkern.spec.dtypes import FLOATS, is_narrow
+from fuzzkern.spec.inputs import TensorInput
+
+_LONG = 64
+
+
+def exercised_gates(case: Case, domain: Domain, verdict: Verdict) -> list[str]:
+    if verdict.outcome != "judged" or any(v.gate.startswith("RUN") for v in verdict.violations):
+        return []
+    own, did = aspects(case, domain), verdict.exercised
+    # A wrong value may belong to any value gate, so it is evidence for none of them.
+    right = "values" in did and all(v.gate == "MEM-03" for v in verdict.violations)
+    inputs = [r.values for name, r in case.recipes().items() if name in case.tensors]
+    shapes = (domain.shape(name, case.dims) for name in domain.arrays)
+    evidence = {
+        "CMP-01": right,
+        "CMP-02": right and "gradients" in did,
+        "CMP-03": right and case.dims != domain.nominal,
+        "ORD-01": right and any(size >= _LONG for shape in shapes for size in shape),
+        "ORD-02": "repeats" in did,
+        "ORD-03": right and any(v.pattern == "cancel" or v.shift for v in inputs),
+        "PRC-01": right,
+        "PRC-02": right and (is_narrow(case.dtype) or any(v.pattern == "onehot" for v in inputs)),
+        "EXC-01": right and ("nonfinite" in own or not _admits(domain, float("inf"), float("nan"))),
+        "EXC-02": right and "subnormal" in own and _admits_subnormals(domain),
+        "RES-01": True,
+        "RES-02": "launches" in did,
+        "LAY-01": right and not LAYOUT_ASPECTS.isdisjoint(own),
+        "MEM-01": True,
+        "MEM-02": "repeats" in did,
+        "MEM-03": True,
+        "RUN-01": True,
+        "RUN-02": True,
+    }
+    return [gate for gate, shown in evidence.items() if shown]
+
+
+def inapplicable_gates(domain: Domain) -> dict[str, str]:
+    """Gates that no case of this target could exercise, with the reason."""
+    largest = {name: dim.high for name, dim in domain.dims.items()}
+    short = all(size < _LONG for name in domain.arrays for size in domain.shape(name, largest))
+    reasons = {
+        "CMP-02": not domain.grad and "no gradients are declared",
+        "CMP-03": not domain.free_dims and "only one shape is declared",
+        "ORD-01": short and f"no axis reaches {_LONG} elements",
+        "EXC-02": not _admits_subnormals(domain) and "no input may be subnormal",
+    }
+    return {gate: reason for gate, reason in reasons.items() if reason}
+
+
+def _admits_subnormals(domain: Domain) -> bool:
+    return _admits(domain, 2.0**-130, -(2.0**-130))
+
+
+def _admits(domain: Domain, *values: float) -> bool:
+    specs = (spec for spec in domain.arrays.values() if isinstance(spec, TensorInput))
+    return any(s.admits(v) for s in specs if (s.dtype or "float32") in FLOATS for v in values)

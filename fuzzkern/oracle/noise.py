@@ -1,0 +1,108 @@
+"""The rounding error of one witness: how large it is, and which way it falls."""
+
+from __future__ import annotations
+
+import functools
+import random
+from dataclasses import dataclass
+
+import torch
+
+from fuzzkern.spec.dtypes import FLOATS, Format, is_narrow
+
+FLOAT32 = FLOATS["float32"]
+MARGIN = 8.0
+"""A budget is this many times the witnesses' largest deviation."""
+_TF32 = Format(11, FLOAT32.largest, FLOAT32.smallest_normal)
+_FLOAT64_ROUNDOFF = 2.0**-46
+"""Float64 kernels are judged by a reference that is itself only float64."""
+_POOL = 2**18
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """The precision that a kernel is allowed to work in."""
+
+    roundoff: float = FLOAT32.roundoff
+    operands: Format | None = None
+    """Of products and sums."""
+    intermediates: Format | None = None
+    saved: Format | None = None
+    """Of what the forward pass keeps for the backward pass."""
+    accumulator: Format | None = None
+    """Never declared. Triage asks whether a narrow one would explain a failure."""
+
+    @classmethod
+    def of(cls, dtype: str, precision: str | None) -> Arithmetic:
+        narrow = FLOATS[dtype] if is_narrow(dtype) else None
+        if precision in ("dtype", "accumulator"):
+            accumulator = narrow if precision == "accumulator" else None
+            return cls(FLOAT32.roundoff, narrow, narrow, narrow, accumulator)
+        if dtype == "float64" and precision in (None, "float64"):
+            return cls(_FLOAT64_ROUNDOFF)
+        operands = FLOATS[precision] if precision and is_narrow(precision) else None
+        return cls(operands=_TF32 if precision == "tf32" else operands, saved=narrow)
+
+
+@dataclass(frozen=True)
+class Style:
+    """Real errors are not always small, random and independent, so witnesses differ in kind."""
+
+    gain: float = 1.0
+    """Scales the noise; the deviation is scaled back. A high gain crosses thresholds that lie
+    within the margin. A low one measures the slope where full-size noise would saturate."""
+    sign: int = 0
+    """Errors all fall this way, as in a long run of equal terms; 0 for random."""
+    flush: bool = False
+    """Underflow gives zero, and so does a sum that cancels to less than its own error."""
+    strong_zero: bool = False
+    """A zero factor that a kernel could skip also wipes out NaN and Inf."""
+
+
+STYLES = (
+    Style(),
+    Style(flush=True, strong_zero=True),
+    Style(sign=1),
+    Style(gain=2.0**-10),
+    Style(gain=MARGIN, flush=True),
+    Style(sign=-1, flush=True),
+    Style(gain=MARGIN),
+    Style(flush=True),
+)
+
+
+class Noise:
+    def __init__(self, style: Style, seed: int) -> None:
+        self.style = style
+        self._rng = random.Random(seed)
+
+    def unit(self, like: torch.Tensor) -> torch.Tensor | float:
+        """Numbers of size between a half and one, times the gain."""
+        if self.style.sign:
+            return self.style.sign * self.style.gain
+        drawn = self.scatter(like)
+        return drawn if self.style.gain == 1 else drawn * self.style.gain
+
+    def scatter(self, like: torch.Tensor) -> torch.Tensor:
+        pool, count = _pool(like.device), like.numel()
+        start = self._rng.randrange(_POOL // 2)
+        if count > _POOL // 2:
+            pool = pool[: _POOL - 1 - start // 2].repeat(2 * count // _POOL + 2)
+        return pool[start : start + count].view(like.shape)
+
+    def coarsened(self, values: torch.Tensor, narrow: Format) -> torch.Tensor:
+        """As if cut to a narrower format. Equal values get equal errors, as they really do."""
+        wide = values.double()
+        # A random factor moves the grid, so that no value is spared by lying on it.
+        factor = self._rng.uniform(1, 2)
+        scaled = (wide * factor).contiguous()
+        cut = (scaled.view(torch.int64) & -(1 << 53 - narrow.bits)).view(torch.float64)
+        error = (scaled - cut) / factor + wide.clamp(-narrow.smallest_step, narrow.smallest_step)
+        # Half, because a cut errs twice as much as rounding to nearest does.
+        return (wide - error.nan_to_num(0, 0, 0) * (self.style.gain / 2)).to(values.dtype)
+
+
+@functools.cache
+def _pool(device: torch.device) -> torch.Tensor:
+    drawn = torch.rand(_POOL, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) - 0.5
+    return (drawn + drawn.sign() / 2).to(device)

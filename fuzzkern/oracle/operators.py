@@ -1,0 +1,103 @@
+"""Which rounding rule each torch operator gets. One that is in no set here gets a cautious one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+COMPARISONS = _names("""
+    eq ne lt le gt ge threshold threshold_backward hardtanh_backward hardshrink hardshrink_backward
+""")
+EXACT = COMPARISONS | _names("""
+    _local_scalar_dense _to_copy _unsafe_index _unsafe_view abs amax amin aminmax argmax argmin cat
+    ceil clamp clamp_max clamp_min clone constant_pad_nd convert_element_type copy copysign cummax
+    cummin detach diag_embed diagonal_backward diagonal_scatter embedding empty empty_like
+    empty_strided eye fill flip floor fmax fmin frac full full_like gather hardtanh im2col index
+    index_copy index_fill index_select masked_fill masked_scatter masked_scatter_backward
+    masked_select max max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d maximum
+    min minimum nan_to_num neg new_empty new_empty_strided new_full new_ones new_zeros ones
+    ones_like reflection_pad1d reflection_pad2d relu repeat repeat_interleave replication_pad1d
+    replication_pad2d resize roll round scalar_tensor scatter select_backward select_scatter set sgn
+    sign slice_backward slice_scatter squeeze stack t take transpose tril triu trunc unsqueeze
+    upsample_nearest1d upsample_nearest2d where zero zeros zeros_like as_strided as_strided_scatter
+""")
+"""They move, pick or make values without rounding."""
+
+UNSTABLE = _names("sort topk kthvalue median nanmedian mode")
+"""Exact, but free to break ties either way."""
+
+ADDITIONS = _names("add sub rsub")
+WELL_CONDITIONED = _names(
+    "mul div reciprocal sqrt rsqrt arange linspace lift_fresh lift_fresh_copy"
+)
+"""One rounding of the result covers any rounding of the arguments."""
+
+FUNCTIONS = _names("""
+    exp exp2 expm1 log log2 log10 log1p pow sin cos tan asin acos atan atan2 sinh cosh tanh asinh
+    acosh atanh erf erfc erfinv sigmoid softplus logaddexp logaddexp2 xlogy hypot lgamma digamma
+    fmod remainder
+""")
+"""Pointwise, and approximated: right for an argument that is off by one rounding."""
+
+GROWING = _names("exp exp2 expm1 sinh cosh mul prod cumprod")
+"""An infinite result from finite arguments is an overflow here, and never a pole."""
+
+PRODUCTS = _names("""
+    mm bmm mv dot vdot addmm addmv addbmm baddbmm _trilinear convolution convolution_backward
+""")
+AVERAGES = _names("""
+    mean avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d avg_pool2d_backward
+    avg_pool3d_backward _adaptive_avg_pool2d_backward
+""")
+SUMS = (
+    PRODUCTS
+    | AVERAGES
+    | _names("""
+    sum nansum cumsum trace index_add scatter_add index_put _index_put_impl _unsafe_index_put put
+    embedding_dense_backward unfold_backward col2im max_pool2d_with_indices_backward
+    max_pool3d_with_indices_backward reflection_pad1d_backward reflection_pad2d_backward
+    replication_pad1d_backward replication_pad2d_backward
+""")
+)
+"""Linear in each floating argument, so that absolute arguments give the sum of absolute terms."""
+
+CHAINS = _names("prod cumprod")
+
+Axes = Sequence[int] | None
+
+
+def _variance(
+    x: torch.Tensor, dim: Axes = None, *, correction: float | None = None, keepdim: bool = False
+) -> torch.Tensor:
+    squares = (x - x.mean(dim, keepdim=True)).square().sum(dim, keepdim=keepdim)
+    count = x.numel() // max(squares.numel(), 1)
+    return squares / max(count - (1 if correction is None else correction), 0)
+
+
+def _variance_and_mean(x: torch.Tensor, dim: Axes = None, **options: Any) -> Any:
+    return _variance(x, dim, **options), x.mean(dim, keepdim=options.get("keepdim", False))
+
+
+def _vector_norm(
+    x: torch.Tensor, ord: float = 2, dim: Axes = None, keepdim: bool = False, **_: Any
+) -> Any:
+    if not 0 < ord < float("inf"):
+        return NotImplemented
+    return x.abs().pow(ord).sum(dim, keepdim=keepdim).pow(1 / ord)
+
+
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    "var": _variance,
+    "std": lambda *args, **options: _variance(*args, **options).sqrt(),
+    "var_mean": _variance_and_mean,
+    "linalg_vector_norm": _vector_norm,
+    "silu": lambda x: x * x.sigmoid(),
+}
+"""For operators that torch itself decomposes into a primitive with no rule, or into an overflow."""

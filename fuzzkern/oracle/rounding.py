@@ -1,0 +1,300 @@
+"""A dispatch mode under which float64 code errs as a float32 kernel might."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+
+from fuzzkern.execution.modes import Mode
+from fuzzkern.oracle import operators
+from fuzzkern.oracle.noise import FLOAT32, Arithmetic, Noise
+from fuzzkern.spec.dtypes import FLOATS, dtype_name
+
+_NEAR_OVERFLOW = FLOAT32.largest / 4
+Rule = Callable[["Rounding", Any, tuple, dict], Any]
+
+
+class Rounding(Mode):
+    """Adds each operator's rounding error to its result. docs/budgets.md has the rules."""
+
+    def __init__(self, arithmetic: Arithmetic, noise: Noise, inputs: Iterable[Any], dtype: str):
+        super().__init__()
+        self._arithmetic, self._noise, self._dtype = arithmetic, noise, dtype
+        self._inputs = {_storage(value) for value in inputs if _is_float(value)}
+        self._peaks: list[torch.Tensor] = []
+        self._depth = 0
+        self.backward = False
+        self.narrow = False
+        """The function itself left float64, so that noise far below float32's is lost on it."""
+
+    def overflowed(self) -> bool:
+        """Whether anything so far came near float32's largest number."""
+        return bool(self._peaks) and bool(torch.stack(self._peaks).max() > _NEAR_OVERFLOW)
+
+    def is_input(self, tensor: torch.Tensor) -> bool:
+        return _storage(tensor) in self._inputs
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        rule, kwargs = _rule(func), kwargs or {}
+        if rule is None:
+            return func(*args, **kwargs)
+        result = rule(self, func, args, kwargs)
+        for tensor in filter(_is_float, _listed(result)):
+            self.narrow |= tensor.dtype is not torch.float64
+        return result
+
+    def _exact(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        """A kernel holds a Python number in float32, and may compare in the working dtype."""
+        if self._noise.style.gain >= 1 and self._dtype != "float64":
+            compares = _name(func) in operators.COMPARISONS and self._noise.style.flush
+            dtype = self._dtype if compares and self._dtype in FLOATS else "float32"
+            args = tuple(_held(a, dtype) if isinstance(a, float) else a for a in args)
+        return func(*args, **kwargs)
+
+    def _unstable(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        values = args[0]
+        if values.dtype is torch.float64 and not kwargs.get("stable"):
+            nudge = (_finite_size(values) * 2.0**-48 + 2.0**-200) * self._noise.scatter(values)
+            args = (values + nudge, *args[1:])
+        return func(*args, **kwargs)
+
+    def _addition(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        if not any(map(_is_float, args)):
+            return self._one_rounding(func, args, kwargs)
+        size = _finite_size(args[0]) + _finite_size(args[1]) * abs(kwargs.get("alpha", 1))
+        result = func(*args, **kwargs)
+        self._watch(size)
+        return self._perturbed(result, size * self._arithmetic.roundoff, cancels=True)
+
+    def _one_rounding(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        name = _name(func)
+        finite = _all_finite(args) if name in operators.GROWING - {"mul"} else None
+        zero = self._zero_factor(name, args)
+        result = func(*args, **kwargs)
+        if not _is_float(result) or kwargs.get("rounding_mode"):
+            return result
+        if name == "lift_fresh":
+            result = result.clone()
+        if zero is not None:
+            result.masked_fill_(zero, 0)
+        size = _finite_size(result)
+        # An overflow inside torch's decomposition of an operator is not the reference's.
+        if not self._depth or name in ("mul", "pow", "div"):
+            self._watch(
+                size if finite is None else size.masked_fill(finite & result.isinf(), 1e300)
+            )
+        return self._perturbed(result, size * self._arithmetic.roundoff)
+
+    def _zero_factor(self, name: str, args: tuple) -> torch.Tensor | None:
+        """Where autograd multiplies by a zero that a closed form would never multiply by."""
+        if not (self.backward and self._noise.style.strong_zero and name in ("mul", "div")):
+            return None
+        factors = [a == 0 for a in args[: 2 if name == "mul" else 1] if isinstance(a, torch.Tensor)]
+        return functools.reduce(torch.logical_or, factors) if factors else None
+
+    def _function(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        exponent = args[1] if _name(func) == "pow" else None
+        result = self._one_rounding(func, self._jittered(func, args), kwargs)
+        if isinstance(exponent, float) and not exponent.is_integer() and _is_float(result):
+            # The exponent is rounded too, and x^y is often computed as exp(y log x).
+            size = _finite_size(result * result.abs().log())
+            self._perturbed(result, size * self._arithmetic.roundoff)
+        return result
+
+    def _sum(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        name, arithmetic = _name(func), self._arithmetic
+        if not any(map(_is_float, args)):
+            return func(*args, **kwargs)
+        positive = {key: abs(v) if key in ("alpha", "beta") else v for key, v in kwargs.items()}
+        positive.pop("out", None)
+        pure = _functional(func)
+        sizes = pure(*_mapped(args, _finite_size), **positive)
+        counts = pure(*_mapped(args, lambda x: (x != 0).to(x.dtype)), **positive)
+        if narrow := arithmetic.operands:
+            args = self._changed(func, args, lambda x: self._noise.coarsened(x, narrow))
+        result = self._skipping_zeros(name, func, args, kwargs)
+        for out, size, count in zip(*map(_listed, (result, sizes, counts)), strict=True):
+            if not _is_float(out) or not out.numel():
+                continue
+            terms = max(args[0].numel() / out.numel(), 1) if name in operators.AVERAGES else 1
+            size, count = size.abs(), count.abs() * terms
+            self._watch(size * terms if terms > 1 else size)
+            roundoff = (arithmetic.accumulator or arithmetic).roundoff
+            error = size * (1 + count / 8) * roundoff + count * FLOAT32.smallest_step
+            if self._noise.style.flush:  # Each term may have underflowed on its own.
+                error += size.clamp(max=1).minimum(count * FLOAT32.smallest_normal)
+            self._perturbed(out, error, cancels=True)
+        return result
+
+    def _skipping_zeros(self, name: str, func: Any, args: tuple, kwargs: dict) -> Any:
+        """A blocked kernel skips what a mask zeroes; the reference multiplies NaN by it."""
+        if not (self._noise.style.strong_zero and name in ("mm", "bmm")):
+            return func(*args, **kwargs)
+        finite = _mapped(args, lambda x: x.nan_to_num(0, 0, 0))
+        bad = _mapped(args, lambda x: (~x.isfinite()).to(x.dtype))
+        used = _mapped(args, lambda x: ((x != 0) | self.is_input(x)).to(x.dtype))
+        reached = func(bad[0], used[1]) + func(used[0], bad[1]) > 0
+        return torch.where(reached, func(*args), func(*finite))
+
+    def _chain(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        """A product's partial products depend on the order, so any of them may be out of range."""
+        values = args[0]
+        if not _is_float(values) or not values.numel():
+            return func(*args, **kwargs)
+        pure, size = _functional(func), values.abs().nan_to_num(1, 1, 1)
+        self._watch(pure(size.clamp(min=1), *args[1:], **kwargs).nan_to_num())
+        least = pure(size.clamp(max=1), *args[1:], **kwargs)
+        result = func(*args, **kwargs)
+        length = values.shape[args[1]] if len(args) > 1 and values.dim() else values.numel()
+        lost = (least < FLOAT32.smallest_normal).double()
+        relative = self._arithmetic.roundoff * (1 + length / 8) + lost
+        return self._perturbed(result, _finite_size(result) * relative)
+
+    def _fused(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        """The real operator's result, overwritten with its decomposition's under this mode."""
+        self._depth += 1
+        try:
+            with self:
+                parts = _decomposition(func)(*args, **kwargs)  # type: ignore[misc]
+        except (RuntimeError, TypeError, ValueError, IndexError, AssertionError, ZeroDivisionError):
+            parts = NotImplemented  # torch's decompositions do not cover every argument.
+        finally:
+            self._depth -= 1
+        if parts is NotImplemented:
+            return self._unknown(func, args, kwargs)
+        result = func(*args, **kwargs)
+        for out, part in zip(_listed(result), _listed(parts), strict=False):
+            if _is_float(out) and _is_float(part) and out.numel() == part.numel():
+                out.copy_(part.reshape(out.shape))
+                self._stored(out)
+        return result
+
+    def _unknown(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        """Any element may be a sum along the longest axis of terms as large as the largest."""
+        floats = [a for a in args if _is_float(a) and a.numel()]
+        result = func(*self._jittered(func, args), **kwargs)
+        pointwise = torch.Tag.pointwise in func.tags
+        length = max((max(a.shape, default=1) for a in floats), default=1)
+        for out in filter(_is_float, _listed(result)):
+            if out.numel() and floats:
+                size = _finite_size(out) if pointwise else _finite_size(out).max().expand(out.shape)
+                self._watch(size)
+                for given in () if pointwise else floats:
+                    self._watch(_finite_size(given).square() * length)
+                growth = 4 if pointwise else 4 + length / 8
+                self._perturbed(out, size * growth * self._arithmetic.roundoff)
+        return result
+
+    def _jittered(self, func: Any, args: tuple) -> tuple:
+        def jitter(x: torch.Tensor) -> torch.Tensor:
+            return (x * (1 + self._arithmetic.roundoff * self._noise.unit(x))).to(x.dtype)
+
+        return self._changed(func, args, jitter)
+
+    def _changed(self, func: Any, args: tuple, change: Callable[..., torch.Tensor]) -> tuple:
+        """Changed copies of the arguments, except that one updated in place stays itself."""
+        changed = _mapped(args, change)
+        if not (func._opname.endswith("_") and _is_float(args[0])):
+            return changed
+        return (
+            args[0] if _name(func) in operators.SUMS else args[0].copy_(changed[0]),
+            *changed[1:],
+        )
+
+    def _perturbed(self, result: Any, error: torch.Tensor, cancels: bool = False) -> Any:
+        style, size = self._noise.style, result.abs()
+        if result.dtype is not torch.float64:
+            error = error + _finite_size(result) * FLOATS[dtype_name(result.dtype)].roundoff
+        error = error + size.clamp(max=FLOAT32.smallest_step).nan_to_num()
+        result.add_(error * self._noise.unit(result))
+        if style.flush:
+            floor = FLOAT32.smallest_normal
+            result.masked_fill_(size < (error + floor if cancels else floor), 0)
+        return self._stored(result)
+
+    def _stored(self, result: torch.Tensor) -> torch.Tensor:
+        if self._arithmetic.intermediates and not self._depth:
+            result.copy_(self._noise.coarsened(result, self._arithmetic.intermediates))
+        return result
+
+    def _watch(self, size: torch.Tensor) -> None:
+        if size.numel() and self._dtype != "float64":
+            self._peaks.append(size.max().double())
+
+
+@functools.cache
+def _rule(func: Any) -> Rule | None:
+    name = _name(func)
+    for names, rule in (
+        (operators.WELL_CONDITIONED, Rounding._one_rounding),
+        (operators.EXACT, Rounding._exact),
+        (operators.UNSTABLE, Rounding._unstable),
+        (operators.ADDITIONS, Rounding._addition),
+        (operators.FUNCTIONS, Rounding._function),
+        (operators.SUMS, Rounding._sum),
+        (operators.CHAINS, Rounding._chain),
+    ):
+        if name in names and (name, func._overloadname) not in _ACCUMULATING:
+            return rule
+    returns_tensors = any("Tensor" in str(value.type) for value in func._schema.returns)
+    if func.is_view or not returns_tensors or name.startswith(("is", "logical_", "bitwise_")):
+        return None
+    return Rounding._fused if _decomposition(func) else Rounding._unknown
+
+
+_ACCUMULATING = {("scatter", "reduce"), ("scatter", "value_reduce")}
+
+
+def _decomposition(func: Any) -> Callable[..., Any] | None:
+    return operators.DECOMPOSITIONS.get(_name(func)) or decomposition_table.get(_functional(func))
+
+
+def _name(func: Any) -> str:
+    return func._opname.removesuffix("_")
+
+
+@functools.cache
+def _functional(func: Any) -> Any:
+    """The form of an operator that writes to none of its arguments."""
+    if not func._schema.is_mutable:
+        return func
+    return getattr(getattr(torch.ops.aten, _name(func), None), func._overloadname, None) or getattr(
+        torch.ops.aten, _name(func), None
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _held(number: float, dtype: str) -> float:
+    held = torch.tensor(number, dtype=torch.float64).to(getattr(torch, dtype)).item()
+    return held if math.isfinite(held) else number
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def _listed(result: Any) -> Any:
+    return result if isinstance(result, tuple | list) else (result,)
+
+
+def _mapped(args: tuple, change: Callable[[torch.Tensor], torch.Tensor]) -> tuple:
+    return tuple(change(value) if _is_float(value) else value for value in args)
+
+
+def _finite_size(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return abs(value) if math.isfinite(value) else 0.0
+    return value.abs().nan_to_num_(0, 0, 0) if value.is_floating_point() else value.double().abs()
+
+
+def _all_finite(args: tuple) -> torch.Tensor:
+    return functools.reduce(torch.logical_and, (a.isfinite() for a in args if torch.is_tensor(a)))
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

@@ -1,0 +1,184 @@
+"""Witnesses: runs of the reference that err as a correct kernel may, and the budget they give."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fuzzkern.errors import HarnessError
+from fuzzkern.execution import places
+from fuzzkern.execution.call import Call
+from fuzzkern.execution.clock import Clock, Phase
+from fuzzkern.execution.reference import Evaluation, Expected
+from fuzzkern.oracle.noise import MARGIN, STYLES, Arithmetic, Noise, Style
+from fuzzkern.oracle.rounding import Rounding
+from fuzzkern.spec.loading import describe
+from fuzzkern.spec.target import Function, Target
+
+Results = dict[str, torch.Tensor]
+
+
+@dataclass
+class Spread:
+    """How far the witnesses so far have strayed at each element of one result."""
+
+    deviation: torch.Tensor
+    """Infinite where they disagree with the reference on NaN, Inf or an integer."""
+    unflushed: torch.Tensor
+    """The same, over the witnesses that keep subnormals."""
+    overflowed: bool = False
+
+
+class Witnesses:
+    def __init__(
+        self, target: Target, call: Call, expected: Expected, arithmetic: Arithmetic, clock: Clock
+    ) -> None:
+        self._target, self._call, self._expected = target, call, expected
+        self._arithmetic, self._clock = arithmetic, clock
+        self.count = 0
+        self.spreads = {
+            place: Spread(*torch.zeros((2, *want.shape), dtype=torch.float64, device=want.device))
+            for place, want in expected.results.items()
+        }
+
+    def add(self, gradients: bool) -> None:
+        """Runs one more. With a declared `witness`, that and the reference take turns."""
+        model = self._target.witness
+        turn, own = divmod(self.count, 4) if model else (self.count, 3)
+        by_model = model is not None and own != 3
+        index = turn * 3 + own if by_model else turn
+        # The reference's few turns start with the style that settles NaN and Inf.
+        style = STYLES[(index + (model is not None and not by_model)) % len(STYLES)]
+        self.count += 1
+        self._clock.enter(Phase.OURS)
+        function = model if model and by_model else self._target.reference
+        try:
+            results, overflows, narrow = self._run(function, style, gradients)
+        except HarnessError:
+            raise
+        except Exception as error:
+            if by_model:
+                self._exact_model()
+            # Noise broke an assertion or a data-dependent shape: the case sits on an edge.
+            raise Unsettled(f"the reference raised under rounding noise: {error!r}") from error
+        if style.gain < 1 and (narrow or self._arithmetic.roundoff < 2.0**-30):
+            return
+        for place, got in results.items():
+            self._note(place, got, style, by_model)
+            self.spreads[place].overflowed |= not by_model and overflows[places.is_gradient(place)]
+
+    def _run(
+        self, function: Function, style: Style, gradients: bool
+    ) -> tuple[Results, tuple[bool, bool], bool]:
+        evaluation, noise = Evaluation(self._target, self._call), Noise(style, self.count)
+        rounding = Rounding(
+            self._arithmetic, noise, evaluation.arguments.values(), self._call.dtype
+        )
+
+        def unpack(saved: torch.Tensor) -> torch.Tensor:
+            narrow = self._arithmetic.saved
+            if not narrow or not saved.is_floating_point() or rounding.is_input(saved):
+                return saved
+            with torch._C._DisableTorchDispatch():
+                return noise.coarsened(saved, narrow)
+
+        @contextlib.contextmanager
+        def noisy() -> Iterator[None]:
+            with sdpa_kernel(SDPBackend.MATH), rounding:
+                yield
+
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack), noisy():
+            results = evaluation.forward(function)
+        forward_overflowed = rounding.overflowed()
+        if gradients:
+            rounding.backward = True
+            results |= evaluation.backward(self._expected.dtypes, noisy)
+        return results, (forward_overflowed, rounding.overflowed()), rounding.narrow
+
+    def _note(self, place: str, got: torch.Tensor, style: Style, by_model: bool) -> None:
+        want, spread = self._expected.results.get(place), self.spreads.get(place)
+        if want is None or spread is None or got.shape != want.shape:
+            if by_model:
+                self._exact_model()
+            raise Unsettled("rounding noise changed the shape of a result")
+        if not want.is_floating_point():
+            deviation = torch.where(got == want, 0.0, math.inf)
+        else:
+            deviation = (got.double() - want).abs().nan_to_num(math.inf, math.inf) / style.gain
+            deviation.masked_fill_((got == want) | (got.isnan() & want.isnan()), 0)
+        if by_model:  # A model accounts for rounding. NaN and Inf are the reference's to settle.
+            deviation = deviation.nan_to_num(0, 0)
+        torch.maximum(spread.deviation, deviation, out=spread.deviation)
+        if not style.flush:
+            torch.maximum(spread.unflushed, deviation, out=spread.unflushed)
+
+    def check_model(self) -> None:
+        """A model that is not the reference's equal in float64 could excuse a bug."""
+        gradients = any(map(places.is_gradient, self.spreads))
+        for place, got in self._exact_model().items():
+            want = self._expected.results[place].double()
+            gap = (got.double() - want).abs().nan_to_num(0, 0)
+            if not (gap > want.abs() * 2.0**-30).any():
+                continue
+            # The model's own float64 error is about 2^-29 of its error under float32 noise.
+            noisy = [self._run(self._model, style, gradients)[0][place] for style in STYLES[:3]]
+            own = torch.stack([(n - got).abs().nan_to_num(math.inf) for n in noisy]).amax(0)
+            excess = gap - own / MARGIN - want.abs().nan_to_num(0, 0) * 2.0**-24 - 2.0**-102
+            if (excess > 0).any():
+                at = int(excess.argmax())
+                raise self._broken(
+                    f"its {place} is {got.flatten()[at]:.9g} where the reference has"
+                    f" {want.flatten()[at]:.9g}"
+                )
+
+    @property
+    def _model(self) -> Function:
+        assert self._target.witness is not None
+        return self._target.witness
+
+    def _exact_model(self) -> Results:
+        evaluation = Evaluation(self._target, self._call)
+        try:
+            results = evaluation.forward(self._model)
+            results |= evaluation.backward(self._expected.dtypes)
+        except Exception as error:
+            raise HarnessError(f"{describe(error, self._target.file)} (in the witness)") from error
+        shapes = {place: got.shape for place, got in results.items()}
+        if shapes != {place: want.shape for place, want in self._expected.results.items()}:
+            raise self._broken("its results have other shapes")
+        return results
+
+    def _broken(self, why: str) -> HarnessError:
+        where = f"{self._target.file}:{self._target.line}"
+        return HarnessError(f"{where}: the witness must equal the reference in float64, but {why}")
+
+    def kinks(self, budgets: Results) -> set[str]:
+        """Gradients that jump when the inputs barely move: at a tie, any subgradient is right."""
+        noise = Noise(Style(), 0)
+        nudges = {
+            name: (own.values.double().abs().nan_to_num(0, 0) * 2.0**-44 + 2.0**-200)
+            * noise.scatter(own.values)
+            for name, own in self._call.operands()
+        }
+        found = set()
+        for sign in (1, -1):
+            nudged = self._call.mapped(lambda name, x, sign=sign: x.double() + sign * nudges[name])  # type: ignore[misc]
+            evaluation = Evaluation(self._target, nudged)
+            try:
+                evaluation.forward(self._target.reference)
+                results = evaluation.backward(self._expected.dtypes)
+            except Exception:  # The nudge left the reference's domain, which says nothing.
+                continue
+            for place, budget in budgets.items():
+                if ((results[place] - self._expected.results[place]).abs() > budget).any():
+                    found.add(place)
+        return found
+
+
+class Unsettled(Exception):
+    """The witnesses cannot give this case a budget."""
