@@ -1,5 +1,6 @@
 """A coverage-guided differential fuzzer for GPU kernels. Importing it does not import torch."""
 
+from fuzzkern.api import check, verify
 from fuzzkern.errors import HarnessError, UsageError
 from fuzzkern.spec.inputs import choice, gradient, indices, number, offsets, tensor
 from fuzzkern.spec.target import Target, target
@@ -9,6 +10,7 @@ __all__ = [
     "HarnessError",
     "Target",
     "UsageError",
+    "check",
     "choice",
     "gradient",
     "indices",
@@ -16,4 +18,5 @@ __all__ = [
     "offsets",
     "target",
     "tensor",
+    "verify",
 ]

@@ -66,4 +66,5 @@ def glr_bwd(
     scale: float | None,
     initial_state: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
+    """Chunked GDN-2 in Triton, forward and backward."""
     return glr.gdn2(q, k, v, g, b, w, scale=scale, initial_state=initial_state)

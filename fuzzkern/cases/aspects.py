@@ -27,7 +27,7 @@ def aspects(case: Case, domain: Domain) -> dict[str, list[str]]:
         spec = domain.arrays.get(name)
         if aspect := _layout_aspect(recipe.layout, domain.shape(name, case.dims) if spec else None):
             found[aspect].append(name)
-        if aspect := _values_aspect(recipe.values, spec and spec.dtype or case.dtype):
+        if aspect := _values_aspect(recipe.values, (spec and spec.dtype) or case.dtype):
             found[aspect].append(name)
     found["config"] = [str(case.config)] if case.config else []
     found["same"] = list(case.same)

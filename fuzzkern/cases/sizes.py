@@ -10,6 +10,8 @@ from fuzzkern.spec.domain import Dim, Dims, Domain
 
 MAX_ELEMENTS = 2**24 + 2**16
 """Over all inputs. The float64 copies of more would pass the 2 GB that a case may take."""
+SMALL_CASE = 2**18
+"""Running out of memory is the kernel's fault only on a case of fewer elements than this."""
 _ATTEMPTS = 200
 _KINDS = {
     "tiny": 3,

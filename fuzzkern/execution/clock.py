@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from enum import IntEnum
+from typing import Any
 
 
 class Phase(IntEnum):
@@ -22,3 +24,18 @@ class Clock:
 
     def pause(self, paused: bool) -> None:
         """Brackets compiling or importing. Calls may nest."""
+
+
+def pause_during_imports(clock: Clock) -> None:
+    """A launcher often imports its library on the first call; that is no hang."""
+    bootstrap = sys.modules["importlib._bootstrap"]
+    find_and_load = bootstrap._find_and_load
+
+    def timed(*args: Any) -> Any:
+        clock.pause(True)
+        try:
+            return find_and_load(*args)
+        finally:
+            clock.pause(False)
+
+    bootstrap._find_and_load = timed  # type: ignore[attr-defined]

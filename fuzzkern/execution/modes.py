@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fuzzkern.execution.memory import Buffer, assign, bits, is_far
 from fuzzkern.execution.trace import TooCostly, Trace
 
-OPERATOR_COST = 15.0
-STEP_COST = 60.0
+OPERATOR_COST = 20.0
+STEP_COST = 15.0
 ELEMENT_COST = {"cpu": 4e-3, "cuda": 2e-5}
 """Estimated microseconds for a torch operator, an interpreted Triton one, and an element."""
 

@@ -135,8 +135,8 @@ class ValueOracle:
         for kind, where in pair.kinds(self._tainted(pair.place)).items():
             if (
                 kind in silent
-                or {"EXC-01", f"EXC-01:{kind}"} & {*self.target.waive}
-                and kind != "value"
+                or ({"EXC-01", f"EXC-01:{kind}"} & {*self.target.waive}
+                and kind != "value")
             ):
                 error = error.masked_fill(where, 0)
         return error

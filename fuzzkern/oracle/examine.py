@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from fuzzkern.cases.case import Case
+from fuzzkern.cases.sizes import SMALL_CASE
 from fuzzkern.errors import HarnessError
 from fuzzkern.execution import places
 from fuzzkern.execution.call import Call, build_call
@@ -25,9 +26,7 @@ from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.spec.loading import describe
 from fuzzkern.spec.target import Target
 
-SMALL_CASE = 2**18
-"""Running out of memory is the kernel's fault only on a case of fewer elements than this."""
-_OVERHEAD = 600.0
+_OVERHEAD = 1500.0
 _PASSES_PER_ELEMENT = 12
 """What building, guarding and comparing add to a case's cost."""
 

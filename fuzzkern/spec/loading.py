@@ -75,8 +75,15 @@ def is_user_code(filename: str) -> bool:
         return False
     if path.is_relative_to(_PACKAGE):
         return path.relative_to(_PACKAGE).parts[0] in ("glr", "harnesses")
-    for name in _INFRASTRUCTURE:
-        home = getattr(sys.modules.get(name), "__file__", None)
-        if home and path.is_relative_to(Path(home).parent):
-            return False
-    return "site-packages" in path.parts or not path.is_relative_to(sysconfig.get_path("stdlib"))
+    for installed in ("site-packages", "dist-packages"):
+        if installed in path.parts[:-1]:
+            return path.parts[path.parts.index(installed) + 1] not in _INFRASTRUCTURE
+    if any(path.is_relative_to(home) for home in _infrastructure_homes()):
+        return False
+    return not path.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+def _infrastructure_homes() -> list[Path]:
+    """For libraries that are installed outside site-packages."""
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in _INFRASTRUCTURE)
+    return [Path(file).parent for file in files if file]

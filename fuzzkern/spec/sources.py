@@ -27,6 +27,11 @@ class Source:
         named_file = self.name and self.location.endswith(".py")
         return f"{self.location}:{self.name}" if named_file else self.location
 
+    @classmethod
+    def parse(cls, stored: str, name: str) -> Source:
+        """The inverse of `str`, for the target of this name."""
+        return cls(stored.removesuffix(f":{name}"), name)
+
     @property
     def path(self) -> Path | None:
         """The file to load; None for an entry point."""

@@ -1,0 +1,3 @@
+from fuzzkern.cli.main import main
+
+main(prog_name="fuzzkern")

@@ -1,0 +1,71 @@
+"""Options and output that the commands share."""
+
+from __future__ import annotations
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fuzzkern.engine.settings import Limits
+from fuzzkern.report.text import safe
+from fuzzkern.store.workdir import Workdir
+
+CLEAN, FOUND, BROKEN, UNJUDGED = range(4)
+"""Exit codes."""
+
+
+class Positive(click.FloatRange):
+    def __init__(self) -> None:
+        super().__init__(min=0, min_open=True)
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> float:
+        number = super().convert(value, param, ctx)
+        if not math.isfinite(number) or number > 1e8:
+            self.fail(f"{value} is not a usable number", param, ctx)
+        return number
+
+
+def _workdir(context: click.Context, _: click.Parameter, given: Path | None) -> Workdir:
+    """The option may stand before the command or after it."""
+    if context.get_parameter_source("workdir") != click.core.ParameterSource.COMMANDLINE:
+        if context.parent is not None:
+            return context.parent.params["workdir"]
+    return Workdir((given or Path("crashes")).expanduser())
+
+
+workdir_option = click.option(
+    "--workdir",
+    type=click.Path(path_type=Path),
+    envvar="FUZZKERN_WORKDIR",
+    callback=_workdir,
+    help="Holds the database, corpus and logs.  [default: $FUZZKERN_WORKDIR, or crashes]",
+)
+targets_option = click.option(
+    "--target",
+    "targets",
+    multiple=True,
+    required=True,
+    help="A bundled or entry-point name, FILE.py:NAME, FILE.py or a folder. Repeatable.",
+)
+device_option = click.option(
+    "--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N."
+)
+timeout_option = click.option(
+    "--timeout",
+    type=Positive(),
+    default=Limits.timeout,
+    show_default=True,
+    help="Seconds for one call of the kernel, not counting imports and compiling.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
+
+
+def say(text: object, err: bool = False) -> None:
+    click.echo(safe(text), err=err)
+
+
+def say_json(document: object) -> None:
+    click.echo(json.dumps(document, indent=2))

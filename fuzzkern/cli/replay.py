@@ -1,0 +1,169 @@
+"""Commands that run a stored finding: `repro`, `minimize` and `export`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from fuzzkern.cli import common
+from fuzzkern.cli.common import Positive, say
+from fuzzkern.engine.catalogue import TargetInfo, describe
+from fuzzkern.engine.clerk import SHRINK_SECONDS, Clerk, Deadlines
+from fuzzkern.engine.processes import Zygote
+from fuzzkern.engine.replay import Replayer
+from fuzzkern.engine.settings import Limits
+from fuzzkern.errors import UsageError
+from fuzzkern.report import script, text
+from fuzzkern.spec.sources import Source, resolve
+from fuzzkern.store.workdir import Workdir
+from fuzzkern.triage.finding import Finding
+from fuzzkern.triage.inquiry import replay
+
+_id_argument = click.argument("finding_id", metavar="ID")
+_target_option = click.option(
+    "--target", "typed", help="The harness to use, if it has moved since the finding was made."
+)
+_timeout_option = click.option(
+    "--timeout", type=Positive(), help="Seconds for one call.  [default: that of the finding's run]"
+)
+
+
+def _limits(finding: Finding, timeout: float | None) -> Limits:
+    own = finding.environment
+    return Limits(timeout or float(own["timeout"]), int(own["memory"]))
+
+
+def _load(workdir: Workdir, finding_id: str) -> Finding:
+    with contextlib.closing(workdir.database()) as database:
+        return database.finding(finding_id)
+
+
+@contextlib.contextmanager
+def _replaying(
+    finding: Finding, typed: str | None, device: str, limits: Limits
+) -> Iterator[tuple[TargetInfo, Replayer]]:
+    source = resolve(typed)[0] if typed else Source.parse(finding.source, finding.target)
+    source = Source(source.location, source.name or finding.target)
+    try:
+        resolve(source.location)
+    except UsageError as error:
+        raise UsageError(f"{error}; if the harness has moved, name it with --target") from None
+    with contextlib.closing(Zygote(device)) as zygote:
+        (target,) = describe(zygote, source, check=False)
+        with contextlib.closing(Replayer(zygote, target, limits, None)) as replayer:
+            yield target, replayer
+
+
+def _outcome(finding: Finding, replayer: Replayer, target: TargetInfo) -> int:
+    found, verdict = replay(finding, replayer)
+    if found:
+        say(f"{finding.id} still fails {finding.gate}: {found.message}")
+        return common.FOUND
+    if verdict.outcome in ("invalid", "undecidable"):
+        say(f"{finding.id} cannot be judged: {verdict.note}")
+        return common.UNJUDGED
+    say(f"{finding.id} no longer fails" + (f": {verdict.note}" if verdict.note else ""))
+    for other in verdict.violations:
+        say(f"but its case now breaks {other.gate}: {other.message}")
+    there, here = (own.get("gpu", "the CPU") for own in (finding.environment, target.environment))
+    if there != here:
+        say(f"note: it was found on {there}, and this is {here}")
+    return common.CLEAN
+
+
+@click.command()
+@_id_argument
+@_target_option
+@common.device_option
+@_timeout_option
+@click.option("--bisect", is_flag=True, help="Exit with 125, git bisect's skip, instead of 2 or 3.")
+@common.workdir_option
+def repro(
+    finding_id: str,
+    typed: str | None,
+    device: str,
+    timeout: float | None,
+    bisect: bool,
+    workdir: Workdir,
+) -> None:
+    """Replay a finding on today's code. Exits with 1 if the same violation is still there."""
+    try:
+        finding = _load(workdir, finding_id)
+        with _replaying(finding, typed, device, _limits(finding, timeout)) as (target, replayer):
+            code = _outcome(finding, replayer, target)
+    except UsageError as error:
+        if not bisect:
+            raise
+        say(f"error: {error}", err=True)
+        code = common.BROKEN
+    sys.exit(125 if bisect and code in (common.BROKEN, common.UNJUDGED) else code)
+
+
+@click.command()
+@_id_argument
+@_target_option
+@common.device_option
+@_timeout_option
+@click.option(
+    "--seconds", type=Positive(), default=5 * SHRINK_SECONDS, show_default=True, help="Time cap."
+)
+@common.workdir_option
+def minimize(
+    finding_id: str,
+    typed: str | None,
+    device: str,
+    timeout: float | None,
+    seconds: float,
+    workdir: Workdir,
+) -> None:
+    """Shrink a finding again, from where it stands."""
+    finding = _load(workdir, finding_id)
+    with (
+        workdir.locked(),
+        contextlib.closing(workdir.database()) as database,
+        _replaying(finding, typed, device, _limits(finding, timeout)) as (target, replayer),
+    ):
+        if not replay(finding, replayer)[0]:
+            say(f"{finding.id} does not fail here, so there is nothing to shrink")
+            sys.exit(common.UNJUDGED)
+        clerk = Clerk(target, replayer, Deadlines(), database.save, database.ids())
+        for other in database.findings(finding.target):
+            if other.id != finding.id and other.status != "fixed":
+                clerk.desk.findings[other.id] = other
+        clerk.minimise(replace(finding, source=str(target.source)), seconds)
+        say(text.explanation(database.finding(finding.id)))
+
+
+@click.command()
+@_id_argument
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path, dir_okay=False),
+    help="The script to write.  [default: WORKDIR/repro_ID.py]",
+)
+@_target_option
+@common.device_option
+@common.workdir_option
+def export(
+    finding_id: str, output: Path | None, typed: str | None, device: str, workdir: Workdir
+) -> None:
+    """Write a script that builds a finding's inputs, and fails while the bug is there."""
+    finding = _load(workdir, finding_id)
+    limits = _limits(finding, None)
+    with _replaying(finding, typed, device, limits) as (target, replayer):
+        statements = replayer.script(finding.case)
+    output = output or workdir.path / f"repro_{finding.id}.py"
+    if target.source.path and output.resolve() == target.source.path:
+        raise UsageError(f"{output} is the harness itself")
+    source = script.reproducer(
+        replace(finding, source=str(target.source)), statements, limits.timeout
+    )
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text(source, encoding="utf-8")
+    say(f"wrote {output}")

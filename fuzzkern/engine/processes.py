@@ -1,0 +1,224 @@
+"""Starts workers, and waits for their messages while watching their time and memory."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from fuzzkern.engine.deaths import Death
+from fuzzkern.engine.settings import Limits
+from fuzzkern.errors import HarnessError, UsageError
+from fuzzkern.execution.clock import Phase
+from fuzzkern.execution.devices import check_name
+from fuzzkern.spec.sources import Source
+from fuzzkern.worker.board import Board
+from fuzzkern.worker.channel import Channel, Message
+from fuzzkern.worker.zygote import STATUS
+
+_POLL_SECONDS = 0.02
+_OWN_WORK_SECONDS = 120
+"""For the reference, or one witness, and for loading a harness."""
+_COMPILE_SECONDS = 1200
+_COMPILERS = {"ninja", "nvcc", "ptxas", "cicc", "cc1", "cc1plus", "clang", "ld", "cmake"}
+_MAX_LOG_BYTES = 2**22
+_LAUNCH = "import sys; sys.path[:0] = sys.argv[3:]; import fuzzkern.worker.zygote as z; z.main()"
+
+
+class Interrupted(Exception):
+    """The caller no longer wants the answer."""
+
+
+class Zygote:
+    """The process that workers are forked from. They all end when it does, and it when we do."""
+
+    def __init__(self, device: str) -> None:
+        check_name(device)
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._lock = threading.Lock()
+        # A fixed hash seed keeps the order of sets, and so a seeded run, the same each time.
+        environment = {"PYTHONHASHSEED": "0", **os.environ, "PYTHONUNBUFFERED": "1"}
+        environment |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        environment |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+        with theirs, tempfile.TemporaryFile() as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _LAUNCH, str(theirs.fileno()), device, *sys.path],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=environment,
+                start_new_session=True,
+            )
+            theirs.close()
+            self.device = self._control.recv(4096).decode()
+            if not self.device or self.device.startswith("!"):
+                self.close()
+                output.seek(0)
+                said = output.read().decode(errors="replace").strip()[-1500:]
+                raise UsageError(self.device[1:] or f"workers cannot start:\n{said}")
+
+    def fork(self, descriptors: list[int]) -> None:
+        with self._lock:
+            try:
+                socket.send_fds(self._control, [b"w"], descriptors)
+            except OSError:
+                raise UsageError("the process that starts workers was killed") from None
+
+    def close(self) -> None:
+        self._control.close()
+        self._process.kill()
+        self._process.wait()
+
+
+class Worker:
+    def __init__(self, zygote: Zygote, source: Source, limits: Limits, log: Path | None) -> None:
+        """Returns at once. `load` waits for the harness."""
+        self._source, self._limits = source, limits
+        self._log = log.open("a+b") if log else tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self._log_start = self._log.seek(0, os.SEEK_END)
+        self._status, their_status = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        ours, theirs = socket.socketpair()
+        board = Board.create()
+        self.board, self._channel = Board(board), Channel(ours.detach())
+        with their_status, theirs:
+            zygote.fork([their_status.fileno(), theirs.fileno(), board, self._log.fileno()])
+        os.close(board)
+        self._pid = self._read_status()
+        self._code: int | None = None
+        self._baseline: int | None = None
+        self._checked = 0.0
+        if self._pid < 0:
+            raise UsageError("the process that starts workers was killed")
+        with contextlib.suppress(psutil.Error):
+            self._process = psutil.Process(self._pid)
+
+    def load(self, interrupted: Callable[[], bool] = lambda: False) -> None:
+        self.board.enter(Phase.COMPILING)
+        self.send("load", location=self._source.location, name=self._source.name)
+        try:
+            self.receive(interrupted)
+        except Death as death:
+            raise HarnessError(f"{self._source}: while it loaded, {death}") from None
+        self.board.enter(Phase.IDLE)
+        self._baseline = self._resident()
+
+    def send(self, kind: str, **fields: Any) -> None:
+        with contextlib.suppress(OSError):  # `receive` finds out why.
+            self._channel.send(kind, **fields)
+
+    def receive(
+        self,
+        interrupted: Callable[[], bool] = lambda: False,
+        timeout: Callable[[], float] | None = None,
+    ) -> Message:
+        """Raises Death, Interrupted or HarnessError; the worker is then of no further use."""
+        while True:
+            if interrupted():
+                raise Interrupted
+            self._enforce(timeout() if timeout else self._limits.timeout)
+            if self._channel.connection.poll(_POLL_SECONDS):
+                try:
+                    message = self._channel.receive()
+                except EOFError:
+                    raise self._death("ended") from None
+                if message["kind"] == "broken":
+                    raise HarnessError(message["message"])
+                if message["kind"] == "failed":
+                    raise self._death("failed", message["message"])
+                return message
+            if self._has_ended() and not self._channel.connection.poll():
+                raise self._death("ended")  # A child of the worker still holds the socket.
+
+    def drain(self) -> list[Message]:
+        """Ends the worker, and returns what it had sent."""
+        self._kill(signal.SIGKILL)
+        self._wait()
+        messages = []
+        with contextlib.suppress(EOFError):
+            while self._channel.connection.poll():
+                messages.append(self._channel.receive())
+        return messages
+
+    def close(self) -> None:
+        self._kill(signal.SIGKILL)
+        self._wait()
+        for resource in (self._channel.connection, self._status, self._log):
+            resource.close()
+
+    def _enforce(self, timeout: float) -> None:
+        if time.monotonic() - self._checked < _POLL_SECONDS:
+            return
+        self._checked = time.monotonic()
+        if os.fstat(self._log.fileno()).st_size > _MAX_LOG_BYTES:
+            self._log_start = self._log.truncate(0)
+        if self._baseline and self._resident() - self._baseline > self._limits.memory:
+            raise self._death("memory", f"{self._limits.memory / 2**30:.3g} GB")
+        phase = self.board.phase
+        allowed = {
+            Phase.KERNEL: timeout,
+            Phase.OURS: max(_OWN_WORK_SECONDS, timeout),
+            Phase.COMPILING: _COMPILE_SECONDS,
+        }.get(phase, float("inf"))
+        if self.board.elapsed < allowed / 2 or self.board.phase != phase:
+            return
+        if phase == Phase.KERNEL and self._is_compiling():
+            self.board.restart()
+        elif self.board.elapsed > allowed and not self._channel.connection.poll():
+            raise self._death("timeout", f"{allowed:.3g} s")
+
+    def _resident(self) -> int:
+        try:
+            return self._process.memory_info().rss
+        except (psutil.Error, AttributeError):
+            return 0
+
+    def _is_compiling(self) -> bool:
+        """For compilers that no hook announces, such as that of `load_inline`."""
+        try:
+            return any(child.name() in _COMPILERS for child in self._process.children(True))
+        except (psutil.Error, AttributeError):
+            return False
+
+    def _death(self, how: str, detail: str = "") -> Death:
+        phase, case = self.board.phase, self.board.case
+        if how == "timeout":
+            self._kill(signal.SIGABRT)  # Python's fault handler logs where it was.
+        if how in ("timeout", "ended"):
+            self._has_ended(patience=1.0)
+        self._kill(signal.SIGKILL)
+        code = self._wait()
+        start = max(self._log_start, os.fstat(self._log.fileno()).st_size - 2**15)
+        log = os.pread(self._log.fileno(), 2**15, start).decode(errors="replace")
+        return Death(how, detail, code, phase, case, log)
+
+    def _kill(self, how: signal.Signals) -> None:
+        if not self._has_ended():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, how)
+
+    def _has_ended(self, patience: float = 0.0) -> bool:
+        if self._code is None:
+            self._status.settimeout(patience)
+            with contextlib.suppress(TimeoutError, BlockingIOError):
+                self._code = self._read_status()
+        return self._code is not None
+
+    def _wait(self) -> int:
+        # A process stuck in the GPU driver may never end.
+        return self._code if self._has_ended(patience=30) and self._code is not None else -9
+
+    def _read_status(self) -> int:
+        data = self._status.recv(STATUS.size)
+        return STATUS.unpack(data)[0] if data else -signal.SIGKILL

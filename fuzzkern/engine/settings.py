@@ -1,0 +1,31 @@
+"""What a run is asked to do."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    """For one case."""
+
+    timeout: float = 10.0
+    """Seconds for one forward or backward call of the kernel."""
+    memory: int = 2 * 2**30
+    """Bytes of resident host memory, beyond what the loaded harness takes."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int = 0
+    seconds: float | None = None
+    cases: int | None = None
+    """For each target."""
+    workers: int = 1
+    max_findings: int | None = None
+    guided: bool = True
+    repeat_share: float = 0.125
+    """Of the cases that look right and reach nothing new, the share that get the costly checks."""
+    battery: bool = False
+    """Start with the fixed battery, and not with the seeds and the stored corpus."""
+    limits: Limits = Limits()

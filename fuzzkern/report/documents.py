@@ -1,0 +1,62 @@
+"""JSON for programs. A key, once released, stays."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+from fuzzkern.engine.verification import Verification
+from fuzzkern.oracle.verdict import OUTCOMES
+from fuzzkern.store.database import Statistics
+from fuzzkern.triage.finding import Finding
+
+
+def finding_json(finding: Finding) -> dict[str, Any]:
+    return {
+        "id": finding.id,
+        "target": finding.target,
+        "gate": finding.gate,
+        "kind": finding.kind,
+        "status": finding.status,
+        "tolerance_free": finding.tolerance_free,
+        "hits": finding.hits,
+        "dims": dict(finding.case.dims),
+        "dtype": finding.case.dtype,
+        "found_at_case": finding.found_at_case,
+        "message": finding.violation.message,
+        "location": finding.violation.location or None,
+        "depends_on": finding.depends_on,
+        "minimised": finding.minimised,
+        "flaky": finding.flaky,
+        "reproduced": dict(zip(("failed", "runs"), finding.reproduced, strict=True)),
+        "case": finding.case.to_json(),
+        "source": finding.source,
+        "environment": finding.environment,
+        "first_seen": finding.first_seen,
+        "last_seen": finding.last_seen,
+    }
+
+
+def statistics_json(statistics: Statistics) -> dict[str, Any]:
+    counted = ("cases", *OUTCOMES, "waived", "unconfirmed")
+    return {
+        **{name: statistics.counts[name] for name in counted},
+        "cases_per_second": round(statistics.cases_per_second, 2),
+        "seconds": round(statistics.seconds, 2),
+        "features": statistics.features,
+        "corpus": statistics.corpus,
+        "tested": statistics.tested,
+        "waivers": statistics.waivers,
+        "notes": statistics.notes,
+        "source": statistics.source,
+        "environment": statistics.environment,
+    }
+
+
+def verification_json(result: Verification) -> dict[str, Any]:
+    return {
+        "passed": result.passed,
+        "gates": {gate: asdict(own) for gate, own in result.gates.items()},
+        "findings": [finding_json(finding) for finding in result.findings],
+        **statistics_json(result.statistics),
+    }

@@ -1,0 +1,77 @@
+"""Shows a run as it goes: a live table on a terminal, and plain lines elsewhere."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from fuzzkern.engine.campaign import Progress
+from fuzzkern.oracle.verdict import OUTCOMES
+from fuzzkern.report.text import counts_line, headline, safe
+
+_LINE_EVERY_SECONDS = 10.0
+_SLOW_LINE_EVERY_SECONDS = 60.0
+"""After the first ten minutes, so that a night's log stays readable."""
+
+
+class Display:
+    def __init__(self, limit: float | None) -> None:
+        self._console = Console(highlight=False, soft_wrap=True)
+        self._live = Live(console=self._console, transient=True, auto_refresh=False)
+        self._limit, self._shown = limit, 0.0
+        self._announced: dict[str, bool] = {}
+        self._warnings = 0
+        if self._console.is_terminal:
+            self._live.start()
+
+    def close(self) -> None:
+        if self._live.is_started:
+            self._live.stop()
+
+    def update(self, progress: Progress) -> None:
+        for warning in progress.warnings[self._warnings :]:
+            self._print(f"warning: {warning}", "yellow")
+        self._warnings = len(progress.warnings)
+        self._announce(progress)
+        every = _LINE_EVERY_SECONDS if progress.seconds < 600 else _SLOW_LINE_EVERY_SECONDS
+        if progress.seconds - self._shown < (0.5 if self._live.is_started else every):
+            return
+        self._shown = progress.seconds
+        if self._live.is_started:
+            self._live.update(self._table(progress), refresh=True)
+            return
+        for target in progress.targets:
+            self._print(f"[{_clock(progress.seconds)}] {counts_line(target)}")
+
+    def _announce(self, progress: Progress) -> None:
+        for gone in self._announced.keys() - progress.findings.keys():
+            del self._announced[gone]
+            self._print(f"[{_clock(progress.seconds)}] {gone} is a duplicate, or waived")
+        for finding in progress.findings.values():
+            if self._announced.get(finding.id) != finding.minimised:
+                first = "found" if finding.id in progress.new else "still fails:"
+                verb = "minimised" if finding.id in self._announced else first
+                self._announced[finding.id] = finding.minimised
+                self._print(f"[{_clock(progress.seconds)}] {verb} {headline(finding)}", "red")
+
+    def _table(self, progress: Progress) -> Table:
+        title = _clock(progress.seconds) + (f" of {_clock(self._limit)}" if self._limit else "")
+        title += "" if progress.searching else ", finishing triage"
+        columns = ("target", "cases/s", *OUTCOMES, "features", "findings")
+        table = Table(*columns, title=title, title_justify="left", box=None)
+        for own in progress.targets:
+            found = sum(finding.target == own.target for finding in progress.findings.values())
+            numbers = (*(own.counts[outcome] for outcome in OUTCOMES), own.features, found)
+            table.add_row(Text(safe(own.target)), f"{own.cases_per_second:.1f}", *map(str, numbers))
+        return table
+
+    def _print(self, line: str, style: str = "") -> None:
+        self._console.print(Text(safe(line), style))
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=int(seconds)))

@@ -1,0 +1,40 @@
+"""A finding as a script that fails while the bug is there."""
+
+from __future__ import annotations
+
+from fuzzkern.report.text import explanation, safe
+from fuzzkern.triage.finding import Finding
+from fuzzkern.triage.inquiry import replays_needed
+
+
+def reproducer(finding: Finding, statements: str, timeout: float) -> str:
+    """`statements` define `inputs` and `upstream`. Stored text goes in comments and literals."""
+    # The first two lines are ours: Python would take a "coding:" there as the file's encoding.
+    header = ["# Written by `fuzzkern export`. It fails while the bug is there.", "#"]
+    header += [f"# {line}" for line in safe(explanation(finding)).split("\n")]
+    imports = ["import functools"] if "functools.cache" in statements else []
+    imports += ["from math import inf, nan  # noqa: F401", "", "import torch", ""]
+    options: dict[str, object] = {"only": finding.family}
+    if finding.case.config:
+        options["config"] = finding.case.config
+    if replays_needed(finding) > 1:
+        options["tries"] = replays_needed(finding)
+    if finding.gate == "RUN-02":
+        options["timeout"] = timeout
+    if "gpu" not in finding.environment:
+        options["device"] = "cpu"
+    keywords = ", ".join(f"{key}={value!r}" for key, value in options.items())
+    return "\n".join(
+        [
+            *header,
+            "",
+            *imports,
+            "import fuzzkern as fk",
+            "",
+            statements,
+            "",
+            f"fk.check({finding.source!r}, inputs, upstream, {keywords})",
+            'print("passed")',
+            "",
+        ]
+    )

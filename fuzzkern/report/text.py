@@ -1,0 +1,124 @@
+"""Plain text for people."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from fuzzkern.engine.verification import Verification
+from fuzzkern.oracle.verdict import OUTCOMES
+from fuzzkern.spec.gates import GATES
+from fuzzkern.store.database import Statistics
+from fuzzkern.triage.finding import Finding
+
+
+def safe(text: object) -> str:
+    """Writes out control characters, so that a name or a message cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [[safe(cell).replace("\n", " ") for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def shape_of(finding: Finding) -> str:
+    return " ".join([*(f"{n}={size}" for n, size in finding.case.dims.items()), finding.case.dtype])
+
+
+def headline(finding: Finding) -> str:
+    gate = f"{finding.gate}:{finding.kind}"
+    return f"{finding.id}  {finding.target}  {gate}  {shape_of(finding)}"
+
+
+def findings_table(findings: Sequence[Finding]) -> str:
+    return table(
+        ("ID", "TARGET", "GATE", "STATUS", "HITS", "CASE", "DEPENDS ON"),
+        (
+            (
+                f.id,
+                f.target,
+                f"{f.gate}:{f.kind}",
+                _status(f),
+                f.hits,
+                shape_of(f),
+                _depends(f)[:70],
+            )
+            for f in findings
+        ),
+    )
+
+
+def explanation(finding: Finding) -> str:
+    free = ", tolerance-free" if finding.tolerance_free else ""
+    own, scalars = finding.environment, finding.case.scalars.items()
+    rows = {
+        "contract": f"{finding.gate}: {GATES[finding.gate].contract}{free}",
+        "broke": finding.violation.message,
+        "at": finding.violation.location,
+        "case": " ".join([shape_of(finding), *(f"{name}={value!r}" for name, value in scalars)]),
+        "depends on": _depends(finding),
+        "hint": _HINTS.get((finding.gate, finding.kind), ""),
+        "seen": f"{finding.hits} times, first at case {finding.found_at_case};"
+        " fails {} of {} replays".format(*finding.reproduced),
+        "on": f"{own.get('gpu', 'CPU')}, torch {own.get('torch')}, Triton {own.get('triton')}",
+        "harness": finding.source,
+    }
+    lines = (
+        f"  {k:<10}  {text}".replace("\n", "\n" + " " * 14) for k, text in rows.items() if text
+    )
+    return "\n".join([f"{headline(finding)}  ({_status(finding)})", *lines])
+
+
+_HINTS = {
+    (
+        "PRC-01",
+        "rounding",
+    ): 'intermediates seem rounded to the dtype; if meant, say precision="dtype"',
+    ("PRC-02", "operands"): 'operands seem rounded, as tf32 does; if meant, say precision="tf32"',
+}
+
+
+def counts_line(statistics: Statistics) -> str:
+    counts = statistics.counts
+    outcomes = ", ".join(f"{counts[name]} {name}" for name in OUTCOMES if counts[name])
+    return (
+        f"{statistics.target}: {counts['cases']} cases ({statistics.cases_per_second:.1f}/s)"
+        f"{', ' * bool(outcomes)}{outcomes}; {statistics.features} features"
+    )
+
+
+def caveats(statistics: Statistics) -> Iterator[str]:
+    """What silence on this target does not cover."""
+    counts, notes, name = statistics.counts, statistics.notes, statistics.target
+    if not statistics.tested:
+        commonest = max(OUTCOMES[1:], key=lambda outcome: counts[outcome])
+        why = f"{counts[commonest]} of {counts['cases']} cases were {commonest}"
+        example = f", such as: {notes[commonest]}" if commonest in notes else ""
+        yield f"{name}: NOT TESTED: " + (why + example if counts["cases"] else "no case finished")
+    if "error" in notes:
+        yield f"{name}: some cases were skipped: {notes['error']}"
+    if counts["unconfirmed"]:
+        yield f"{name}: {counts['unconfirmed']} suspects did not fail again in a fresh worker"
+    for key, reason in statistics.waivers.items():
+        yield f"{name}: {key} is waived: {reason}"
+
+
+def verification_table(result: Verification) -> str:
+    rows = (
+        (gate, own.status, own.cases, own.detail or GATES[gate].contract)
+        for gate, own in result.gates.items()
+    )
+    parts = [counts_line(result.statistics), table(("GATE", "RESULT", "CASES", ""), rows)]
+    parts += [f"{f.gate} fails at {shape_of(f)}; depends on {_depends(f)}" for f in result.findings]
+    return "\n".join([*parts, *caveats(result.statistics)])
+
+
+def _status(finding: Finding) -> str:
+    return finding.status + (", flaky {}/{}".format(*finding.reproduced) if finding.flaky else "")
+
+
+def _depends(finding: Finding) -> str:
+    if not finding.minimised:
+        return f"not known yet; run `fuzzkern minimize {finding.id}`"
+    return "; ".join(finding.depends_on) or "nothing: ordinary inputs fail too"

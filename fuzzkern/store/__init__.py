@@ -1,0 +1,1 @@
+"""The workdir: its database, corpus and logs."""

@@ -1,0 +1,53 @@
+"""A finding as a row of the database, and back."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from fuzzkern.cases.case import Case
+from fuzzkern.oracle.verdict import Violation
+from fuzzkern.triage.finding import Cause, Finding
+from fuzzkern.triage.rules import Condition, ShapeRule
+
+_AS_IS = (
+    *("id", "target", "source", "gate", "kind", "status", "merged_into"),
+    *("hits", "found_at_case", "first_seen", "last_seen"),
+)
+
+
+def to_row(finding: Finding) -> dict[str, Any]:
+    return {
+        **{name: getattr(finding, name) for name in _AS_IS},
+        "minimised": finding.minimised,
+        "reproduced": json.dumps(finding.reproduced),
+        "violation": json.dumps(asdict(finding.violation)),
+        "cause": json.dumps(asdict(finding.cause)),
+        "depends_on": json.dumps(finding.depends_on),
+        "minimal_case": finding.case.dumps(),
+        "original_case": finding.original.dumps(),
+        "environment": json.dumps(finding.environment),
+    }
+
+
+def from_row(row: Mapping[str, Any]) -> Finding:
+    failed, runs = json.loads(row["reproduced"])
+    return Finding(
+        **{name: row[name] for name in _AS_IS},
+        minimised=bool(row["minimised"]),
+        reproduced=(failed, runs),
+        violation=Violation(**json.loads(row["violation"])),
+        cause=_cause(json.loads(row["cause"])),
+        depends_on=tuple(json.loads(row["depends_on"])),
+        case=Case.loads(row["minimal_case"]),
+        original=Case.loads(row["original_case"]),
+        environment=json.loads(row["environment"]),
+    )
+
+
+def _cause(data: dict[str, Any]) -> Cause:
+    if rule := data["rule"]:
+        data["rule"] = ShapeRule({n: Condition(**own) for n, own in rule["conditions"].items()})
+    return Cause(**{key: tuple(v) if isinstance(v, list) else v for key, v in data.items()})

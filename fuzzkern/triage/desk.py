@@ -1,0 +1,223 @@
+"""Triage for one target: takes suspects in order, and keeps one finding for each bug."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from fuzzkern.cases.aspects import aspects
+from fuzzkern.cases.case import Case
+from fuzzkern.oracle.verdict import Violation
+from fuzzkern.spec.domain import Domain
+from fuzzkern.triage import attribution, identity, symptoms, words
+from fuzzkern.triage.finding import Finding
+from fuzzkern.triage.inquiry import Inquiry
+from fuzzkern.triage.prober import OutOfTime, Prober
+
+
+@dataclass(frozen=True)
+class Suspect:
+    case: Case
+    violation: Violation
+    number: int
+    """Its position among the target's search cases."""
+    novel: bool = False
+    """It reached code that no earlier case had."""
+
+
+@dataclass
+class Desk:
+    target: str
+    source: str
+    domain: Domain
+    waive: Mapping[str, str]
+    environment: dict[str, str]
+    prober: Prober
+    save: Callable[[Finding], None]
+    taken: Callable[[str], bool]
+    """Whether an id is in use."""
+
+    def __post_init__(self) -> None:
+        self.findings: dict[str, Finding] = {}
+        """Those that still fail, and so absorb their duplicates."""
+        self.unconfirmed = 0
+        self._fruitless: Counter[tuple] = Counter()
+
+    def take(self, suspect: Suspect) -> Finding | None:
+        """Counts a hit, or returns a new finding, stored but not yet minimised."""
+        case, violation = suspect.case, suspect.violation
+        own = tuple(aspects(case, self.domain))
+        wrong_result = symptoms.family(violation) == symptoms.WRONG_RESULT
+        likely = None
+        for known in self.findings.values():
+            if known.family == symptoms.family(violation) and not wrong_result:
+                return self._hit(known)
+            if identity.accounts_for(known, case, violation):
+                return self._hit(known)
+            if identity.might_account_for(known, own, case, violation):
+                likely = known
+        key = (symptoms.family(violation), violation.kind, violation.backward, likely is None)
+        if not suspect.novel and not self._can_afford(key, suspect.number, likely):
+            return self._hit(likely)
+        self._fruitless[key] += 1
+        inquiry = self._inquiry(case, violation)
+        if wrong_result and any(f.family == symptoms.WRONG_RESULT for f in self.findings.values()):
+            inquiry.shrinker().ablate()
+            if known := self._evident_duplicate(inquiry):
+                return self._hit(known)
+        return self._confirm(inquiry, suspect)
+
+    def adopt(self, finding: Finding) -> None:
+        """Takes on a finding of an earlier run that still fails."""
+        self._record(finding)
+
+    def minimise(self, finding: Finding) -> Finding:
+        """Raises OutOfTime, having stored how far it got."""
+        inquiry = self._inquiry(finding.case, finding.violation, finding)
+        try:
+            # Runs the case once more, for what the stored violation does not hold.
+            if finding.violation.gate != "RUN-02":
+                inquiry.attempt(finding.case, same_symptom=False)
+            if finding.family == symptoms.WRONG_RESULT:
+                inquiry.try_nominal_shape()
+            inquiry.shrinker().run()
+            return self._settle(self._conclusion(finding, inquiry))
+        except OutOfTime:
+            self._record(self._outlined(finding, inquiry))
+            raise
+
+    def _inquiry(self, case: Case, violation: Violation, own: Finding | None = None) -> Inquiry:
+        oddities = tuple(aspects(case, self.domain))
+        known = [
+            other
+            for other in self.findings.values()
+            if other.id != (own and own.id)
+            and not identity.accounts_for(other, case, violation)
+            and (not other.cause.slight or identity.stands_out(violation, oddities, other))
+        ]
+        inquiry = Inquiry(self.domain, self.prober, case, violation, known)
+        if own is not None:
+            inquiry.allow_for(own.reproduced)
+        return inquiry
+
+    def _can_afford(self, key: tuple, number: int, likely: Finding | None) -> bool:
+        """A shallow bug yields suspects faster than they can be examined.
+
+        The allowance grows with the search, counted in cases, so that a seed repeats.
+        """
+        if likely is None and self._fruitless[key] < 3:
+            return True
+        return self.prober.count < (200 + 30 * math.sqrt(number)) * (1 if likely else 4)
+
+    def _evident_duplicate(self, inquiry: Inquiry) -> Finding | None:
+        """Before shrinking the shape: a known bug that needs no more oddities than this one."""
+        cause = inquiry.outline()
+        for known in self.findings.values():
+            theirs = known.cause
+            if theirs.primary != cause.primary or len(cause.aspects) < len(theirs.aspects):
+                continue
+            if theirs.primary == "plain":
+                if identity.might_account_for(known, (), inquiry.case, inquiry.violation):
+                    return known
+            elif identity.same_bug(known, cause, inquiry.case, inquiry.violation):
+                return known
+        return None
+
+    def _confirm(self, inquiry: Inquiry, suspect: Suspect) -> Finding | None:
+        reproduced = inquiry.reproduce()
+        if not reproduced[0]:
+            # A fresh worker may show the same bug for what it is: a stale cache, or a race.
+            for other in symptoms.leading(inquiry.verdict):
+                if not any(
+                    known.family == symptoms.family(other) for known in self.findings.values()
+                ):
+                    return self._confirm(self._inquiry(inquiry.case, other), suspect)
+            self.unconfirmed += not inquiry.verdict.violations
+            return None
+        finding = Finding(
+            id=self._new_id(inquiry),
+            target=self.target,
+            source=self.source,
+            gate=inquiry.violation.gate,
+            kind=inquiry.violation.kind,
+            violation=inquiry.violation,
+            case=inquiry.case,
+            original=suspect.case,
+            found_at_case=suspect.number,
+            reproduced=reproduced,
+            cause=inquiry.outline(),
+            environment=self.environment,
+        )
+        return self._record(finding)
+
+    def _outlined(self, finding: Finding, inquiry: Inquiry) -> Finding:
+        if finding.minimised or inquiry.case == finding.case:
+            return finding
+        cause = inquiry.outline()
+        gate, kind = attribution.provisional(inquiry.violation, cause)
+        return replace(
+            finding,
+            gate=gate,
+            kind=kind,
+            violation=inquiry.violation,
+            case=inquiry.case,
+            cause=cause,
+        )
+
+    def _conclusion(self, finding: Finding, inquiry: Inquiry) -> Finding:
+        cause = inquiry.cause()
+        gate, kind = attribution.attribute(inquiry, cause)
+        said = words.depends_on(inquiry.case, self.domain, cause, inquiry.verdict.configs)
+        smallest, violation = inquiry.case, inquiry.violation
+        if not cause.slight or cause.by_shape:
+            inquiry.shrinker().make_readable()
+        # Shrinking takes short cuts, and the worker has a history by now: check afresh.
+        for case in dict.fromkeys(own.dumps() for own in (inquiry.case, smallest)):
+            inquiry.case, inquiry.violation = Case.loads(case), violation
+            reproduced = inquiry.reproduce()
+            if reproduced[0]:
+                finding = replace(
+                    finding, case=inquiry.case, violation=inquiry.violation, reproduced=reproduced
+                )
+                break
+        return replace(finding, gate=gate, kind=kind, cause=cause, depends_on=said, minimised=True)
+
+    def _settle(self, finding: Finding) -> Finding:
+        """Merges a minimised finding into an earlier one if they are one bug."""
+        if replace(finding.violation, gate=finding.gate, kind=finding.kind).waiver(self.waive):
+            finding = replace(finding, status="waived")
+        for known in self.findings.values():
+            if known.id == finding.id or (known.status == "waived") != (finding.status == "waived"):
+                continue
+            if not identity.same_bug(known, finding.cause, finding.case, finding.violation):
+                continue
+            self.findings.pop(finding.id, None)
+            self.save(replace(finding, status="duplicate", merged_into=known.id))
+            merged = replace(known, hits=known.hits + finding.hits)
+            if not known.minimised or len(finding.cause.aspects) < len(known.cause.aspects):
+                kept = ("id", "hits", "status", "found_at_case", "original", "first_seen")
+                merged = replace(finding, **{name: getattr(merged, name) for name in kept})
+            elif known.cause.rule and finding.cause.primary == "plain":
+                # The rule missed a shape that fails, so it is not the whole story.
+                if not known.cause.rule.holds(finding.case.dims):
+                    merged = replace(merged, cause=replace(known.cause, rule=None))
+            return self._record(merged)
+        return self._record(finding)
+
+    def _hit(self, known: Finding | None) -> None:
+        if known is not None:
+            self._record(replace(known, hits=known.hits + 1))
+
+    def _record(self, finding: Finding) -> Finding:
+        self.findings[finding.id] = finding
+        self.save(finding)
+        return finding
+
+    def _new_id(self, inquiry: Inquiry) -> str:
+        text = f"{self.target} {inquiry.family} {inquiry.case.dumps()}"
+        while self.taken(name := hashlib.sha256(text.encode()).hexdigest()[:8]):
+            text += "+"
+        return name

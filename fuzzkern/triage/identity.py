@@ -1,0 +1,110 @@
+"""Decides whether two wrong results are one bug. When in doubt they are: mending the first and
+running again brings out the second, whereas a duplicate wastes a morning."""
+
+from __future__ import annotations
+
+from fuzzkern.cases.case import Case
+from fuzzkern.oracle.verdict import Verdict, Violation
+from fuzzkern.triage.finding import Cause, Finding
+from fuzzkern.triage.symptoms import WRONG_RESULT, family
+
+_FAR_WORSE = 100
+_TILING = ("config", "dtype", "scalar")
+"""Aspects that can change a kernel's tile size, and so the shapes at which a tail bug shows."""
+
+
+def accounts_for(known: Finding, case: Case, violation: Violation) -> bool:
+    """Whether the known bug is certain to spoil this case, so that it can teach nothing new."""
+    cause = known.cause
+    if known.family != WRONG_RESULT or family(violation) != WRONG_RESULT:
+        return False
+    if cause.rule is None or cause.slight or not cause.rule.holds(case.dims):
+        return False
+    return _reaches(known, violation)
+
+
+def is_echo(known: Finding, violation: Violation, verdict: Verdict) -> bool:
+    """Whether this is just the known bug's small error, which would mask a worse failure."""
+    if not (known.cause.slight and known.cause.primary == "plain" and violation.kind == "value"):
+        return False
+    return _reaches(known, violation) and not _is_far_worse(violation, known.violation)
+
+
+def might_account_for(known: Finding, aspects: tuple[str, ...], case: Case, own: Violation) -> bool:
+    """Whether the case has what the known bug needs."""
+    if known.family != family(own) or not _reaches(known, own):
+        return False
+    if known.cause.rule and not known.cause.rule.holds(case.dims):
+        return False
+    if known.cause.slight and not known.cause.aspects and stands_out(own, aspects, known):
+        return False
+    has = {*aspects, "plain"} | ({"values"} if {"nonfinite", "subnormal"} & {*aspects} else set())
+    return {known.cause.primary, *known.cause.aspects} <= has
+
+
+def stands_out(own: Violation, aspects: tuple[str, ...], slight: Finding) -> bool:
+    """Lost precision can overflow and underflow. It cannot lose a NaN or stray in memory, and it
+    does not wreck ordinary values."""
+    if own.gate.startswith("MEM") or (own.kind == "swallowed" and "nonfinite" in aspects):
+        return True
+    ordinary = not {"values", "nonfinite", "subnormal"} & {*aspects}
+    return ordinary and (own.kind != "value" or _is_far_worse(own, slight.violation))
+
+
+def same_bug(known: Finding, cause: Cause, case: Case, violation: Violation) -> bool:
+    """For a failure whose needless oddities have been removed."""
+    theirs = known.cause
+    if known.family != family(violation):
+        return False
+    if known.family != WRONG_RESULT:
+        return True
+    if violation.site and violation.site == known.violation.site:
+        return True
+    if known.violation.backward != violation.backward:
+        return False
+    primaries = {theirs.primary, cause.primary}
+    if primaries == {"plain"}:
+        return _same_plain_bug(known, cause, case, violation)
+    if primaries == {"nonfinite"}:
+        return {known.violation.kind, violation.kind} != {"swallowed", "spread"}
+    if len(primaries) == 1:
+        return True
+    if "plain" not in primaries:
+        return False
+    plain, odd = (theirs, cause) if theirs.primary == "plain" else (cause, theirs)
+    odd_violation, odd_case = (violation, case) if odd is cause else (known.violation, known.case)
+    if odd.primary in _TILING and odd.by_shape and plain.by_shape and not odd.slight:
+        return plain.rule is None or any(c.modulus for c in plain.rule.conditions.values())
+    if odd.primary in ("values", "scalar", "subnormal", "nonfinite"):
+        # Odd values may only have made the plain bug's error visible.
+        if plain.slight:
+            return odd.primary != "nonfinite" or odd_violation.kind != "swallowed"
+        return plain.rule is not None and plain.rule.holds(odd_case.dims)
+    return False
+
+
+def _same_plain_bug(known: Finding, cause: Cause, case: Case, violation: Violation) -> bool:
+    theirs = known.cause
+    if not _in_memory(violation, known.violation) and not {*theirs.places} & {*cause.places}:
+        return False
+    if theirs.slight and not cause.slight and stands_out(violation, (), known):
+        return not cause.by_shape or (theirs.by_shape and theirs.rule is None)
+    if theirs.rule is None or cause.rule is None:
+        return True
+    return theirs.rule.holds(case.dims) or cause.rule.holds(known.case.dims)
+
+
+def _reaches(known: Finding, violation: Violation) -> bool:
+    """A bug in the forward pass can spoil any gradient, but not the other way round."""
+    if known.violation.backward != violation.backward:
+        return violation.backward
+    return violation.place in known.cause.places or _in_memory(violation, known.violation)
+
+
+def _in_memory(*violations: Violation) -> bool:
+    """MEM-01 names the tensor that was overrun, and not the result that suffered."""
+    return any(violation.gate == "MEM-01" for violation in violations)
+
+
+def _is_far_worse(violation: Violation, other: Violation) -> bool:
+    return (violation.ratio or 0) > _FAR_WORSE * max(other.ratio or 0, _FAR_WORSE)

@@ -1,0 +1,210 @@
+"""The experiments on one failure: reproduce it, shrink it, and learn what it depends on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fuzzkern.cases.aspects import aspects
+from fuzzkern.cases.case import Case
+from fuzzkern.cases.nominal import nominal_case
+from fuzzkern.cases.shrink import Shrinker
+from fuzzkern.cases.sizes import fits
+from fuzzkern.oracle.verdict import Verdict, Violation
+from fuzzkern.spec.domain import Dims, Domain
+from fuzzkern.triage import identity, symptoms
+from fuzzkern.triage.finding import Cause, Finding
+from fuzzkern.triage.prober import Prober
+from fuzzkern.triage.rules import learn_rule
+
+REPLAYS = 30
+"""How often a failure that does not come back at once is tried."""
+_STEADY = 3
+_ENOUGH_FOR_A_RATE = 10
+_CLEAR_PASS = 30
+"""A pass counts as clear if its error is this many times smaller than the failure's. Otherwise
+the bug may be there still, inside the wider budget of a longer sum."""
+_SLIGHT = 0.03
+_PROBE_ALLOWANCE = 3e5
+"""Estimated microseconds, for a probe that is larger than the failing case."""
+
+
+def replays_needed(finding: Finding) -> int:
+    """How often a finding's case has to pass before that means something."""
+    by_chance = finding.flaky or finding.violation.kind == "repeat"
+    return REPLAYS if by_chance and finding.gate != "RUN-02" else finding.reproduced[1]
+
+
+def replay(finding: Finding, prober: Prober) -> tuple[Violation | None, Verdict]:
+    """Looks for a stored finding's own violation, in a fresh worker."""
+    prober.refresh()
+    for _ in range(replays_needed(finding)):
+        verdict = prober.probe(finding.case, final=True)
+        if found := symptoms.recurs(finding.violation, verdict):
+            break
+    return found, verdict
+
+
+class Inquiry:
+    """Holds the simplest case so far that shows the failure."""
+
+    def __init__(
+        self,
+        domain: Domain,
+        prober: Prober,
+        case: Case,
+        violation: Violation,
+        known: Sequence[Finding] = (),
+    ) -> None:
+        """Cases that a `known` finding accounts for are avoided, lest this bug turn into that."""
+        self.domain, self.prober = domain, prober
+        self.case, self.violation = case, violation
+        self.verdict = Verdict("judged", (violation,))
+        self.family = symptoms.family(violation)
+        self.tries = 1
+        """For a flaky failure: how often a case must pass to count as passing."""
+        self._known = known
+
+    def reproduce(self) -> tuple[int, int]:
+        """k of n replays in a fresh worker. `verdict` is left as the most telling replay's."""
+        self.prober.refresh()
+        steady, most = (1, 2) if self._is_slow else (_STEADY, REPLAYS)
+        failed = runs = 0
+        while runs < (steady if failed == runs else _ENOUGH_FOR_A_RATE if failed > 1 else most):
+            if runs == most:
+                break
+            if self.family == symptoms.STATEFUL and runs < _STEADY:
+                self.prober.refresh()
+            verdict = self.prober.probe(self.case, final=True)
+            runs += 1
+            if found := symptoms.of_family(verdict, self.family):
+                failed += 1
+                self.violation, self.verdict = found, verdict
+            elif not failed:
+                self.verdict = verdict
+                # Rounding does not come and go, so more replays would clear a value again.
+                if verdict.violations or (self.violation.ratio or math.inf) < 10:
+                    break
+        self.allow_for((failed, runs))
+        return failed, runs
+
+    def allow_for(self, reproduced: tuple[int, int]) -> None:
+        failed, runs = reproduced
+        self.tries = 1 if failed == runs else min(math.ceil(3 * runs / max(failed, 1)), REPLAYS)
+
+    def shrinker(self) -> Shrinker:
+        by_luck = self.family == symptoms.WRONG_RESULT
+        return Shrinker(self.domain, self.case, self.attempt, by_luck)
+
+    def attempt(self, case: Case, same_symptom: bool) -> bool:
+        """Moves to `case` if it shows the failure."""
+        if any(identity.accounts_for(known, case, self.violation) for known in self._known):
+            return False
+        for _ in range(self.tries):
+            verdict = self.run(case)
+            found = symptoms.of_family(verdict, self.family)
+            if found and self._is_same_failure(case, found, verdict, same_symptom):
+                self.case, self.violation, self.verdict = case, found, verdict
+                return True
+        return False
+
+    def try_nominal_shape(self) -> None:
+        """The plainest failure of all, if the bug shows there."""
+        nominal = nominal_case(self.domain)
+        for case in (nominal, replace(nominal, dtype=self.case.dtype)):
+            if self.aspects() and self.attempt(case, same_symptom=False):
+                return
+
+    def run(self, case: Case, precision: str | None = None) -> Verdict:
+        if self.family == symptoms.STATEFUL:
+            self.prober.refresh()
+        # A wrong result is repeated whenever it is wrong; nothing else needs a repeat to show.
+        repeat = self.family == symptoms.STATEFUL or self.violation.gate in ("MEM-01", "MEM-02")
+        larger = any(size > self.case.dims[name] for name, size in case.dims.items())
+        return self.prober.probe(
+            case,
+            repeat=repeat or self.tries > 1,
+            precision=precision,
+            allowance=_PROBE_ALLOWANCE + 4 * self.verdict.cost if larger else None,
+        )
+
+    def fails(self, case: Case, precision: str | None = None) -> bool:
+        return symptoms.of_family(self.run(case, precision), self.family) is not None
+
+    def aspects(self) -> tuple[str, ...]:
+        own = tuple(aspects(self.case, self.domain))
+        flushed = self.violation.kind == "flushed" and "subnormal" not in own
+        return ("subnormal", *own) if flushed else own
+
+    def outline(self) -> Cause:
+        """The cause, as far as it is known without further experiments."""
+        places = (v.place for v in self.verdict.violations if symptoms.family(v) == self.family)
+        return Cause(self.aspects(), tuple(dict.fromkeys(places)))
+
+    def cause(self) -> Cause:
+        """Call this once the case is minimal."""
+        cause, drifts = self.outline(), [self.verdict.drift]
+        answers: dict[str, bool | None] = {}
+
+        def fails_at(dims: Dims) -> bool | None:
+            case = self.case.with_dims(dims)
+            if (key := case.dumps()) not in answers:
+                answers[key] = self._fails_at(case, drifts)
+            return answers[key]
+
+        by_shape = any(fails_at(dims) is False for dims in self._ordinary_shapes())
+        # Probing many sizes is for plain failures: marks and cuts do not follow a changing size.
+        wanted = not (cause.aspects or self._is_slow or self.family == symptoms.STATEFUL)
+        wanted &= self.tries == 1
+        rule = learn_rule(self.domain, self.case.dims, fails_at) if wanted else None
+        slight = self.violation.kind == "value" and sorted(drifts)[len(drifts) // 2] < _SLIGHT
+        return replace(cause, rule=rule, by_shape=by_shape, slight=slight)
+
+    @property
+    def _is_slow(self) -> bool:
+        """Whether each failing case costs a timeout, a new CUDA context or gigabytes."""
+        gate, kind = self.violation.gate, self.violation.kind
+        return gate == "RUN-02" or (gate == "RUN-01" and kind in ("device", "memory"))
+
+    def _fails_at(self, case: Case, drifts: list[float]) -> bool | None:
+        if not fits(self.domain, case.dims):
+            return None
+        if any(identity.accounts_for(known, case, self.violation) for known in self._known):
+            return None
+        verdict = self.run(case)
+        found = symptoms.of_family(verdict, self.family)
+        if found and self._is_same_failure(case, found, verdict, same_symptom=False):
+            drifts.append(verdict.drift)
+            return True
+        if verdict.outcome != "judged" or any(v.gate.startswith("RUN") for v in verdict.violations):
+            return None
+        by_value = self.violation.kind == "value"
+        return None if by_value and verdict.drift * _CLEAR_PASS > drifts[0] else False
+
+    def _ordinary_shapes(self) -> list[Dims]:
+        """The nominal shape, and larger round ones: 64 is no multiple of a tile of 1,024."""
+        nominal, dims = self.domain.nominal, self.domain.dims
+        if self._is_slow:
+            return [nominal]
+        larger = (
+            {**nominal, name: size}
+            for name in self.domain.free_dims
+            for size in (256, 4096)
+            if size in dims[name] and size > nominal[name]
+        )
+        return [nominal, *(own for own in larger if self.domain.elements(own) <= 2**19)]
+
+    def _is_same_failure(
+        self, case: Case, found: Violation, verdict: Verdict, same_symptom: bool
+    ) -> bool:
+        if found.backward and not self.violation.backward:
+            return False
+        if any(identity.is_echo(known, found, verdict) for known in self._known):
+            return False
+        if self.family != symptoms.WRONG_RESULT:
+            # Within these families a symptom only ever gives way to a stronger one.
+            return found.gate <= self.violation.gate
+        return not same_symptom or any(
+            symptoms.same_symptom(own, self.violation) for own in verdict.violations
+        )

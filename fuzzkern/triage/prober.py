@@ -1,0 +1,34 @@
+"""What triage needs from the engine: a way to run one case."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from fuzzkern.cases.case import Case
+from fuzzkern.oracle.verdict import Verdict
+
+
+class OutOfTime(Exception):
+    """The prober's deadline has passed."""
+
+
+class Prober(Protocol):
+    count: int
+    """Cases run so far."""
+
+    def probe(
+        self,
+        case: Case,
+        *,
+        final: bool = False,
+        repeat: bool = True,
+        precision: str | None = None,
+        allowance: float | None = None,
+    ) -> Verdict:
+        """Without `final`, the oracle takes short cuts and a hang is called early.
+
+        A case that costs more than `allowance` comes back invalid.
+        """
+
+    def refresh(self) -> None:
+        """Makes the next case run in a new process."""

@@ -1,0 +1,78 @@
+"""A cause in plain words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from fuzzkern.cases.aspects import aspects
+from fuzzkern.cases.case import Case, Layout, Mark, Values
+from fuzzkern.spec.domain import Domain
+from fuzzkern.triage.finding import Cause
+
+
+def depends_on(
+    case: Case, domain: Domain, cause: Cause, configs: Mapping[str, str]
+) -> tuple[str, ...]:
+    found = []
+    if cause.rule and cause.rule.conditions:
+        found.append(str(cause.rule))
+    elif cause.by_shape:
+        found.append("the shape")
+    for aspect, names in aspects(case, domain).items():
+        for name in names[:1] if aspect == "grad" else names:
+            found.append(_aspect(aspect, name, case, configs))
+    return tuple(found)
+
+
+def _aspect(aspect: str, name: str, case: Case, configs: Mapping[str, str]) -> str:
+    match aspect:
+        case "strides" | "offset" | "far":
+            return f"{name} {' and '.join(_layout(case.recipes()[name].layout))}"
+        case "subnormal" | "nonfinite" | "values":
+            return f"{name} {', '.join(_values(case.recipes()[name].values))}"
+        case "config":
+            chosen = "; ".join(f"{kernel}: {config}" for kernel, config in configs.items())
+            return f"autotune config {name}" + (f" ({chosen})" if chosen else "")
+        case "same":
+            return f"one tensor passed as both {case.same[name]} and {name}"
+        case "absent":
+            return f"{name}=None"
+        case "unused":
+            return f"no gradient for output {name}"
+        case "grad":
+            return f"only {', '.join(case.grad)} requiring gradients"
+        case "cuts":
+            return f"{name} cut at {list(case.cuts[name] or ())} (-1 is the end)"
+        case "scalar":
+            return f"{name}={case.scalars[name]!r}"
+    return f"dtype {name}"
+
+
+def _layout(layout: Layout) -> Iterator[str]:
+    for present, text in (
+        (layout.order, "transposed"),
+        (layout.pad, "sliced from a wider tensor"),
+        (layout.step, "taken with a step"),
+        (layout.broadcast, "broadcast (stride 0)"),
+        (layout.far is not None, "strided past element 2^31"),
+        (layout.offset, f"at storage offset {layout.offset}"),
+    ):
+        if present:
+            yield text
+
+
+def _values(values: Values) -> Iterator[str]:
+    if values.pattern != "normal":
+        yield f"in the {values.pattern!r} pattern"
+    if values.scale != 1:
+        yield f"of size {values.scale:.3g}"
+    if values.shift:
+        yield f"offset by {values.shift:.3g}"
+    yield from map(_mark, values.marks)
+
+
+def _mark(mark: Mark) -> str:
+    if not mark.box:
+        return f"all {float(mark.value):.6g}"
+    run = any(span is None or span[1] > 1 for span in mark.box)
+    return f"holding {'a run of ' if run else ''}{float(mark.value):.6g}"

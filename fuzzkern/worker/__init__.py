@@ -1,0 +1,1 @@
+"""The disposable processes that run kernels, and the channels to them."""

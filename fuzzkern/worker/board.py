@@ -1,0 +1,86 @@
+"""Memory that a worker shares with the supervisor, so that its last case outlives a crash."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable
+
+from fuzzkern.execution.clock import Clock, Phase
+from fuzzkern.oracle.verdict import OUTCOMES
+from fuzzkern.spec.gates import GATES
+
+MAX_CASE_BYTES = 2**16
+_COUNTERS = ("cases", *OUTCOMES, "waived", *GATES)
+
+
+class _Layout(ctypes.Structure):
+    _fields_ = (
+        ("phase", ctypes.c_int64),
+        ("since", ctypes.c_double),
+        ("slowest", ctypes.c_double),
+        ("counters", ctypes.c_int64 * len(_COUNTERS)),
+        ("case", ctypes.c_char * MAX_CASE_BYTES),
+    )
+
+
+class Board(Clock):
+    """The worker writes, the supervisor reads."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._shared = _Layout.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(_Layout)))
+        self._pauses = 0
+
+    @staticmethod
+    def create() -> int:
+        descriptor = os.memfd_create("fuzzkern-board")
+        os.ftruncate(descriptor, ctypes.sizeof(_Layout))
+        return descriptor
+
+    def enter(self, phase: Phase) -> None:
+        shared, now = self._shared, time.monotonic()
+        if shared.phase == Phase.KERNEL:
+            shared.slowest = max(shared.slowest, now - shared.since)
+        # In this order, the reader never pairs a new phase with an old start.
+        shared.since = now
+        shared.phase = phase
+
+    def restart(self) -> None:
+        """For the supervisor, when it sees that the time so far was not the kernel's."""
+        self._shared.since = time.monotonic()
+
+    def pause(self, paused: bool) -> None:
+        if self._shared.phase in (Phase.KERNEL, Phase.COMPILING):
+            self._pauses = max(self._pauses + (1 if paused else -1), 0)
+            self.enter(Phase.COMPILING if self._pauses else Phase.KERNEL)
+
+    def post(self, case: bytes) -> None:
+        self._shared.case = case
+
+    def count(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._shared.counters[_COUNTERS.index(name)] += 1
+
+    @property
+    def phase(self) -> Phase:
+        return Phase(self._shared.phase)
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._shared.since
+
+    @property
+    def slowest(self) -> float:
+        """The longest stretch that the kernel has run and come back from, in seconds."""
+        return self._shared.slowest
+
+    @property
+    def case(self) -> bytes:
+        return self._shared.case
+
+    @property
+    def counts(self) -> Counter[str]:
+        return Counter(dict(zip(_COUNTERS, self._shared.counters, strict=True)))

@@ -1,0 +1,144 @@
+"""A worker's life: load one harness, then answer requests until killed."""
+
+from __future__ import annotations
+
+import faulthandler
+import hashlib
+import importlib
+import os
+import random
+import resource
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fuzzkern.cases import mutate
+from fuzzkern.cases.case import Case
+from fuzzkern.cases.nominal import completed, misfit, nominal_case
+from fuzzkern.errors import HarnessError
+from fuzzkern.execution import devices, patterns, triton
+from fuzzkern.execution.call import build_call
+from fuzzkern.execution.clock import Phase, pause_during_imports
+from fuzzkern.execution.reference import run_reference
+from fuzzkern.execution.script import input_statements
+from fuzzkern.execution.trace import TooCostly, Unrunnable
+from fuzzkern.oracle.examine import Options, examine_case
+from fuzzkern.oracle.verdict import Verdict
+from fuzzkern.spec.loading import describe, load
+from fuzzkern.spec.sources import Source
+from fuzzkern.spec.target import Target
+from fuzzkern.worker.board import Board
+from fuzzkern.worker.channel import Channel, Message
+from fuzzkern.worker.search import Search
+
+_REFERENCE_ATTEMPTS = 500
+_REFERENCE_ALLOWANCE = 1e6
+
+
+def warm_up() -> None:
+    """Work that every worker would otherwise repeat."""
+    torch.set_num_threads(1)
+    patterns.random_tables("cpu")
+    # torch imports this on the first backward pass that is given an upstream gradient.
+    importlib.import_module("torch.fx.experimental.symbolic_shapes")
+
+
+def serve(device: str, channel_descriptor: int, board_descriptor: int) -> None:
+    channel, board = Channel(channel_descriptor), Board(board_descriptor)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.enable()
+    warnings.simplefilter("ignore", UserWarning)
+    # A kernel's own randomness must differ between workers, as it would between real processes.
+    torch.default_generator.seed()
+    pause_during_imports(board)
+    try:
+        source = channel.receive()
+        devices.activate(device)
+        targets = load(Source(source["location"], source["name"]))
+        channel.send("ready")
+        while True:
+            _answer(channel.receive(), targets, device, channel, board)
+    except EOFError:
+        pass
+    except HarnessError as error:
+        channel.send("broken", message=str(error))
+    except Exception:
+        traceback.print_exc()
+        channel.send("failed", message=traceback.format_exc(limit=-3))
+    sys.stdout.flush()
+    os._exit(0)
+
+
+def _answer(
+    request: Message, targets: list[Target], device: str, channel: Channel, board: Board
+) -> None:
+    match request["kind"]:
+        case "describe":
+            triton.self_test()
+            for target in targets if request["check"] else ():
+                _check_reference(target, device, board)
+            channel.send("targets", targets=[_description(own, device) for own in targets])
+        case "search":
+            Search(targets[0], device, channel, board, request).run()
+        case "replay":
+            channel.send("verdict", verdict=_replay(targets[0], device, board, request).to_json())
+        case "script":
+            case = completed(Case.from_json(request["case"]), targets[0].domain)
+            if reason := misfit(case, targets[0].domain):
+                raise HarnessError(f"the harness has changed: {reason}")
+            channel.send("script", text=input_statements(targets[0], case, device))
+
+
+def _replay(target: Target, device: str, board: Board, request: Message) -> Verdict:
+    case = completed(Case.from_json(request["case"]), target.domain)
+    if reason := misfit(case, target.domain):
+        return Verdict("invalid", note=reason)
+    options = Options(
+        repeat=lambda _: request["repeat"],
+        final=request["final"],
+        precision=request["precision"],
+        allowance=request["allowance"] or float("inf"),
+        clock=board,
+    )
+    return examine_case(target, case, device, options)
+
+
+def _description(target: Target, device: str) -> dict[str, Any]:
+    path = Path(target.file)
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path.is_file() else ""
+    return {
+        "name": target.name,
+        "summary": (target.kernel.__doc__ or "").strip().partition("\n")[0],
+        "domain": target.domain.to_json(),
+        "waive": target.waive,
+        "environment": devices.environment(device) | {"harness": digest},
+    }
+
+
+def _check_reference(target: Target, device: str, board: Board) -> None:
+    """A reference that raises on some cases marks them invalid. One that always does is broken."""
+    at, first = mutate.Context(target.domain, random.Random(0)), ""
+    case = nominal_case(target.domain)
+    for _ in range(_REFERENCE_ATTEMPTS):
+        board.enter(Phase.OURS)
+        try:
+            if target.domain.elements(case.dims) < 2**20:
+                run_reference(target, build_call(target, case, device), _REFERENCE_ALLOWANCE)
+                return
+        except TooCostly:
+            return
+        except HarnessError:
+            raise
+        except Unrunnable as reason:
+            first = first or str(reason)
+        except Exception as error:
+            first = first or describe(error, f"{target.file}:{target.line}")
+        finally:
+            board.enter(Phase.IDLE)
+        case = mutate.fresh(at)
+    if first:
+        raise HarnessError(f"{first} (the reference of {target.name} raises on every case)")
