@@ -1,0 +1,26 @@
+"""Liger-Kernel's SwiGLU, whose backward pass stores the gradients over the inputs."""
+
+import torch.nn.functional as F
+from _liger import TOKENS, WIDTH
+from liger_kernel.transformers import functional as liger
+from torch import Tensor
+
+import fuzzkern as fk
+
+
+def reference(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+@fk.target(
+    reference=reference,
+    inputs={"gate": fk.tensor("M N"), "up": fk.tensor("M N")},
+    dims={"M": TOKENS, "N": WIDTH},
+    nominal={"M": 4},
+    grad=["gate", "up"],
+    precision="dtype",  # The activation is rounded before the product, as in an unfused model.
+    inplace=["gate", "up"],
+)
+def liger_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Liger-Kernel's SwiGLU."""
+    return liger.liger_swiglu(gate, up)
