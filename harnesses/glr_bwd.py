@@ -35,6 +35,7 @@ def bounded(x: Tensor) -> Tensor:
 
 @fk.target(
     reference=glr.reference.recurrent,
+    fast_reference=glr.reference.recurrent_fused,
     witness=glr.reference.chunked,
     inputs={
         "q": fk.tensor("B T H K", transform=unit_norm),
@@ -46,7 +47,7 @@ def bounded(x: Tensor) -> Tensor:
         "scale": fk.choice(None, 1.0, 0.25),
         "initial_state": fk.tensor("B H K V", "float32", optional=True, transform=bounded),
     },
-    upstream=fk.tensor("", transform=bounded),
+    upstream=fk.gradient(transform=bounded),
     dims={"B": (0, 4), "T": (0, 2048), "H": (1, 8), "K": (1, 128), "V": (1, 128)},
     # The reference keeps two float64 states a token for its backward: 1 GiB at this bound.
     where=lambda B, T, H, K, V: B * T * H * K * V <= 2**26,

@@ -61,6 +61,8 @@ class Values:
     axis: int = 0
     """The axis along which a ramp, a cancelling pair or a one-hot row runs."""
     marks: tuple[Mark, ...] = ()
+    tied: tuple[int, ...] = ()
+    """Axes along which the values repeat, as they do in a broadcast tensor."""
     bits: int | None = None
     """Keep only this many significant bits."""
 
@@ -171,7 +173,7 @@ def _recipe(data: Mapping[str, Any] | None) -> Recipe | None:
     marks = (
         Mark(repr(float(m["value"])), _tuples(m.get("box", []))) for m in given.pop("marks", ())
     )
-    values = Values(**given, marks=tuple(marks))
+    values = Values(**{key: _tuples(own) for key, own in given.items()}, marks=tuple(marks))
     if values.pattern not in PATTERNS or not math.isfinite(values.scale + values.shift):
         raise ValueError(f"not a case: bad values {given}")
     if any(type(n) is not int or n < 0 for n in (*layout.pad, *layout.step, layout.offset)):

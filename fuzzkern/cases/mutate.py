@@ -19,7 +19,7 @@ from fuzzkern.spec.shapes import evaluate
 
 @dataclass
 class Context:
-    """What mutations draw on. The last two are learned as the target runs."""
+    """What mutations draw on. Shapes and configs are learned as the target runs."""
 
     domain: Domain
     rng: random.Random
@@ -28,6 +28,7 @@ class Context:
     reals: Sequence[float] = ()
     output_shapes: Sequence[tuple[int, ...]] = ((64, 64),)
     config_count: int = 1
+    far_weight: float = 1.0
 
     def spec(self, name: str) -> ArrayInput:
         return self.domain.arrays.get(name, self.domain.upstream)
@@ -39,7 +40,8 @@ class Context:
         return self.rng.choice(self.output_shapes)
 
     def some_tensor(self, case: Case) -> str | None:
-        return self.rng.choice(list(case.recipes()) or [None])  # type: ignore[list-item]
+        names = list(case.recipes())
+        return self.rng.choice(names) if names else None
 
 
 Mutation = Callable[[Case, Context], Case]
@@ -68,7 +70,9 @@ def change_dtype(case: Case, at: Context) -> Case:
 def change_layout(case: Case, at: Context) -> Case:
     if (name := at.some_tensor(case)) is None:
         return case
-    layout = vary_layout(case.recipes()[name].layout, len(at.shape(name, case)), at.rng)
+    layout = vary_layout(
+        case.recipes()[name].layout, len(at.shape(name, case)), at.far_weight, at.rng
+    )
     if at.spec(name).contiguous:
         layout = Layout(offset=layout.offset)
     if any(other.layout.far is not None for other in case.recipes().values()):
@@ -121,7 +125,7 @@ def change_cuts(case: Case, at: Context) -> Case:
         else draw_cuts(evaluate(spec.total, case.dims), at.rng)
         for name, spec in at.domain.offsets.items()
     }
-    return replace(case, cuts=cuts)
+    return replace(case, cuts=cuts) if cuts else case
 
 
 def toggle_optional(case: Case, at: Context) -> Case:
@@ -152,7 +156,7 @@ def pass_twice(case: Case, at: Context) -> Case:
 
 
 def change_config(case: Case, at: Context) -> Case:
-    return replace(case, config=at.rng.randrange(at.config_count))
+    return replace(case, config=at.rng.randrange(at.config_count)) if at.config_count > 1 else case
 
 
 def reseed(case: Case, at: Context) -> Case:

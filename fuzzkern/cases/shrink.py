@@ -80,7 +80,7 @@ class Shrinker:
         powers = [2**k for k in range(size.bit_length())]
         sizes = {dim.low, dim.low + 1, dim.low + 2, size // 2, size // 3}
         sizes |= {power + extra for power in powers for extra in (0, 1)}
-        sizes |= {size % power for power in powers[3:]} | {size - powers[-1]}
+        sizes |= {size % power for power in powers[3:]} | {size - power for power in powers[-1:]}
         return sorted(own for own in sizes if dim.low <= own < size)
 
     def _bisect(self, name: str) -> None:

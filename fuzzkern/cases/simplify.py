@@ -40,6 +40,11 @@ def settings(case: Case, domain: Domain) -> Iterator[Case]:
             yield replace(case, upstream=tuple(own or Recipe() for own in case.upstream))
     yield replace(case, dtype=nominal.dtype)
     yield replace(case, same={})
+    for second, first in case.same.items():  # Perhaps only the equal values matter.
+        if shared := case.tensors[first]:
+            equal = replace(shared, values=replace(shared.values, pattern="constant"))
+            yield replace(case, same={}).with_recipe(second, shared)
+            yield replace(case, same={}).with_recipe(second, equal).with_recipe(first, equal)
     yield from (replace(case, config=config) for config in range(min(case.config, 4)))
     yield from (case.with_recipe(n, Recipe()) for n, own in case.tensors.items() if own is None)
     yield from (case.with_recipe(name, Recipe()) for name in case.same)
@@ -54,6 +59,10 @@ def settings(case: Case, domain: Domain) -> Iterator[Case]:
 def layouts(case: Case, domain: Domain) -> Iterator[Case]:
     for name, recipe in case.recipes().items():
         own = recipe.layout
+        yield case.with_layout(name, Layout())
+        if own.broadcast:  # Perhaps only the repeated values matter.
+            tied = replace(recipe.values, tied=own.broadcast)
+            yield case.with_recipe(name, Recipe(replace(own, broadcast=()), tied))
         simpler = _LAYOUTS[: _LAYOUTS.index(own)] if own in _LAYOUTS else _LAYOUTS
         if domain.arrays.get(name, domain.upstream).contiguous:
             simpler = tuple(layout for layout in simpler if layout == Layout(offset=layout.offset))
@@ -74,6 +83,7 @@ def values(case: Case, domain: Domain) -> Iterator[Case]:
                 options += [Values(shift=size)]
         options += [replace(own, marks=own.marks[:at] + own.marks[at + 1 :]) for at in _each(own)]
         options += [replace(own, pattern="normal", axis=0), replace(own, scale=1.0)]
+        options += [replace(own, tied=())]
         options += [replace(own, shift=shift) for shift in (0.0, *_towards_one(own.shift))]
         for at in _each(own):
             if math.isinf(value := float(own.marks[at].value)):

@@ -12,6 +12,8 @@ MAX_ELEMENTS = 2**24 + 2**16
 """Over all inputs. The float64 copies of more would pass the 2 GB that a case may take."""
 SMALL_CASE = 2**18
 """Running out of memory is the kernel's fault only on a case of fewer elements than this."""
+_CORNER_SHARE = 0.04
+"""Limits on a product of dims are met where several are at their largest."""
 _ATTEMPTS = 200
 _KINDS = {
     "tiny": 3,
@@ -110,5 +112,9 @@ def fresh_dims(domain: Domain, constants: Sequence[int], rng: random.Random) -> 
     for name in small:
         dim = domain.dims[name]
         start[name] = dim.nearest(max(dim.low, 1) + rng.choice((0, 0, 1, 1, 2, 3, 7)))
-    drawn = redraw(domain, start, [name for name in names if name not in small], constants, rng)
+    large = [name for name in names if name not in small]
+    corner = start | {name: domain.dims[name].high for name in large}
+    if rng.random() < _CORNER_SHARE and fits(domain, corner):
+        return corner
+    drawn = redraw(domain, start, large, constants, rng)
     return drawn if fits(domain, drawn) else dict(domain.nominal)

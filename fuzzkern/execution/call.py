@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fuzzkern.cases import layouts
-from fuzzkern.cases.case import Case, Recipe
+from fuzzkern.cases.case import Case, Recipe, Values
 from fuzzkern.errors import HarnessError
 from fuzzkern.execution import values as build
 from fuzzkern.execution.trace import Unrunnable
@@ -120,17 +120,25 @@ def build_call(target: Target, case: Case, device: str) -> Call:
     return Call(ordered, case.dtype, device, grad, upstream, case.config, case.seed)
 
 
-def _distinct_shape(strides: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(
-        size if stride else min(size, 1) for size, stride in zip(shape, strides, strict=True)
-    )
+def _distinct_shape(
+    strides: tuple[int, ...], shape: tuple[int, ...], values: Values
+) -> tuple[int, ...]:
+    """The shape without the axes along which the values repeat."""
+    if all(strides) and not values.tied:
+        return shape
+    last = len(shape) - 1
+    repeats = [not stride or last - at in values.tied for at, stride in enumerate(strides)]
+    return tuple(min(size, 1) if own else size for size, own in zip(shape, repeats, strict=True))
 
 
 def _indices(
     case: Case, name: str, recipe: Recipe, spec: IndexInput, shape: tuple[int, ...], device: str
 ) -> Operand:
     strides = layouts.strides(recipe.layout, shape)
-    below, distinct = evaluate(spec.below, case.dims), _distinct_shape(strides, shape)
+    below, distinct = (
+        evaluate(spec.below, case.dims),
+        _distinct_shape(strides, shape, recipe.values),
+    )
     values = build.index_values(recipe.values, spec, below, distinct, case.seed_for(name), device)
     return Operand(values.expand(shape), strides, recipe.layout.offset)
 
@@ -139,7 +147,7 @@ def _tensor(
     recipe: Recipe, spec: TensorInput, dtype: str, shape: tuple[int, ...], seed: int, device: str
 ) -> Operand:
     strides = layouts.strides(recipe.layout, shape)
-    distinct = _distinct_shape(strides, shape)
+    distinct = _distinct_shape(strides, shape, recipe.values)
     values = build.tensor_values(recipe.values, spec, dtype, distinct, seed, device).expand(shape)
     if spec.transform is not None:
         values = _transformed(values, spec)

@@ -102,8 +102,10 @@ class Runner:
             with allocations:
                 yield
             _synchronize(self.call.device)
-        except Unrunnable:
-            raise
+        except Unrunnable as reason:
+            if run.trace.bad_access is None:
+                raise
+            run.error = reason  # What it did before it was stopped still counts.
         except BaseException as error:  # SystemExit too.
             run.error = triton.explain(error)
             if isinstance(run.error, Unrunnable):

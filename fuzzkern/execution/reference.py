@@ -31,6 +31,8 @@ class Expected:
     aliasing: frozenset[str]
     """Outputs that share memory with an input."""
     cost: float
+    fused: bool = False
+    """It came from the fast reference, so `cost` says nothing of what a witness costs."""
 
 
 class Evaluation:
@@ -89,11 +91,12 @@ class Evaluation:
         return {places.gradient(n): g.detach() for n, g in zip(self._leaves, found, strict=True)}
 
 
-def run_reference(target: Target, call: Call, allowance: float) -> Expected:
-    """Raises what the reference raises."""
+def run_reference(target: Target, call: Call, allowance: float, fast: bool = False) -> Expected:
+    """Raises what the reference raises. `fast` allows the target's GPU form of it."""
+    fused = target.fast_reference if fast and call.device != "cpu" else None
     evaluation, meter = Evaluation(target, call), Meter(call.device, allowance)
     with meter:
-        results = evaluation.forward(target.reference)
+        results = evaluation.forward(fused or target.reference)
     outputs = evaluation.outputs
     dtypes = {
         places.output(position): dtype
@@ -109,7 +112,7 @@ def run_reference(target: Target, call: Call, allowance: float) -> Expected:
         for position, output in enumerate(outputs)
         if output is not None and any(overlap(output, given) for given in inputs)
     )
-    return Expected(results, dtypes, outputs, aliasing, meter.cost)
+    return Expected(results, dtypes, outputs, aliasing, meter.cost, fused is not None)
 
 
 def _output_dtypes(

@@ -1,4 +1,4 @@
-"""The value oracle: a cheap test first, then witnesses until the error is explained or cannot be."""
+"""The value oracle: a cheap test, then witnesses until the error is explained or cannot be."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from fuzzkern.oracle import subnormals
 from fuzzkern.oracle.elements import Mismatch, Pair
 from fuzzkern.oracle.noise import MARGIN, STYLES, Arithmetic
 from fuzzkern.oracle.witness import Unsettled, Witnesses
+from fuzzkern.spec.gates import GATES
 from fuzzkern.spec.target import Target
 
 _MOST_WITNESSES = 4 * len(STYLES)
@@ -120,7 +121,8 @@ class ValueOracle:
     def _roughly_right(self, pair: Pair, errors: Mapping[Pair, torch.Tensor]) -> bool:
         """Spares a costly reference most witnesses, where errors are small beside their row."""
         sampled = self.call.seed % _ALWAYS_WITNESS_EVERY == 0
-        if self.final or sampled or self.expected.cost < _COSTLY_REFERENCE or not pair.limits:
+        costly = self.expected.fused or self.expected.cost >= _COSTLY_REFERENCE
+        if self.final or sampled or not costly or not pair.limits:
             return False
         roundoff = (self._arithmetic.operands or self._arithmetic).roundoff
         row = pair.want.abs().nan_to_num(0, 0).amax(-1, keepdim=True)
@@ -130,15 +132,16 @@ class ValueOracle:
         """Zeroes the error where the contract says nothing, or where it is waived."""
         error = pair.error
         silent = self._formula_dependent() if places.is_gradient(pair.place) else set()
-        if not silent and not self.target.waive:
+        waive, tainted = self.target.waive, self._tainted(pair.place)
+        silent |= {k for k in GATES["EXC-01"].kinds if "EXC-01" in waive or f"EXC-01:{k}" in waive}
+        if not silent:
             return error
-        for kind, where in pair.kinds(self._tainted(pair.place)).items():
-            if (
-                kind in silent
-                or ({"EXC-01", f"EXC-01:{kind}"} & {*self.target.waive}
-                and kind != "value")
-            ):
-                error = error.masked_fill(where, 0)
+        kinds = pair.kinds(tainted)
+        if "spread" in silent and tainted:
+            # The NaN that spreads also covers elements that the reference makes infinite.
+            error = error.masked_fill(kinds["class"] & pair.got.isnan(), 0)
+        for kind in silent & kinds.keys():
+            error = error.masked_fill(kinds[kind], 0)
         return error
 
     def _formula_dependent(self) -> set[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
@@ -15,13 +16,14 @@ from fuzzkern.execution import places
 from fuzzkern.execution.call import Call, build_call
 from fuzzkern.execution.clock import Clock, Phase
 from fuzzkern.execution.kernel import Conditions, Run, Runner, is_lost
-from fuzzkern.execution.memory import POISONS, is_far
+from fuzzkern.execution.memory import POISONS
 from fuzzkern.execution.modes import ELEMENT_COST
 from fuzzkern.execution.reference import Expected, run_reference
-from fuzzkern.execution.repeats import differing, repeat
+from fuzzkern.execution.repeats import repeat
 from fuzzkern.execution.trace import TooCostly, Unrunnable
 from fuzzkern.oracle import gates
 from fuzzkern.oracle.compare import Comparison, ValueOracle
+from fuzzkern.oracle.staleness import stale_output
 from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.spec.loading import describe
 from fuzzkern.spec.target import Target
@@ -48,13 +50,13 @@ def examine_case(target: Target, case: Case, device: str, options: Options) -> V
     try:
         return examine(target, build_call(target, case, device), options)
     except TooCostly as reason:
-        return Verdict("invalid", note=str(reason), cost=2 * min(options.allowance, 1e9))
+        return Verdict("invalid", note=str(reason), cost=min(options.allowance, 1e9))
     except Unrunnable as reason:
         return Verdict("invalid", note=str(reason))
     except (RuntimeError, MemoryError) as error:
         if not gates.is_out_of_memory(error):
             raise
-        return Verdict("invalid", note="out of memory", cost=2 * min(options.allowance, 1e9))
+        return Verdict("invalid", note="out of memory", cost=min(options.allowance, 1e9))
     finally:
         if device != "cpu" and any(r.layout.far is not None for r in case.recipes().values()):
             _release_far_memory()
@@ -64,7 +66,7 @@ def examine_case(target: Target, case: Case, device: str, options: Options) -> V
 def examine(target: Target, call: Call, options: Options) -> Verdict:
     """Raises Unrunnable if the call cannot be judged here."""
     try:
-        expected = run_reference(target, call, options.allowance)
+        expected = run_reference(target, call, options.allowance, fast=not options.final)
     except HarnessError:
         raise
     except Exception as error:
@@ -115,7 +117,7 @@ def _observe(runner: Runner, run: Run, options: Options) -> tuple[gates.Observat
     strayed = run.trace.bad_access and not _waives_bounds(runner.target)
     if run.device_lost or (strayed and not run.forward_sound):
         return seen, Comparison()
-    comparison = _compare(runner, runner.call, runner.expected, run, options)
+    comparison = _compare(runner, options, runner.call, runner.expected, run)
     seen = replace(seen, mismatches=tuple(comparison.mismatches))
     if run.error is not None or strayed or not (options.repeat(run) or comparison.mismatches):
         return seen, comparison
@@ -125,47 +127,20 @@ def _observe(runner: Runner, run: Run, options: Options) -> tuple[gates.Observat
         if isinstance(repeats.other.error, runner.target.rejects):
             return seen, comparison
         return replace(seen, run=repeats.other, mismatches=()), comparison
-    stale = None if comparison.mismatches or repeats.differing else _stale(runner, run, options)
+    stale = (
+        None
+        if comparison.mismatches or repeats.differing
+        else stale_output(runner, repeats.other, partial(_compare, runner, options))
+    )
     return replace(seen, repeats=repeats, stale=stale), comparison
 
 
 def _compare(
-    runner: Runner, call: Call, expected: Expected, run: Run, options: Options
+    runner: Runner, options: Options, call: Call, expected: Expected, run: Run
 ) -> Comparison:
     precision = options.precision or runner.target.precision.get(call.dtype)
     oracle = ValueOracle(runner.target, call, expected, options.clock, precision, options.final)
     return oracle.compare(run.results)
-
-
-def _stale(runner: Runner, first: Run, options: Options) -> str | None:
-    """Puts other values in the first call's tensors, and looks for the old answer."""
-    target, inputs = runner.target, runner.target.domain.arrays
-
-    def reversed_values(name: str, values: torch.Tensor) -> torch.Tensor:
-        axes = list(range(values.dim()))
-        # Reversing keeps a declared range, but not whatever a transform established.
-        return values if getattr(inputs[name], "transform", None) else values.flip(axes)
-
-    if target.inplace or any(is_far(o.values.shape, o.strides) for _, o in runner.call.operands()):
-        return None
-    call = replace(runner.call.mapped(reversed_values), grad=())
-    second = replace(runner, call=call).run(first.conditions, reuse=first)
-    if second.device_lost:
-        raise Unrunnable("the device failed on the reversed inputs")
-    changed = differing(second, first)
-    same = [place for place in second.results if place not in changed]
-    if not same:
-        return None
-    try:
-        expected = run_reference(target, call, options.allowance)
-    except Exception:  # The reversed inputs are not valid.
-        return None
-    if any(expected.results[place].shape != first.results[place].shape for place in same):  # type: ignore[union-attr]
-        return None
-    wrong = _compare(runner, call, expected, second, options).mismatches
-    # A kernel that is simply wrong may well give zeros twice.
-    old = (m.place for m in wrong if m.place in same and m.kind == "value" and m.actual != 0)
-    return next(old, None)
 
 
 def _waives_bounds(target: Target) -> bool:

@@ -132,7 +132,9 @@ def ord_02_independence(seen: Observation) -> Violations:
     if _self_inflicted(seen):
         return
     if seen.stale:
-        message = f"{seen.stale} did not change when new values were put in the same tensors"
+        message = (
+            f"{seen.stale} still reflects old values after new ones were put in the same tensor"
+        )
         yield Violation("ORD-02", "stale", seen.stale, message)
     elif seen.repeats and (reused := seen.repeats.reused):
         yield Violation("ORD-02", "alias", reused, f"{reused} shares memory with an earlier call's")

@@ -34,7 +34,11 @@ class Arithmetic:
 
     @classmethod
     def of(cls, dtype: str, precision: str | None) -> Arithmetic:
+        """Besides what a harness may declare, triage asks for "sums" (narrow accumulators) and
+        "accumulator" (those, and narrow intermediates)."""
         narrow = FLOATS[dtype] if is_narrow(dtype) else None
+        if precision == "sums":
+            return cls(saved=narrow, accumulator=narrow)
         if precision in ("dtype", "accumulator"):
             accumulator = narrow if precision == "accumulator" else None
             return cls(FLOAT32.roundoff, narrow, narrow, narrow, accumulator)

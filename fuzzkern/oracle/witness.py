@@ -111,8 +111,8 @@ class Witnesses:
         else:
             deviation = (got.double() - want).abs().nan_to_num(math.inf, math.inf) / style.gain
             deviation.masked_fill_((got == want) | (got.isnan() & want.isnan()), 0)
-        if by_model:  # A model accounts for rounding. NaN and Inf are the reference's to settle.
-            deviation = deviation.nan_to_num(0, 0)
+        if by_model:  # A model may turn Inf into NaN, but cannot excuse making or losing either.
+            deviation = deviation.masked_fill(got.isfinite() != want.isfinite(), 0)
         torch.maximum(spread.deviation, deviation, out=spread.deviation)
         if not style.flush:
             torch.maximum(spread.unflushed, deviation, out=spread.unflushed)

@@ -73,7 +73,7 @@ class Domain:
         return [name for name, dim in self.dims.items() if dim.low < dim.high]
 
     def shape(self, name: str, dims: Dims) -> tuple[int, ...]:
-        return tuple(evaluate(axis, dims) for axis in self.arrays[name].shape)
+        return tuple([dims.get(axis) or evaluate(axis, dims) for axis in self.arrays[name].shape])
 
     def elements(self, dims: Dims) -> int:
         return sum(math.prod(self.shape(name, dims)) for name in self.arrays)

@@ -104,10 +104,13 @@ def tensor(
 
 
 def gradient(
-    range: tuple[float, float] | None = None, finite: bool = False, contiguous: bool = False
+    range: tuple[float, float] | None = None,
+    finite: bool = False,
+    contiguous: bool = False,
+    transform: Callable[[Any], Any] | None = None,
 ) -> TensorInput:
     """Limits on the upstream gradients, for `target(upstream=...)`."""
-    return tensor("", range=range, finite=finite, contiguous=contiguous)
+    return tensor("", range=range, finite=finite, contiguous=contiguous, transform=transform)
 
 
 def indices(

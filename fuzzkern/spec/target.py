@@ -32,6 +32,7 @@ class Target:
     precision: Mapping[str, str]
     """Working dtype to the precision declared for it."""
     witness: Function | None
+    fast_reference: Function | None
     inplace: frozenset[str]
     rejects: tuple[type[BaseException], ...]
     waive: Mapping[str, str]
@@ -72,14 +73,18 @@ def target(
     nominal: Mapping[str, int] | None = None,
     out_dtype: object = None,
     upstream: TensorInput | None = None,
+    fast_reference: Function | None = None,
 ) -> Callable[[Function], Target]:
     """Declares the decorated function a fuzzing target. docs/harness.md explains each argument."""
     caller = inspect.stack(0)[1]
     sizes = {key: checks.dim(key, values) for key, values in (dims or {}).items()}
     checks.inputs(inputs, sizes)
     checks.accepts("reference", reference, inputs)
-    if witness is not None:
-        checks.accepts("witness", witness, inputs)
+    for role, function in (("witness", witness), ("fast_reference", fast_reference)):
+        if function is not None:
+            checks.accepts(role, function, inputs)
+    if upstream is not None and not isinstance(upstream, TensorInput):
+        raise HarnessError(f"upstream must be fk.gradient(...), not {upstream!r}")
     working = tuple(dict.fromkeys(map(dtype_name, checks.listed(dtypes))))
     if not working:
         raise HarnessError("dtypes is empty")
@@ -108,6 +113,7 @@ def target(
             domain=replace(domain, nominal=ordinary),
             precision=checks.precision(precision, working),
             witness=witness,
+            fast_reference=fast_reference,
             inplace=overwritten,
             rejects=checks.rejects(rejects),
             waive=checks.waivers(waive or {}),

@@ -5,16 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fuzzkern.cases.aspects import LAYOUT_ASPECTS
-from fuzzkern.cases.case import Case, Values
+from fuzzkern.cases.case import Case, Mark, Values
 from fuzzkern.cases.sizes import fits
 from fuzzkern.oracle.verdict import Violation
 from fuzzkern.spec.dtypes import FLOATS, is_narrow
+from fuzzkern.spec.inputs import IndexInput
 from fuzzkern.triage import symptoms
 from fuzzkern.triage.finding import Cause
 from fuzzkern.triage.inquiry import Inquiry
 
 _LONG = 128
 _LONGEST_PROBE = 4096
+_GROSS = 0.3
 
 
 def provisional(violation: Violation, cause: Cause) -> tuple[str, str]:
@@ -34,42 +36,57 @@ def attribute(inquiry: Inquiry, cause: Cause) -> tuple[str, str]:
     gate, kind = provisional(inquiry.violation, cause)
     if (gate, kind) != ("CMP-01", "value"):
         return gate, kind
-    case = inquiry.case
-    if is_narrow(case.dtype) and (precise := _narrow_dtype_gate(inquiry, cause)):
-        return precise
-    if not is_narrow(case.dtype) and _rounds_operands(inquiry, cause):
-        return "PRC-02", "operands"
-    if "values" in cause.aspects and any(_cancels(r.values) for r in case.recipes().values()):
-        return "ORD-03", "value"
-    if cause.slight and cause.primary in ("plain", "values") and _grows_with_length(inquiry):
-        return "ORD-01", "value"
+    narrow = is_narrow(inquiry.case.dtype)
+    if narrow and not inquiry.fails(inquiry.case, "accumulator"):
+        return ("PRC-02", "accumulator") if _accumulates(inquiry) else ("PRC-01", "rounding")
+    if "dtype" in cause.aspects:
+        return "PRC-01", "value"
+    if cause.primary in ("plain", "values") and (cause.slight or cause.aspects):
+        if _cancels(inquiry):
+            return "ORD-03", "value"
+        if not narrow and _rounds_operands(inquiry):
+            return "PRC-02", "operands"
+        if _only_when_many_add_up(inquiry):
+            return "ORD-01", "value"
     shaped = cause.by_shape and "values" not in cause.aspects
     return "CMP-03" if shaped or cause.primary in ("config", "cuts") else "CMP-01", "value"
 
 
-def _narrow_dtype_gate(inquiry: Inquiry, cause: Cause) -> tuple[str, str] | None:
-    """Asks which narrower arithmetic would explain the error, here and on long dims."""
-    cases = [inquiry.case, *_stretched(inquiry)]
-    if not any(inquiry.fails(case, "dtype") for case in cases):
-        blocked = cause.by_shape and max(inquiry.case.dims.values(), default=0) >= _LONG
-        return ("PRC-02", "accumulator") if blocked else ("PRC-01", "rounding")
-    if not any(inquiry.fails(case, "accumulator") for case in cases):
-        return "PRC-02", "accumulator"
-    return ("PRC-01", "value") if "dtype" in cause.aspects else None
+def _accumulates(inquiry: Inquiry) -> bool:
+    """Rounding each intermediate to the dtype is too little to explain it, or it needs length."""
+    domain = inquiry.domain
+    equal = _with_values(inquiry, inquiry.case, Values("constant", scale=0.3))
+    longer = (equal.with_dims({n: dim.nearest(_LONGEST_PROBE)}) for n, dim in domain.dims.items())
+    cases = [inquiry.case, *(own for own in longer if fits(domain, own.dims))]
+    if any(inquiry.fails(case, "dtype") for case in cases):
+        return True
+    summed = not inquiry.fails(inquiry.case, "sums")
+    # A rounded intermediate shows in a short row too, given enough rows.
+    roomy = {name: max(size, domain.nominal[name]) for name, size in inquiry.case.dims.items()}
+    for name in domain.free_dims:
+        short = inquiry.case.with_dims({**roomy, name: domain.dims[name].nearest(2)})
+        draws = (replace(short, seed=seed) for seed in range(4))
+        if inquiry.case.dims[name] > 2 and summed and not any(map(inquiry.fails, draws)):
+            return True
+    return False
 
 
-def _stretched(inquiry: Inquiry) -> list[Case]:
-    """Long dims of equal values, on which a narrow accumulator stalls."""
-    case, domain = inquiry.case, inquiry.domain
-    for name in case.recipes():
-        case = case.with_values(name, Values("constant", scale=0.3))
-    longer = (case.with_dims({n: dim.nearest(_LONGEST_PROBE)}) for n, dim in domain.dims.items())
-    return [own for own in longer if fits(domain, own.dims)]
+def _cancels(inquiry: Inquiry) -> bool:
+    """The error outgrows its budget as the values move away from zero, at the same spread."""
+    if any(recipe.values.pattern == "cancel" for recipe in inquiry.case.recipes().values()):
+        return True
+
+    def worst(values: Values) -> float:
+        verdict = inquiry.run(_with_values(inquiry, inquiry.case, values))
+        return max(verdict.ratio, 1) if verdict.violations else 1
+
+    far = max(worst(Values(shift=shift)) for shift in (300.0, 3000.0))
+    return far > 5 * max(worst(Values(shift=3.0)), worst(Values(scale=3000.0)))
 
 
-def _rounds_operands(inquiry: Inquiry, cause: Cause) -> bool:
+def _rounds_operands(inquiry: Inquiry) -> bool:
     """Gone once the inputs have so few bits that tf32 or bfloat16 holds them exactly."""
-    if not cause.slight or inquiry.fails(inquiry.case, "bfloat16"):
+    if inquiry.fails(inquiry.case, "bfloat16"):
         return False
     short = inquiry.case
     for name, recipe in short.recipes().items():
@@ -78,17 +95,26 @@ def _rounds_operands(inquiry: Inquiry, cause: Cause) -> bool:
     return verdict.outcome == "judged" and verdict.drift * 30 < inquiry.verdict.drift
 
 
-def _cancels(values: Values) -> bool:
-    return values.pattern == "cancel" or abs(values.shift) > 4 * abs(values.scale)
-
-
-def _grows_with_length(inquiry: Inquiry) -> bool:
-    """It needs a long dim, yet every element still counts: none is dropped or doubled."""
-    case, domain = inquiry.case, inquiry.domain
-    long_dims = [name for name in domain.free_dims if case.dims[name] >= _LONG]
-    if not long_dims:
+def _only_when_many_add_up(inquiry: Inquiry) -> bool:
+    """It needs a long dim, yet a lone element anywhere comes out nearly right: none is dropped."""
+    case = inquiry.case
+    if max(case.dims.values(), default=0) < _LONG or inquiry.verdict.drift > _GROSS:
         return False
-    # A threshold in the code makes a cliff: just below it there is next to no error.
-    name = max(long_dims, key=lambda name: case.dims[name])
-    below = inquiry.run(case.with_dims({name: domain.dims[name].nearest(case.dims[name] * 7 // 8)}))
-    return below.drift * 30 > inquiry.verdict.drift
+
+    def drift(value: float, at: int) -> float:
+        lone = Values(scale=0.0, marks=(Mark(repr(value), ((at, 1),) * 8),))
+        verdict = inquiry.run(_with_values(inquiry, case, lone))
+        return verdict.drift if verdict.violations else 0
+
+    if max(drift(1.0, at) for at in (0, -1, _LONG // 2)) > _GROSS / 10:
+        return False
+    # Rounding is erratic, where a wrong factor or term gives much the same error every time.
+    drifts = [drift(value, 0) for value in (1.0, 1.03, 1.07, 1.11, 1.13)]
+    return max(drifts) >= 1.5 * min(drifts) and not (max(drifts) == 0 and drift(1.0, -1))
+
+
+def _with_values(inquiry: Inquiry, case: Case, values: Values) -> Case:
+    for name in case.recipes():
+        if not isinstance(inquiry.domain.arrays.get(name), IndexInput):
+            case = case.with_values(name, values)
+    return case

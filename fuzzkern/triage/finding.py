@@ -26,7 +26,7 @@ class Cause:
     by_shape: bool = False
     """It is gone at an ordinary shape."""
     slight: bool = False
-    """The errors are of the size that lost precision gives."""
+    """The errors are of the size that lost precision gives, or come and go with the values."""
 
     @property
     def primary(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -26,6 +27,7 @@ _CLEAR_PASS = 30
 """A pass counts as clear if its error is this many times smaller than the failure's. Otherwise
 the bug may be there still, inside the wider budget of a longer sum."""
 _SLIGHT = 0.03
+_OTHER_SEEDS = (101, 102, 103)
 _PROBE_ALLOWANCE = 3e5
 """Estimated microseconds, for a probe that is larger than the failing case."""
 
@@ -156,9 +158,11 @@ class Inquiry:
         by_shape = any(fails_at(dims) is False for dims in self._ordinary_shapes())
         # Probing many sizes is for plain failures: marks and cuts do not follow a changing size.
         wanted = not (cause.aspects or self._is_slow or self.family == symptoms.STATEFUL)
-        wanted &= self.tries == 1
+        by_value = self.violation.kind == "value"
+        lucky = by_value and not all(self.fails(replace(self.case, seed=n)) for n in _OTHER_SEEDS)
+        wanted &= self.tries == 1 and not lucky
         rule = learn_rule(self.domain, self.case.dims, fails_at) if wanted else None
-        slight = self.violation.kind == "value" and sorted(drifts)[len(drifts) // 2] < _SLIGHT
+        slight = by_value and (lucky or statistics.median(drifts) < _SLIGHT)
         return replace(cause, rule=rule, by_shape=by_shape, slight=slight)
 
     @property

@@ -107,7 +107,7 @@ def _fit(
     failing = [value for value, fails in known.items() if fails]
     passing = [value for value, fails in known.items() if not fails]
     options = [Condition(low), *(Condition(low, modulus=m) for m in _MODULI)]
-    options += [Condition(low, no_power=True)]
+    options += [Condition(low, modulus=m, no_power=True) for m in (None, *_MODULI)]
     options += [
         Condition(low, modulus=m, remainder=size % m) for m in _MODULI if size + m in failing
     ]

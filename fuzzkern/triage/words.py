@@ -64,6 +64,8 @@ def _layout(layout: Layout) -> Iterator[str]:
 def _values(values: Values) -> Iterator[str]:
     if values.pattern != "normal":
         yield f"in the {values.pattern!r} pattern"
+    if values.tied:
+        yield "repeating along an axis"
     if values.scale != 1:
         yield f"of size {values.scale:.3g}"
     if values.shift:

@@ -42,6 +42,8 @@ class Search:
         self._rng = random.Random(job["seed"])
         self._at = mutate.Context(target.domain, self._rng, own.integers, own.reals)
         self._at.output_shapes = job["learned"].get("output_shapes", self._at.output_shapes)
+        # A GPU has to allocate and poison all that a far stride spans.
+        self._at.far_weight = 1.0 if device == "cpu" else 0.1
         self._at.config_count = job["learned"].get("config_count", 1)
         self._pace = Pace(target.domain, job["learned"].get("history", ()))
         self._libfuzzer = LibFuzzer(own.functions)
@@ -101,12 +103,14 @@ class Search:
             reached = run.trace.features | self._libfuzzer.branches()
             return sampled or self._cases < 4 or (self._guided and not reached <= self._seen)
 
-        options = Options(repeat, final=False, allowance=self._pace.allowance, clock=self._board)
+        options = Options(
+            repeat, final=False, allowance=self._pace.allowance(case), clock=self._board
+        )
         return examine_case(self._target, case, self._device, options)
 
     def _learn(self, case: Case, verdict: Verdict) -> None:
         if verdict.cost:
-            self._pace.record(case, verdict.cost)
+            self._pace.record(case, verdict.cost, finished=verdict.outcome != "invalid")
         if verdict.output_shapes and all(all(shape) for shape in verdict.output_shapes):
             self._at.output_shapes = verdict.output_shapes
         self._at.config_count = max(self._at.config_count, verdict.config_count)
@@ -116,7 +120,7 @@ class Search:
         if self._cases.bit_count() == 1:  # For the worker that follows this one.
             self._channel.send(
                 "learned",
-                history=self._pace.history,
+                history=list(self._pace.history),
                 output_shapes=self._at.output_shapes,
                 config_count=self._at.config_count,
             )

@@ -57,7 +57,9 @@ def _list(folder):
 
 FAULTS = _list("faults")
 CONTROLS = _list("controls")
-BY_NAME = {entry.name: entry for entry in FAULTS + CONTROLS}
+BLIND = _list("blind")
+"""Controls written without sight of the oracle."""
+BY_NAME = {entry.name: entry for entry in FAULTS + CONTROLS + BLIND}
 
 
 def ordinary_inputs(target, device, seed):

@@ -1,0 +1,49 @@
+"""What the benchmarks share."""
+
+import contextlib
+import os
+import platform
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import Queue
+from pathlib import Path
+
+from fuzzkern.engine.campaign import Campaign
+from fuzzkern.engine.catalogue import describe_all
+from fuzzkern.engine.processes import Zygote
+from fuzzkern.spec.sources import resolve
+from fuzzkern.store.workdir import Workdir
+
+ROOT = Path(__file__).resolve().parent.parent
+_zygotes = {}
+
+
+def fuzz(harness, settings, device="cpu", watch=None):
+    """What `fuzzkern run` does in an empty workdir. `watch` gets the campaign and its progress."""
+    if device not in _zygotes:
+        _zygotes[device] = Zygote(device)
+    zygote = _zygotes[device]
+    with tempfile.TemporaryDirectory() as folder:
+        targets = describe_all(zygote, resolve(str(harness)))
+        campaign = Campaign(zygote, targets, settings, Workdir(Path(folder)))
+        return campaign.run(lambda progress: watch and watch(campaign, progress))
+
+
+@contextlib.contextmanager
+def jobs(count, cores_each):
+    """A process pool in which each process, with all that it starts, has its own cores."""
+    cores, shares = sorted(os.sched_getaffinity(0)), Queue()
+    for job in range(count):
+        shares.put({cores[(job * cores_each + i) % len(cores)] for i in range(cores_each)})
+    with ProcessPoolExecutor(count, initializer=_pin, initargs=(shares,)) as pool:
+        yield pool
+
+
+def _pin(shares):
+    os.sched_setaffinity(0, shares.get())
+
+
+def processor():
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())

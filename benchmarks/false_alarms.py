@@ -1,0 +1,53 @@
+"""Fuzzes the correct controls. Any finding is a false alarm.
+
+python -m benchmarks.false_alarms --seconds 60 [--device cuda] [--blind] [NAME ...]
+"""
+
+import argparse
+import sys
+from collections import Counter
+from functools import partial
+
+from benchmarks.common import fuzz, jobs, processor
+from fuzzkern.engine.settings import Settings
+from fuzzkern.oracle.verdict import OUTCOMES
+from fuzzkern.report.text import explanation
+from tests.quality.catalogue import BLIND, BY_NAME, CONTROLS
+
+COLUMNS = (*OUTCOMES, "unconfirmed")
+
+
+def search(name, options):
+    settings = Settings(seed=options.seed, seconds=options.seconds)
+    return fuzz(BY_NAME[name].path, settings, options.device)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--seconds", type=float, default=60, help="for each control")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--jobs", type=int, default=1, help="each gets one core")
+    parser.add_argument("--blind", action="store_true", help="only those in tests/quality/blind")
+    options = parser.parse_args()
+    names = options.names or [own.name for own in (BLIND if options.blind else CONTROLS + BLIND)]
+    totals, alarms = Counter(), []
+    print(f"{processor()}, --device {options.device}\n")
+    print(f"| control | {' | '.join(COLUMNS)} | false alarms |\n" + "| --- " * 7 + "|")
+    with jobs(options.jobs, cores_each=1) as pool:
+        for progress in pool.map(partial(search, options=options), names):
+            (own,) = progress.targets
+            totals += own.counts
+            alarms += progress.findings.values()
+            cells = (own.target, *(own.counts[name] for name in COLUMNS), len(progress.findings))
+            print(f"| {' | '.join(map(str, cells))} |", own.notes.get("error", ""), flush=True)
+    print(f"| all | {' | '.join(str(totals[name]) for name in COLUMNS)} | {len(alarms)} |")
+    print(f"\n{totals['undecidable'] / totals['cases']:.2%} of cases wholly undecidable")
+    for alarm in alarms:
+        print(f"\n{explanation(alarm)}\n{alarm.case.dumps()}")
+    sys.exit(bool(alarms))
+
+
+if __name__ == "__main__":
+    main()
