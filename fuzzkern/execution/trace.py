@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Literal
 
 
@@ -16,6 +17,19 @@ class Unrunnable(BaseException):
 
 class TooCostly(Unrunnable):
     """The case used up its allowance of work while still making progress."""
+
+
+class NeedsCompile(Unrunnable):
+    """A launch needs the compiler, and `Trace.may_compile` forbids it."""
+
+    def __init__(self, kernel: str, key: str) -> None:
+        super().__init__(kernel, key)
+        self.kernel = kernel
+        self.key = key
+        """Names the specialisation. It is the same in every process."""
+
+    def __str__(self) -> str:
+        return f"{self.kernel} has yet to be compiled for these arguments"
 
 
 @dataclass(frozen=True)
@@ -57,6 +71,15 @@ class Overrun:
     limit: int
 
 
+@dataclass(frozen=True)
+class Site:
+    """The line of a kernel that a feature comes from."""
+
+    file: str
+    line: int
+    source: str
+
+
 def _ignore(*_: object) -> None:
     return None
 
@@ -69,8 +92,12 @@ class Trace:
     """Picks each autotuned kernel's config. 0 is every kernel's first."""
     reverse: bool = False
     """Run interpreted programs last to first."""
+    probed: bool = False
+    """Launch compiled kernels with probes inside, for features and bounds checks."""
+    may_compile: bool = True
+    """If not, a launch that is missing from Triton's disk cache raises `NeedsCompile`."""
     poison: int = 0xFF
-    """The byte that a suppressed load reads."""
+    """The byte that a suppressed load reads in the interpreter."""
     regions: list[Region] = field(default_factory=list)
     """Grows during the call, as the kernel allocates."""
     max_steps: int = 10**9
@@ -94,3 +121,11 @@ class Trace:
     bad_access: BadAccess | None = None
     """The first one."""
     overrun: Overrun | None = None
+    kernels: set[FunctionType] = field(default_factory=set)
+    """The Triton kernels launched."""
+    feedback: dict[str, str] = field(default_factory=dict)
+    """Kernel to what watched it: "probes", "interpreter" or "launch only: <reason>"."""
+    compile_seconds: float = 0.0
+    """Spent compiling and loading kernels."""
+    unread: list[Callable[[], None]] = field(default_factory=list)
+    """Each fetches what probes have left on a device. `flush` calls them."""

@@ -3,9 +3,19 @@
 Importing this package does not import Triton, so `TRITON_INTERPRET` can still be set afterwards.
 """
 
-from fuzzkern.execution.triton.current import tracing
+from fuzzkern.execution.triton.current import flush, tracing
 from fuzzkern.execution.triton.errors import explain
 from fuzzkern.execution.triton.hooks import install, self_test
+from fuzzkern.execution.triton.sites import possible_features
 from fuzzkern.execution.triton.wrappers import config_constants, kernel_function
 
-__all__ = ["config_constants", "explain", "install", "kernel_function", "self_test", "tracing"]
+__all__ = [
+    "config_constants",
+    "explain",
+    "flush",
+    "install",
+    "kernel_function",
+    "possible_features",
+    "self_test",
+    "tracing",
+]

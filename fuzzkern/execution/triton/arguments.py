@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fuzzkern.execution.trace import Unrunnable
 from fuzzkern.execution.triton.arithmetic import constant
-from fuzzkern.execution.triton.bounds import Argument
+from fuzzkern.execution.triton.bounds import Argument, tensor_argument
 from fuzzkern.execution.triton.builder import semantic
 from fuzzkern.execution.triton.control import plain
 from fuzzkern.execution.triton.errors import forwarder, genuine
@@ -31,17 +31,18 @@ class Signature:
     def __init__(self, kernel: Any) -> None:
         self._signature = inspect.signature(kernel.fn)
         fixed = kernel.kwargs.get("do_not_specialize") or ()
-        self._params = {
-            name: KernelParam(i, param, i in fixed or name in fixed, False)
+        loose = kernel.kwargs.get("do_not_specialize_on_alignment") or ()
+        self.params = {
+            name: KernelParam(i, param, i in fixed or name in fixed, i in loose or name in loose)
             for i, (name, param) in enumerate(self._signature.parameters.items())
         }
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Each parameter's value on the host, as a grid function sees it."""
-        for name in kwargs.keys() - self._params.keys() - _OPTIONS:
+        for name in kwargs.keys() - self.params.keys() - _OPTIONS:
             raise genuine(KeyError(f"Keyword argument {name} was specified but unrecognised"))
         try:
-            named = {name: value for name, value in kwargs.items() if name in self._params}
+            named = {name: value for name, value in kwargs.items() if name in self.params}
             bound = self._signature.bind(*args, **named)
         except TypeError as error:
             genuine(error)
@@ -56,7 +57,7 @@ class Signature:
             name: plain(values[name])
             if param.is_constexpr
             else _convert(values[name], param, param.annotation_type, tensors)
-            for name, param in self._params.items()
+            for name, param in self.params.items()
         }
         return converted, tensors
 
@@ -95,9 +96,7 @@ def _argument(name: str, value: Any) -> Argument:
     tensor = value.base if isinstance(value, TensorWrapper) else value
     if not tensor.is_cpu:
         raise Unrunnable(f"the interpreter needs CPU tensors, but {name} is on {tensor.device}")
-    storage = tensor.untyped_storage()
-    extent = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
-    return Argument(name, tensor.data_ptr(), tensor.element_size(), extent)
+    return tensor_argument(name, tensor)
 
 
 def _descriptor(host: Any, base: Any) -> Any:

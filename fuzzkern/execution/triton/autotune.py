@@ -34,17 +34,20 @@ def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         self.nargs = None
     trace.config_count = max(trace.config_count, len(configs))
 
-    earlier_overrun = trace.overrun
+    name, earlier_overrun = self.base_fn.__name__, trace.overrun
     first = trace.config % len(configs)
     for tried, config in enumerate(configs[first:] + configs[:first], start=1):
         self.best_config = config
-        trace.configs[self.base_fn.__name__] = str(config)
+        trace.configs[name] = str(config)
         settings = config.all_kwargs()
         if config.pre_hook is not None:
             config.pre_hook({**named, **kwargs, **settings})
         try:
-            return self.fn.run(*args, **kwargs, **settings)
+            kernel = self.fn.run(*args, **kwargs, **settings)
         except SKIPPED:
             if tried == len(configs):
                 raise
             trace.overrun = earlier_overrun
+        else:
+            trace.features.add(f"{name}:config:{trace.configs[name]}")
+            return kernel

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,21 @@ class Argument(NamedTuple):
     address: int
     itemsize: int
     storage: tuple[int, int]
+
+
+def tensor_argument(name: str, tensor: Any) -> Argument:
+    storage = tensor.untyped_storage()
+    start = storage.data_ptr()
+    extent = start, start + storage.nbytes()
+    return Argument(name, tensor.data_ptr(), tensor.element_size(), extent)
+
+
+def reach(regions: Sequence[Region], argument: Argument) -> tuple[int, int]:
+    """From an argument's first valid byte to just past its last, gaps included."""
+    extents = [_extent(region) for region in _owners(regions, argument.storage[0])]
+    if not extents:
+        return argument.storage
+    return min(extent[0] for extent in extents), max(extent[1] for extent in extents)
 
 
 class _Axis(NamedTuple):
@@ -45,7 +60,7 @@ class Bounds:
         self._extents: list[tuple[int, int, _Layout]] = []
         for argument in arguments:
             start, end = argument.storage
-            owners = self._owners(start)
+            owners = _owners(regions, start)
             self._extents += map(_extent, owners)
             if not owners:
                 self._extents.append((start, end, _Layout(end - start, end - start)))
@@ -73,15 +88,16 @@ class Bounds:
         """
         candidates: Sequence[Region | Argument] = [*self._regions, *self._arguments]
         if origin is not None:
-            candidates = self._owners(origin.storage[0]) or [origin]
+            candidates = _owners(self._regions, origin.storage[0]) or [origin]
         if not candidates:
             return "", address
         target = origin.address if origin else address
         nearest = min(candidates, key=lambda tensor: _distance(tensor, target))
         return nearest.name, (address - nearest.address) // nearest.itemsize
 
-    def _owners(self, address: int) -> list[Region]:
-        return [r for r in self._regions if r.buffer[0] <= address < r.buffer[1]]
+
+def _owners(regions: Sequence[Region], address: int) -> list[Region]:
+    return [r for r in regions if r.buffer[0] <= address < r.buffer[1]]
 
 
 def _distance(tensor: Region | Argument, address: int) -> int:

@@ -1,4 +1,4 @@
-"""Hooks round compiled launches: compile time, launch counts and hardware limits."""
+"""Hooks round compiled launches: compile time, hardware limits, features and probes."""
 
 from __future__ import annotations
 
@@ -11,9 +11,12 @@ from triton.compiler.compiler import CompiledKernel
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
-from fuzzkern.execution.trace import Overrun
+from fuzzkern.execution.trace import Overrun, Trace
+from fuzzkern.execution.triton import cache, specialisation
 from fuzzkern.execution.triton.current import current_trace
-from fuzzkern.execution.triton.grid import checked_grid
+from fuzzkern.execution.triton.grid import EMPTY, checked_grid
+from fuzzkern.execution.triton.probes import launch as probes
+from fuzzkern.execution.triton.timing import untimed
 
 _RESOURCES: dict[str, Literal["shared", "tmem", "threads", "registers"]] = {
     "shared memory": "shared",
@@ -24,46 +27,37 @@ _RESOURCES: dict[str, Literal["shared", "tmem", "threads", "registers"]] = {
 # `triton.runtime.driver` as an attribute is an object that hides the module of that name.
 driver_module: Any = importlib.import_module("triton.runtime.driver")
 
-_clock_stopped = False
+_UNPROBED = "launch only: not probed"
 
 
 def install() -> None:
     # Creating the driver and loading a kernel both run a C compiler on a cold cache.
-    driver_module._create_driver = _untimed(driver_module._create_driver)
-    JITFunction.create_binder = _untimed(JITFunction.create_binder)
-    JITFunction._do_compile = _untimed(JITFunction._do_compile)
+    driver_module._create_driver = untimed(driver_module._create_driver)
+    JITFunction.create_binder = untimed(JITFunction.create_binder)
+    JITFunction._do_compile = untimed(_through_our_cache(JITFunction._do_compile))
     CompiledKernel._init_handles = _untimed_first_load(CompiledKernel._init_handles)
     JITFunction.run = _traced(JITFunction.run)
 
 
-def _untimed(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def untimed(*args: Any, **kwargs: Any) -> Any:
-        global _clock_stopped
-        if _clock_stopped:
-            return function(*args, **kwargs)
-        trace = current_trace()
-        trace.compiling(True)
-        _clock_stopped = True
-        try:
-            return function(*args, **kwargs)
-        finally:
-            _clock_stopped = False
-            trace.compiling(False)
-
-    return untimed
-
-
 def _untimed_first_load(load: Callable[[Any], None]) -> Callable[[Any], None]:
-    untimed = _untimed(load)
+    paused = untimed(load)
 
     # Triton calls this on every launch, and restarting the clock each time would hide a hang.
     @functools.wraps(load)
     def load_once(kernel: Any) -> None:
         if kernel.module is None:
-            untimed(kernel)
+            paused(kernel)
 
     return load_once
+
+
+def _through_our_cache(do_compile: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(do_compile)
+    def compile(function: Any, *args: Any, **kwargs: Any) -> Any:
+        function.compile = cache.compile
+        return do_compile(function, *args, **kwargs)
+
+    return compile
 
 
 def _traced(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -71,19 +65,45 @@ def _traced(run: Callable[..., Any]) -> Callable[..., Any]:
     def traced(self: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if warmup:
             return run(self, *args, grid=grid, warmup=True, **kwargs)
-        trace = current_trace()
+        trace, name = current_trace(), self.__name__
+        values: dict[str, Any] = {}
+        size = EMPTY
 
+        # Before a twin runs, an empty launch of the kernel itself compiles, loads and checks it.
+        # So errors and skipped configs are the kernel's own, and so is what the caller gets back.
         def checked(arguments: dict[str, Any]) -> Any:
-            return checked_grid(grid(arguments) if callable(grid) else grid, self.__name__, trace)
+            nonlocal values, size
+            values = arguments
+            size = checked_grid(grid(arguments) if callable(grid) else grid, name, trace)
+            return EMPTY if trace.probed else size
 
         try:
             kernel = run(self, *args, grid=checked, warmup=False, **kwargs)
         except OutOfResources as error:
             resource = _RESOURCES.get(error.name, "registers")
-            overrun = Overrun(resource, self.__name__, error.required, error.limit)
-            trace.overrun = trace.overrun or overrun
+            trace.overrun = trace.overrun or Overrun(resource, name, error.required, error.limit)
             raise
-        trace.launches += 1
+        if kernel is None:  # A cache hook declined to compile it.
+            return None
+        feedback = _UNPROBED
+        if trace.probed:
+            feedback = probes.launch(kernel, size, [*values.values()], trace)
+        _record(trace, self, kernel, values, feedback)
         return kernel
 
     return traced
+
+
+def _record(
+    trace: Trace, function: Any, kernel: Any, values: dict[str, Any], feedback: str
+) -> None:
+    name = function.__name__
+    if not hasattr(kernel, "fuzzkern_features"):
+        kernel.fuzzkern_features = specialisation.features(name, function.params, values)
+    trace.features |= kernel.fuzzkern_features
+    trace.launches += 1
+    trace.kernels.add(function.fn)
+    if (
+        trace.feedback.get(name, "probes") == "probes"
+    ):  # One launch without probes is worth telling.
+        trace.feedback[name] = feedback

@@ -21,6 +21,13 @@ def tracing(trace: Trace) -> Iterator[None]:
         yield
     finally:
         _active = outer
+        flush(trace)
+
+
+def flush(trace: Trace) -> None:
+    """Bring `features` and `bad_access` up to date. After probed launches, this synchronises."""
+    while trace.unread:
+        trace.unread.pop()()
 
 
 def is_tracing() -> bool:

@@ -11,6 +11,7 @@ from fuzzkern.execution.triton.errors import genuine
 
 Grid = tuple[int, int, int]
 
+EMPTY = (0, 0, 0)
 LIMITS = (2**31 - 1, 65_535, 65_535)
 
 
@@ -22,7 +23,7 @@ def checked_grid(grid: Sequence[Any], kernel: str, trace: Trace) -> Grid:
         genuine(error)
         raise
     if min(x, y, z) <= 0:
-        return (0, 0, 0)  # Triton skips an empty launch before CUDA can object to it.
+        return EMPTY  # Triton skips an empty launch before CUDA can object to it.
     for axis, size, limit in zip("xyz", (x, y, z), LIMITS, strict=True):
         if size > limit:
             trace.overrun = trace.overrun or Overrun("grid", kernel, size, limit)

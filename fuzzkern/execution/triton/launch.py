@@ -14,7 +14,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from fuzzkern.execution.trace import Overrun, TooCostly, Trace, Unrunnable
-from fuzzkern.execution.triton import ordering
+from fuzzkern.execution.triton import ordering, specialisation
 from fuzzkern.execution.triton.arguments import Signature
 from fuzzkern.execution.triton.bounds import Bounds
 from fuzzkern.execution.triton.builder import builder
@@ -67,6 +67,11 @@ def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> N
 
     count = math.prod(grid)
     trace.launches += 1
+    trace.kernels.add(kernel.fn)
+    trace.feedback[name] = "interpreter"
+    trace.features |= specialisation.features(
+        name, kernel.fuzzkern_signature.params.values(), values
+    )
     trace.programs = max(trace.programs, count)
     if trace.steps + count > trace.max_steps:
         raise TooCostly(f"{name} has {count} programs, too many to interpret")

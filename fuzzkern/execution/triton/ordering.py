@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 
 from fuzzkern.execution.triton.grid import Grid
-from fuzzkern.execution.triton.rewrite import closure, parse
+from fuzzkern.execution.triton.source import closure, parse
 from fuzzkern.execution.triton.wrappers import kernel_function
 
 

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import ast
-import contextlib
-import inspect
 from types import CodeType, FunctionType
 from typing import Any
 
 from triton.compiler.code_generator import CodeGenerator
 
-from fuzzkern.execution.trace import Unrunnable
 from fuzzkern.execution.triton import control
 from fuzzkern.execution.triton.running import register_kernel_code
+from fuzzkern.execution.triton.source import closure, is_users, parse
 
 _CONTROL = "_fuzzkern_control"
 _BUILTINS = {"min": "minimum", "max": "maximum"}
@@ -24,9 +22,8 @@ _RETURNS_DECAY = not hasattr(CodeGenerator, "decide_return_type")
 def rewritten(function: FunctionType) -> FunctionType:
     """`function` with the same file, lines and globals, calling `control` where it matters."""
     definition = parse(function)
-    is_users = not function.__module__.startswith("triton.language")
     shadowed = {*function.__globals__, *function.__code__.co_varnames}
-    rewriter = _Rewriter(function.__name__ if is_users else "", shadowed)
+    rewriter = _Rewriter(function.__name__ if is_users(function) else "", shadowed)
     definition.body = [rewriter.visit(statement) for statement in definition.body]
 
     # Decorators, annotations and defaults were evaluated when the module was loaded.
@@ -50,28 +47,9 @@ def rewritten(function: FunctionType) -> FunctionType:
     name = result.__name__ = result.__qualname__ = function.__name__
     result.__code__ = result.__code__.replace(co_name=name, co_qualname=name)
     result.__defaults__, result.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
-    if is_users:
+    if is_users(function):
         register_kernel_code(result.__code__, name)
     return result
-
-
-def parse(function: FunctionType) -> ast.FunctionDef:
-    """The function's definition, at its true lines and columns."""
-    try:
-        lines, first = inspect.getsourcelines(function)
-    except OSError as error:
-        raise Unrunnable(f"the source of {function.__name__} is not available") from error
-    indented = lines[0][0].isspace()
-    tree: Any = ast.parse("if True:\n" * indented + "".join(lines)).body[0]
-    return ast.increment_lineno(tree.body[0] if indented else tree, first - 1 - indented)
-
-
-def closure(function: FunctionType) -> dict[str, Any]:
-    values = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # The variable was never assigned.
-            values[name] = cell.cell_contents
-    return values
 
 
 def _control(name: str) -> ast.expr:

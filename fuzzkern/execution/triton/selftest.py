@@ -86,7 +86,8 @@ def _interpreter_checks() -> Checks:
     doubled, wrapped, power = out.tolist()
     yield "launching", trace.launches == 1 and trace.steps > 0
     yield "bounds", trace.bad_access is not None and "too many" in trace.bad_access.source
-    yield "features", {f.split(":", 2)[2] for f in trace.features} == {"mask:some", "trips:1"}
+    seen = {feature.split(":", 2)[2] for feature in trace.features}
+    yield "features", seen == {"mask:some", "trips:1", "any"}
     yield "bfloat16 and NaN", doubled == 2
     yield "int32 wrap-around", wrapped == 1
     yield "libdevice", power == 8

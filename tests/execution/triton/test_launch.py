@@ -89,7 +89,7 @@ def test_features(n, expected):
     first = branchy.fn.__code__.co_firstlineno
     features = [f.split(":", 2) for f in traced(branchy, (1,), zeros(4), n).features]
     assert {name for name, _, _ in features} == {"branchy"}
-    assert {f"{int(line) - first}:{rest}" for _, line, rest in features} == expected
+    assert {f"{int(line) - first}:{rest}" for _, line, rest in features if line != "n"} == expected
 
 
 def test_steps_do_not_depend_on_what_ran_before():

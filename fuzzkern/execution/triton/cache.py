@@ -1,0 +1,73 @@
+"""Compiling through Triton's disk cache, or refusing to if the trace forbids it."""
+
+from __future__ import annotations
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import triton.compiler
+from triton._C.libtriton import get_cache_invalidating_env_vars
+from triton.runtime.cache import get_cache_key, get_cache_manager
+
+from fuzzkern.execution.trace import NeedsCompile
+from fuzzkern.execution.triton.current import current_trace
+
+# A compile that fails leaves nothing in the cache, so a process that may not compile would wait for
+# it for ever. This file, in the kernel's own folder, holds the error and lets that process try.
+_ATTEMPT = "fuzzkern-attempt.txt"
+_LONGEST_NAME = 150
+_LONGEST_REASON = 200
+
+
+def compile(src: Any, target: Any, options: dict[str, Any], _env_vars: Any = None) -> Any:
+    """Stands in for `triton.compile` in a jit function."""
+    variables = get_cache_invalidating_env_vars() if _env_vars is None else _env_vars
+    kernel = Entry(src, target, options, variables).compile()
+    kernel.fuzzkern_options = options
+    return kernel
+
+
+def reason(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    # A CompilationError's text starts with the kernel's source.
+    text = getattr(error, "error_message", None) or str(error)
+    return f"{type(error).__name__}: {' '.join(text.split())}"[:_LONGEST_REASON]
+
+
+class Entry:
+    """One specialisation's place in the cache."""
+
+    def __init__(
+        self, src: Any, target: Any, options: dict[str, Any], variables: dict[str, Any]
+    ) -> None:
+        self._src, self._target, self._options, self._variables = src, target, options, variables
+        backend = triton.compiler.make_backend(target)
+        text = get_cache_key(src, backend, backend.parse_options(dict(options)), variables)
+        self._key = hashlib.sha256(text.encode()).hexdigest()
+        self._folder = get_cache_manager(self._key)
+
+    def failure(self) -> str:
+        """Why an earlier compile, in any process, failed."""
+        attempt = self._folder.get_file(_ATTEMPT)
+        return Path(attempt).read_text() if attempt else ""
+
+    def compile(self) -> Any:
+        if not (current_trace().may_compile or self._is_settled()):
+            raise NeedsCompile(self._src.name, self._key)
+        try:
+            kernel = triton.compiler.compile(
+                self._src, self._target, self._options, _env_vars=self._variables
+            )
+        except Exception as error:
+            self._folder.put(reason(error), _ATTEMPT, binary=False)
+            raise
+        if kernel.hash != self._key:  # A plug-in has added to Triton's key.
+            self._folder.put("", _ATTEMPT, binary=False)
+        return kernel
+
+    def _is_settled(self) -> bool:
+        metadata = f"{self._src.name[:_LONGEST_NAME]}.json"
+        compiled = metadata in (self._folder.get_group(metadata) or ())
+        return compiled or self._folder.get_file(_ATTEMPT) is not None

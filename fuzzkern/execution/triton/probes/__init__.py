@@ -1,0 +1,1 @@
+"""Features and bounds checks from inside compiled kernels. See docs/triton.md."""

@@ -1,0 +1,29 @@
+"""What the host and a kernel's twin agree on."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+PARAMETERS = ("flags", "stray", "launch")
+"""The twin's added int64 parameters: the address of its flags, a byte for each feature; the address
+of the `Stray`; and the launch's number. A start and a size follow for each pointer parameter."""
+
+
+class Stray(NamedTuple):
+    """The first access out of bounds, as int64 words on the device."""
+
+    launch: int
+    """0 until a program claims the record."""
+    access: int
+    pointer: int
+    """Which of the kernel's pointer parameters the address came from."""
+    address: int
+    x: int
+    y: int
+    z: int
+
+
+DECOY = 8 * len(Stray._fields)
+"""Offset from the `Stray` of a word that is always 0. It stands in for a lock out of bounds."""
+
+NO_ADDRESS = 2**63 - 1

@@ -1,0 +1,115 @@
+"""The device memory that twins write to, and reading it back into a trace."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from triton.runtime.jit import TensorWrapper
+
+from fuzzkern.execution.trace import BadAccess, Trace
+from fuzzkern.execution.triton.bounds import Argument, Bounds, reach, tensor_argument
+from fuzzkern.execution.triton.probes.layout import DECOY, NO_ADDRESS, Stray
+from fuzzkern.execution.triton.probes.twin import Twin
+from fuzzkern.execution.triton.source import site
+
+# The `Stray`, the decoy, then each twin's flags. When it is full it is read early.
+_FLAGS = DECOY + 8
+_SIZE = 2**18
+_MAX_LAUNCHES = 4096
+
+# Never reused, so that a stale record cannot be taken for a later launch's.
+_launch_numbers = itertools.count(1)
+
+
+class Report:
+    """One for each device. It serves one trace at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        with torch._C._DisableTorchDispatch(), torch.inference_mode(False):
+            self._memory = torch.zeros(_SIZE, dtype=torch.uint8, device=device)
+        self._device, self._address = self._memory.device, self._memory.data_ptr()
+        self._synchronize()
+        self._trace: Trace | None = None
+        self._offsets: dict[Twin, int] = {}
+        self._used = _FLAGS
+        self._launches: dict[int, tuple[Twin, list[Argument | None]]] = {}
+
+    def parameters(self, twin: Twin, values: Sequence[Any], trace: Trace) -> list[int]:
+        """What a launch of `twin` with these arguments takes in addition."""
+        full = self._used + len(twin.features) > _SIZE or len(self._launches) >= _MAX_LAUNCHES
+        if full or trace is not self._trace:
+            self.read()
+            self._trace = trace
+            trace.unread.append(self.read)
+        if twin not in self._offsets:
+            self._offsets[twin] = self._used
+            self._used += len(twin.features)
+
+        tensors = [
+            self._tensor(name, functools.reduce(operator.getitem, path, values))
+            for name, path in twin.pointers
+        ]
+        number = next(_launch_numbers)
+        self._launches[number] = twin, tensors
+        parameters = [self._address + self._offsets[twin], self._address, number]
+        for tensor in tensors:
+            start, end = reach(trace.regions, tensor) if tensor else (0, NO_ADDRESS)
+            parameters += start, end - start
+        return parameters
+
+    def read(self) -> None:
+        trace, offsets, used, launches = self._trace, self._offsets, self._used, self._launches
+        if trace is None:
+            return
+        self._trace, self._offsets, self._used, self._launches = None, {}, _FLAGS, {}
+        try:
+            data = self._take(used)
+        except RuntimeError:
+            return  # The kernel has faulted the device, which its caller will find out.
+        for twin, offset in offsets.items():
+            trace.features.update(itertools.compress(twin.features, data[offset:]))
+        stray = Stray(*np.frombuffer(data, np.int64, len(Stray._fields)).tolist())
+        if stray.launch in launches and trace.bad_access is None:
+            trace.bad_access = _confirmed(stray, *launches[stray.launch], trace)
+
+    def _take(self, count: int) -> bytes:
+        self._synchronize()  # The launches may be on any stream.
+        with torch._C._DisableTorchDispatch():
+            used = self._memory[:count]
+            data = used.cpu().numpy().tobytes()
+            used.zero_()
+        return data
+
+    def _synchronize(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    def _tensor(self, name: str, value: Any) -> Argument | None:
+        """None where a pointer's extent is not known for sure, as for a bare address."""
+        tensor = value.base if isinstance(value, TensorWrapper) else value
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.device != self._device:
+            return None
+        return tensor_argument(name, tensor)
+
+
+def _confirmed(
+    stray: Stray, twin: Twin, tensors: list[Argument | None], trace: Trace
+) -> BadAccess | None:
+    """The twin knows only the pointer's own tensor, but an offset may lead on to another one."""
+    origin, bounds = tensors[stray.pointer], Bounds(trace.regions, [t for t in tensors if t])
+    if origin is None:
+        return None
+    start, end = reach(trace.regions, origin)
+    overhangs = start <= stray.address < end  # A wider type's element, across the tensor's end.
+    if not overhangs and bounds.valid(np.array([stray.address]), 1).all():
+        return None
+    access, file, line = twin.accesses[stray.access]
+    tensor, offset = bounds.describe(stray.address, origin)
+    source, program = site(file, line).source, (stray.x, stray.y, stray.z)
+    return BadAccess(access, twin.name, file, line, source, tensor, offset, program)

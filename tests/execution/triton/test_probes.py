@@ -1,0 +1,120 @@
+"""Probes in compiled kernels, on a GPU or else on a simulator of their IR."""
+
+import functools
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+scenarios = runpy.run_path(str(HERE / "scenarios.py"), run_name="scenarios")
+CORRECT, STRAY = scenarios["CORRECT"], scenarios["STRAY"]
+
+
+def in_subprocess(script, *arguments, interpret):
+    search = os.pathsep.join([str(HERE.parents[2]), os.environ.get("PYTHONPATH", "")])
+    environment = {**os.environ, "TRITON_INTERPRET": str(int(interpret)), "PYTHONPATH": search}
+    command = [sys.executable, HERE / script, *arguments]
+    return json.loads(subprocess.check_output(command, env=environment, timeout=900))
+
+
+@functools.cache
+def interpreted():
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return scenarios["interpreted"]()
+    return in_subprocess("scenarios.py", "interpreted", interpret=True)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param("simulated", marks=pytest.mark.interpreter),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ],
+)
+def seen(request):
+    if request.param == "cuda":
+        return scenarios["compiled"]("cuda")
+    return in_subprocess("scenarios.py", "simulated", interpret=False)
+
+
+def from_inside(features):
+    return {feature for feature in features if feature.split(":")[1].isdigit()}
+
+
+@pytest.mark.parametrize("name", CORRECT | STRAY)
+def test_features_are_the_interpreters(seen, name):
+    probed, expected = seen["probed"][name], interpreted()[name]
+    assert set(probed["feedback"].values()) == {"probes"}
+    assert set(expected["feedback"].values()) == {"interpreter"}
+    assert probed["features"] == expected["features"]
+    assert probed["launches"] == expected["launches"]
+    assert from_inside(probed["features"]) <= set(probed["possible"])
+
+
+@pytest.mark.parametrize("name", [*CORRECT, "table"])
+def test_probes_change_no_value_and_raise_no_alarm(seen, name):
+    probed, plain = seen["probed"][name], seen["plain"][name]
+    assert set(probed["feedback"].values()) == {"probes"}
+    assert probed["values"] == plain["values"]
+    assert probed["bad"] is None
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_a_plain_launch_has_the_features_of_its_specialisation(seen, name):
+    plain, everything = seen["plain"][name], set(interpreted()[name]["features"])
+    assert set(plain["features"]) == everything - from_inside(everything)
+    assert set(plain["feedback"].values()) == {"launch only: not probed"}
+
+
+@pytest.mark.parametrize("name", STRAY)
+def test_a_stray_access_is_named_and_suppressed(seen, name):
+    probed, expected = seen["probed"][name], interpreted()[name]
+    assert expected["bad"] is not None
+    assert probed["bad"] == expected["bad"]
+    assert probed["guards intact"]
+    assert probed["values"] == expected["values"]
+
+
+def test_a_suppressed_load_does_not_read(seen):
+    read = seen["probed"]["wide over-read"]
+    assert (read["bad"]["access"], read["bad"]["offset"]) == ("read", 11)
+    assert read["values"]["out"] == [*range(1, 12), 1, 1]
+
+
+def test_an_offset_that_leads_to_another_tensor_is_no_finding(seen):
+    assert seen["probed"]["next tensor"]["bad"] is None
+
+
+def test_a_kernel_that_takes_no_probes_runs_plain(seen):
+    probed = seen["probed"]["not inlined"]
+    assert probed["feedback"]["not_inlined"].startswith("launch only: ")
+    assert "cannot inline" in probed["feedback"]["not_inlined"]
+    assert probed["values"] == {"out": [0, 0.5, 1]}
+
+
+@pytest.mark.parametrize(
+    ("name", "outcomes"),
+    [
+        ("plain", [["launch only: not probed", spent] for spent in (True, True, False)]),
+        ("probed", [["probes", spent] for spent in (True, True, False)]),
+        ("broken", ["CompileTimeAssertionFailure"] * 3),
+    ],
+)
+def test_compiling_can_be_left_to_another_process(seen, name, outcomes):
+    key, again, *rest = seen["elsewhere"][name]
+    assert key == again
+    assert len(key) == 64
+    assert rest == outcomes
+
+
+def test_possible_features_include_those_of_called_functions():
+    reached = {f for name in CORRECT for f in interpreted()[name]["features"]}
+    missed = set(interpreted()["branchy 0"]["possible"]) - reached
+    first = scenarios["branchy"].fn.__code__.co_firstlineno
+    assert {f"branchy:{first + 10}:trips:{n}" for n in (0, 1, "many")} <= missed
+    assert any(feature.startswith("clipped:") for feature in interpreted()["branchy 0"]["possible"])
