@@ -31,3 +31,36 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def device():
     return "cuda" if HAS_GPU else "cpu"
+
+
+@pytest.fixture
+def cli(tmp_path):
+    from tests.support import Cli
+
+    return Cli(str(tmp_path / "work dir"))
+
+
+@pytest.fixture(scope="session")
+def zygote():
+    from fuzzkern.engine.processes import Zygote
+
+    made = Zygote("cpu")
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def fuzz(zygote, tmp_path):
+    """Runs a campaign on the CPU, without the seconds that starting the command takes."""
+    from fuzzkern.engine.campaign import Campaign
+    from fuzzkern.engine.catalogue import describe_all
+    from fuzzkern.engine.settings import Settings
+    from fuzzkern.spec.sources import resolve
+    from fuzzkern.store.workdir import Workdir
+
+    def run(harness, workdir="workdir", **settings):
+        (tmp_path / workdir).mkdir(exist_ok=True)
+        targets = describe_all(zygote, resolve(str(harness)))
+        return Campaign(zygote, targets, Settings(**settings), Workdir(tmp_path / workdir)).run()
+
+    return run

@@ -43,6 +43,8 @@ class Rounding(Mode):
         rule, kwargs = _rule(func), kwargs or {}
         if rule is None:
             return func(*args, **kwargs)
+        if rule is not Rounding._exact and any(map(_is_complex, args)):
+            rule = Rounding._unknown
         result = rule(self, func, args, kwargs)
         for tensor in filter(_is_float, _listed(result)):
             self.narrow |= tensor.dtype is not torch.float64
@@ -176,18 +178,21 @@ class Rounding(Mode):
 
     def _unknown(self, func: Any, args: tuple, kwargs: dict) -> Any:
         """Any element may be a sum along the longest axis of terms as large as the largest."""
-        floats = [a for a in args if _is_float(a) and a.numel()]
+        floats = [a for a in _real(args) if a.numel()]
         result = func(*self._jittered(func, args), **kwargs)
         pointwise = torch.Tag.pointwise in func.tags
         length = max((max(a.shape, default=1) for a in floats), default=1)
-        for out in filter(_is_float, _listed(result)):
-            if out.numel() and floats:
-                size = _finite_size(out) if pointwise else _finite_size(out).max().expand(out.shape)
-                self._watch(size)
-                for given in () if pointwise else floats:
-                    self._watch(_finite_size(given).square() * length)
-                growth = 4 if pointwise else 4 + length / 8
-                self._perturbed(out, size * growth * self._arithmetic.roundoff)
+        for own in _listed(result):
+            if not floats or not (_is_float(own) or _is_complex(own)) or not own.numel():
+                continue
+            out, size = _real([own])[0], _finite_size(own.abs())
+            size = size if pointwise else size.max()
+            size = (size.unsqueeze(-1) if own.is_complex() else size).expand(out.shape)
+            self._watch(size)
+            for given in () if pointwise else floats:
+                self._watch(_finite_size(given).square() * length)
+            growth = 4 if pointwise else 4 + length / 8
+            self._perturbed(out, size * growth * self._arithmetic.roundoff)
         return result
 
     def _jittered(self, func: Any, args: tuple) -> tuple:
@@ -276,6 +281,16 @@ def _held(number: float, dtype: str) -> float:
 
 def _is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def _is_complex(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_complex()
+
+
+def _real(values: Iterable[Any]) -> list[torch.Tensor]:
+    """The floating tensors among them, with a complex one as pairs of reals."""
+    kept = (own for own in values if _is_float(own) or _is_complex(own))
+    return [torch.view_as_real(own.resolve_conj()) if own.is_complex() else own for own in kept]
 
 
 def _listed(result: Any) -> Any:

@@ -108,9 +108,8 @@ def _fit(
     passing = [value for value, fails in known.items() if not fails]
     options = [Condition(low), *(Condition(low, modulus=m) for m in _MODULI)]
     options += [Condition(low, modulus=m, no_power=True) for m in (None, *_MODULI)]
-    options += [
-        Condition(low, modulus=m, remainder=size % m) for m in _MODULI if size + m in failing
-    ]
+    periods = (m for m in _MODULI if size + m in failing and size + m < max(passing, default=0))
+    options += [Condition(low, modulus=m, remainder=size % m) for m in periods]
     options += [Condition(low or size, high=passing[0] - 1)] if passing else []
     sound = (o for o in options if o.holds(size) and not any(map(o.holds, passing)))
     best = max(sound, key=lambda own: sum(map(own.holds, failing)))

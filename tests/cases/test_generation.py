@@ -1,0 +1,93 @@
+import random
+
+import pytest
+
+import fuzzkern as fk
+from fuzzkern.cases import mutate
+from fuzzkern.cases.aspects import aspects
+from fuzzkern.cases.case import Case, Layout
+from fuzzkern.cases.layouts import strides
+from fuzzkern.cases.nominal import completed, misfit
+from fuzzkern.cases.pace import Pace
+from fuzzkern.cases.seeds import seed_cases
+from fuzzkern.spec.loading import load
+from fuzzkern.spec.sources import Source, shipped
+
+DOMAIN = fk.target(
+    reference=lambda **_: 0,
+    inputs={
+        "a": fk.tensor("H N"),
+        "b": fk.tensor("H N"),
+        "bias": fk.tensor("G", optional=True, contiguous=True),
+        "ids": fk.indices("H", below="N", also=[-100]),
+        "cu": fk.offsets("N"),
+        "eps": fk.choice(1e-6, True, 1),
+        "k": fk.number(1, 5),
+    },
+    dims={"H": (0, 32), "G": (1, 8), "N": (0, 100_000)},
+    where=lambda H, G: H % G == 0,
+    grad=["a", "b"],
+)(lambda **_: 0).domain
+
+
+@pytest.fixture(scope="module")
+def cases():
+    at = mutate.Context(DOMAIN, random.Random(0), [1337], [0.5], [(4, 4), (4,)], config_count=3)
+    made = [mutate.fresh(at) for _ in range(1500)]
+    made += [mutate.mutate(case, at) for case in made[:500]]
+    return made + [mutate.crossover(*at.rng.sample(made, 2), at) for _ in range(500)]
+
+
+def test_every_case_fits_the_harness_and_survives_json(cases):
+    for case in cases:
+        assert misfit(case, DOMAIN) is None
+        assert Case.loads(case.dumps()) == case
+        assert case.tensors["bias"] is None or not case.tensors["bias"].layout.step
+
+
+def test_every_kind_of_oddity_is_drawn(cases):
+    assert {aspect for case in cases for aspect in aspects(case, DOMAIN)} == {
+        *("strides", "offset", "far", "config", "same", "absent", "unused", "grad", "cuts"),
+        *("subnormal", "dtype", "nonfinite", "values", "scalar"),
+    }
+    assert {0, 1, 64, 65, 1337, 65537, 100_000} <= {case.dims["N"] for case in cases}
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [
+        (Layout(), (20, 5, 1)),
+        (Layout(order=(1,)), (20, 1, 4)),
+        (Layout(pad=(3,)), (32, 8, 1)),
+        (Layout(step=(2,)), (40, 10, 2)),
+        (Layout(broadcast=(1,)), (5, 0, 1)),
+        (Layout(far=2), (2**30, 5, 1)),
+    ],
+)
+def test_strides(layout, expected):
+    assert strides(layout, (3, 4, 5)) == expected
+
+
+def test_pace_gives_costly_shapes_fewer_cases_but_some():
+    at, pace, costs = mutate.Context(DOMAIN, random.Random(1)), Pace(DOMAIN), []
+    for _ in range(1500):
+        case = pace.choose(lambda: mutate.fresh(at), at.rng)
+        costs.append(1000 + 10 * case.dims["N"])
+        pace.record(case, costs[-1], finished=True)
+    blind = [1000 + 10 * mutate.fresh(at).dims["N"] for _ in costs]
+    assert sum(costs) < sum(blind) / 4
+    assert max(costs) > 300_000
+
+
+@pytest.mark.parametrize("text", ["[]", "{}", '{"format": 2}', '{"dims": 3, "dtype": 1}'])
+def test_anything_else_is_refused_as_a_case(text):
+    with pytest.raises(ValueError, match=r"not a case|newer"):
+        Case.loads(text)
+
+
+@pytest.mark.parametrize("name", [path.stem for path in shipped("seeds").glob("*.json")])
+def test_bundled_seeds_fit_their_targets(name):
+    (target,) = load(Source(name))
+    seeds = seed_cases(Source(name))
+    assert seeds
+    assert not any(misfit(completed(seed, target.domain), target.domain) for seed in seeds)

@@ -1,0 +1,101 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fuzzkern as fk
+from fuzzkern.cases.case import Mark, Recipe, Values
+from tests.support import broken, case_of, verdict_on
+
+
+def on_rows(kernel, reference, n=4096, **options):
+    inputs, dims = {"x": fk.tensor("M N")}, {"M": [4], "N": [n]}
+    return fk.target(reference=reference, inputs=inputs, dims=dims, name="t", **options)(kernel)
+
+
+def with_values(target, dtype="float32", **values):
+    return case_of(target, dtype=dtype, tensors={"x": Recipe(values=Values(**values))})
+
+
+def row_sum(x):
+    return x.sum(-1)
+
+
+def test_a_small_error_hides_in_a_dense_sum_and_shows_in_a_sparse_one():
+    target = on_rows(lambda x: x.sum(-1) * 1.0001, row_sum)
+    assert broken(target, with_values(target)) == []
+    assert broken(target, with_values(target, pattern="onehot")) == ["CMP-01:value"]
+
+
+def test_small_outputs_are_judged_as_strictly_as_large_ones():
+    target = on_rows(lambda x: x * 1.00001, lambda x: x * 1, n=8)
+    assert broken(target, with_values(target, scale=2.0**-60)) == ["CMP-01:value"]
+
+
+def test_the_references_overflow_is_undecidable_and_the_kernels_own_is_not():
+    def kernel(x):
+        return x.square().sum(-1).sqrt()
+
+    naive, scaled = (
+        on_rows(kernel, kernel, n=8),
+        on_rows(lambda x: (x * x) / x, lambda x: x * 1, n=8),
+    )
+    assert verdict_on(naive, with_values(naive, scale=1e25)).outcome == "undecidable"
+    assert broken(scaled, with_values(scaled, scale=1e25)) == ["EXC-01:minted"]
+
+
+def test_declared_precision_widens_the_budget():
+    def kernel(x):
+        return x.bfloat16().float() @ x.bfloat16().float().T
+
+    for precision, expected in ((None, ["CMP-01:value"]), ("bfloat16", [])):
+        assert broken(on_rows(kernel, lambda x: x @ x.T, n=8, precision=precision)) == expected
+
+
+def test_a_witness_accounts_for_its_algorithm_but_must_equal_the_reference():
+    def one_pass(x):
+        return x.square().mean(-1) - x.mean(-1).square()
+
+    def target(witness):
+        return on_rows(one_pass, lambda x: x.var(-1, correction=0), n=8, witness=witness)
+
+    case = with_values(target(None), shift=1e3)
+    assert broken(target(None), case) == ["CMP-01:value"]
+    assert broken(target(one_pass), case) == []
+    with pytest.raises(fk.HarnessError, match="witness must equal the reference"):
+        broken(target(lambda x: 1.5 * one_pass(x)), with_values(target(None), shift=10.0))
+
+
+def test_any_subgradient_is_right_at_a_tie():
+    target = on_rows(lambda x: x.max(-1).values, lambda x: x.amax(-1), n=100, grad=["x"])
+    assert broken(target, with_values(target, pattern="constant")) == []
+
+
+def test_a_threshold_may_be_held_in_float32():
+    def step(x):
+        return (x > 0.1).to(x.dtype)
+
+    target = on_rows(step, step, n=8)
+    assert broken(target, with_values(target, marks=(Mark("0.1"),))) == []
+
+
+OPERATORS = {
+    "conv": lambda x: F.conv1d(x[None], x[None, :, :5]),
+    "attention": lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3),
+    "group_norm": lambda x: F.group_norm(x[None], 2),
+    "gelu": F.gelu,
+    "cumprod": lambda x: x.cumprod(-1),
+    "logcumsumexp": lambda x: x.logcumsumexp(-1),
+    "fft": lambda x: torch.view_as_real(torch.fft.rfft(x)),
+    "in_place": lambda x: x.clone().mul_(x).add_(x).cumsum_(-1),
+    "std": lambda x: x.std(-1),
+    "pool": lambda x: F.avg_pool1d(x, 7),
+}
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_an_operator_gets_a_budget_that_is_neither_empty_nor_boundless(name):
+    operator = OPERATORS[name]
+    right = on_rows(operator, operator, n=48, grad=["x"])
+    for values in ({}, {"shift": 3.0}, {"pattern": "wide"}, {"pattern": "cancel", "scale": 2.0}):
+        assert broken(right, with_values(right, **values)) == []
+    assert broken(on_rows(lambda x: operator(x) * 1.01, operator, n=48)) == ["CMP-01:value"]

@@ -1,0 +1,21 @@
+"""A short, seeded share of what benchmarks/ measures in full."""
+
+import pytest
+
+from fuzzkern.engine.settings import Limits
+from tests.quality.catalogue import BLIND, CONTROLS, FAULTS
+
+
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda own: own.name)
+def test_a_planted_fault_is_found_under_its_gate(fuzz, fault):
+    limits = Limits(timeout=1.0 if fault.gate == "RUN-02" else 10.0)
+    progress = fuzz(fault.path, cases=5000, max_findings=1, limits=limits)
+    assert [own.gate for own in progress.findings.values()] == [fault.gate]
+
+
+@pytest.mark.parametrize("control", CONTROLS + BLIND, ids=lambda own: own.name)
+def test_a_control_raises_no_alarm(fuzz, control):
+    progress = fuzz(control.path, cases=60)
+    assert not progress.findings
+    assert progress.targets[0].tested
+    assert "error" not in progress.targets[0].notes

@@ -1,0 +1,62 @@
+import textwrap
+
+import pytest
+
+from tests.support import write_row_sum
+
+BUGS = {
+    "wide": ("CMP-03", "if N > 1024: y = y - x[:, 1024:].float().sum(-1)"),
+    "narrow": ("CMP-03", "if N == 1: y = y + 1"),
+    "odd": ("CMP-03", "if N % 2: y = x[:, :-1].float().sum(-1)"),
+    "magic": ("CMP-03", "if N == 1336: y = -y"),
+    "product": ("CMP-03", "if M * N > 3000: y = y * 0.5"),
+    "strides": ("LAY-01", "if x.stride(1) != 1: y = x.as_strided((M, N), (N, 1)).float().sum(-1)"),
+    "nan": ("EXC-01", "y = torch.where(x.isnan().any(-1), 0.0, y)"),
+    "slight": ("CMP-01", "y = y * 1.001"),
+    "raises": ("RUN-01", "assert M != 7"),
+    "overwrites": ("MEM-03", "x.data[(0, 0)] = 5"),
+}
+
+
+def found(fuzz, tmp_path, names, **settings):
+    harness = write_row_sum(tmp_path, "\n".join(BUGS[name][1] for name in names))
+    return list(fuzz(harness, cases=500, **settings).findings.values())
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_one_bug_gives_one_finding(fuzz, tmp_path, name):
+    assert [own.gate for own in found(fuzz, tmp_path, [name])] == [BUGS[name][0]]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        *(("wide", "narrow"), ("odd", "magic"), ("odd", "nan"), ("strides", "wide")),
+        *(("slight", "nan"), ("slight", "magic"), ("wide", "overwrites"), ("raises", "odd")),
+    ],
+    ids="+".join,
+)
+def test_two_bugs_give_two(fuzz, tmp_path, names):
+    gates = sorted(own.gate for own in found(fuzz, tmp_path, names))
+    assert gates == sorted(BUGS[name][0] for name in names)
+
+
+def test_a_sum_that_is_wrong_past_1024_columns_shrinks_to_1_by_1025(fuzz, tmp_path):
+    (finding,) = found(fuzz, tmp_path, ["wide"], seed=7)
+    assert (finding.case.dims, finding.case.dtype) == ({"M": 1, "N": 1025}, "float32")
+    assert finding.depends_on == ("N > 1024",)
+
+
+def test_a_waiver_applies_to_the_gate_that_triage_gives(fuzz, tmp_path):
+    harness = write_row_sum(tmp_path, BUGS["strides"][1], 'waive={"LAY-01": "documented"}')
+    assert not fuzz(harness, cases=200).findings
+
+
+def test_a_flaky_failure_is_kept_with_its_rate(fuzz, tmp_path):
+    body = """
+        import random
+        if N > 20 and random.random() < 0.1: raise RuntimeError("now and then")
+    """
+    (finding,) = fuzz(write_row_sum(tmp_path, textwrap.dedent(body)), cases=200).findings.values()
+    assert finding.gate == "RUN-01"
+    assert 0 < finding.reproduced[0] < finding.reproduced[1]
