@@ -32,7 +32,7 @@ HARNESSES = ROOT / "benchmarks" / "real_bugs"
 POLL_SECONDS = 2.0
 """Each look starts a process, which competes with the run for a core."""
 STOP_SECONDS = 30.0
-REPRO_SECONDS = 600.0
+REPRO_SECONDS = 1800.0
 """Interpreting the 65,536 programs that pass a grid limit takes minutes."""
 
 
@@ -144,11 +144,9 @@ ROWS = (
         "liger_group_norm",
         "liger-kernel-0.8.7",
         None,
+        # No offset is required: shrinking may trade it for a group of two close values.
         Signature(
-            "^(ORD-03:value|CMP-01:value|EXC-01:minted)",
-            "^output 0",
-            needs="^x .*(offset by|'constant'|all )",
-            without="^dtype",
+            "^((CMP|ORD)-0[13]:value|EXC-01:minted)", "^output 0", without="^(dtype|weight|bias)"
         ),
     ),
     Row(

@@ -1,7 +1,7 @@
 """Liger-Kernel's cross entropy, which stores the gradient over the logits."""
 
+import liger_kernel.transformers.functional as liger
 from _liger import IGNORE, TOKENS, VOCABULARY, cross_entropy
-from liger_kernel.transformers import functional as liger
 from torch import Tensor
 
 import fuzzkern as fk

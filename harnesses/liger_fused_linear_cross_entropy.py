@@ -1,8 +1,8 @@
 """Liger-Kernel's output layer and cross entropy in one, a chunk of tokens at a time."""
 
+import liger_kernel.transformers.functional as liger
 import torch.nn.functional as F
 from _liger import IGNORE, TOKENS, VOCABULARY, cross_entropy
-from liger_kernel.transformers import functional as liger
 from torch import Tensor
 
 import fuzzkern as fk

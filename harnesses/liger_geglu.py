@@ -1,8 +1,8 @@
 """Liger-Kernel's GeGLU, whose backward pass stores the gradients over the inputs."""
 
+import liger_kernel.transformers.functional as liger
 import torch.nn.functional as F
 from _liger import TOKENS, WIDTH
-from liger_kernel.transformers import functional as liger
 from torch import Tensor
 
 import fuzzkern as fk

@@ -1,7 +1,7 @@
 """Liger-Kernel's GroupNorm: G groups of C channels, with L positions in each channel."""
 
+import liger_kernel.transformers.functional as liger
 import torch
-from liger_kernel.transformers import functional as liger
 from torch import Tensor
 
 import fuzzkern as fk

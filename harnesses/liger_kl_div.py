@@ -1,7 +1,7 @@
 """Liger-Kernel's KL divergence of log-probabilities from a target distribution."""
 
+import liger_kernel.transformers.functional as liger
 from _liger import TOKENS, VOCABULARY
-from liger_kernel.transformers import functional as liger
 from torch import Tensor
 
 import fuzzkern as fk
@@ -15,6 +15,7 @@ def log_probabilities(x: Tensor) -> Tensor:
 
 
 def reference(log_p: Tensor, log_q: Tensor, reduction: str, log_target: bool) -> Tensor:
+    log_q = log_q.detach()  # The library treats the target as a constant.
     q = log_q.exp()
     terms = q * ((log_q if log_target else q.clamp(min=EPS).log()) - log_p)
     if reduction == "none":

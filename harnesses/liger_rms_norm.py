@@ -3,8 +3,8 @@
 The mode "none" is left out: it is documented as less accurate, by no stated amount.
 """
 
+import liger_kernel.transformers.functional as liger
 from _liger import TOKENS, WIDTH
-from liger_kernel.transformers import functional as liger
 from torch import Tensor
 
 import fuzzkern as fk

@@ -3,8 +3,8 @@
 R is half the head size. The tables of cosines and sines serve one sequence or the whole batch.
 """
 
+import liger_kernel.transformers.functional as liger
 import torch
-from liger_kernel.transformers import functional as liger
 from torch import Tensor
 
 import fuzzkern as fk

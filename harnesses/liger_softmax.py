@@ -1,7 +1,7 @@
 """Liger-Kernel's softmax, which takes rows wider than a block in several passes."""
 
+import liger_kernel.transformers.functional as liger
 from _liger import TOKENS, VOCABULARY
-from liger_kernel.transformers import functional as liger
 from torch import Tensor
 
 import fuzzkern as fk

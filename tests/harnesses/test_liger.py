@@ -1,0 +1,55 @@
+"""The bundled Liger-Kernel harnesses agree with the library on ordinary inputs."""
+
+import importlib.util
+from dataclasses import replace
+
+import pytest
+
+from fuzzkern.cases.nominal import nominal_case
+from fuzzkern.oracle.examine import Options, examine_case
+from fuzzkern.spec.inputs import ChoiceInput
+from fuzzkern.spec.loading import load
+from fuzzkern.spec.sources import Source, bundled
+
+pytestmark = pytest.mark.skipif(
+    importlib.util.find_spec("liger_kernel") is None,
+    reason="needs Liger-Kernel: pip install 'fuzzkern[liger]'",
+)
+
+
+@pytest.fixture(scope="module", params=[name for name in bundled() if name.startswith("liger_")])
+def target(request):
+    (loaded,) = load(Source(request.param))
+    assert loaded.name == request.param
+    return loaded
+
+
+def ordinary_cases(domain):
+    """The nominal case, and that case with each flag changed or optional input left out."""
+    nominal = nominal_case(domain)
+    yield nominal
+    for name, spec in domain.inputs.items():
+        if isinstance(spec, ChoiceInput):
+            for label in spec.labels[1:]:
+                yield replace(nominal, scalars={**nominal.scalars, name: label})
+        elif spec.optional:
+            yield nominal.with_recipe(name, None)
+
+
+def test_summary_is_one_line(target):
+    assert len(target.kernel.__doc__.splitlines()) == 1
+
+
+def test_ordinary_cases_pass(target, device):
+    for case in ordinary_cases(target.domain):
+        verdict = examine_case(target, case, device, Options())
+        assert verdict.outcome == "judged", (case, verdict.note)
+        assert not verdict.violations, case
+
+
+def test_every_dtype_runs_and_gives_the_declared_outputs(target, device):
+    for dtype in target.domain.dtypes:
+        case = replace(nominal_case(target.domain), dtype=dtype, grad=())
+        verdict = examine_case(target, case, device, Options())
+        assert verdict.outcome == "judged", (dtype, verdict.note)
+        assert not verdict.violations, dtype
