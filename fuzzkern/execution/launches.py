@@ -20,7 +20,7 @@ from fuzzkern.execution.trace import Trace
 
 # Guard zones are made by filling and copying, so these say nothing about the target.
 _OURS = re.compile("FillFunctor|direct_copy_kernel")
-_FUNCTION = re.compile(r"(\w+)\s*[<(]")
+_FUNCTION = re.compile(r"(\w+)[<(]")
 _MAX_KERNELS = 16
 
 # The profiler's first sessions set up its buffers. Some releases go on to keep memory from each
@@ -32,6 +32,7 @@ _MAX_KEPT = 32 * 2**20
 class _Profiler:
     def __init__(self) -> None:
         self.usable = True
+        self.error = ""
         self.session: profile | None = None
         self._sessions = 0
         self._kept = 0
@@ -65,8 +66,8 @@ class _Profiler:
         try:
             with warnings.catch_warnings(action="ignore"):
                 step(trace)
-        except Exception:
-            self.usable = False
+        except Exception as error:
+            self.usable, self.error = False, repr(error)
         finally:
             if self._sessions > _WARM_UP:
                 self._kept += process.memory_info().rss - before

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,9 @@ _ATTEMPT = "fuzzkern-attempt.txt"
 _LONGEST_NAME = 150
 _LONGEST_REASON = 200
 
+_refused: dict[str, Entry] = {}
+_awaited: dict[Hashable, str] = {}
+
 
 def compile(src: Any, target: Any, options: dict[str, Any], _env_vars: Any = None) -> Any:
     """Stands in for `triton.compile` in a jit function."""
@@ -26,6 +31,19 @@ def compile(src: Any, target: Any, options: dict[str, Any], _env_vars: Any = Non
     kernel = Entry(src, target, options, variables).compile()
     kernel.fuzzkern_options = options
     return kernel
+
+
+@contextlib.contextmanager
+def remembering_refusal(request: Hashable) -> Iterator[None]:
+    """If the same request was refused before, look at the disk without working out where again."""
+    if request in _awaited:
+        _refused[_awaited[request]].admit()
+        del _awaited[request]
+    try:
+        yield
+    except NeedsCompile as refusal:
+        _awaited[request] = refusal.key
+        raise
 
 
 def reason(error: BaseException) -> str:
@@ -53,9 +71,13 @@ class Entry:
         attempt = self._folder.get_file(_ATTEMPT)
         return Path(attempt).read_text() if attempt else ""
 
-    def compile(self) -> Any:
+    def admit(self) -> None:
         if not (current_trace().may_compile or self._is_settled()):
+            _refused[self._key] = self
             raise NeedsCompile(self._src.name, self._key)
+
+    def compile(self) -> Any:
+        self.admit()
         try:
             kernel = triton.compiler.compile(
                 self._src, self._target, self._options, _env_vars=self._variables

@@ -53,9 +53,10 @@ def _untimed_first_load(load: Callable[[Any], None]) -> Callable[[Any], None]:
 
 def _through_our_cache(do_compile: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(do_compile)
-    def compile(function: Any, *args: Any, **kwargs: Any) -> Any:
+    def compile(function: Any, key: str, *args: Any, **kwargs: Any) -> Any:
         function.compile = cache.compile
-        return do_compile(function, *args, **kwargs)
+        with cache.remembering_refusal((function, key)):
+            return do_compile(function, key, *args, **kwargs)
 
     return compile
 

@@ -22,11 +22,12 @@ def checked_grid(grid: Sequence[Any], kernel: str, trace: Trace) -> Grid:
     except (TypeError, IndexError) as error:
         genuine(error)
         raise
+    if 0 < x <= LIMITS[0] and 0 < y <= LIMITS[1] and 0 < z <= LIMITS[2]:
+        return (x, y, z)
     if min(x, y, z) <= 0:
         return EMPTY  # Triton skips an empty launch before CUDA can object to it.
-    for axis, size, limit in zip("xyz", (x, y, z), LIMITS, strict=True):
-        if size > limit:
-            trace.overrun = trace.overrun or Overrun("grid", kernel, size, limit)
-            problem = f"grid axis {axis} of {kernel} is {size}, above {limit}"
-            raise genuine(RuntimeError(f"Triton Error [CUDA]: invalid argument ({problem})"))
-    return (x, y, z)
+    axes = zip("xyz", (x, y, z), LIMITS, strict=True)
+    axis, size, limit = next(axis for axis in axes if axis[1] > axis[2])
+    trace.overrun = trace.overrun or Overrun("grid", kernel, size, limit)
+    problem = f"grid axis {axis} of {kernel} is {size}, above {limit}"
+    raise genuine(RuntimeError(f"Triton Error [CUDA]: invalid argument ({problem})"))

@@ -118,3 +118,12 @@ def test_possible_features_include_those_of_called_functions():
     first = scenarios["branchy"].fn.__code__.co_firstlineno
     assert {f"branchy:{first + 10}:trips:{n}" for n in (0, 1, "many")} <= missed
     assert any(feature.startswith("clipped:") for feature in interpreted()["branchy 0"]["possible"])
+
+
+@pytest.mark.interpreter
+def test_the_projects_own_kernels_all_take_probes(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    feedback = in_subprocess("corpus.py", interpret=False)
+    assert len(feedback["glr"]) == 6
+    refused = {name: kinds for name, kinds in feedback.items() if {*kinds.values()} != {"probes"}}
+    assert not refused

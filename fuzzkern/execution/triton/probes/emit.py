@@ -12,6 +12,12 @@ from triton.language.semantic import TritonSemantic
 from fuzzkern.execution.triton.probes.layout import NO_ADDRESS
 
 
+def width(pointers: Any) -> int:
+    """Bytes in the element that each points to."""
+    element = pointers.dtype.element_ty
+    return 8 if element.is_ptr() else max(element.primitive_bitwidth // 8, 1)
+
+
 class Emitter:
     """Adds code at a builder's insertion point.
 
@@ -62,8 +68,7 @@ class Emitter:
 
     def inside(self, pointers: Any, start: Any, size: Any) -> Any:
         """Which of `pointers` have their whole element within `size` bytes from `start`."""
-        width = max(pointers.dtype.element_ty.primitive_bitwidth // 8, 1)
-        room = self.call(tl.maximum, self.subtract(size, width - 1), self.wide(0))
+        room = self.call(tl.maximum, self.subtract(size, width(pointers) - 1), self.wide(0))
         # Unsigned, so that an address below the start is a huge offset.
         offsets = self.semantic.cast(self.subtract(pointers, start), tl.uint64)
         return self.semantic.less_than(offsets, self.semantic.cast(room, tl.uint64))

@@ -20,7 +20,7 @@ from triton.compiler.code_generator import BoundJITMethod, CodeGenerator
 from triton.language.semantic import TritonSemantic
 from triton.runtime.jit import JITFunction
 
-from fuzzkern.execution.triton.probes.emit import Emitter
+from fuzzkern.execution.triton.probes.emit import Emitter, width
 from fuzzkern.execution.triton.probes.layout import DECOY
 from fuzzkern.execution.triton.sites import ARMS, MASK_POSITIONS, MASKS, TRIPS
 from fuzzkern.execution.triton.source import call_line, is_users
@@ -33,8 +33,8 @@ class Probes:
     """Those placed in one kernel. A position in a list is a number that the device reports."""
 
     features: list[str] = field(default_factory=list)
-    accesses: list[tuple[str, str, int]] = field(default_factory=list)
-    """Read or write, file and line."""
+    accesses: list[tuple[str, int, str, int]] = field(default_factory=list)
+    """Read or write, bytes a lane, file and line."""
     pointer_types: list[Any] = field(default_factory=list)
     """For each access."""
     kernel: Any = None
@@ -111,7 +111,7 @@ class _Generator(CodeGenerator):
         pointers, mask = semantic.broadcast_impl_value(pointers, mask)
         name = f"{PLACEHOLDER}{len(probes.accesses)}"
         file = self.jit_fn.fn.__code__.co_filename
-        probes.accesses.append((access, file, self._first_line + self.line - 1))
+        probes.accesses.append((access, width(pointers), file, self._first_line + self.line - 1))
         probes.pointer_types.append(pointers.type)
         return self.emit.placeholder(name, [pointers, mask], mask.type)
 

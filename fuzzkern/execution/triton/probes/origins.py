@@ -14,7 +14,7 @@ _TERMINATORS = ("scf.yield", "scf.condition")
 
 
 class Origins:
-    """Any operation that is not understood, such as a cast from an integer, is an unknown origin."""
+    """An operation not listed here, such as a cast from an integer, is an origin of its own."""
 
     def __init__(self, operations: Sequence[Any]) -> None:
         """`operations` has each one after those nested in it."""

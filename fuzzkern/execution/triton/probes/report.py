@@ -103,13 +103,9 @@ def _confirmed(
 ) -> BadAccess | None:
     """The twin knows only the pointer's own tensor, but an offset may lead on to another one."""
     origin, bounds = tensors[stray.pointer], Bounds(trace.regions, [t for t in tensors if t])
-    if origin is None:
+    access, width, file, line = twin.accesses[stray.access]
+    if origin is None or bounds.valid(np.array([stray.address]), width).all():
         return None
-    start, end = reach(trace.regions, origin)
-    overhangs = start <= stray.address < end  # A wider type's element, across the tensor's end.
-    if not overhangs and bounds.valid(np.array([stray.address]), 1).all():
-        return None
-    access, file, line = twin.accesses[stray.access]
     tensor, offset = bounds.describe(stray.address, origin)
     source, program = site(file, line).source, (stray.x, stray.y, stray.z)
     return BadAccess(access, twin.name, file, line, source, tensor, offset, program)

@@ -27,7 +27,7 @@ class Twin:
     name: str
     kernel: Any
     features: list[str]
-    accesses: list[tuple[Any, str, int]]
+    accesses: list[tuple[Any, int, str, int]]
     pointers: list[tuple[str, TreePath]]
     """Each pointer's parameter, and its position among the arguments and within any tuples."""
 
@@ -36,7 +36,8 @@ def twin_of(plain: Any) -> Twin | str:
     """A compiled kernel's twin, loaded on the device, or else why it has none."""
     if not hasattr(plain, "fuzzkern_twin"):
         try:
-            plain.fuzzkern_twin = _build(plain)
+            with cache.remembering_refusal(plain):
+                plain.fuzzkern_twin = _build(plain)
         except Exception as error:
             plain.fuzzkern_twin = cache.reason(error)
     return plain.fuzzkern_twin
