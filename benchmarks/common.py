@@ -10,22 +10,23 @@ from pathlib import Path
 
 from fuzzkern.engine.campaign import Campaign
 from fuzzkern.engine.catalogue import describe_all
-from fuzzkern.engine.processes import Zygote
+from fuzzkern.engine.zygotes import start_zygote
 from fuzzkern.spec.sources import resolve
 from fuzzkern.store.workdir import Workdir
 
 ROOT = Path(__file__).resolve().parent.parent
 _zygotes = {}
+_for_good = contextlib.ExitStack()
 
 
 def fuzz(harness, settings, device="cpu", watch=None):
     """What `fuzzkern run` does in an empty workdir. `watch` gets the campaign and its progress."""
     if device not in _zygotes:
-        _zygotes[device] = Zygote(device)
+        _zygotes[device] = _for_good.enter_context(start_zygote(device))
     zygote = _zygotes[device]
     with tempfile.TemporaryDirectory() as folder:
         targets = describe_all(zygote, resolve(str(harness)))
-        campaign = Campaign(zygote, targets, settings, Workdir(Path(folder)))
+        campaign = Campaign(targets, settings, Workdir(Path(folder)))
         return campaign.run(lambda progress: watch and watch(campaign, progress))
 
 

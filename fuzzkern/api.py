@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -27,13 +26,13 @@ def verify(
     The workers import the target's file, so it must be defined at that file's top level.
     """
     from fuzzkern.engine import catalogue, verification
-    from fuzzkern.engine.processes import Zygote
     from fuzzkern.engine.settings import Limits
+    from fuzzkern.engine.zygotes import start_zygote
 
-    with contextlib.closing(Zygote(device)) as zygote:
+    with start_zygote(device) as zygote:
         found = catalogue.describe_all(zygote, _sources(target))
         drawn = verification.DRAWN_CASES if cases is None else cases
-        return verification.run_battery(zygote, _only(found, target), drawn, Limits(timeout))
+        return verification.run_battery(_only(found, target), drawn, Limits(timeout))
 
 
 def check(

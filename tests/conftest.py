@@ -42,11 +42,10 @@ def cli(tmp_path):
 
 @pytest.fixture(scope="session")
 def zygote():
-    from fuzzkern.engine.processes import Zygote
+    from fuzzkern.engine.zygotes import start_zygote
 
-    made = Zygote("cpu")
-    yield made
-    made.close()
+    with start_zygote("cpu") as made:
+        yield made
 
 
 @pytest.fixture
@@ -61,6 +60,6 @@ def fuzz(zygote, tmp_path):
     def run(harness, workdir="workdir", **settings):
         (tmp_path / workdir).mkdir(exist_ok=True)
         targets = describe_all(zygote, resolve(str(harness)))
-        return Campaign(zygote, targets, Settings(**settings), Workdir(tmp_path / workdir)).run()
+        return Campaign(targets, Settings(**settings), Workdir(tmp_path / workdir)).run()
 
     return run

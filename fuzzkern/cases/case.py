@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
@@ -48,7 +48,17 @@ class Mark:
     value: str
     """A float as text, since JSON has no NaN or Inf."""
     box: tuple[Span, ...] = ()
-    """(start, length) for each axis, or None for all of it. The start wraps round the size."""
+    """(start, length) for each axis, or None for all of it. The start wraps round the size.
+    A negative length stops that far before the end."""
+
+    def slices(self, shape: Sequence[int]) -> tuple[slice, ...]:
+        """For a tensor that is not empty."""
+        box = [slice(None)] * len(shape)
+        for axis, span in enumerate(self.box[: len(shape)]):
+            if span is not None:
+                start, length = span[0] % shape[-1 - axis], span[1]
+                box[-1 - axis] = slice(start, length if length < 0 else start + length)
+        return tuple(box)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ def strides(layout: Layout, shape: Sequence[int]) -> tuple[int, ...]:
     order = [
         axis for axis in dict.fromkeys((*layout.order, *range(len(sizes)))) if axis < len(sizes)
     ]
-    far = layout.far if layout.far in order and 3 <= sizes[layout.far] <= _MAX_FAR_ROWS else None
+    far = next((a for a in order if a == layout.far and 3 <= sizes[a] <= _MAX_FAR_ROWS), None)
     found = [0] * len(sizes)
     extent = 1
     for axis in order:

@@ -101,7 +101,7 @@ def scalars_rounded(case: Case, domain: Domain) -> Iterator[Case]:
             ordinary = nominal_case(domain).scalars[name]
             assert isinstance(ordinary, int | float)
             if isinstance(value, int):
-                gap = value - ordinary
+                gap = int(value - ordinary)
                 options: list[float] = [value - int(gap / 2**k) for k in range(1, gap.bit_length())]
                 options += [value - (gap > 0) + (gap < 0)]
             else:
@@ -153,6 +153,7 @@ def _smaller_boxes(mark: Mark) -> Iterator[tuple]:
     """Marks at an edge stay there however the dims shrink."""
     for at, span in enumerate(mark.box):
         if span is not None and span not in ((0, 1), (-1, 1)):
-            shorter = [(span[0], span[1] // 2)] if span[1] > 1 else []
+            shorter = [(span[0], span[1] // 2)] if 1 < span[1] < 2**31 else []
+            shorter += [(0, -1)] if span[0] == 0 and span[1] > 1 else []
             for simpler in ((0, 1), (-1, 1), *shorter):
                 yield (*mark.box[:at], simpler, *mark.box[at + 1 :])

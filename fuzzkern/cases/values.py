@@ -36,9 +36,9 @@ def vary_values(
     constants: Sequence[float],
     rng: random.Random,
 ) -> Values:
-    """Changes one thing: the pattern, the scale, the offset, or one more mark."""
+    """Changes one thing: the pattern, the scale, the offset, a mask, or one more mark."""
     limits = FLOATS.get(spec.dtype or dtype, FLOATS["float32"])
-    match rng.choices(("pattern", "scale", "shift", "mark"), (4, 3, 2, 6))[0]:
+    match rng.choices(("pattern", "scale", "shift", "mask", "mark"), (4, 3, 2, 1.5, 6))[0]:
         case "pattern":
             pattern = rng.choices(list(_PATTERNS), list(_PATTERNS.values()))[0]
             return replace(values, pattern=pattern, axis=_axis(len(shape), rng))
@@ -48,6 +48,13 @@ def vary_values(
         case "shift":
             size = rng.choice((1.0, 3.0, 10.0, 100.0, 1e3, 1e4, _magnitude(spec, limits, rng)))
             return replace(values, shift=rng.choice((1, 1, -1)) * size)
+        case "mask":
+            # What masking leaves of a row: a few live elements at one end, whatever its length.
+            fill = rng.choice((-math.inf, -math.inf, -math.inf, 0.0, -1e4))
+            live = rng.choice((1, 1, 2, 16))
+            span = rng.choice(((0, -live), (0, -live), (live, 2**31)))
+            if spec.admits(fill):
+                return replace(values, marks=(*values.marks[-2:], Mark(repr(fill), (span,))))
     mark = Mark(repr(_special(spec, limits, constants, rng)), _box(shape, rng))
     return replace(values, marks=(*values.marks[-2:], mark))
 

@@ -10,7 +10,7 @@ import click
 from fuzzkern.cli import common
 from fuzzkern.cli.common import say, say_json
 from fuzzkern.engine.catalogue import describe
-from fuzzkern.engine.processes import Zygote
+from fuzzkern.engine.zygotes import start_zygote
 from fuzzkern.errors import HarnessError
 from fuzzkern.report import documents, text
 from fuzzkern.spec.sources import Source, bundled, entry_points, resolve
@@ -78,7 +78,7 @@ def targets(typed: tuple[str, ...], device: str, as_json: bool, workdir: Workdir
     """List the bundled and installed targets."""
     sources = [source for own in typed for source in resolve(own)]
     rows = []
-    with contextlib.closing(Zygote(device)) as zygote:
+    with start_zygote(device) as zygote:
         for source in sources or map(Source, [*bundled(), *entry_points()]):
             try:
                 found = [(own.name, True, own.summary) for own in describe(zygote, source, False)]

@@ -14,9 +14,9 @@ from fuzzkern.cli import common
 from fuzzkern.cli.common import Positive, say
 from fuzzkern.engine.campaign import Campaign, Progress
 from fuzzkern.engine.catalogue import describe_all
-from fuzzkern.engine.processes import Zygote
 from fuzzkern.engine.settings import Limits, Settings
 from fuzzkern.engine.verification import DRAWN_CASES, run_battery
+from fuzzkern.engine.zygotes import start_zygote
 from fuzzkern.report import documents, text
 from fuzzkern.spec.sources import resolve
 from fuzzkern.store.workdir import Workdir
@@ -71,7 +71,7 @@ def run(
     if len(durations) > 1:
         raise click.UsageError("give only one of --hours, --minutes and --seconds")
     sources = [source for typed in targets for source in resolve(typed)]
-    with workdir.locked(), contextlib.closing(Zygote(device)) as zygote:
+    with workdir.locked(), start_zygote(device) as zygote:
         found = describe_all(zygote, sources)
         settings = Settings(
             seed=random.getrandbits(31) if seed is None else seed,
@@ -82,7 +82,7 @@ def run(
             guided=not no_guidance,
             limits=Limits(timeout, int(memory_gb * 2**30)),
         )
-        campaign = Campaign(zygote, found, settings, workdir)
+        campaign = Campaign(found, settings, workdir)
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, lambda *_: campaign.interrupt())
         names, where = ", ".join(own.name for own in found), found[0].environment.get("gpu")
@@ -135,9 +135,9 @@ def verify(
 ) -> None:
     """Run a fixed battery, and give a result for each gate. Stores nothing."""
     sources = [source for typed in targets for source in resolve(typed)]
-    with contextlib.closing(Zygote(device)) as zygote:
+    with start_zygote(device) as zygote:
         results = {
-            target.name: run_battery(zygote, target, cases, Limits(timeout))
+            target.name: run_battery(target, cases, Limits(timeout))
             for target in describe_all(zygote, sources)
         }
     if as_json:

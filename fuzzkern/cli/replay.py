@@ -14,9 +14,9 @@ from fuzzkern.cli import common
 from fuzzkern.cli.common import Positive, say
 from fuzzkern.engine.catalogue import TargetInfo, describe
 from fuzzkern.engine.clerk import SHRINK_SECONDS, Clerk, Deadlines
-from fuzzkern.engine.processes import Zygote
 from fuzzkern.engine.replay import Replayer
 from fuzzkern.engine.settings import Limits
+from fuzzkern.engine.zygotes import start_zygote
 from fuzzkern.errors import UsageError
 from fuzzkern.report import script, text
 from fuzzkern.spec.sources import Source, resolve
@@ -53,9 +53,9 @@ def _replaying(
         resolve(source.location)
     except UsageError as error:
         raise UsageError(f"{error}; if the harness has moved, name it with --target") from None
-    with contextlib.closing(Zygote(device)) as zygote:
+    with start_zygote(device) as zygote:
         (target,) = describe(zygote, source, check=False)
-        with contextlib.closing(Replayer(zygote, target, limits, None)) as replayer:
+        with contextlib.closing(Replayer(target, limits, None)) as replayer:
             yield target, replayer
 
 

@@ -18,7 +18,6 @@ from fuzzkern.cases.seeds import seed_cases
 from fuzzkern.engine.catalogue import TargetInfo
 from fuzzkern.engine.clerk import Clerk, Deadlines
 from fuzzkern.engine.hunt import Hunt
-from fuzzkern.engine.processes import Zygote
 from fuzzkern.engine.replay import Replayer
 from fuzzkern.engine.settings import Settings
 from fuzzkern.store.database import Statistics
@@ -47,11 +46,9 @@ class Progress:
 
 
 class Campaign:
-    def __init__(
-        self, zygote: Zygote, targets: Sequence[TargetInfo], settings: Settings, workdir: Workdir
-    ) -> None:
+    def __init__(self, targets: Sequence[TargetInfo], settings: Settings, workdir: Workdir) -> None:
         """The caller holds the workdir's lock."""
-        self._zygote, self._settings, self._workdir = zygote, settings, workdir
+        self._settings, self._workdir = settings, workdir
         self._database = workdir.database(create=True)
         self._stored = {own.id: own for own in self._database.findings(hidden=True)}
         self._writes: queue.SimpleQueue[Finding | Callable[[], None] | Exception] = (
@@ -87,6 +84,7 @@ class Campaign:
                     self._checkpoint(run)
                 watch(self._progress)
             self._write(patience=0)
+            self._keep_unexamined()
             self._checkpoint(run)
             self._database.end_run(run)
         finally:
@@ -110,7 +108,7 @@ class Campaign:
 
             log = self._workdir.log(hunt.target.name, f"search{slot}")
             while not is_over() and (quota := hunt.claim()):
-                hunt.shift(self._zygote, quota, log, is_over)
+                hunt.shift(quota, log, is_over)
             if not is_over():
                 waiting.remove(hunt)
             # The least searched goes next; one that another worker is on keeps gaining time.
@@ -178,7 +176,14 @@ class Campaign:
         self._progress.targets = [hunt.statistics() for hunt in self._hunts]
         for statistics, clerk in zip(self._progress.targets, self._clerks, strict=True):
             statistics.counts["unconfirmed"] = clerk.desk.unconfirmed
+            statistics.counts["unexamined"] = len(clerk.unexamined)
             self._database.save_statistics(run, statistics)
+
+    def _keep_unexamined(self) -> None:
+        """Suspects that triage had no time for go into the corpus, so the next run starts there."""
+        for hunt, clerk in zip(self._hunts, self._clerks, strict=True):
+            for case in clerk.unexamined:
+                self._workdir.add_to_corpus(hunt.target.name, case.dumps())
 
     def _hunt(self, target: TargetInfo) -> Hunt:
         starts: list[Case] = [nominal_case(target.domain)]
@@ -196,7 +201,7 @@ class Campaign:
 
     def _replayer(self, target: TargetInfo) -> Replayer:
         log = self._workdir.log(target.name, "replay")
-        return Replayer(self._zygote, target, self._settings.limits, log)
+        return Replayer(target, self._settings.limits, log)
 
     def _thread(self, work: Callable[[int], None], argument: int) -> threading.Thread:
         def reporting() -> None:

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from fuzzkern.engine.deaths import Death
-from fuzzkern.engine.processes import Worker, Zygote
+from fuzzkern.engine.processes import Worker
 from fuzzkern.engine.settings import Limits
+from fuzzkern.engine.zygotes import Zygote
 from fuzzkern.errors import HarnessError, UsageError
 from fuzzkern.spec.domain import Domain
 from fuzzkern.spec.sources import Source
@@ -22,10 +23,13 @@ class TargetInfo:
     domain: Domain
     waive: Mapping[str, str]
     environment: dict[str, str]
+    zygote: Zygote
+    """Where its workers come from."""
 
 
 def describe(zygote: Zygote, source: Source, check: bool = True) -> list[TargetInfo]:
     """With `check`, a reference that always raises is an error."""
+    zygote = zygote.specialised(source)
     with contextlib.closing(Worker(zygote, source, Limits(), None)) as worker:
         worker.load()
         worker.send("describe", check=check)
@@ -41,6 +45,7 @@ def describe(zygote: Zygote, source: Source, check: bool = True) -> list[TargetI
             Domain.from_json(own["domain"]),
             own["waive"],
             own["environment"],
+            zygote,
         )
         for own in described
     ]

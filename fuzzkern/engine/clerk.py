@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from fuzzkern.cases.case import Case
 from fuzzkern.engine.catalogue import TargetInfo
 from fuzzkern.engine.replay import Replayer
 from fuzzkern.oracle.verdict import Verdict
@@ -18,6 +19,7 @@ from fuzzkern.triage.prober import OutOfTime
 from fuzzkern.triage.symptoms import family
 
 SHRINK_SECONDS = 120.0
+_MOST_UNEXAMINED = 10
 _IDLE_SECONDS = 20.0
 """An idle replay worker is ended after this, to free its memory on the device."""
 
@@ -54,9 +56,12 @@ class Clerk:
         )
         self.shrinking: str | None = None
         """The id of a new finding that may yet turn out to be a known one."""
+        self.unexamined: list[Case] = []
+        """Suspects that no known bug could explain, and for which time ran out."""
         replayer.deadline = lambda: deadlines.confirming
 
     def work(self, stored: Sequence[Finding], suspects: queue.Queue[Suspect]) -> None:
+        suspect = None
         try:
             for finding in stored:
                 self._recheck(finding)
@@ -69,6 +74,9 @@ class Clerk:
             pass
         finally:
             self._replayer.close()
+        while suspect or not suspects.empty():
+            self._set_aside(suspect or suspects.get())
+            suspect = None
 
     def minimise(self, finding: Finding, seconds: float = SHRINK_SECONDS) -> None:
         usual, cap = self._replayer.deadline, time.monotonic() + seconds
@@ -84,12 +92,17 @@ class Clerk:
         if time.monotonic() > self._deadlines.shrinking:
             # Without shrinking, a second bug of a family cannot be told from the first.
             if any(own.family == family(suspect.violation) for own in self.desk.findings.values()):
+                self._set_aside(suspect)
                 return
         try:
-            if finding := self.desk.take(suspect):
+            if finding := self.desk.take(suspect, hurried=self._deadlines.shrinking < math.inf):
                 self.minimise(finding)
         finally:
             self.shrinking = None
+
+    def _set_aside(self, suspect: Suspect) -> None:
+        if len(self.unexamined) < _MOST_UNEXAMINED and not self.desk.likely_cause(suspect)[0]:
+            self.unexamined.append(suspect.case)
 
     def _next(self, suspects: queue.Queue[Suspect]) -> Suspect | None:
         idle_since = time.monotonic()

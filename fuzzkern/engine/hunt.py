@@ -16,7 +16,7 @@ from typing import Any
 from fuzzkern.cases.case import Case
 from fuzzkern.engine.catalogue import TargetInfo
 from fuzzkern.engine.deaths import Death
-from fuzzkern.engine.processes import Interrupted, Worker, Zygote
+from fuzzkern.engine.processes import Interrupted, Worker
 from fuzzkern.engine.replay import impatient
 from fuzzkern.engine.settings import Settings
 from fuzzkern.errors import UsageError
@@ -82,8 +82,9 @@ class Hunt:
             self._unclaimed -= quota if self._settings.cases else 0
             return quota
 
-    def shift(self, zygote: Zygote, quota: float, log: Path, is_over: Callable[[], bool]) -> None:
+    def shift(self, quota: float, log: Path, is_over: Callable[[], bool]) -> None:
         """One worker's life."""
+        zygote = self.target.zygote
         worker = Worker(zygote, self.target.source, self._settings.limits, log)
         with contextlib.closing(worker):
             job = self._begin(worker, quota)

@@ -1,4 +1,4 @@
-"""Starts workers, and waits for their messages while watching their time and memory."""
+"""One worker: waits for its messages while watching its time and memory."""
 
 from __future__ import annotations
 
@@ -6,10 +6,7 @@ import contextlib
 import os
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -19,9 +16,9 @@ import psutil
 
 from fuzzkern.engine.deaths import Death
 from fuzzkern.engine.settings import Limits
+from fuzzkern.engine.zygotes import Zygote
 from fuzzkern.errors import HarnessError, UsageError
 from fuzzkern.execution.clock import Phase
-from fuzzkern.execution.devices import check_name
 from fuzzkern.spec.sources import Source
 from fuzzkern.worker.board import Board
 from fuzzkern.worker.channel import Channel, Message
@@ -33,53 +30,10 @@ _OWN_WORK_SECONDS = 120
 _COMPILE_SECONDS = 1200
 _COMPILERS = {"ninja", "nvcc", "ptxas", "cicc", "cc1", "cc1plus", "clang", "ld", "cmake"}
 _MAX_LOG_BYTES = 2**22
-_LAUNCH = "import sys; sys.path[:0] = sys.argv[3:]; import fuzzkern.worker.zygote as z; z.main()"
 
 
 class Interrupted(Exception):
     """The caller no longer wants the answer."""
-
-
-class Zygote:
-    """The process that workers are forked from. They all end when it does, and it when we do."""
-
-    def __init__(self, device: str) -> None:
-        check_name(device)
-        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._lock = threading.Lock()
-        # A fixed hash seed keeps the order of sets, and so a seeded run, the same each time.
-        environment = {"PYTHONHASHSEED": "0", **os.environ, "PYTHONUNBUFFERED": "1"}
-        environment |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        environment |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-        with theirs, tempfile.TemporaryFile() as output:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _LAUNCH, str(theirs.fileno()), device, *sys.path],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=environment,
-                start_new_session=True,
-            )
-            theirs.close()
-            self.device = self._control.recv(4096).decode()
-            if not self.device or self.device.startswith("!"):
-                self.close()
-                output.seek(0)
-                said = output.read().decode(errors="replace").strip()[-1500:]
-                raise UsageError(self.device[1:] or f"workers cannot start:\n{said}")
-
-    def fork(self, descriptors: list[int]) -> None:
-        with self._lock:
-            try:
-                socket.send_fds(self._control, [b"w"], descriptors)
-            except OSError:
-                raise UsageError("the process that starts workers was killed") from None
-
-    def close(self) -> None:
-        self._control.close()
-        self._process.kill()
-        self._process.wait()
 
 
 class Worker:
@@ -93,7 +47,7 @@ class Worker:
         board = Board.create()
         self.board, self._channel = Board(board), Channel(ours.detach())
         with their_status, theirs:
-            zygote.fork([their_status.fileno(), theirs.fileno(), board, self._log.fileno()])
+            zygote.fork_worker([their_status.fileno(), theirs.fileno(), board, self._log.fileno()])
         os.close(board)
         self._pid = self._read_status()
         self._code: int | None = None

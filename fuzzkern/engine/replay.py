@@ -10,7 +10,7 @@ from pathlib import Path
 from fuzzkern.cases.case import Case
 from fuzzkern.engine.catalogue import TargetInfo
 from fuzzkern.engine.deaths import Death
-from fuzzkern.engine.processes import Interrupted, Worker, Zygote
+from fuzzkern.engine.processes import Interrupted, Worker
 from fuzzkern.engine.settings import Limits
 from fuzzkern.errors import UsageError
 from fuzzkern.oracle.verdict import Verdict
@@ -28,8 +28,8 @@ def impatient(limits: Limits, device: str, slowest: float) -> float:
 class Replayer:
     """A `Prober`."""
 
-    def __init__(self, zygote: Zygote, target: TargetInfo, limits: Limits, log: Path | None):
-        self._zygote, self._target, self.limits, self._log = zygote, target, limits, log
+    def __init__(self, target: TargetInfo, limits: Limits, log: Path | None):
+        self._target, self.limits, self._log = target, limits, log
         self._worker: Worker | None = None
         self._slowest = 0.0
         self._used = self._hangs = False
@@ -48,7 +48,7 @@ class Replayer:
         self.count += 1
         timeout = self.limits.timeout
         if self._hangs and not final:
-            timeout = impatient(self.limits, self._zygote.device, self._slowest)
+            timeout = impatient(self.limits, self._target.zygote.device, self._slowest)
         try:
             worker, self._used = self._ready(), True
             worker.send(
@@ -93,7 +93,7 @@ class Replayer:
 
     def _ready(self) -> Worker:
         if self._worker is None:
-            self._worker = Worker(self._zygote, self._target.source, self.limits, self._log)
+            self._worker = Worker(self._target.zygote, self._target.source, self.limits, self._log)
             self._worker.load(self._is_late)
         return self._worker
 

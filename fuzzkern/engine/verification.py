@@ -11,7 +11,6 @@ from typing import Literal
 from fuzzkern.cases.battery import battery
 from fuzzkern.engine.campaign import Campaign
 from fuzzkern.engine.catalogue import TargetInfo
-from fuzzkern.engine.processes import Zygote
 from fuzzkern.engine.settings import Limits, Settings
 from fuzzkern.oracle.exercised import inapplicable_gates
 from fuzzkern.spec.gates import GATES
@@ -44,11 +43,11 @@ class Verification:
         return not self.findings and self.statistics.tested
 
 
-def run_battery(zygote: Zygote, target: TargetInfo, drawn: int, limits: Limits) -> Verification:
+def run_battery(target: TargetInfo, drawn: int, limits: Limits) -> Verification:
     fixed = len({case.dumps() for case in battery(target.domain)})
     settings = Settings(cases=fixed + drawn, repeat_share=1.0, battery=True, limits=limits)
     with tempfile.TemporaryDirectory(prefix="fuzzkern-") as folder:
-        progress = Campaign(zygote, [target], settings, Workdir(Path(folder))).run()
+        progress = Campaign([target], settings, Workdir(Path(folder))).run()
     statistics, findings = progress.targets[0], list(progress.findings.values())
     gates = {gate: _result(gate, target, statistics, findings) for gate in GATES}
     return Verification(statistics, gates, findings)

@@ -113,7 +113,9 @@ def build_call(target: Target, case: Case, device: str) -> Call:
     def upstream(position: int, shape: tuple[int, ...], dtype: torch.dtype) -> Operand | None:
         recipe = case.upstream[position % len(case.upstream)]
         seed = case.seed_for(f"upstream.{position}")
-        return recipe and _tensor(recipe, domain.upstream, dtype_name(dtype), shape, seed, device)
+        if recipe is None:
+            return None
+        return _tensor(recipe, domain.upstream, dtype_name(dtype), shape, seed, device)
 
     ordered = {name: arguments[name] for name in domain.inputs}
     grad = tuple(n for n in case.grad if ordered[n] is not None and n not in case.same)

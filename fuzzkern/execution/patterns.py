@@ -30,7 +30,7 @@ def pattern(kind: str, shape: tuple[int, ...], seed: int, axis: int, device: str
     normal, uniform = random_tables(device)
     sizes = shape[::-1] or (1,)
     axis = axis if axis < len(sizes) else 0
-    place: torch.Tensor | int = seed
+    place = torch.tensor(seed)
     for at, size in enumerate(sizes):
         index = torch.arange(size, device=device).view(-1, *[1] * at)
         if at == axis:

@@ -12,6 +12,7 @@ from fuzzkern.execution.kernel import Conditions, Run, Runner
 from fuzzkern.execution.memory import POISONS, bits, overlap
 
 Cause = Literal["chance", "reverse", "fresh_poison", "guard_poison"]
+_CHEAP = 1e5
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,12 @@ class Repeats:
     """An output that shares memory with that of the first call."""
 
 
-def repeat(runner: Runner, first: Run, times: int) -> Repeats:
-    """Changes every condition at once, and takes them apart only if the answer changes."""
+def repeat(runner: Runner, first: Run, thorough: bool) -> Repeats:
+    """Changes every condition at once, and takes them apart only if the answer changes.
+
+    A `thorough` one tries several times, so that a flaky kernel is known for what it is.
+    """
+    times = 3 if thorough and first.cost < _CHEAP else 1
     usual = first.conditions
     opposite = Conditions(
         _other_poison(usual.guard_poison), _other_poison(usual.fresh_poison), not usual.reverse
@@ -35,7 +40,9 @@ def repeat(runner: Runner, first: Run, times: int) -> Repeats:
         if other.error is not None:
             return Repeats(other)
         if changed := differing(first, other):
-            return Repeats(other, changed, _cause(runner, first, opposite), _reused(first, other))
+            return Repeats(
+                other, changed, _cause(runner, first, opposite, times), _reused(first, other)
+            )
     return Repeats(other, reused=_reused(first, other))
 
 
@@ -53,19 +60,18 @@ def unequal(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     return (bits(first) != bits(second)) & ~((first != first) & (second != second))
 
 
-def _cause(runner: Runner, first: Run, opposite: Conditions) -> Cause:
+def _cause(runner: Runner, first: Run, opposite: Conditions, times: int) -> Cause:
     def changes(conditions: Conditions) -> bool:
         return bool(differing(first, runner.run(conditions)))
 
     usual = first.conditions
-    if changes(usual) or changes(usual):
+    if any(changes(usual) for _ in range(times)):
         return "chance"
     causes: tuple[Cause, ...] = ("guard_poison", "fresh_poison", "reverse")
     for cause in causes:
         varied = replace(usual, **{cause: getattr(opposite, cause)})
-        # Several times each way, so that a flaky kernel is not taken for a dependent one.
-        if all(changes(varied) for _ in range(3)) and not any(changes(usual) for _ in range(2)):
-            return cause
+        if all(changes(varied) for _ in range(times)):
+            return "chance" if any(changes(usual) for _ in range(times - 1)) else cause
     return "chance"
 
 

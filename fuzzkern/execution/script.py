@@ -76,7 +76,7 @@ def _recipe_values(case: Case, name: str) -> Values | None:
         return None
     own = case.tensors if name in case.tensors else None
     recipe = own[name] if own else case.upstream[int(name.partition(".")[2]) % len(case.upstream)]
-    return recipe and recipe.values
+    return recipe.values if recipe else None
 
 
 def _tensor(variable: str, operand: Operand, recipe: Values | None, seed: int) -> list[str]:
@@ -125,9 +125,8 @@ def _compact(variable: str, values: torch.Tensor, recipe: Values | None, seed: i
 def _marks(variable: str, shape: tuple[int, ...], recipe: Values | None) -> list[str]:
     lines = []
     for mark in recipe.marks if recipe else ():
-        spans = zip(mark.box, reversed(shape), strict=False)
-        box = [":" if s is None else f"{s[0] % n}:{s[0] % n + s[1]}" for s, n in spans]
-        lines.append(f"{variable}[{', '.join(['...', *reversed(box)])}] = {float(mark.value)!r}")
+        box = (":" if s.start is None else f"{s.start}:{s.stop}" for s in mark.slices(shape))
+        lines.append(f"{variable}[{', '.join(box) or '...'}] = {float(mark.value)!r}")
     return lines
 
 

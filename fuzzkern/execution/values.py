@@ -75,12 +75,8 @@ def boundaries(cuts: tuple[int, ...], total: int, segments: int | None) -> list[
 
 
 def _write(values: torch.Tensor, mark: Mark, value: float) -> None:
-    box = [slice(None)] * values.dim()
-    for axis, span in enumerate(mark.box[: values.dim()]):
-        if span is not None and values.numel():
-            start = span[0] % values.shape[-1 - axis]
-            box[-1 - axis] = slice(start, start + span[1])
-    values[tuple(box)] = value
+    if values.numel():
+        values[mark.slices(values.shape)] = value
 
 
 def _folded(values: torch.Tensor, low: float, high: float) -> torch.Tensor:

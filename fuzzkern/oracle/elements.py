@@ -51,7 +51,7 @@ class Pair:
 
     @cached_property
     def rounding(self) -> torch.Tensor:
-        """One ulp of the output, plus the margin on one rounding. NaN where `want` is not finite."""
+        """One ulp of the output, plus the margin on one rounding."""
         if self.limits is None:
             return torch.full_like(self.want, 0.5)
         binade = (self.want.contiguous().view(torch.int64) & _EXPONENT).view(torch.float64)

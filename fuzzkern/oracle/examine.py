@@ -28,6 +28,8 @@ from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.spec.loading import describe
 from fuzzkern.spec.target import Target
 
+_REFERENCE_ALLOWANCE = 3e5
+"""At least this, or a long shot would never get as far as the kernel."""
 _OVERHEAD = 1500.0
 _PASSES_PER_ELEMENT = 12
 """What building, guarding and comparing add to a case's cost."""
@@ -50,7 +52,8 @@ def examine_case(target: Target, case: Case, device: str, options: Options) -> V
     try:
         return examine(target, build_call(target, case, device), options)
     except TooCostly as reason:
-        return Verdict("invalid", note=str(reason), cost=min(options.allowance, 1e9))
+        spent = options.allowance + target.domain.elements(case.dims) * _element_cost(device)
+        return Verdict("invalid", note=str(reason), cost=min(spent, 1e9))
     except Unrunnable as reason:
         return Verdict("invalid", note=str(reason))
     except (RuntimeError, MemoryError) as error:
@@ -66,7 +69,9 @@ def examine_case(target: Target, case: Case, device: str, options: Options) -> V
 def examine(target: Target, call: Call, options: Options) -> Verdict:
     """Raises Unrunnable if the call cannot be judged here."""
     try:
-        expected = run_reference(target, call, options.allowance, fast=not options.final)
+        expected = run_reference(
+            target, call, max(options.allowance, _REFERENCE_ALLOWANCE), fast=not options.final
+        )
     except HarnessError:
         raise
     except Exception as error:
@@ -77,10 +82,9 @@ def examine(target: Target, call: Call, options: Options) -> Verdict:
     run = runner.run(Conditions(poison, poison))
     elements = sum(own.values.numel() for _, own in call.operands())
     elements += sum(want.numel() for want in expected.results.values())
-    element_cost = _PASSES_PER_ELEMENT * ELEMENT_COST[call.device.partition(":")[0]]
     base = Verdict(
         "judged",
-        cost=_OVERHEAD + expected.cost + run.cost + elements * element_cost,
+        cost=_OVERHEAD + expected.cost + run.cost + elements * _element_cost(call.device),
         features=tuple(sorted(run.trace.features)),
         output_shapes=tuple(tuple(out.shape) for out in expected.outputs if out is not None),
         config_count=run.trace.config_count,
@@ -121,8 +125,7 @@ def _observe(runner: Runner, run: Run, options: Options) -> tuple[gates.Observat
     seen = replace(seen, mismatches=tuple(comparison.mismatches))
     if run.error is not None or strayed or not (options.repeat(run) or comparison.mismatches):
         return seen, comparison
-    # More repeats for a wrong answer: if it is only sometimes wrong, that is the finding.
-    repeats = repeat(runner, run, times=4 if options.final and comparison.mismatches else 1)
+    repeats = repeat(runner, run, thorough=options.final)
     if repeats.other.error is not None:
         if isinstance(repeats.other.error, runner.target.rejects):
             return seen, comparison
@@ -141,6 +144,10 @@ def _compare(
     precision = options.precision or runner.target.precision.get(call.dtype)
     oracle = ValueOracle(runner.target, call, expected, options.clock, precision, options.final)
     return oracle.compare(run.results)
+
+
+def _element_cost(device: str) -> float:
+    return _PASSES_PER_ELEMENT * ELEMENT_COST[device.partition(":")[0]]
 
 
 def _waives_bounds(target: Target) -> bool:

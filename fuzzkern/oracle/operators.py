@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -70,7 +70,7 @@ SUMS = (
 
 CHAINS = _names("prod cumprod")
 
-Axes = Sequence[int] | None
+Axes = list[int] | None
 
 
 def _variance(

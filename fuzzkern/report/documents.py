@@ -38,7 +38,7 @@ def finding_json(finding: Finding) -> dict[str, Any]:
 
 
 def statistics_json(statistics: Statistics) -> dict[str, Any]:
-    counted = ("cases", *OUTCOMES, "waived", "unconfirmed")
+    counted = ("cases", *OUTCOMES, "waived", "unconfirmed", "unexamined")
     return {
         **{name: statistics.counts[name] for name in counted},
         "cases_per_second": round(statistics.cases_per_second, 2),

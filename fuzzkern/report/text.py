@@ -100,6 +100,8 @@ def caveats(statistics: Statistics) -> Iterator[str]:
         yield f"{name}: some cases were skipped: {notes['error']}"
     if counts["unconfirmed"]:
         yield f"{name}: {counts['unconfirmed']} suspects did not fail again in a fresh worker"
+    if counts["unexamined"]:
+        yield f"{name}: time ran out on {counts['unexamined']} suspects; the next run starts there"
     for key, reason in statistics.waivers.items():
         yield f"{name}: {key} is waived: {reason}"
 

@@ -181,6 +181,6 @@ def waivers(declared: Mapping[str, str]) -> dict[str, str]:
 
 def out_dtype(declared: object) -> str | tuple[str | None, ...] | None:
     def one(dtype: object) -> str | None:
-        return dtype if dtype is None or dtype == "dtype" else dtype_name(dtype)  # type: ignore[return-value]
+        return dtype if dtype is None or dtype == "dtype" else dtype_name(dtype)
 
     return tuple(map(one, declared)) if isinstance(declared, tuple | list) else one(declared)

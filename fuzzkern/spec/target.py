@@ -89,14 +89,15 @@ def target(
     if not working:
         raise HarnessError("dtypes is empty")
     overwritten = checks.inplace(inplace, inputs)
+    differentiated = checks.grad(grad, inputs)
     domain = Domain(
         dims=sizes,
         dtypes=working,
         inputs=dict(inputs),
-        grad=checks.grad(grad, inputs),
+        grad=differentiated,
         upstream=upstream or _default_upstream(inputs),
         nominal={},
-        twins=_twins(inputs, overwritten),
+        twins=_twins(inputs, overwritten, differentiated),
         where=None if where is None else checks.where(where, sizes),
     )
     ordinary = nominal_dims(domain, checks.nominal(nominal or {}, sizes))
@@ -143,6 +144,9 @@ def _default_upstream(inputs: Mapping[str, Input]) -> TensorInput:
     return TensorInput((), finite=all(spec.finite or spec.range for spec in floats))
 
 
-def _twins(inputs: Mapping[str, Input], inplace: frozenset[str]) -> tuple[tuple[str, str], ...]:
+def _twins(
+    inputs: Mapping[str, Input], inplace: frozenset[str], grad: tuple[str, ...]
+) -> tuple[tuple[str, str], ...]:
     names = [n for n, spec in inputs.items() if isinstance(spec, TensorInput) and n not in inplace]
-    return tuple((a, b) for a, b in itertools.combinations(names, 2) if inputs[a] == inputs[b])
+    pairs = itertools.combinations(names, 2)
+    return tuple((a, b) for a, b in pairs if inputs[a] == inputs[b] and (a in grad) == (b in grad))

@@ -100,7 +100,7 @@ class Database:
         )
 
     def finding(self, prefix: str) -> Finding:
-        """By its id or the start of it. The id of a merged finding leads to the one that was kept."""
+        """By its id or the start of it. A merged finding's id leads to the one that was kept."""
         query = "SELECT * FROM findings WHERE substr(id, 1, length(?1)) = ?1 LIMIT 2"
         matches = list(self._db.query(query, [prefix])) if prefix and prefix.isprintable() else []
         if len(matches) != 1:

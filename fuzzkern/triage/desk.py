@@ -46,28 +46,37 @@ class Desk:
         self.unconfirmed = 0
         self._fruitless: Counter[tuple] = Counter()
 
-    def take(self, suspect: Suspect) -> Finding | None:
-        """Counts a hit, or returns a new finding, stored but not yet minimised."""
+    def likely_cause(self, suspect: Suspect) -> tuple[Finding | None, bool]:
+        """The known bug that the suspect has the makings of, and whether that is certain."""
         case, violation = suspect.case, suspect.violation
-        own = tuple(aspects(case, self.domain))
-        wrong_result = symptoms.family(violation) == symptoms.WRONG_RESULT
-        likely = None
+        own, likely = tuple(aspects(case, self.domain)), None
         for known in self.findings.values():
-            if known.family == symptoms.family(violation) and not wrong_result:
-                return self._hit(known)
+            same_family = known.family == symptoms.family(violation)
+            if same_family and known.family != symptoms.WRONG_RESULT:
+                return known, True
             if identity.accounts_for(known, case, violation):
-                return self._hit(known)
+                return known, True
             if identity.might_account_for(known, own, case, violation):
                 likely = known
+        return likely, False
+
+    def take(self, suspect: Suspect, hurried: bool = False) -> Finding | None:
+        """Counts a hit, or returns a new finding, stored but not yet minimised."""
+        case, violation = suspect.case, suspect.violation
+        wrong_result = symptoms.family(violation) == symptoms.WRONG_RESULT
+        likely, certain = self.likely_cause(suspect)
         key = (symptoms.family(violation), violation.kind, violation.backward, likely is None)
-        if not suspect.novel and not self._can_afford(key, suspect.number, likely):
-            return self._hit(likely)
+        worthwhile = suspect.novel or self._can_afford(key, suspect.number, likely)
+        if certain or (likely and hurried) or not worthwhile:
+            self._hit(likely)
+            return None
         self._fruitless[key] += 1
         inquiry = self._inquiry(case, violation)
         if wrong_result and any(f.family == symptoms.WRONG_RESULT for f in self.findings.values()):
             inquiry.shrinker().ablate()
             if known := self._evident_duplicate(inquiry):
-                return self._hit(known)
+                self._hit(known)
+                return None
         return self._confirm(inquiry, suspect)
 
     def adopt(self, finding: Finding) -> None:

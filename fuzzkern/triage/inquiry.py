@@ -22,6 +22,8 @@ from fuzzkern.triage.rules import learn_rule
 REPLAYS = 30
 """How often a failure that does not come back at once is tried."""
 _STEADY = 3
+_COSTLY = 1e5
+"""Estimated microseconds. One replay confirms a costlier case; its rate waits until it is small."""
 _ENOUGH_FOR_A_RATE = 10
 _CLEAR_PASS = 30
 """A pass counts as clear if its error is this many times smaller than the failure's. Otherwise
@@ -83,6 +85,7 @@ class Inquiry:
             if found := symptoms.of_family(verdict, self.family):
                 failed += 1
                 self.violation, self.verdict = found, verdict
+                steady = 1 if verdict.cost > _COSTLY else steady
             elif not failed:
                 self.verdict = verdict
                 # Rounding does not come and go, so more replays would clear a value again.

@@ -76,5 +76,5 @@ def _values(values: Values) -> Iterator[str]:
 def _mark(mark: Mark) -> str:
     if not mark.box:
         return f"all {float(mark.value):.6g}"
-    run = any(span is None or span[1] > 1 for span in mark.box)
+    run = any(span is None or span[1] != 1 for span in mark.box)
     return f"holding {'a run of ' if run else ''}{float(mark.value):.6g}"

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from types import FunctionType
+from typing import Any
 
 import atheris
 
@@ -25,7 +26,8 @@ _FLAGS = (
 
 class LibFuzzer:
     def __init__(self, functions: Iterable[FunctionType]) -> None:
-        for function in (_self_test_subject, *functions):
+        subjects: list[Any] = [_self_test_subject, *functions]
+        for function in subjects:
             # Comparison tracing stays off: it keeps every compared tensor alive.
             function.__code__ = atheris.patch_code(function.__code__, False)
         self._pool = [atheris._reserve_counter() for _ in range(_COUNTERS + 1)][:-1]

@@ -47,10 +47,12 @@ def warm_up() -> None:
     importlib.import_module("torch.fx.experimental.symbolic_shapes")
 
 
-def serve(device: str, channel_descriptor: int, board_descriptor: int) -> None:
+def serve(
+    device: str, loaded: list[Target] | None, channel_descriptor: int, board_descriptor: int
+) -> None:
     channel, board = Channel(channel_descriptor), Board(board_descriptor)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    faulthandler.enable()
+    faulthandler.enable(file=2)
     warnings.simplefilter("ignore", UserWarning)
     # A kernel's own randomness must differ between workers, as it would between real processes.
     torch.default_generator.seed()
@@ -58,7 +60,8 @@ def serve(device: str, channel_descriptor: int, board_descriptor: int) -> None:
     try:
         source = channel.receive()
         devices.activate(device)
-        targets = load(Source(source["location"], source["name"]))
+        named = [own for own in loaded or () if source["name"] in (None, own.name)]
+        targets = named or load(Source(source["location"], source["name"]))
         channel.send("ready")
         while True:
             _answer(channel.receive(), targets, device, channel, board)

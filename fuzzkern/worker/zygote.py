@@ -1,6 +1,7 @@
 """Imports torch and Triton once, and forks workers: a fresh one costs milliseconds, not seconds.
 
-It never touches CUDA and never imports a harness, so that each fork is truly fresh.
+It never starts CUDA and never runs a kernel, so that each fork is truly fresh. For a harness that
+is slow to import, it forks a second zygote that has imported it.
 """
 
 from __future__ import annotations
@@ -8,23 +9,32 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
+import json
 import os
 import signal
 import socket
 import struct
 import sys
+import threading
+import time
 import traceback
+from typing import NoReturn
+
+from fuzzkern.errors import UsageError
+from fuzzkern.execution.devices import prepare
+from fuzzkern.spec.loading import load
+from fuzzkern.spec.sources import Source
+from fuzzkern.spec.target import Target
 
 STATUS = struct.Struct("i")
 """A worker's status socket carries its process id, and later its exit code."""
+WORKER = b"worker"
+_SLOW_IMPORT_SECONDS = 0.3
 _PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
     """Its arguments are the control socket's descriptor and the device."""
-    from fuzzkern.errors import UsageError
-    from fuzzkern.execution.devices import prepare
-
     control = socket.socket(fileno=int(sys.argv[1]))
     try:
         device = prepare(sys.argv[2])
@@ -34,23 +44,49 @@ def main() -> None:
     from fuzzkern.worker import serve
 
     serve.warm_up()
+    _fork_on_request(control, device, None)
+
+
+def _fork_on_request(control: socket.socket, device: str, loaded: list[Target] | None) -> NoReturn:
     gc.freeze()  # Or else each fork's first collection would copy every page.
     control.send(device.encode())
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while descriptors := socket.recv_fds(control, 1, 4)[1]:
+    while True:
+        request, descriptors, _, _ = socket.recv_fds(control, 2**16, 4)
+        if not request:
+            os._exit(0)  # Tearing torch down takes a second, and nothing here needs it.
         if os.fork() == 0:
-            control.close()
-            _watch_worker(device, *descriptors)
+            try:
+                control.close()
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                if request == WORKER:
+                    _watch_worker(device, loaded, *descriptors)
+                else:
+                    _specialise(device, Source(*json.loads(request)), *descriptors)
+            finally:
+                os._exit(0)
         for descriptor in descriptors:
             os.close(descriptor)
-    os._exit(0)  # Tearing torch down takes a second, and nothing here needs it.
 
 
-def _watch_worker(device: str, status: int, channel: int, board: int, log: int) -> None:
+def _specialise(device: str, source: Source, control: int) -> None:
+    """Ends without a word if a fork would gain nothing, or would not be a faithful copy."""
+    import torch
+
+    _end_with_parent(signal.SIGKILL)
+    started = time.monotonic()
+    loaded = load(source)
+    forkable = not torch.cuda.is_initialized() and threading.active_count() == 1
+    if forkable and time.monotonic() - started > _SLOW_IMPORT_SECONDS:
+        _fork_on_request(socket.socket(fileno=control), device, loaded)
+
+
+def _watch_worker(
+    device: str, loaded: list[Target] | None, status: int, channel: int, board: int, log: int
+) -> None:
     """Only a worker's parent can learn how it ended, so each has a small parent of its own."""
     from fuzzkern.worker import serve
 
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     _end_with_parent(signal.SIGTERM)
     if (worker := os.fork()) == 0:
@@ -61,23 +97,19 @@ def _watch_worker(device: str, status: int, channel: int, board: int, log: int) 
             os.close(status)
             os.dup2(log, 1)
             os.dup2(log, 2)
-            serve.serve(device, channel, board)
+            serve.serve(device, loaded, channel, board)
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(1)
-
-    try:
-        signal.signal(signal.SIGTERM, lambda *_: os.kill(worker, signal.SIGKILL))
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
-        os.close(channel)
-        os.write(status, STATUS.pack(worker))
-        code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(worker, signal.SIGKILL)  # The compilers or helpers that it started.
-        os.write(status, STATUS.pack(code))
-    finally:
-        os._exit(0)
+    signal.signal(signal.SIGTERM, lambda *_: os.kill(worker, signal.SIGKILL))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+    os.close(channel)
+    os.write(status, STATUS.pack(worker))
+    code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(worker, signal.SIGKILL)  # The compilers or helpers that it started.
+    os.write(status, STATUS.pack(code))
 
 
 def _end_with_parent(how: signal.Signals) -> None:

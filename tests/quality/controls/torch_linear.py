@@ -1,4 +1,7 @@
-"""PyTorch's linear layer against a sum of products."""
+"""PyTorch's linear layer against a sum of products.
+
+The operands are made contiguous: cuBLAS and MKL overflow int32 on strides past 2^31 elements.
+"""
 
 import torch.nn.functional as F
 
@@ -18,4 +21,6 @@ def reference(x, w, b):
     nominal={"M": 8, "K": 64, "N": 8},
 )
 def torch_linear(x, w, b):
-    return F.linear(x.float(), w.float(), None if b is None else b.float()).to(x.dtype)
+    return F.linear(
+        x.float().contiguous(), w.float().contiguous(), None if b is None else b.float()
+    ).to(x.dtype)

@@ -18,4 +18,4 @@ def reference(table, ids):
     nominal={"V": 64, "D": 32, "M": 16},
 )
 def embedding_one_hot_spreads_nan(table, ids):
-    return (F.one_hot(ids, len(table)).float() @ table.float()).to(table.dtype)
+    return (F.one_hot(ids, len(table)).float() @ table.float().contiguous()).to(table.dtype)
