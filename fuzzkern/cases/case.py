@@ -127,7 +127,7 @@ class Case:
         return self.with_recipe(name, replace(self.recipes()[name], values=values))
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, **_plain(self)}
+        return {"format": FORMAT, "dims": {}, **_plain(self)}
 
     def dumps(self) -> str:
         """Canonical text: equal cases give equal strings."""

@@ -63,14 +63,17 @@ class Pace:
             refused.append((excess, attempt, case))
         return min(refused)[2]
 
+    def is_long_shot(self, case: Case) -> bool:
+        return case.dims == self._long_shot
+
     def allowance(self, case: Case) -> float:
         """The cost at which to abandon the case."""
-        if case.dims == self._long_shot:
+        if self.is_long_shot(case):
             return _LONG_SHOT_ALLOWANCE + 2 * self._cheap
         return self._usual_allowance
 
     def record(self, case: Case, cost: float, finished: bool) -> None:
-        is_long_shot, self._long_shot = case.dims == self._long_shot, None
+        is_long_shot, self._long_shot = self.is_long_shot(case), None
         if is_long_shot:
             self._spent_on_long_shots += cost
             if not finished:

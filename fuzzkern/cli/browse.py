@@ -16,6 +16,10 @@ from fuzzkern.report import documents, text
 from fuzzkern.spec.sources import Source, bundled, entry_points, resolve
 from fuzzkern.store.workdir import Workdir
 
+_unreached_option = click.option(
+    "--unreached", is_flag=True, help="Also list kernel lines and mask states that never ran."
+)
+
 
 @click.command()
 @click.option("--target", help="Only the findings of the target with this name.")
@@ -33,9 +37,10 @@ def findings(target: str | None, as_json: bool, workdir: Workdir) -> None:
 
 @click.command()
 @click.argument("finding_id", metavar="ID")
+@_unreached_option
 @common.json_option
 @common.workdir_option
-def show(finding_id: str, as_json: bool, workdir: Workdir) -> None:
+def show(finding_id: str, unreached: bool, as_json: bool, workdir: Workdir) -> None:
     """Explain one finding."""
     with contextlib.closing(workdir.database()) as database:
         finding = database.finding(finding_id)
@@ -46,12 +51,15 @@ def show(finding_id: str, as_json: bool, workdir: Workdir) -> None:
     say(text.explanation(finding))
     for key, reason in statistics.waivers.items() if statistics else ():
         say(f"  {'waived':<10}  {key}: {reason}")
+    if statistics and unreached:
+        say("\n".join(text.unreached(statistics)))
 
 
 @click.command()
+@_unreached_option
 @common.json_option
 @common.workdir_option
-def status(as_json: bool, workdir: Workdir) -> None:
+def status(unreached: bool, as_json: bool, workdir: Workdir) -> None:
     """Show what has been fuzzed, over all runs."""
     with contextlib.closing(workdir.database()) as database:
         totals = database.statistics()
@@ -65,6 +73,8 @@ def status(as_json: bool, workdir: Workdir) -> None:
         return
     for name, own in totals.items():
         say("\n".join([f"{text.counts_line(own)}; {failing[name]} findings", *text.caveats(own)]))
+        if unreached:
+            say("\n".join(text.unreached(own)))
     if not totals:
         say(f"no runs in {workdir.path}")
 

@@ -78,6 +78,8 @@ def run(
             seconds=durations[0] if durations else None,
             cases=cases,
             workers=workers or (1 if seed is not None else _default_workers(zygote.device)),
+            # Handing cases on depends on timing, and a run of so many cases has to repeat.
+            compilers=0 if cases or zygote.device == "cpu" else _spare_cores(),
             max_findings=max_findings,
             guided=not no_guidance,
             limits=Limits(timeout, int(memory_gb * 2**30)),
@@ -97,8 +99,11 @@ def run(
 
 def _default_workers(device: str) -> int:
     """More processes on one GPU add nothing. On a CPU, one core is left for triage."""
-    cores = len(psutil.Process().cpu_affinity())
-    return max(min(cores - 1, _MOST_DEFAULT_WORKERS), 1) if device == "cpu" else 1
+    return max(_spare_cores(), 1) if device == "cpu" else 1
+
+
+def _spare_cores() -> int:
+    return min(len(psutil.Process().cpu_affinity()) - 1, _MOST_DEFAULT_WORKERS)
 
 
 def _summarise(progress: Progress, workdir: Workdir) -> None:

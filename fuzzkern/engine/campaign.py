@@ -15,6 +15,7 @@ from fuzzkern.cases.battery import battery
 from fuzzkern.cases.case import Case
 from fuzzkern.cases.nominal import nominal_case
 from fuzzkern.cases.seeds import seed_cases
+from fuzzkern.engine.cache import own_cache, trim_cache
 from fuzzkern.engine.catalogue import TargetInfo
 from fuzzkern.engine.clerk import Clerk, Deadlines
 from fuzzkern.engine.hunt import Hunt
@@ -29,6 +30,7 @@ _SHIFT_SECONDS = 120.0
 _GRACE_SECONDS = 20.0
 _INTERRUPT_GRACE_SECONDS = 3.0
 _SAVE_EVERY_SECONDS = 1.0
+_TRIM_EVERY_SECONDS = 120.0
 
 
 @dataclass
@@ -65,15 +67,18 @@ class Campaign:
         ]
         self._started = time.monotonic()
 
-    def interrupt(self) -> None:
+    def interrupt(self, grace: float = _INTERRUPT_GRACE_SECONDS) -> None:
         """Safe in a signal handler."""
-        self._wind_down(_INTERRUPT_GRACE_SECONDS, _INTERRUPT_GRACE_SECONDS)
+        self._wind_down(grace, grace)
 
     def run(self, watch: Callable[[Progress], None] = lambda _: None) -> Progress:
         settings = self._settings
         run = self._database.start_run(settings.seed, asdict(settings))
         searchers = [self._thread(self._search, slot) for slot in range(settings.workers)]
         threads = [*searchers, *(self._thread(self._triage, at) for at in range(len(self._hunts)))]
+        spares = range(len(self._hunts) * settings.compilers)
+        threads += [self._thread(self._compile, at % len(self._hunts)) for at in spares]
+        threads += [self._thread(self._trim_cache, 0)]
         saved = 0.0
         try:
             while any(thread.is_alive() for thread in threads):
@@ -113,6 +118,21 @@ class Campaign:
                 waiting.remove(hunt)
             # The least searched goes next; one that another worker is on keeps gaining time.
             waiting.sort(key=lambda own: (own.is_manned, own.statistics().seconds))
+
+    def _compile(self, at: int) -> None:
+        hunt = self._hunts[at]
+        hunt.cold.work(self._replayer(hunt.target), hunt.judged_elsewhere, self._is_search_over)
+
+    def _trim_cache(self, _: int) -> None:
+        trimmed = time.monotonic()
+        while (cache := own_cache()) and not self._is_search_over():
+            time.sleep(0.05)
+            if time.monotonic() - trimmed > _TRIM_EVERY_SECONDS:
+                trimmed = time.monotonic()
+                trim_cache(cache)
+
+    def _is_search_over(self) -> bool:
+        return self._stop.is_set() or not self._deadlines.searching
 
     def _triage(self, at: int) -> None:
         hunt = self._hunts[at]

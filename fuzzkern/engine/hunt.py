@@ -15,12 +15,14 @@ from typing import Any
 
 from fuzzkern.cases.case import Case
 from fuzzkern.engine.catalogue import TargetInfo
+from fuzzkern.engine.compilers import ColdCases
 from fuzzkern.engine.deaths import Death
 from fuzzkern.engine.processes import Interrupted, Worker
 from fuzzkern.engine.replay import impatient
 from fuzzkern.engine.settings import Settings
 from fuzzkern.errors import UsageError
 from fuzzkern.execution.clock import Phase
+from fuzzkern.oracle.exercised import tally
 from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.store.database import Statistics
 from fuzzkern.triage.desk import Suspect
@@ -43,6 +45,9 @@ class Hunt:
         """`keep` is given each new corpus entry."""
         self.target, self._settings, self._keep = target, settings, keep
         self.suspects: queue.Queue[Suspect] = queue.Queue(_BACKLOG)
+        self.cold = ColdCases()
+        self._kernels: dict[str, str] = {}
+        self._possible: dict[str, list[Any]] = {}
         self._lock = threading.Lock()
         self._starts = list(dict.fromkeys(case.dumps() for case in starts))
         self._corpus: dict[str, list[str]] = {}
@@ -66,8 +71,10 @@ class Hunt:
                 self._seconds + (time.monotonic() - self._since if self._working else 0),
                 sum((worker.board.counts for worker in self._working), Counter(self._counts)),
                 len(self._features),
-                len(self._corpus),
+                len(self._corpus) if self._settings.guided else 0,
                 dict(self._notes),
+                dict(self._kernels),
+                {n: site for n, site in self._possible.items() if n not in self._features},
             )
 
     @property
@@ -113,6 +120,12 @@ class Hunt:
                 self._drain(worker, is_over)
                 self._end(worker, quota, job["starts"], lost)
 
+    def judged_elsewhere(self, case: Case, verdict: Verdict) -> None:
+        """Takes a spare worker's verdict on a case that the search handed on."""
+        with self._lock:
+            self._counts.update(tally(case, self.target.domain, verdict))
+        self._report(case, verdict, self._before(None), False, lambda: True)
+
     def _begin(self, worker: Worker, quota: float) -> dict[str, Any]:
         with self._lock:
             self._since = self._since if self._working else time.monotonic()
@@ -125,6 +138,7 @@ class Hunt:
                 "guided": self._settings.guided,
                 "repeat_share": self._settings.repeat_share,
                 "starts": starts,
+                "may_compile": not self._settings.compilers,
                 "corpus": dict(self._corpus),
                 "learned": self._learned,
             }
@@ -149,7 +163,14 @@ class Hunt:
                 with self._lock:
                     self._features.update(message["features"])
                     self._corpus[message["case"]] = message["features"]
-                self._keep(message["case"])
+                if self._settings.guided:
+                    self._keep(message["case"])
+            case "kernels":
+                with self._lock:
+                    self._kernels |= message["feedback"]
+                    self._possible |= message["possible"]
+            case "cold":
+                self.cold.offer(Case.loads(message["case"]), message["key"])
             case "suspect":
                 verdict, number = Verdict.from_json(message["verdict"]), self._before(worker)
                 case, number = Case.loads(message["case"]), number + message["at"]
@@ -176,7 +197,7 @@ class Hunt:
         self._report(case, verdict, number, False, is_over)
         return Counter(["cases", verdict.outcome])
 
-    def _before(self, worker: Worker) -> int:
+    def _before(self, worker: Worker | None) -> int:
         """Cases that other workers have run."""
         with self._lock:
             others = (other.board.counts["cases"] for other in self._working if other is not worker)

@@ -22,6 +22,8 @@ class Settings:
     cases: int | None = None
     """For each target."""
     workers: int = 1
+    compilers: int = 0
+    """Spare workers for each target. With none, the search compiles for itself."""
     max_findings: int | None = None
     guided: bool = True
     repeat_share: float = 0.125

@@ -13,6 +13,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 
+from fuzzkern.engine.cache import own_cache
 from fuzzkern.errors import UsageError
 from fuzzkern.execution.devices import check_name
 from fuzzkern.spec.sources import Source
@@ -61,6 +62,7 @@ def start_zygote(device: str) -> Iterator[Zygote]:
     environment = {"PYTHONHASHSEED": "0", **os.environ, "PYTHONUNBUFFERED": "1"}
     environment |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     environment |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    environment |= {"TRITON_CACHE_DIR": str(cache)} if (cache := own_cache()) else {}
     with ours, tempfile.TemporaryFile() as output:
         with theirs:
             process = subprocess.Popen(

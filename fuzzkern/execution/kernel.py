@@ -12,6 +12,7 @@ import torch
 from fuzzkern.execution import places, triton
 from fuzzkern.execution.call import Call, Operand
 from fuzzkern.execution.clock import Clock, Phase
+from fuzzkern.execution.launches import launch_features
 from fuzzkern.execution.memory import POISONS, Buffer, Damage, overlap
 from fuzzkern.execution.modes import STEP_COST, GuardedAllocations
 from fuzzkern.execution.reference import Expected
@@ -56,8 +57,34 @@ class Runner:
     expected: Expected
     clock: Clock
     allowance: float
+    may_compile: bool = True
 
-    def run(self, conditions: Conditions, reuse: Run | None = None) -> Run:
+    def first_run(self, conditions: Conditions, profiled: bool) -> Run:
+        """On a GPU a probed run goes first. It gives the features, and stops a stray access before
+        that can fault the device. Values always come from the kernel as its author wrote it."""
+        if self.call.device == "cpu":
+            return self.run(conditions)
+        probed = self.run(conditions, probed=True, profiled=profiled)
+        trace = probed.trace
+        if "probes" not in trace.feedback.values() or probed.device_lost:
+            return probed
+        if trace.bad_access:
+            probed.results.clear()
+            return probed
+        plain = self.run(conditions)
+        plain.trace.features |= trace.features
+        plain.trace.feedback = trace.feedback
+        plain.trace.compile_seconds += trace.compile_seconds
+        return plain
+
+    def run(
+        self,
+        conditions: Conditions,
+        reuse: Run | None = None,
+        *,
+        probed: bool = False,
+        profiled: bool = False,
+    ) -> Run:
         """With `reuse`, the values go into that run's tensors instead of new ones."""
         trace = Trace(
             config=self.call.config,
@@ -65,7 +92,9 @@ class Runner:
             poison=conditions.guard_poison,
             max_steps=int(min(self.allowance / STEP_COST, 1e9)),
             progress=lambda: self.clock.enter(Phase.KERNEL),
-            compiling=self.clock.pause,
+            compiling=self._compiling_probes if probed else self.clock.pause,
+            probed=probed,
+            may_compile=self.may_compile,
         )
         run = Run(conditions, trace, dict(reuse.inputs) if reuse else {})
         leaves: dict[str, torch.Tensor] = {}
@@ -83,10 +112,14 @@ class Runner:
         allocations = GuardedAllocations(
             self.call.device, trace, conditions.guard_poison, conditions.fresh_poison
         )
-        with triton.tracing(trace):
+        with (
+            triton.tracing(trace),
+            launch_features(trace) if profiled else contextlib.nullcontext(),
+        ):
             with self._calling(run, allocations):
                 run.outputs = places.outputs_of(self.target.kernel(**arguments))
             if run.error is None:
+                triton.flush(trace)
                 run.forward_sound = trace.bad_access is None
                 self._collect(run)
                 self._backward(run, leaves, allocations)
@@ -94,6 +127,10 @@ class Runner:
             _check_memory(run, [*run.inputs.values(), *allocations.buffers])
         run.cost = allocations.cost + trace.steps * STEP_COST
         return run
+
+    def _compiling_probes(self, compiling: bool) -> None:
+        """If the compiler dies on the probes, the kernel is not to blame."""
+        self.clock.enter(Phase.OURS if compiling else Phase.KERNEL)
 
     @contextlib.contextmanager
     def _calling(self, run: Run, allocations: GuardedAllocations) -> Iterator[None]:

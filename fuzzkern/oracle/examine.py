@@ -20,7 +20,7 @@ from fuzzkern.execution.memory import POISONS
 from fuzzkern.execution.modes import ELEMENT_COST
 from fuzzkern.execution.reference import Expected, run_reference
 from fuzzkern.execution.repeats import repeat
-from fuzzkern.execution.trace import TooCostly, Unrunnable
+from fuzzkern.execution.trace import NeedsCompile, TooCostly, Trace, Unrunnable
 from fuzzkern.oracle import gates
 from fuzzkern.oracle.compare import Comparison, ValueOracle
 from fuzzkern.oracle.staleness import stale_output
@@ -45,6 +45,12 @@ class Options:
     """Replaces the target's own."""
     allowance: float = math.inf
     clock: Clock = field(default_factory=Clock)
+    may_compile: bool = True
+    """If not, a case that needs the compiler raises NeedsCompile."""
+    profiled: bool = False
+    """Take features from the names and shapes of GPU launches."""
+    inspect: Callable[[Trace], None] = lambda trace: None
+    """Is shown the first run's trace."""
 
 
 def examine_case(target: Target, case: Case, device: str, options: Options) -> Verdict:
@@ -54,6 +60,8 @@ def examine_case(target: Target, case: Case, device: str, options: Options) -> V
     except TooCostly as reason:
         spent = options.allowance + target.domain.elements(case.dims) * _element_cost(device)
         return Verdict("invalid", note=str(reason), cost=min(spent, 1e9))
+    except NeedsCompile:
+        raise
     except Unrunnable as reason:
         return Verdict("invalid", note=str(reason))
     except (RuntimeError, MemoryError) as error:
@@ -77,15 +85,15 @@ def examine(target: Target, call: Call, options: Options) -> Verdict:
     except Exception as error:
         note = f"{describe(error, f'{target.file}:{target.line}')} (in the reference)"
         return Verdict("invalid", note=note, device_lost=is_lost(call.device))
-    runner = Runner(target, call, expected, options.clock, options.allowance)
+    runner = Runner(target, call, expected, options.clock, options.allowance, options.may_compile)
     poison = POISONS[call.seed % 2]
-    run = runner.run(Conditions(poison, poison))
+    run = runner.first_run(Conditions(poison, poison), options.profiled)
+    options.inspect(run.trace)
     elements = sum(own.values.numel() for _, own in call.operands())
     elements += sum(want.numel() for want in expected.results.values())
     base = Verdict(
         "judged",
         cost=_OVERHEAD + expected.cost + run.cost + elements * _element_cost(call.device),
-        features=tuple(sorted(run.trace.features)),
         output_shapes=tuple(tuple(out.shape) for out in expected.outputs if out is not None),
         config_count=run.trace.config_count,
         configs=run.trace.configs,
@@ -109,6 +117,7 @@ def examine(target: Target, call: Call, options: Options) -> Verdict:
         note=comparison.undecidable,
         violations=standing,
         waived=tuple(key for key in waivers.values() if key),
+        witnesses=comparison.witnesses,
         exercised=_exercised(seen),
         ratio=comparison.ratio,
         drift=comparison.drift,

@@ -12,7 +12,13 @@ from fuzzkern.spec.inputs import TensorInput
 _LONG = 64
 
 
-def exercised_gates(case: Case, domain: Domain, verdict: Verdict) -> list[str]:
+def tally(case: Case, domain: Domain, verdict: Verdict) -> list[str]:
+    """The counters that a finished case adds one to."""
+    waived = ["waived"] if verdict.waived else []
+    return ["cases", verdict.outcome, *waived, *_exercised_gates(case, domain, verdict)]
+
+
+def _exercised_gates(case: Case, domain: Domain, verdict: Verdict) -> list[str]:
     if verdict.outcome != "judged" or any(v.gate.startswith("RUN") for v in verdict.violations):
         return []
     own, did = aspects(case, domain), verdict.exercised

@@ -54,7 +54,7 @@ class Verdict:
     drift: float = 0.0
     """The largest error of a result, relative to that result's largest element."""
     cost: float = 0.0
-    features: tuple[str, ...] = ()
+    witnesses: int = 0
     output_shapes: tuple[tuple[int, ...], ...] = ()
     config_count: int = 1
     configs: Mapping[str, str] = field(default_factory=dict)

@@ -45,6 +45,12 @@ def statistics_json(statistics: Statistics) -> dict[str, Any]:
         "seconds": round(statistics.seconds, 2),
         "features": statistics.features,
         "corpus": statistics.corpus,
+        "compiler_wait_seconds": round(statistics.counts["compiler_us"] / 1e6, 2),
+        "kernels": statistics.kernels,
+        "unreached": [
+            {"feature": feature, "file": file, "line": line, "source": source}
+            for feature, (file, line, source) in statistics.unreached.items()
+        ],
         "tested": statistics.tested,
         "waivers": statistics.waivers,
         "notes": statistics.notes,

@@ -96,6 +96,9 @@ def caveats(statistics: Statistics) -> Iterator[str]:
         why = f"{counts[commonest]} of {counts['cases']} cases were {commonest}"
         example = f", such as: {notes[commonest]}" if commonest in notes else ""
         yield f"{name}: NOT TESTED: " + (why + example if counts["cases"] else "no case finished")
+    for kernel, feedback in statistics.kernels.items():
+        if feedback.startswith("launch only"):
+            yield f"{name}: no coverage or bounds checks inside {kernel} ({feedback})"
     if "error" in notes:
         yield f"{name}: some cases were skipped: {notes['error']}"
     if counts["unconfirmed"]:
@@ -104,6 +107,17 @@ def caveats(statistics: Statistics) -> Iterator[str]:
         yield f"{name}: time ran out on {counts['unexamined']} suspects; the next run starts there"
     for key, reason in statistics.waivers.items():
         yield f"{name}: {key} is waived: {reason}"
+
+
+def unreached(statistics: Statistics) -> Iterator[str]:
+    """The branches, trip counts and mask states that the latest run never saw, by source line."""
+    states: dict[tuple[str, int, str], list[str]] = {}
+    for feature, (file, line, source) in statistics.unreached.items():
+        states.setdefault((file, line, source), []).append(feature.split(":", 2)[2])
+    for (file, line, source), own in sorted(states.items()):
+        yield f"{file}:{line}: never {', '.join(own)}: {source}"
+    if not states:
+        yield "nothing is unreached" if statistics.kernels else "no Triton kernel was launched"
 
 
 def verification_table(result: Verification) -> str:

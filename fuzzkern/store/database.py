@@ -18,6 +18,7 @@ from fuzzkern.store import rows, schema
 from fuzzkern.triage.finding import HIDDEN, Finding
 
 _BUSY_SECONDS = 30
+_MAPPINGS = ("environment", "waivers", "notes", "kernels", "unreached")
 
 
 @dataclass
@@ -35,6 +36,10 @@ class Statistics:
     corpus: int = 0
     notes: Mapping[str, str] = field(default_factory=dict)
     """An example reason for each outcome other than "judged"."""
+    kernels: Mapping[str, str] = field(default_factory=dict)
+    """Each Triton kernel launched, and the feedback that it gives."""
+    unreached: Mapping[str, list[Any]] = field(default_factory=dict)
+    """Each feature inside them that no case reached, with its file, line and source."""
 
     @property
     def tested(self) -> bool:
@@ -132,7 +137,7 @@ class Database:
         totals: dict[str, Statistics] = {}
         for row in self._db.query("SELECT * FROM run_targets ORDER BY run"):
             del row["run"]
-            row |= {key: json.loads(row[key]) for key in ("environment", "waivers", "notes")}
+            row |= {key: json.loads(row[key]) for key in _MAPPINGS}
             latest = Statistics(**{**row, "counts": Counter(json.loads(row["counts"]))})
             if earlier := totals.get(latest.target):
                 latest.seconds += earlier.seconds

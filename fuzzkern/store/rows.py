@@ -50,4 +50,5 @@ def from_row(row: Mapping[str, Any]) -> Finding:
 def _cause(data: dict[str, Any]) -> Cause:
     if rule := data["rule"]:
         data["rule"] = ShapeRule({n: Condition(**own) for n, own in rule["conditions"].items()})
-    return Cause(**data | {key: tuple(data[key]) for key in ("aspects", "places")})
+    data |= {key: tuple(data[key]) for key in ("aspects", "places")}
+    return Cause(**data)

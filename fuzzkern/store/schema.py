@@ -20,6 +20,8 @@ MIGRATIONS = (
         features INTEGER NOT NULL,
         corpus INTEGER NOT NULL,
         notes TEXT NOT NULL,
+        kernels TEXT NOT NULL,
+        unreached TEXT NOT NULL,
         PRIMARY KEY (run, target)
     );
     CREATE TABLE findings (

@@ -18,9 +18,9 @@ def accounts_for(known: Finding, case: Case, violation: Violation) -> bool:
     cause = known.cause
     if known.family != WRONG_RESULT or family(violation) != WRONG_RESULT:
         return False
-    if cause.rule is None or cause.slight or not cause.rule.holds(case.dims):
+    if cause.rule is None or not cause.rule.holds(case.dims):
         return False
-    return _reaches(known, violation)
+    return not (cause.slight and not cause.by_shape) and _reaches(known, violation)
 
 
 def is_echo(known: Finding, violation: Violation, verdict: Verdict) -> bool:

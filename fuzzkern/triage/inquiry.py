@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -165,7 +164,7 @@ class Inquiry:
         lucky = by_value and not all(self.fails(replace(self.case, seed=n)) for n in _OTHER_SEEDS)
         wanted &= self.tries == 1 and not lucky
         rule = learn_rule(self.domain, self.case.dims, fails_at) if wanted else None
-        slight = by_value and (lucky or statistics.median(drifts) < _SLIGHT)
+        slight = by_value and (lucky or sorted(drifts)[len(drifts) * 3 // 4] < _SLIGHT)
         return replace(cause, rule=rule, by_shape=by_shape, slight=slight)
 
     @property
@@ -190,7 +189,7 @@ class Inquiry:
         return None if by_value and verdict.drift * _CLEAR_PASS > drifts[0] else False
 
     def _ordinary_shapes(self) -> list[Dims]:
-        """The nominal shape, and larger round ones: 64 is no multiple of a tile of 1,024."""
+        """The nominal shape, and other round ones: 64 is no multiple of a tile of 1,024."""
         nominal, dims = self.domain.nominal, self.domain.dims
         if self._is_slow:
             return [nominal]
@@ -200,7 +199,8 @@ class Inquiry:
             for size in (256, 4096)
             if size in dims[name] and size > nominal[name]
         )
-        return [nominal, *(own for own in larger if self.domain.elements(own) <= 2**19)]
+        small = {name: min(size, dims[name].nearest(8)) for name, size in nominal.items()}
+        return [nominal, small, *(own for own in larger if self.domain.elements(own) <= 2**19)]
 
     def _is_same_failure(
         self, case: Case, found: Violation, verdict: Verdict, same_symptom: bool

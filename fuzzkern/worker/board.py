@@ -14,7 +14,7 @@ from fuzzkern.oracle.verdict import OUTCOMES
 from fuzzkern.spec.gates import GATES
 
 MAX_CASE_BYTES = 2**16
-_COUNTERS = ("cases", *OUTCOMES, "waived", *GATES)
+_COUNTERS = ("cases", *OUTCOMES, "waived", "compiler_us", *GATES)
 
 
 class _Layout(ctypes.Structure):
@@ -63,6 +63,10 @@ class Board(Clock):
     def count(self, names: Iterable[str]) -> None:
         for name in names:
             self._shared.counters[_COUNTERS.index(name)] += 1
+
+    def add_compiler_wait(self, seconds: float) -> None:
+        if seconds:
+            self._shared.counters[_COUNTERS.index("compiler_us")] += int(seconds * 1e6)
 
     @property
     def phase(self) -> Phase:

@@ -41,7 +41,8 @@ class LibFuzzer:
 
     def report(self, features: Iterable[str]) -> None:
         assert self._bump is not None
-        for feature in sorted(features):
+        # libFuzzer needs one feature to start from, even for a kernel that shows none.
+        for feature in ("", *sorted(features)):
             self._bump(
                 self._pool[self._counters.setdefault(feature, len(self._counters)) % _COUNTERS]
             )

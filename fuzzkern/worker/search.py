@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import os
 import random
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, NoReturn
 
 from fuzzkern.cases import mutate
 from fuzzkern.cases.case import Case
-from fuzzkern.cases.nominal import completed, misfit
+from fuzzkern.cases.nominal import completed, misfit, nominal_case
 from fuzzkern.cases.pace import Pace
 from fuzzkern.errors import HarnessError
-from fuzzkern.execution.kernel import Run
+from fuzzkern.execution.trace import NeedsCompile, Trace
 from fuzzkern.oracle.examine import Options, examine_case
-from fuzzkern.oracle.exercised import exercised_gates
+from fuzzkern.oracle.exercised import tally
 from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.spec.target import Target
 from fuzzkern.worker.board import MAX_CASE_BYTES, Board
 from fuzzkern.worker.channel import Channel, Message
+from fuzzkern.worker.feedback import Feedback
 from fuzzkern.worker.libfuzzer import LibFuzzer
 from fuzzkern.worker.reach import Reach, reach
 
@@ -28,8 +31,7 @@ _FRESH_SHARE = 0.5
 """Mutation alone never finds a bug that no branch leads to."""
 _CROSSOVER_SHARE = 0.3
 """Of the half of all turns that libFuzzer gives to crossover."""
-_ALWAYS = "any case"
-"""libFuzzer needs one feature to start from, even for a kernel that shows none."""
+_PROFILE_EVERY = 32
 
 
 class Search:
@@ -48,7 +50,8 @@ class Search:
         self._pace = Pace(target.domain, job["learned"].get("history", ()))
         self._libfuzzer = LibFuzzer(own.functions)
         self._restored = {text.encode(): features for text, features in job["corpus"].items()}
-        self._seen = {feature for features in self._restored.values() for feature in features}
+        self._feedback = Feedback(self._libfuzzer, channel, chain(*self._restored.values()))
+        self._drawn = b"", nominal_case(target.domain)
         self._queued = deque([*self._restored, *(text.encode() for text in job["starts"])])
         self._noted: set[str] = set()
         self._cases = 0
@@ -61,56 +64,70 @@ class Search:
     def _next(self, parent: bytes, other: bytes | None) -> bytes:
         if self._queued:
             return self._queued.popleft()
-        first, second, at = self._parent(parent), self._parent(other), self._at
-        if not self._guided or first is None or self._rng.random() < _FRESH_SHARE:
-            case = self._pace.choose(lambda: mutate.fresh(at), self._rng)
-        elif second is not None and self._rng.random() < _CROSSOVER_SHARE:
-            case = self._pace.choose(lambda: mutate.crossover(first, second, at), self._rng)
+        rng, at = self._rng, self._at
+        first = self._parent(parent) if self._guided and rng.random() > _FRESH_SHARE else None
+        second = self._parent(other) if first and rng.random() < _CROSSOVER_SHARE else None
+        if first is None:
+            case = self._pace.choose(lambda: mutate.fresh(at), rng)
+        elif second is None:
+            case = self._pace.choose(lambda: mutate.mutate(first, at), rng)
         else:
-            case = self._pace.choose(lambda: mutate.mutate(first, at), self._rng)
-        return case.dumps().encode()
+            case = self._pace.choose(lambda: mutate.crossover(first, second, at), rng)
+        self._drawn = case.dumps().encode(), case
+        return self._drawn[0]
 
     def _test(self, data: bytes) -> None:
         if data in self._restored or not data.startswith(b"{"):
-            self._libfuzzer.report([_ALWAYS, *self._restored.pop(data, ())])
+            self._libfuzzer.report(self._restored.pop(data, ()))
             return
-        case = completed(Case.loads(data), self._target.domain)
-        self._board.post(case.dumps().encode())
+        case = self._decode(data)
+        self._board.post(data if data == self._drawn[0] else case.dumps().encode())
         verdict = self._examine(case)
-        features = {*verdict.features, *self._libfuzzer.branches()} if self._guided else set()
-        novel = verdict.outcome != "invalid" and not features <= self._seen
-        self._libfuzzer.report([_ALWAYS, *(features if novel else features & self._seen)])
+        if new := self._feedback.finish(verdict):
+            self._channel.send("entry", case=case.dumps(), features=new)
+        if verdict is None:
+            return
         self._cases += 1
-        if novel:
-            self._seen |= features
-            self._channel.send("entry", case=case.dumps(), features=sorted(features))
         if verdict.violations:
-            self._channel.send(
-                "suspect", case=case.dumps(), verdict=verdict.to_json(), at=self._cases, novel=novel
-            )
+            said = {"case": case.dumps(), "verdict": verdict.to_json(), "novel": bool(new)}
+            self._channel.send("suspect", at=self._cases, **said)
         self._learn(case, verdict)
-        self._board.count(["cases", verdict.outcome, *["waived"] * bool(verdict.waived)])
-        self._board.count(exercised_gates(case, self._target.domain, verdict))
+        self._board.count(tally(case, self._target.domain, verdict))
         if verdict.device_lost or self._cases == self._job["cases"]:
             self._end("done")
 
-    def _examine(self, case: Case) -> Verdict:
+    def _examine(self, case: Case) -> Verdict | None:
+        """None for what does not count as a case: one handed on, or a long shot that missed."""
         if reason := misfit(case, self._target.domain):
             return Verdict("invalid", note=f"a stored case no longer fits: {reason}")
-        sampled = self._rng.random() < self._job["repeat_share"]
-
-        def repeat(run: Run) -> bool:
-            reached = run.trace.features | self._libfuzzer.branches()
-            return sampled or self._cases < 4 or (self._guided and not reached <= self._seen)
-
+        sampled = self._rng.random() < self._job["repeat_share"] or self._cases < 4
         options = Options(
-            repeat, final=False, allowance=self._pace.allowance(case), clock=self._board
+            repeat=lambda _: sampled or self._feedback.reached_new_code(),
+            final=False,
+            allowance=self._pace.allowance(case),
+            clock=self._board,
+            may_compile=self._job["may_compile"],
+            profiled=self._cases % _PROFILE_EVERY == 1 and not self._feedback.has_triton,
+            inspect=self._inspect,
         )
-        return examine_case(self._target, case, self._device, options)
+        started = time.monotonic()
+        try:
+            verdict = examine_case(self._target, case, self._device, options)
+        except NeedsCompile as cold:
+            self._channel.send("cold", case=case.dumps(), key=cold.key)
+            self._board.add_compiler_wait(time.monotonic() - started)
+            return None
+        abandoned = verdict.outcome == "invalid" and verdict.cost > 0
+        missed = abandoned and self._pace.is_long_shot(case)
+        if verdict.cost:
+            self._pace.record(case, verdict.cost, finished=not abandoned)
+        return None if missed else verdict
+
+    def _inspect(self, trace: Trace) -> None:
+        self._feedback.inspect(trace)
+        self._board.add_compiler_wait(trace.compile_seconds)
 
     def _learn(self, case: Case, verdict: Verdict) -> None:
-        if verdict.cost:
-            self._pace.record(case, verdict.cost, finished=verdict.outcome != "invalid")
         if verdict.output_shapes and all(all(shape) for shape in verdict.output_shapes):
             self._at.output_shapes = verdict.output_shapes
         self._at.config_count = max(self._at.config_count, verdict.config_count)
@@ -128,8 +145,13 @@ class Search:
     def _parent(self, data: bytes | None) -> Case | None:
         if not data or not data.startswith(b"{"):
             return None
-        case = completed(Case.loads(data), self._target.domain)
+        case = self._decode(data)
         return None if misfit(case, self._target.domain) else case
+
+    def _decode(self, data: bytes) -> Case:
+        if data == self._drawn[0]:
+            return self._drawn[1]
+        return completed(Case.loads(data), self._target.domain)
 
     def _fatal(self, callback: Callable[..., Any]) -> Callable[..., Any]:
         """An exception must not reach libFuzzer, which would hang or write a crash file."""

@@ -1,0 +1,60 @@
+"""What a case reached, as features. Whether to keep a case is decided from these alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from fuzzkern.execution import triton
+from fuzzkern.execution.trace import Trace
+from fuzzkern.oracle.verdict import Verdict
+from fuzzkern.worker.channel import Channel
+from fuzzkern.worker.libfuzzer import LibFuzzer
+
+_LOWEST_RATIO_OCTAVE = -4
+
+
+class Feedback:
+    def __init__(self, libfuzzer: LibFuzzer, channel: Channel, seen: Iterable[str]) -> None:
+        self._libfuzzer, self._channel = libfuzzer, channel
+        self._seen = set(seen)
+        self._trace = Trace()
+        self._kernels: dict[str, str] = {}
+
+    @property
+    def has_triton(self) -> bool:
+        return bool(self._kernels)
+
+    def inspect(self, trace: Trace) -> None:
+        """Tells the supervisor of each kernel that is new, and what could be reached in it."""
+        self._trace = trace
+        if not trace.feedback.items() <= self._kernels.items():
+            self._kernels |= trace.feedback
+            sites = triton.possible_features(trace).items()
+            possible = {name: (site.file, site.line, site.source) for name, site in sites}
+            self._channel.send("kernels", feedback=trace.feedback, possible=possible)
+
+    def reached_new_code(self) -> bool:
+        """For the case that is running."""
+        return not (self._trace.features <= self._seen and self._libfuzzer.branches() <= self._seen)
+
+    def finish(self, verdict: Verdict | None) -> list[str]:
+        """Reports the case to libFuzzer. Returns its features if any is new."""
+        features, self._trace = self._trace.features | self._libfuzzer.branches(), Trace()
+        if verdict is None or verdict.outcome == "invalid":
+            features.clear()
+        elif verdict.witnesses and verdict.ratio > 0 and not verdict.violations:
+            features.add(_closeness(verdict))
+        self._libfuzzer.report(features)
+        if features <= self._seen:
+            return []
+        self._seen |= features
+        return sorted(features)
+
+
+def _closeness(verdict: Verdict) -> str:
+    """Lets the search climb toward a numerical failure. Witnesses stop once they cover the error,
+    so near the budget it is their number that tells how near."""
+    if verdict.witnesses > 2:
+        return f"witnesses:{verdict.witnesses.bit_length()}"
+    return f"ratio:{max(math.floor(math.log2(verdict.ratio) / 2) * 2, _LOWEST_RATIO_OCTAVE)}"
