@@ -53,7 +53,7 @@ def bounded(x: Tensor) -> Tensor:
     where=lambda B, T, H, K, V: B * T * H * K * V <= 2**26,
     nominal={"B": 1, "T": 128, "H": 1, "K": 16, "V": 16},
     grad=["q", "k", "v", "g", "b", "w", "initial_state"],
-    out_dtype=(None, "float32"),
+    out_dtype=("dtype", "float32"),
     precision={"float16": "tf32", "bfloat16": "tf32"},
     waive={"EXC-01:spread": "a chunk's tokens meet in matrix products, where 0 * NaN is NaN"},
 )

@@ -156,7 +156,8 @@ def _tensor(
         first = values[tuple(slice(size) for size in distinct)]
         if distinct != shape and not values.allclose(first.expand(shape), 0, 0, equal_nan=True):
             strides = layouts.strides(replace(recipe.layout, broadcast=()), shape)
-    values = build.rounded(values, dtype, recipe.values.bits)
+    may_be_nan = bool(recipe.values.marks or spec.transform)
+    values = build.rounded(values, dtype, recipe.values.bits, may_be_nan)
     if spec.transform is not None and spec.finite and not values.double().isfinite().all():
         raise Unrunnable("the transform gave NaN or Inf for a finite input")
     return Operand(values, strides, recipe.layout.offset)

@@ -40,13 +40,17 @@ def tensor_values(
     return values
 
 
-def rounded(values: torch.Tensor, dtype: str, bits: int | None) -> torch.Tensor:
+def rounded(values: torch.Tensor, dtype: str, bits: int | None, may_be_nan: bool) -> torch.Tensor:
     if dtype in INTEGERS:
         return values.round().to(getattr(torch, dtype))
     if bits is not None:
         values = (values.contiguous().view(torch.int64) & -(1 << 53 - bits)).view(torch.float64)
     # By way of float32, since devices differ in whether they round once or twice.
-    return values if dtype == "float64" else values.float().to(getattr(torch, dtype))
+    if dtype == "float64":
+        return values
+    values = values.float().to(getattr(torch, dtype))
+    # Devices also differ in the NaN that a cast gives, but not in the one that they write.
+    return values.masked_fill(values != values, math.nan) if may_be_nan else values
 
 
 def index_values(

@@ -15,14 +15,14 @@ from fuzzkern.execution.reference import Expected
 from fuzzkern.oracle import subnormals
 from fuzzkern.oracle.elements import Mismatch, Pair
 from fuzzkern.oracle.noise import MARGIN, STYLES, Arithmetic
-from fuzzkern.oracle.witness import Unsettled, Witnesses
+from fuzzkern.oracle.witness import MODEL_TURNS, Unsettled, Witnesses
 from fuzzkern.spec.gates import GATES
 from fuzzkern.spec.target import Target
 
 _MOST_WITNESSES = 4 * len(STYLES)
 """A threshold that noise crosses half the time is then missed about once in a billion."""
-_GROSS = 100.0
-"""An error this many times its budget is worth reporting after one round of styles."""
+_OBVIOUS = 2.0
+"""An error this many times its budget makes a suspect after one round of styles."""
 _COSTLY_REFERENCE = 5000.0
 """Estimated microseconds. A witness takes about ten times as long as the reference."""
 _ROUGH_MARGIN = 16
@@ -37,6 +37,7 @@ class Comparison:
     ratio: float = 0.0
     drift: float = 0.0
     witnesses: int = 0
+    cost: float = 0.0
 
 
 @dataclass
@@ -87,9 +88,9 @@ class ValueOracle:
         ):
             witnesses.add(any(places.is_gradient(pair.place) for pair in open_pairs))
             ratios |= {pair: ratio(pair) for pair in open_pairs}
-        if self.target.witness and witnesses.count:
+        if self.target.witness and witnesses.count and (self.final or self._is_sampled):
             witnesses.check_model()
-        comparison.witnesses = witnesses.count
+        comparison.witnesses, comparison.cost = witnesses.count, witnesses.cost
         comparison.ratio = max([comparison.ratio, *ratios.values()])
 
         gradients = {p.place: budget(p) for p in open_pairs if places.is_gradient(p.place)}
@@ -113,16 +114,14 @@ class ValueOracle:
             comparison.undecidable = "rounding decides where NaN and Inf are"
 
     def _enough(self, witnesses: int, ratio: float) -> bool:
-        # With a declared witness, only every fourth run is of the reference.
-        one_round = len(STYLES) * (2 if self.target.witness else 1)
-        obvious = not self.final and witnesses >= one_round and ratio > _GROSS
+        one_round = MODEL_TURNS + 2 if self.target.witness else len(STYLES)
+        obvious = not self.final and witnesses >= one_round and ratio > _OBVIOUS
         return obvious or witnesses >= _MOST_WITNESSES
 
     def _roughly_right(self, pair: Pair, errors: Mapping[Pair, torch.Tensor]) -> bool:
         """Spares a costly reference most witnesses, where errors are small beside their row."""
-        sampled = self.call.seed % _ALWAYS_WITNESS_EVERY == 0
         costly = self.expected.fused or self.expected.cost >= _COSTLY_REFERENCE
-        if self.final or sampled or not costly or not pair.limits:
+        if self.final or self._is_sampled or not costly or not pair.limits:
             return False
         roundoff = (self._arithmetic.operands or self._arithmetic).roundoff
         row = pair.want.abs().nan_to_num(0, 0).amax(-1, keepdim=True)
@@ -154,6 +153,10 @@ class ValueOracle:
         if self._undefined_derivative:
             kinds |= {"value", "spread", "minted"}
         return kinds
+
+    @property
+    def _is_sampled(self) -> bool:
+        return self.call.seed % _ALWAYS_WITNESS_EVERY == 0
 
     def _tainted(self, place: str) -> bool:
         return self._tainted_gradients if places.is_gradient(place) else self._tainted_inputs

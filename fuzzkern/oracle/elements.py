@@ -30,6 +30,7 @@ class Mismatch:
     actual: float
     budget: float
     ratio: float | None
+    drift: float
 
 
 class Pair:
@@ -118,4 +119,5 @@ class Pair:
             actual,
             allowed,
             ratio if kind == "value" else None,
+            self.drift(self.error.masked_fill(~wrong, 0)),
         )

@@ -118,6 +118,7 @@ def examine(target: Target, call: Call, options: Options) -> Verdict:
         violations=standing,
         waived=tuple(key for key in waivers.values() if key),
         witnesses=comparison.witnesses,
+        cost=base.cost + (0 if comparison.mismatches else comparison.cost),
         exercised=_exercised(seen),
         ratio=comparison.ratio,
         drift=comparison.drift,

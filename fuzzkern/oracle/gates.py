@@ -206,7 +206,9 @@ def cmp_01_values(seen: Observation) -> Violations:
         if wrong.kind == "value":
             gate = "CMP-02" if places.is_gradient(wrong.place) else "CMP-01"
             message = f"{wrong.place} is wrong: {_elements(wrong)}, budget {wrong.budget:.2g}"
-            yield Violation(gate, "value", wrong.place, message, ratio=wrong.ratio)
+            yield Violation(
+                gate, "value", wrong.place, message, ratio=wrong.ratio, drift=wrong.drift
+            )
 
 
 GATES: tuple[Callable[[Observation], Violations], ...] = (

@@ -28,6 +28,7 @@ class Rounding(Mode):
         self._inputs = {_storage(value) for value in inputs if _is_float(value)}
         self._peaks: list[torch.Tensor] = []
         self._depth = 0
+        self.operators = 0
         self.backward = False
         self.narrow = False
         """The function itself left float64, so that noise far below float32's is lost on it."""
@@ -41,6 +42,7 @@ class Rounding(Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         rule, kwargs = _rule(func), kwargs or {}
+        self.operators += rule is not None
         if rule is None:
             return func(*args, **kwargs)
         if rule is not Rounding._exact and any(map(_is_complex, args)):

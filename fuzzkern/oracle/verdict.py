@@ -26,6 +26,8 @@ class Violation:
     """`file:line`, where known."""
     ratio: float | None = None
     """For a wrong value: error over budget."""
+    drift: float = 0.0
+    """For a wrong value: the error, relative to the result's largest element."""
     backward: bool = False
 
     @property

@@ -21,6 +21,10 @@ from fuzzkern.spec.loading import describe
 from fuzzkern.spec.target import Function, Target
 
 Results = dict[str, torch.Tensor]
+MODEL_TURNS = len(STYLES)
+_REFERENCE_TURNS = 2
+_OPERATOR_COST = 150.0
+"""Estimated microseconds, with the noise."""
 
 
 @dataclass
@@ -41,19 +45,19 @@ class Witnesses:
         self._target, self._call, self._expected = target, call, expected
         self._arithmetic, self._clock = arithmetic, clock
         self.count = 0
+        self.cost = 0.0
+        self._turns = {False: 0, True: 0}
         self.spreads = {
             place: Spread(*torch.zeros((2, *want.shape), dtype=torch.float64, device=want.device))
             for place, want in expected.results.items()
         }
 
     def add(self, gradients: bool) -> None:
-        """Runs one more. With a declared `witness`, that and the reference take turns."""
+        """Runs one more. A declared `witness` goes first, as the reference may be far slower."""
         model = self._target.witness
-        turn, own = divmod(self.count, 4) if model else (self.count, 3)
-        by_model = model is not None and own != 3
-        index = turn * 3 + own if by_model else turn
-        # The reference's few turns start with the style that settles NaN and Inf.
-        style = STYLES[(index + (model is not None and not by_model)) % len(STYLES)]
+        by_model = model is not None and self.count % (MODEL_TURNS + _REFERENCE_TURNS) < MODEL_TURNS
+        style = STYLES[self._turns[by_model] % len(STYLES)]
+        self._turns[by_model] += 1
         self.count += 1
         self._clock.enter(Phase.OURS)
         function = model if model and by_model else self._target.reference
@@ -98,6 +102,7 @@ class Witnesses:
         if gradients:
             rounding.backward = True
             results |= evaluation.backward(self._expected.dtypes, noisy)
+        self.cost += rounding.operators * _OPERATOR_COST
         return results, (forward_overflowed, rounding.overflowed()), rounding.narrow
 
     def _note(self, place: str, got: torch.Tensor, style: Style, by_model: bool) -> None:
@@ -123,7 +128,10 @@ class Witnesses:
         for place, got in self._exact_model().items():
             want = self._expected.results[place].double()
             gap = (got.double() - want).abs().nan_to_num(0, 0)
-            if not (gap > want.abs() * 2.0**-30).any():
+            plain = (
+                want.abs() * 2.0**-30 + self.spreads[place].deviation.nan_to_num(0, 0) * 2.0**-16
+            )
+            if not (gap > plain).any():
                 continue
             # The model's own float64 error is about 2^-29 of its error under float32 noise.
             noisy = [self._run(self._model, style, gradients)[0][place] for style in STYLES[:3]]

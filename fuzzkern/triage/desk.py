@@ -105,7 +105,11 @@ class Desk:
             for other in self.findings.values()
             if other.id != (own and own.id)
             and not identity.accounts_for(other, case, violation)
-            and (not other.cause.slight or identity.stands_out(violation, oddities, other))
+            and (
+                not other.cause.slight
+                or identity.stands_out(violation, oddities, other)
+                or identity.is_far_worse(violation, other.violation)
+            )
         ]
         inquiry = Inquiry(self.domain, self.prober, case, violation, known)
         if own is not None:

@@ -4,11 +4,12 @@ running again brings out the second, whereas a duplicate wastes a morning."""
 from __future__ import annotations
 
 from fuzzkern.cases.case import Case
-from fuzzkern.oracle.verdict import Verdict, Violation
+from fuzzkern.oracle.verdict import Violation
 from fuzzkern.triage.finding import Cause, Finding
 from fuzzkern.triage.symptoms import WRONG_RESULT, family
 
-_FAR_WORSE = 100
+_FAR_WORSE = 30
+_GROSS = 0.03
 _TILING = ("config", "dtype", "scalar")
 """Aspects that can change a kernel's tile size, and so the shapes at which a tail bug shows."""
 
@@ -23,11 +24,11 @@ def accounts_for(known: Finding, case: Case, violation: Violation) -> bool:
     return not (cause.slight and not cause.by_shape) and _reaches(known, violation)
 
 
-def is_echo(known: Finding, violation: Violation, verdict: Verdict) -> bool:
+def is_echo(known: Finding, violation: Violation) -> bool:
     """Whether this is just the known bug's small error, which would mask a worse failure."""
     if not (known.cause.slight and known.cause.primary == "plain" and violation.kind == "value"):
         return False
-    return _reaches(known, violation) and not _is_far_worse(violation, known.violation)
+    return _reaches(known, violation) and not is_far_worse(violation, known.violation)
 
 
 def might_account_for(known: Finding, aspects: tuple[str, ...], case: Case, own: Violation) -> bool:
@@ -48,7 +49,7 @@ def stands_out(own: Violation, aspects: tuple[str, ...], slight: Finding) -> boo
     if own.gate.startswith("MEM") or (own.kind == "swallowed" and "nonfinite" in aspects):
         return True
     ordinary = not {"values", "nonfinite", "subnormal"} & {*aspects}
-    return ordinary and (own.kind != "value" or _is_far_worse(own, slight.violation))
+    return ordinary and (own.kind != "value" or is_far_worse(own, slight.violation))
 
 
 def same_bug(known: Finding, cause: Cause, case: Case, violation: Violation) -> bool:
@@ -106,5 +107,5 @@ def _in_memory(*violations: Violation) -> bool:
     return any(violation.gate == "MEM-01" for violation in violations)
 
 
-def _is_far_worse(violation: Violation, other: Violation) -> bool:
-    return (violation.ratio or 0) > _FAR_WORSE * max(other.ratio or 0, _FAR_WORSE)
+def is_far_worse(violation: Violation, other: Violation) -> bool:
+    return violation.drift > max(_FAR_WORSE * other.drift, _GROSS)

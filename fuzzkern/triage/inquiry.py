@@ -27,6 +27,7 @@ _ENOUGH_FOR_A_RATE = 10
 _CLEAR_PASS = 30
 """A pass counts as clear if its error is this many times smaller than the failure's. Otherwise
 the bug may be there still, inside the wider budget of a longer sum."""
+_ROUNDING = 1e-5
 _SLIGHT = 0.03
 _OTHER_SEEDS = (101, 102, 103)
 _PROBE_ALLOWANCE = 3e5
@@ -68,6 +69,8 @@ class Inquiry:
         self.tries = 1
         """For a flaky failure: how often a case must pass to count as passing."""
         self._known = known
+        self._usual_drift = math.inf
+        """What the first clear pass showed rounding to be."""
 
     def reproduce(self) -> tuple[int, int]:
         """k of n replays in a fresh worker. `verdict` is left as the most telling replay's."""
@@ -186,7 +189,10 @@ class Inquiry:
         if verdict.outcome != "judged" or any(v.gate.startswith("RUN") for v in verdict.violations):
             return None
         by_value = self.violation.kind == "value"
-        return None if by_value and verdict.drift * _CLEAR_PASS > drifts[0] else False
+        if by_value and verdict.drift > min(drifts[0] / _CLEAR_PASS, self._usual_drift):
+            return None
+        self._usual_drift = min(self._usual_drift, max(10 * verdict.drift, _ROUNDING))
+        return False
 
     def _ordinary_shapes(self) -> list[Dims]:
         """The nominal shape, and other round ones: 64 is no multiple of a tile of 1,024."""
@@ -207,7 +213,7 @@ class Inquiry:
     ) -> bool:
         if found.backward and not self.violation.backward:
             return False
-        if any(identity.is_echo(known, found, verdict) for known in self._known):
+        if any(identity.is_echo(known, found) for known in self._known):
             return False
         if self.family != symptoms.WRONG_RESULT:
             # Within these families a symptom only ever gives way to a stronger one.

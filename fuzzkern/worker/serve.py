@@ -27,7 +27,9 @@ from fuzzkern.execution.reference import run_reference
 from fuzzkern.execution.script import input_statements
 from fuzzkern.execution.trace import TooCostly, Unrunnable
 from fuzzkern.oracle.examine import Options, examine_case
+from fuzzkern.oracle.noise import Arithmetic
 from fuzzkern.oracle.verdict import Verdict
+from fuzzkern.oracle.witness import Witnesses
 from fuzzkern.spec.loading import describe, load
 from fuzzkern.spec.sources import Source
 from fuzzkern.spec.target import Target
@@ -130,7 +132,10 @@ def _check_reference(target: Target, device: str, board: Board) -> None:
         board.enter(Phase.OURS)
         try:
             if target.domain.elements(case.dims) < 2**20:
-                run_reference(target, build_call(target, case, device), _REFERENCE_ALLOWANCE)
+                call = build_call(target, case, device)
+                expected = run_reference(target, call, _REFERENCE_ALLOWANCE)
+                if target.witness:
+                    Witnesses(target, call, expected, Arithmetic(), board).check_model()
                 return
         except TooCostly:
             return
