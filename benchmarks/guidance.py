@@ -22,7 +22,9 @@ def cases_to_find(trial, cap):
         if progress.findings:
             campaign.interrupt(grace=0)
 
-    progress = fuzz(path, Settings(seed=seed, cases=cap, guided=guided), watch=stop_at_first)
+    progress = fuzz(
+        path, Settings(seed=seed, cases=cap, guided=guided, repeat_share=0), watch=stop_at_first
+    )
     return min((own.found_at_case for own in progress.findings.values()), default=cap)
 
 

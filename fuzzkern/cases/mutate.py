@@ -6,13 +6,14 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from fuzzkern.cases import sizes
 from fuzzkern.cases.case import Case, Layout, Recipe, Values
 from fuzzkern.cases.layouts import vary_layout
 from fuzzkern.cases.nominal import nominal_case
 from fuzzkern.cases.values import draw_cuts, vary_indices, vary_values
-from fuzzkern.spec.domain import Domain
+from fuzzkern.spec.domain import Dim, Domain
 from fuzzkern.spec.inputs import ArrayInput, ChoiceInput, IndexInput, Scalar, ScalarInput
 from fuzzkern.spec.shapes import evaluate
 
@@ -115,7 +116,10 @@ def change_scalar(case: Case, at: Context) -> Case:
     if not at.domain.scalars:
         return case
     name = at.rng.choice(list(at.domain.scalars))
-    return replace(case, scalars={**case.scalars, name: _scalar(at.domain.scalars[name], at)})
+    given = (*case.dims.values(), *case.scalars.values())
+    related = [abs(own) for own in given if type(own) is int]
+    value = _scalar(at.domain.scalars[name], at, related)
+    return replace(case, scalars={**case.scalars, name: value})
 
 
 def change_cuts(case: Case, at: Context) -> Case:
@@ -163,23 +167,31 @@ def reseed(case: Case, at: Context) -> Case:
     return replace(case, seed=at.rng.getrandbits(24))
 
 
-MUTATIONS: dict[Mutation, tuple[float, float]] = {
-    # mutation: (its weight on a corpus entry, how many times a fresh case gets it on average)
-    change_dtype: (2, 0.8),
-    resize: (12, 0),
-    nudge_size: (4, 0),
-    toggle_optional: (1, 0.8),
-    change_grad: (1, 0.25),
-    split_upstream: (1, 0.3),
-    change_layout: (4, 0.45),
-    change_values: (10, 1.1),
-    share_recipe: (2, 0.15),
-    calm: (4, 0),
-    change_scalar: (3, 0),
-    change_cuts: (2, 0.95),
-    pass_twice: (0.5, 0.05),
-    change_config: (2, 1),
-    reseed: (1, 1),
+class Weights(NamedTuple):
+    fresh: float
+    """How many times a fresh case gets the mutation, on average."""
+    anywhere: float
+    """Its weight on any corpus entry."""
+    frontier: float
+    """Its weight on an entry deep in the code, where the next branch is the aim."""
+
+
+MUTATIONS: dict[Mutation, Weights] = {
+    change_dtype: Weights(0.8, 2, 1.5),
+    resize: Weights(0, 12, 14),
+    nudge_size: Weights(0, 4, 3),
+    toggle_optional: Weights(0.8, 1, 1),
+    change_grad: Weights(0.25, 1, 1),
+    split_upstream: Weights(0.3, 1, 0.5),
+    change_layout: Weights(0.45, 4, 3),
+    change_values: Weights(1.1, 10, 3),
+    share_recipe: Weights(0.15, 2, 0.3),
+    calm: Weights(0, 4, 1),
+    change_scalar: Weights(0, 3, 6),
+    change_cuts: Weights(0.95, 2, 4),
+    pass_twice: Weights(0.05, 0.5, 0.2),
+    change_config: Weights(1, 2, 1.5),
+    reseed: Weights(1, 1, 0.2),
 }
 
 
@@ -191,7 +203,7 @@ def fresh(at: Context) -> Case:
         scalars={name: _scalar(spec, at) for name, spec in at.domain.scalars.items()},
     )
     intensity = at.rng.choice((0.3, 1, 1, 2)) * math.sqrt(len(at.domain.arrays) or 1)
-    for mutation, (_, rate) in MUTATIONS.items():
+    for mutation, (rate, _, _) in MUTATIONS.items():
         if mutation in (change_layout, change_values):
             rate *= intensity
         for _ in range(int(rate + at.rng.random())):
@@ -200,9 +212,19 @@ def fresh(at: Context) -> Case:
 
 
 def mutate(case: Case, at: Context) -> Case:
-    """One to three mutations, not counting those that do not apply to this target."""
-    weights = [weight for weight, _ in MUTATIONS.values()]
-    wanted = at.rng.choice((1, 1, 2, 3))
+    return _stacked(
+        case, at, [own.anywhere for own in MUTATIONS.values()], at.rng.choice((1, 2, 3))
+    )
+
+
+def step(case: Case, at: Context) -> Case:
+    """Usually one change, which leaves most of the conditions that the case meets as they are."""
+    weights = [own.frontier for own in MUTATIONS.values()]
+    return _stacked(case, at, weights, at.rng.choice((1, 1, 1, 1, 2)))
+
+
+def _stacked(case: Case, at: Context, weights: Sequence[float], wanted: int) -> Case:
+    """Mutations that do not apply to this target do not count."""
     for mutation in at.rng.choices(list(MUTATIONS), weights, k=12):
         mutated = mutation(case, at)
         wanted -= mutated != case
@@ -227,13 +249,17 @@ def crossover(first: Case, second: Case, at: Context) -> Case:
     )
 
 
-def _scalar(spec: ScalarInput, at: Context) -> Scalar:
+def _scalar(spec: ScalarInput, at: Context, related: Sequence[int] = ()) -> Scalar:
     rng = at.rng
     if isinstance(spec, ChoiceInput):
         return rng.choice(spec.labels)
+    if spec.integral:
+        # An integer argument is mostly a size of some kind, and meets the same tests.
+        sign = -1 if spec.high < 0 or (spec.low < 0 and rng.random() < 0.4) else 1
+        low, high = sorted((sign * int(spec.low), sign * int(spec.high)))
+        return sign * sizes.draw_size(Dim(max(low, 0), high), related, at.integers, rng)
     anywhere = rng.uniform(spec.low, spec.high)
     any_scale = rng.choice((spec.low, spec.high)) * 10 ** -rng.uniform(0, 8)
-    constant = rng.choice(at.reals or [1]) + rng.choice((-1, 0, 0, 1)) * spec.integral
+    constant = rng.choice(at.reals or [1])
     options = (spec.low, spec.high, 0, 1, -1, anywhere, anywhere, anywhere, any_scale, constant)
-    value = rng.choice([option for option in options if spec.low <= option <= spec.high])
-    return round(value) if spec.integral else float(value)
+    return float(rng.choice([option for option in options if spec.low <= option <= spec.high]))

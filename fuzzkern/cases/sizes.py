@@ -25,7 +25,7 @@ _KINDS = {
     "related": 2,
     "bound": 1.5,
     "uniform": 1,
-    "constant": 5,
+    "constant": 12,
 }
 
 
@@ -62,17 +62,30 @@ def _any_size(dim: Dim, others: Sequence[int], constants: Sequence[int], rng: ra
             return rng.choice((dim.low, dim.high, dim.high - 1))
         case "uniform":
             return rng.randint(dim.low, dim.high)
-        case "constant" if constants:
-            return _from_constant(constants, others, rng) + nudge
+        case "constant" if not constants:
+            return -1  # Draw again.
+        case "constant":
+            return _from_constant(dim, constants, others, rng) + rng.choice((0, 0, 0, nudge))
     return scaled
 
 
-def _from_constant(constants: Sequence[int], others: Sequence[int], rng: random.Random) -> int:
-    constant, second = rng.choice(constants), rng.choice(constants)
-    multiple = constant * rng.randint(1, 4)
-    # The last is for a limit on a product, such as a number of elements.
-    quotient = constant // max(rng.choice(others or [1]), 1)
-    return rng.choice((constant, constant, constant, multiple, multiple + second, quotient))
+def _from_constant(
+    dim: Dim, constants: Sequence[int], others: Sequence[int], rng: random.Random
+) -> int:
+    """A size that meets a test of one of the usual forms, against a constant in the code."""
+    constant, other = rng.choice(constants), rng.choice(others or [1])
+    multiple = constant * _log_uniform(0, dim.high // constant, rng)
+    remainder = rng.choice((rng.choice(constants), constant // 2, constant - 1, 1)) % constant
+    forms = (
+        (constant, 4),
+        (multiple or constant, 3),
+        (multiple + remainder, 3),
+        (multiple + -other % constant, 1),  # (size + other) % constant == 0
+        (constant // max(other, 1), 1),  # size * other against constant
+        (constant * other, 0.5),
+        (other + rng.choice((constant, -constant)), 1.5),
+    )
+    return rng.choices([size for size, _ in forms], [weight for _, weight in forms])[0]
 
 
 def _log_uniform(low: int, high: int, rng: random.Random) -> int:

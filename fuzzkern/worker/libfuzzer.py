@@ -20,7 +20,7 @@ _FLAGS = (
     # Limits and signals are the supervisor's. A timeout of 0 would not turn the timer off.
     *("-rss_limit_mb=0", "-malloc_limit_mb=0", "-timeout=2000000", "-report_slow_units=2000000"),
     *(f"-handle_{name}=0" for name in ("segv", "bus", "abrt", "ill", "fpe", "int", "term", "xfsz")),
-    *("-mutate_depth=2", "-reload=0", "-detect_leaks=0", "-verbosity=0"),
+    *("-mutate_depth=1", "-reload=0", "-detect_leaks=0", "-verbosity=0"),
 )
 
 

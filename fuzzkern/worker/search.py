@@ -8,11 +8,13 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from typing import Any, NoReturn
 
 from fuzzkern.cases import mutate
 from fuzzkern.cases.case import Case
+from fuzzkern.cases.frontier import Frontier
 from fuzzkern.cases.nominal import completed, misfit, nominal_case
 from fuzzkern.cases.pace import Pace
 from fuzzkern.errors import HarnessError
@@ -27,10 +29,9 @@ from fuzzkern.worker.feedback import Feedback
 from fuzzkern.worker.libfuzzer import LibFuzzer
 from fuzzkern.worker.reach import Reach, reach
 
-_FRESH_SHARE = 0.5
-"""Mutation alone never finds a bug that no branch leads to."""
-_CROSSOVER_SHARE = 0.3
-"""Of the half of all turns that libFuzzer gives to crossover."""
+_SOURCES = {"fresh": 4, "frontier": 4, "libfuzzer": 2}
+"""Mutation alone never finds a bug that no branch leads to. libFuzzer spreads its mutations and
+crossovers over the whole corpus, and the frontier takes single steps from its rarest entries."""
 _PROFILE_EVERY = 32
 
 
@@ -51,6 +52,9 @@ class Search:
         self._libfuzzer = LibFuzzer(own.functions)
         self._restored = {text.encode(): features for text, features in job["corpus"].items()}
         self._feedback = Feedback(self._libfuzzer, channel, chain(*self._restored.values()))
+        self._frontier, self._is_fresh = Frontier(), False
+        for data, features in self._restored.items():
+            self._frontier.add(Case.loads(data), features)
         self._drawn = b"", nominal_case(target.domain)
         self._queued = deque([*self._restored, *(text.encode() for text in job["starts"])])
         self._noted: set[str] = set()
@@ -64,17 +68,23 @@ class Search:
     def _next(self, parent: bytes, other: bytes | None) -> bytes:
         if self._queued:
             return self._queued.popleft()
-        rng, at = self._rng, self._at
-        first = self._parent(parent) if self._guided and rng.random() > _FRESH_SHARE else None
-        second = self._parent(other) if first and rng.random() < _CROSSOVER_SHARE else None
-        if first is None:
-            case = self._pace.choose(lambda: mutate.fresh(at), rng)
-        elif second is None:
-            case = self._pace.choose(lambda: mutate.mutate(first, at), rng)
-        else:
-            case = self._pace.choose(lambda: mutate.crossover(first, second, at), rng)
+        source = self._rng.choices(list(_SOURCES), list(_SOURCES.values()))[0]
+        draw = self._mutator(source, parent, other) if self._guided else None
+        self._is_fresh = draw is None
+        case = self._pace.choose(draw or partial(mutate.fresh, self._at), self._rng)
         self._drawn = case.dumps().encode(), case
         return self._drawn[0]
+
+    def _mutator(
+        self, source: str, parent: bytes, other: bytes | None
+    ) -> Callable[[], Case] | None:
+        if source == "frontier" and (entry := self._frontier.pick(self._rng)):
+            return partial(mutate.step, entry, self._at)
+        if source == "libfuzzer" and (first := self._parent(parent)):
+            if second := self._parent(other):
+                return partial(mutate.crossover, first, second, self._at)
+            return partial(mutate.mutate, first, self._at)
+        return None
 
     def _test(self, data: bytes) -> None:
         if data in self._restored or not data.startswith(b"{"):
@@ -83,13 +93,16 @@ class Search:
         case = self._decode(data)
         self._board.post(data if data == self._drawn[0] else case.dumps().encode())
         verdict = self._examine(case)
-        if new := self._feedback.finish(verdict):
-            self._channel.send("entry", case=case.dumps(), features=new)
+        features, novel = self._feedback.finish(verdict)
+        self._frontier.observe(features, self._is_fresh)
+        if novel:
+            self._frontier.add(case, features)
+            self._channel.send("entry", case=case.dumps(), features=sorted(features))
         if verdict is None:
             return
         self._cases += 1
         if verdict.violations:
-            said = {"case": case.dumps(), "verdict": verdict.to_json(), "novel": bool(new)}
+            said = {"case": case.dumps(), "verdict": verdict.to_json(), "novel": novel}
             self._channel.send("suspect", at=self._cases, **said)
         self._learn(case, verdict)
         self._board.count(tally(case, self._target.domain, verdict))
