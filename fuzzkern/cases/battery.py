@@ -1,11 +1,12 @@
-"""The fixed cases with which `verify` starts: each oddity once, on an otherwise ordinary case."""
+"""Fixed sets of cases: each oddity once, on a case that is otherwise ordinary."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fuzzkern.cases.case import Case, Layout, Mark, Values
+from fuzzkern.cases.case import Case, Layout, Mark, Recipe, Values
 from fuzzkern.cases.nominal import nominal_case
 from fuzzkern.cases.sizes import fits
 from fuzzkern.spec.domain import Domain
@@ -20,7 +21,19 @@ _PATTERNS = (
 )
 
 
+def carry_sweep(case: Case, domain: Domain) -> Iterator[Case]:
+    """For a case on which a loop first goes round again: values that test what it carries over."""
+    plain = replace(case, tensors=nominal_case(domain).tensors, same={}, upstream=(Recipe(),))
+    floats = {n: spec for n, spec in domain.arrays.items() if isinstance(spec, TensorInput)}
+    for name in sorted(floats, key=lambda n: -math.prod(domain.shape(n, case.dims)))[:1]:
+        yield plain.with_values(name, Values(shift=1e3))
+        for mark in (Mark("-inf", ((0, -1),)), Mark("nan", _EDGES[0]), Mark("100.0", _EDGES[1])):
+            if floats[name].admits(float(mark.value)):
+                yield plain.with_values(name, Values(marks=(mark,)))
+
+
 def battery(domain: Domain) -> Iterator[Case]:
+    """What `verify` starts with."""
     nominal = nominal_case(domain)
     for dtype in domain.dtypes:
         ordinary = replace(nominal, dtype=dtype)

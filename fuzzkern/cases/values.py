@@ -38,7 +38,7 @@ def vary_values(
 ) -> Values:
     """Changes one thing: the pattern, the scale, the offset, a mask, or one more mark."""
     limits = FLOATS.get(spec.dtype or dtype, FLOATS["float32"])
-    match rng.choices(("pattern", "scale", "shift", "mask", "mark"), (4, 3, 2, 1.5, 6))[0]:
+    match rng.choices(("pattern", "scale", "shift", "mask", "mark"), (4, 3, 2, 2, 6))[0]:
         case "pattern":
             pattern = rng.choices(list(_PATTERNS), list(_PATTERNS.values()))[0]
             return replace(values, pattern=pattern, axis=_axis(len(shape), rng))

@@ -22,6 +22,7 @@ from fuzzkern.spec.sources import resolve
 from fuzzkern.store.workdir import Workdir
 
 _COUNT = click.IntRange(min=1)
+_NEXT_TO_NOTHING = 0.05
 _MOST_DEFAULT_WORKERS = 8
 
 
@@ -94,7 +95,10 @@ def run(
     _summarise(progress, workdir)
     if progress.new or (progress.findings and fail_on == "any"):
         sys.exit(common.FOUND)
-    sys.exit(common.CLEAN if all(own.tested for own in progress.targets) else common.UNJUDGED)
+    judged = (
+        own.counts["judged"] > _NEXT_TO_NOTHING * own.counts["cases"] for own in progress.targets
+    )
+    sys.exit(common.CLEAN if all(judged) else common.UNJUDGED)
 
 
 def _default_workers(device: str) -> int:

@@ -18,7 +18,7 @@ from fuzzkern.store.database import Statistics
 from fuzzkern.store.workdir import Workdir
 from fuzzkern.triage.finding import Finding
 
-DRAWN_CASES = 500
+DRAWN_CASES = 300
 """After the fixed ones."""
 Status = Literal["pass", "fail", "waived", "not applicable", "not tested"]
 

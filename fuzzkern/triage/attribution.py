@@ -61,6 +61,9 @@ def _accumulates(inquiry: Inquiry) -> bool:
     if any(inquiry.fails(case, "dtype") for case in cases):
         return True
     summed = not inquiry.fails(inquiry.case, "sums")
+    least = {name: dim.low for name, dim in domain.dims.items()}
+    if summed and any(max(domain.shape(n, least), default=0) >= _LONG for n in domain.arrays):
+        return True  # There is no short row to try.
     # A rounded intermediate shows in a short row too, given enough rows.
     roomy = {name: max(size, domain.nominal[name]) for name, size in inquiry.case.dims.items()}
     for name in domain.free_dims:

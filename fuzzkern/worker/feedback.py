@@ -38,17 +38,17 @@ class Feedback:
         """For the case that is running."""
         return not (self._trace.features <= self._seen and self._libfuzzer.branches() <= self._seen)
 
-    def finish(self, verdict: Verdict | None) -> tuple[set[str], bool]:
-        """Reports the case to libFuzzer. Returns its features, and whether any is new."""
+    def finish(self, verdict: Verdict | None) -> tuple[set[str], set[str]]:
+        """Reports the case to libFuzzer. Returns its features, and those that are new."""
         features, self._trace = self._trace.features | self._libfuzzer.branches(), Trace()
         if verdict is None or verdict.outcome == "invalid":
             features.clear()
         elif verdict.witnesses and verdict.ratio > 0 and not verdict.violations:
             features.add(_closeness(verdict))
         self._libfuzzer.report(features)
-        novel = not features <= self._seen
+        new = features - self._seen
         self._seen |= features
-        return features, novel
+        return features, new
 
 
 def _closeness(verdict: Verdict) -> str:

@@ -13,6 +13,7 @@ from itertools import chain
 from typing import Any, NoReturn
 
 from fuzzkern.cases import mutate
+from fuzzkern.cases.battery import carry_sweep
 from fuzzkern.cases.case import Case
 from fuzzkern.cases.frontier import Frontier
 from fuzzkern.cases.nominal import completed, misfit, nominal_case
@@ -67,6 +68,7 @@ class Search:
 
     def _next(self, parent: bytes, other: bytes | None) -> bytes:
         if self._queued:
+            self._is_fresh = False
             return self._queued.popleft()
         source = self._rng.choices(list(_SOURCES), list(_SOURCES.values()))[0]
         draw = self._mutator(source, parent, other) if self._guided else None
@@ -93,16 +95,18 @@ class Search:
         case = self._decode(data)
         self._board.post(data if data == self._drawn[0] else case.dumps().encode())
         verdict = self._examine(case)
-        features, novel = self._feedback.finish(verdict)
+        features, new = self._feedback.finish(verdict)
         self._frontier.observe(features, self._is_fresh)
-        if novel:
+        if self._guided and any(feature.endswith((":trips:2", ":trips:many")) for feature in new):
+            self._queued += (own.dumps().encode() for own in carry_sweep(case, self._target.domain))
+        if new:
             self._frontier.add(case, features)
             self._channel.send("entry", case=case.dumps(), features=sorted(features))
         if verdict is None:
             return
         self._cases += 1
         if verdict.violations:
-            said = {"case": case.dumps(), "verdict": verdict.to_json(), "novel": novel}
+            said = {"case": case.dumps(), "verdict": verdict.to_json(), "novel": bool(new)}
             self._channel.send("suspect", at=self._cases, **said)
         self._learn(case, verdict)
         self._board.count(tally(case, self._target.domain, verdict))

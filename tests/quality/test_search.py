@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks import sharpness
 from fuzzkern.engine.settings import Limits
 from tests.quality.catalogue import BLIND, CONTROLS, FAULTS
 
@@ -19,3 +20,8 @@ def test_a_control_raises_no_alarm(fuzz, control):
     assert not progress.findings
     assert progress.targets[0].tested
     assert "error" not in progress.targets[0].notes
+
+
+@pytest.mark.parametrize("name", sharpness.NAMES)
+def test_a_small_error_in_a_long_sum_is_one_finding(fuzz, name):
+    assert len(fuzz(f"{sharpness.HARNESS}:{name}", cases=300).findings) == 1
