@@ -10,6 +10,7 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -110,7 +111,10 @@ class Hunt:
                     )
 
                 while (message := worker.receive(is_over, timeout))["kind"] != "done":
-                    self._handle(message, worker, is_over)
+                    if message["kind"] == "ask":
+                        worker.send("news", corpus=self._entries_after(message["heard"]))
+                    else:
+                        self._handle(message, worker, is_over)
             except Interrupted:
                 pass
             except Death as death:
@@ -140,8 +144,13 @@ class Hunt:
                 "starts": starts,
                 "may_compile": not self._settings.compilers,
                 "corpus": dict(self._corpus),
+                "shared": self._settings.guided and self._settings.workers > 1,
                 "learned": self._learned,
             }
+
+    def _entries_after(self, count: int) -> dict[str, list[str]]:
+        with self._lock:
+            return dict(islice(self._corpus.items(), count, None))
 
     def _end(self, worker: Worker, quota: float, starts: list[str], lost: Counter[str]) -> None:
         with self._lock:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch
 from fuzzkern.execution import places, triton
 from fuzzkern.execution.call import Call, Operand
 from fuzzkern.execution.clock import Clock, Phase
+from fuzzkern.execution.jobs import gap_job, gauge_for
 from fuzzkern.execution.launches import launch_features
 from fuzzkern.execution.memory import POISONS, Buffer, Damage, overlap
 from fuzzkern.execution.modes import STEP_COST, GuardedAllocations
@@ -40,6 +42,8 @@ class Run:
     """As returned."""
     results: dict[str, torch.Tensor | None] = field(default_factory=dict)
     """By place: copies of the outputs that can be compared, and the gradients."""
+    gaps: dict[str, float] = field(default_factory=dict)
+    """For results that the gauge has read: the largest error, in ulps plus the runner's margin."""
     error: BaseException | None = None
     device_lost: bool = False
     forward_sound: bool = False
@@ -58,6 +62,7 @@ class Runner:
     clock: Clock
     allowance: float
     may_compile: bool = True
+    margin: float = 0.0
 
     def first_run(self, conditions: Conditions, profiled: bool) -> Run:
         """On a GPU a probed run goes first. It gives the features, and stops a stray access before
@@ -66,7 +71,7 @@ class Runner:
             return self.run(conditions)
         probed = self.run(conditions, probed=True, profiled=profiled)
         trace = probed.trace
-        if "probes" not in trace.feedback.values() or probed.device_lost:
+        if not _took_probes(trace) or probed.device_lost:
             return probed
         if trace.bad_access:
             probed.results.clear()
@@ -86,6 +91,7 @@ class Runner:
         profiled: bool = False,
     ) -> Run:
         """With `reuse`, the values go into that run's tensors instead of new ones."""
+        gauge_for(self.call.device)  # It compiles on first use, which is not the kernel's time.
         trace = Trace(
             config=self.call.config,
             reverse=conditions.reverse,
@@ -118,13 +124,12 @@ class Runner:
         ):
             with self._calling(run, allocations):
                 run.outputs = places.outputs_of(self.target.kernel(**arguments))
+            with self._settling(run, allocations):
+                if run.error is None:
+                    self._collect(run)
             if run.error is None:
-                triton.flush(trace)
                 run.forward_sound = trace.bad_access is None
-                self._collect(run)
                 self._backward(run, leaves, allocations)
-        if not run.device_lost:
-            _check_memory(run, [*run.inputs.values(), *allocations.buffers])
         run.cost = allocations.cost + trace.steps * STEP_COST
         return run
 
@@ -138,7 +143,6 @@ class Runner:
         try:
             with allocations:
                 yield
-            _synchronize(self.call.device)
         except Unrunnable as reason:
             if run.trace.bad_access is None:
                 raise
@@ -153,6 +157,50 @@ class Runner:
         finally:
             self.clock.enter(Phase.OURS)
 
+    @contextlib.contextmanager
+    def _settling(self, run: Run, allocations: GuardedAllocations) -> Iterator[None]:
+        """Queues the block and the checks behind the kernel, and waits for the device once."""
+        device, buffers = self.call.device, [*run.inputs.values(), *allocations.buffers]
+        if device != "cpu":
+            self.clock.enter(Phase.KERNEL)
+        try:
+            yield
+            triton.flush(run.trace)
+            if _took_probes(run.trace) and not run.trace.bad_access:
+                _synchronize(device)  # The run without probes is the one that is checked.
+            elif not run.device_lost:
+                self._check(run, buffers)
+        except RuntimeError as error:
+            if not is_lost(device):
+                raise
+            run.error, run.device_lost = run.error or error, True
+            run.results.clear()
+        finally:
+            self.clock.enter(Phase.OURS)
+
+    def _check(self, run: Run, buffers: list[Buffer]) -> None:
+        if gauge := gauge_for(self.call.device):
+            guards = [buffer.jobs() for buffer in buffers]
+            gaps = {
+                place: job
+                for place, got in run.results.items()
+                if place not in run.gaps and got is not None and place in self.expected.results
+                if (job := gap_job(got, self.expected.results[place], self.margin))
+            }
+            readings = iter(gauge.read([*gaps.values(), *chain(*guards)]))
+            run.gaps |= zip(gaps, readings, strict=False)
+            buffers = [
+                buffer
+                for buffer, jobs in zip(buffers, guards, strict=True)
+                if sum(islice(readings, len(jobs))) or not jobs
+            ]
+        else:
+            _synchronize(self.call.device)
+        self.clock.enter(Phase.OURS)
+        known = {(damage.tensor, damage.inside) for damage in run.damage}
+        found = (damage for buffer in buffers for damage in buffer.damage())
+        run.damage += [damage for damage in found if (damage.tensor, damage.inside) not in known]
+
     def _collect(self, run: Run) -> None:
         """Copies the results, since the backward pass or the next call may overwrite them."""
         if len(run.outputs) != len(self.expected.outputs):
@@ -163,13 +211,13 @@ class Runner:
             if wanted is None or not is_plain(output, self.call.device):
                 continue
             if output.shape == wanted.shape:
-                run.results[place] = output.detach().clone()
+                run.results[place] = _copy(output)
             for name, buffer in run.inputs.items():
                 if overlap(output, buffer.tensor):
                     run.aliases[place] = name
         for name, buffer in run.inputs.items():
             if places.updated(name) in self.expected.results:
-                run.results[places.updated(name)] = buffer.tensor.detach().clone()
+                run.results[places.updated(name)] = _copy(buffer.tensor)
 
     def _backward(
         self, run: Run, leaves: dict[str, torch.Tensor], allocations: GuardedAllocations
@@ -181,7 +229,6 @@ class Runner:
             output = run.results.get(places.output(position))
             if output is None or output.dtype != operand.values.dtype:
                 return
-        _check_memory(run, list(run.inputs.values()))
         used = [position for position in upstream if run.outputs[position].requires_grad]
         outputs = [run.outputs[position] for position in used]
         gradients = [_place(run, f"upstream.{position}", upstream[position]) for position in used]
@@ -191,10 +238,11 @@ class Runner:
                 found = torch.autograd.grad(
                     outputs, list(leaves.values()), gradients, allow_unused=True
                 )
-        if run.error is None:
-            for name, gradient in zip(leaves, found, strict=True):
-                dense = gradient if gradient is None else gradient.detach().to_dense().clone()
-                run.results[places.gradient(name)] = dense
+        with self._settling(run, allocations):
+            if run.error is None:
+                for name, gradient in zip(leaves, found, strict=True):
+                    dense = gradient if gradient is None else _copy(gradient.to_dense())
+                    run.results[places.gradient(name)] = dense
 
 
 def is_plain(output: Any, device: str) -> bool:
@@ -217,10 +265,12 @@ def _place(run: Run, name: str, operand: Operand) -> torch.Tensor:
     return buffer.tensor
 
 
-def _check_memory(run: Run, buffers: list[Buffer]) -> None:
-    known = {(damage.tensor, damage.inside) for damage in run.damage}
-    found = (damage for buffer in buffers for damage in buffer.damage())
-    run.damage += [damage for damage in found if (damage.tensor, damage.inside) not in known]
+def _copy(result: torch.Tensor) -> torch.Tensor:
+    return result.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _took_probes(trace: Trace) -> bool:
+    return "probes" in trace.feedback.values()
 
 
 def is_lost(device: str) -> bool:

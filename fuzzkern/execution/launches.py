@@ -19,7 +19,7 @@ from torch.profiler import ProfilerActivity, profile, supported_activities
 from fuzzkern.execution.trace import Trace
 
 # Guard zones are made by filling and copying, so these say nothing about the target.
-_OURS = re.compile("FillFunctor|direct_copy_kernel")
+_OURS = re.compile("FillFunctor|direct_copy_kernel|gauge_kernel")
 _FUNCTION = re.compile(r"(\w+)[<(]")
 _MAX_KERNELS = 16
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from fuzzkern.cases.layouts import FAR
+from fuzzkern.execution.jobs import Job, Kind
 from fuzzkern.execution.trace import Region, Unrunnable
 
 POISONS = (0xFF, 0x7B)
@@ -76,12 +77,12 @@ class Buffer:
         """With `slack` the storage runs on into the guard zone, as that of a slice would."""
         self.name, self._poison = name, poison
         size = like.element_size()
-        self._far = is_far(like.shape, strides)
+        self.is_far = is_far(like.shape, strides)
         # An int32 offset that wraps lands 2^31 elements before the tensor.
-        self._front = FAR * size + GUARD if self._far else GUARD
+        self._front = FAR * size + GUARD if self.is_far else GUARD
         used = (offset + max(span(like.shape, strides), like.numel() * slack)) * size
         total = self._front + used + GUARD
-        if self._far:
+        if self.is_far:
             self._raw = _sparse_bytes(total, like.device, poison)
         else:
             self._raw = torch.full((total,), poison, dtype=torch.uint8, device=like.device)
@@ -103,6 +104,15 @@ class Buffer:
         assign(self.tensor.detach(), values)
         self._sealed = self._watched().clone()
 
+    def jobs(self) -> list[Job]:
+        """If there are any and they all read zero, there is no damage."""
+        start, end = self.region.buffer
+        if self.is_far:
+            return []
+        if self._sealed is not None:
+            return [Job(Kind.COPY, start, self._sealed.data_ptr(), end - start)]
+        return [Job(Kind.FILLED, zone, self._poison, GUARD) for zone in (start, end - GUARD)]
+
     def damage(self) -> list[Damage]:
         if self._sealed is not None and torch.equal(self._watched(), self._sealed):
             return []
@@ -115,12 +125,12 @@ class Buffer:
         return raw.view(_BITS[own.itemsize]).as_strided(own.shape, own.strides, first)
 
     def _watched(self) -> torch.Tensor:
-        return self._elements(self._raw) if self._far else self._raw
+        return self._elements(self._raw) if self.is_far else self._raw
 
     def _changed(self) -> Damage | None:
         if self._sealed is None:
             return None
-        before = self._sealed if self._far else self._elements(self._sealed)
+        before = self._sealed if self.is_far else self._elements(self._sealed)
         changed = (self._elements(self._raw) != before).nonzero()
         if not len(changed):
             return None
@@ -129,7 +139,7 @@ class Buffer:
         )
 
     def _trespassed(self) -> Damage | None:
-        if self._far:
+        if self.is_far:
             return None
         if self._sealed is None:
             # Both guard zones as one view, so that the usual answer costs one comparison.

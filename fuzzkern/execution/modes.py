@@ -82,6 +82,8 @@ class GuardedAllocations(Meter):
             result = buffer.tensor.detach()
             if not blank:
                 assign(result, content)
+            elif self._fresh_poison == self._guard_poison and not buffer.is_far:
+                return result
         if blank:
             pattern = bytes([self._fresh_poison]) * result.element_size()
             bits(result).fill_(int.from_bytes(pattern, "little", signed=len(pattern) > 1))

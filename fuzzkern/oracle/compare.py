@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -50,15 +51,20 @@ class ValueOracle:
     final: bool
     """Take no short cut: this answer decides whether there is a finding."""
 
-    def compare(self, results: Mapping[str, torch.Tensor | None]) -> Comparison:
+    def compare(
+        self, results: Mapping[str, torch.Tensor | None], gaps: Mapping[str, float]
+    ) -> Comparison:
+        """`gaps` has the cheap test's answer for the results that the gauge has read."""
         comparison, suspects = Comparison(), []
         for place, got in results.items():
             if got is None or not got.numel() or place not in self.expected.results:
                 continue
             want, dtype = self.expected.results[place], self.expected.dtypes[place]
+            if gaps.get(place, math.inf) <= 1:
+                comparison.ratio = max(comparison.ratio, gaps[place])
+                continue
             pair = Pair(place, got, want, dtype, self._arithmetic.roundoff)
-            ratio = float((pair.gap / pair.rounding).max())
-            if ratio <= 1:
+            if place not in gaps and (ratio := float((pair.gap / pair.rounding).max())) <= 1:
                 comparison.ratio = max(comparison.ratio, ratio)
             else:
                 suspects.append(pair)
@@ -107,6 +113,8 @@ class ValueOracle:
             )
             comparison.mismatches = [flushed, *others]
 
+        if not witnesses.count:
+            return
         spreads = [witnesses.spreads[pair.place] for pair in suspects]
         if len(suspects) == results and all(s.overflowed for s in spreads):
             comparison.undecidable = "an intermediate of the reference nears float32's maximum"
@@ -131,11 +139,11 @@ class ValueOracle:
         """Zeroes the error where the contract says nothing, or where it is waived."""
         error = pair.error
         silent = self._formula_dependent() if places.is_gradient(pair.place) else set()
-        waive, tainted = self.target.waive, self._tainted(pair.place)
+        waive = self.target.waive
         silent |= {k for k in GATES["EXC-01"].kinds if "EXC-01" in waive or f"EXC-01:{k}" in waive}
         if not silent:
             return error
-        kinds = pair.kinds(tainted)
+        kinds = pair.kinds(tainted := self._tainted(pair.place))
         if "spread" in silent and tainted:
             # The NaN that spreads also covers elements that the reference makes infinite.
             error = error.masked_fill(kinds["class"] & pair.got.isnan(), 0)
@@ -185,4 +193,5 @@ class ValueOracle:
 
 
 def _all_finite(operands: Iterable[Operand]) -> bool:
-    return all(operand.values.double().isfinite().all() for operand in operands)
+    each = [operand.values.double().isfinite().all() for operand in operands]
+    return not each or bool(torch.stack(each).all())

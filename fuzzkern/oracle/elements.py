@@ -96,8 +96,8 @@ class Pair:
         }
 
     def drift(self, error: torch.Tensor) -> float:
-        scale = float(self.want.abs().nan_to_num(0, 0).max())
-        return min(float(error.max()) / (scale + UNDERFLOW_FLOOR), 1e30)
+        scale = self.want.abs().nan_to_num(0, 0).max() + UNDERFLOW_FLOOR
+        return min(float(error.max() / scale), 1e30)
 
     def mismatch(self, kind: str, wrong: torch.Tensor, budget: torch.Tensor) -> Mismatch | None:
         count = int(wrong.sum())

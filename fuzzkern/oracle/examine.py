@@ -23,6 +23,7 @@ from fuzzkern.execution.repeats import repeat
 from fuzzkern.execution.trace import NeedsCompile, TooCostly, Trace, Unrunnable
 from fuzzkern.oracle import gates
 from fuzzkern.oracle.compare import Comparison, ValueOracle
+from fuzzkern.oracle.noise import MARGIN, Arithmetic
 from fuzzkern.oracle.staleness import stale_output
 from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.spec.loading import describe
@@ -85,7 +86,10 @@ def examine(target: Target, call: Call, options: Options) -> Verdict:
     except Exception as error:
         note = f"{describe(error, f'{target.file}:{target.line}')} (in the reference)"
         return Verdict("invalid", note=note, device_lost=is_lost(call.device))
-    runner = Runner(target, call, expected, options.clock, options.allowance, options.may_compile)
+    margin = MARGIN * Arithmetic.of(call.dtype, _precision(target, call, options)).roundoff
+    runner = Runner(
+        target, call, expected, options.clock, options.allowance, options.may_compile, margin
+    )
     poison = POISONS[call.seed % 2]
     run = runner.first_run(Conditions(poison, poison), options.profiled)
     options.inspect(run.trace)
@@ -151,9 +155,13 @@ def _observe(runner: Runner, run: Run, options: Options) -> tuple[gates.Observat
 def _compare(
     runner: Runner, options: Options, call: Call, expected: Expected, run: Run
 ) -> Comparison:
-    precision = options.precision or runner.target.precision.get(call.dtype)
+    precision = _precision(runner.target, call, options)
     oracle = ValueOracle(runner.target, call, expected, options.clock, precision, options.final)
-    return oracle.compare(run.results)
+    return oracle.compare(run.results, run.gaps if expected is runner.expected else {})
+
+
+def _precision(target: Target, call: Call, options: Options) -> str | None:
+    return options.precision or target.precision.get(call.dtype)
 
 
 def _element_cost(device: str) -> float:

@@ -15,9 +15,9 @@ _LOWEST_RATIO_OCTAVE = -4
 
 
 class Feedback:
-    def __init__(self, libfuzzer: LibFuzzer, channel: Channel, seen: Iterable[str]) -> None:
+    def __init__(self, libfuzzer: LibFuzzer, channel: Channel) -> None:
         self._libfuzzer, self._channel = libfuzzer, channel
-        self._seen = set(seen)
+        self._seen: set[str] = set()
         self._trace = Trace()
         self._kernels: dict[str, str] = {}
 
@@ -46,9 +46,13 @@ class Feedback:
         elif verdict.witnesses and verdict.ratio > 0 and not verdict.violations:
             features.add(_closeness(verdict))
         self._libfuzzer.report(features)
-        new = features - self._seen
-        self._seen |= features
-        return features, new
+        return features, self.note(features)
+
+    def note(self, features: Iterable[str]) -> set[str]:
+        """Returns those that are new."""
+        new = set(features) - self._seen
+        self._seen |= new
+        return new
 
 
 def _closeness(verdict: Verdict) -> str:

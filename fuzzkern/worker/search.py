@@ -7,9 +7,8 @@ import random
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import chain
 from typing import Any, NoReturn
 
 from fuzzkern.cases import mutate
@@ -34,6 +33,7 @@ _SOURCES = {"fresh": 4, "frontier": 4, "libfuzzer": 2}
 """Mutation alone never finds a bug that no branch leads to. libFuzzer spreads its mutations and
 crossovers over the whole corpus, and the frontier takes single steps from its rarest entries."""
 _PROFILE_EVERY = 32
+_NEWS_EVERY_SECONDS = 0.25
 
 
 class Search:
@@ -51,13 +51,14 @@ class Search:
         self._at.config_count = job["learned"].get("config_count", 1)
         self._pace = Pace(target.domain, job["learned"].get("history", ()))
         self._libfuzzer = LibFuzzer(own.functions)
-        self._restored = {text.encode(): features for text, features in job["corpus"].items()}
-        self._feedback = Feedback(self._libfuzzer, channel, chain(*self._restored.values()))
+        self._feedback = Feedback(self._libfuzzer, channel)
         self._frontier, self._is_fresh = Frontier(), False
-        for data, features in self._restored.items():
-            self._frontier.add(Case.loads(data), features)
         self._drawn = b"", nominal_case(target.domain)
-        self._queued = deque([*self._restored, *(text.encode() for text in job["starts"])])
+        self._restored: dict[bytes, list[str]] = {}
+        self._queued: deque[bytes] = deque()
+        self._adopt(job["corpus"])
+        self._queued += (text.encode() for text in job["starts"])
+        self._heard, self._asked = len(job["corpus"]), time.monotonic()
         self._noted: set[str] = set()
         self._cases = 0
 
@@ -67,6 +68,8 @@ class Search:
         )
 
     def _next(self, parent: bytes, other: bytes | None) -> bytes:
+        if self._job["shared"] and time.monotonic() - self._asked > _NEWS_EVERY_SECONDS:
+            self._catch_up()
         if self._queued:
             self._is_fresh = False
             return self._queued.popleft()
@@ -76,6 +79,21 @@ class Search:
         case = self._pace.choose(draw or partial(mutate.fresh, self._at), self._rng)
         self._drawn = case.dumps().encode(), case
         return self._drawn[0]
+
+    def _catch_up(self) -> None:
+        """Takes in what other workers have reached."""
+        self._channel.send("ask", heard=self._heard)
+        news = self._channel.receive()["corpus"]
+        self._heard, self._asked = self._heard + len(news), time.monotonic()
+        self._adopt(news)
+
+    def _adopt(self, corpus: Mapping[str, list[str]]) -> None:
+        """Entries join with the features that they are known to have, and are not run again."""
+        for text, features in corpus.items():
+            if self._feedback.note(features):
+                self._restored[text.encode()] = features
+                self._frontier.add(Case.loads(text), features)
+                self._queued.append(text.encode())
 
     def _mutator(
         self, source: str, parent: bytes, other: bytes | None

@@ -33,8 +33,10 @@ class Report:
     def __init__(self, device: torch.device) -> None:
         with torch._C._DisableTorchDispatch(), torch.inference_mode(False):
             self._memory = torch.zeros(_SIZE, dtype=torch.uint8, device=device)
+            self._host = torch.zeros(_SIZE, dtype=torch.uint8, pin_memory=device.type == "cuda")
         self._device, self._address = self._memory.device, self._memory.data_ptr()
         self._synchronize()
+        self._streams: set[int] = set()
         self._trace: Trace | None = None
         self._offsets: dict[Twin, int] = {}
         self._used = _FLAGS
@@ -55,6 +57,7 @@ class Report:
             self._tensor(name, functools.reduce(operator.getitem, path, values))
             for name, path in twin.pointers
         ]
+        self._streams.add(self._stream())
         number = next(_launch_numbers)
         self._launches[number] = twin, tensors
         parameters = [self._address + self._offsets[twin], self._address, number]
@@ -79,12 +82,19 @@ class Report:
             trace.bad_access = _confirmed(stray, *launches[stray.launch], trace)
 
     def _take(self, count: int) -> bytes:
-        self._synchronize()  # The launches may be on any stream.
+        if self._streams != {self._stream()}:
+            self._synchronize()
+        self._streams.clear()
         with torch._C._DisableTorchDispatch():
-            used = self._memory[:count]
-            data = used.cpu().numpy().tobytes()
+            used, copy = self._memory[:count], self._host[:count]
+            copy.copy_(used, non_blocking=True)
             used.zero_()
-        return data
+            self._synchronize()
+            return copy.numpy().tobytes()
+
+    def _stream(self) -> int:
+        on_gpu = self._device.type == "cuda"
+        return torch._C._cuda_getCurrentRawStream(self._device.index) if on_gpu else 0
 
     def _synchronize(self) -> None:
         if self._device.type == "cuda":
