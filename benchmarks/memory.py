@@ -4,24 +4,16 @@ python -m benchmarks.memory [--device cuda] [--cases N] [--seconds S]
 """
 
 import argparse
-import shutil
+import os
 import statistics
-import subprocess
-
-import psutil
+import tempfile
 
 from benchmarks.common import ROOT, fuzz
 from fuzzkern.engine.settings import Settings
 
-TARGET = f"{ROOT / 'benchmarks' / 'throughput_targets.py'}:softmax"
-SAMPLE_EVERY = 1000
-WARM_UP = 20_000
-
-
-def device_megabytes(pid):
-    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
-    rows = subprocess.check_output(query, text=True).splitlines() if shutil.which(query[0]) else []
-    return sum(int(used) for own, used in (row.split(",") for row in rows) if int(own) == pid)
+TARGET = f"{ROOT / 'benchmarks' / 'memory_target.py'}:watched_softmax"
+WARM_UP, WINDOW = 20, 10
+"""In samples, which are a thousand calls of the kernel apart."""
 
 
 def main():
@@ -30,21 +22,22 @@ def main():
     parser.add_argument("--cases", type=int, default=500_000)
     parser.add_argument("--seconds", type=float)
     options = parser.parse_args()
-    samples, workers = [], set()
-
-    def watch(_, progress):
-        cases = progress.targets[0].counts["cases"] if progress.targets else 0
-        if progress.searching and cases >= WARM_UP + len(samples) * SAMPLE_EVERY:
-            family = psutil.Process().children(recursive=True)
-            worker = max(family, key=lambda own: own.cpu_times().user)
-            workers.add(worker.pid)
-            samples.append((worker.memory_info().rss / 2**20, device_megabytes(worker.pid)))
-
-    settings = Settings(cases=options.cases, seconds=options.seconds)
-    cases = fuzz(TARGET, settings, options.device, watch).targets[0].counts["cases"]
-    print(f"{cases} cases in {len(workers)} worker; medians of the first and last ten samples")
-    for name, column in zip(("host", "device"), zip(*samples, strict=True), strict=True):
-        first, last = statistics.median(column[:10]), statistics.median(column[-10:])
+    with tempfile.NamedTemporaryFile("r") as log:
+        os.environ["MEMORY_LOG"] = log.name
+        progress = fuzz(
+            TARGET, Settings(cases=options.cases, seconds=options.seconds), options.device
+        )
+        samples = [tuple(map(int, line.split())) for line in log][WARM_UP:]
+    counts = progress.targets[0].counts
+    print(f"{counts['cases']} cases, {counts['judged']} judged, {len(progress.findings)} findings")
+    if len(samples) < 2 * WINDOW:
+        parser.error("the run was too short to compare its start with its end")
+    workers, *columns = zip(*samples, strict=True)
+    print(f"{len(set(workers))} worker; medians of the first and last {WINDOW} samples")
+    for name, column in zip(("host, resident", "device, reserved"), columns, strict=True):
+        first, last = (
+            statistics.median(own) / 2**20 for own in (column[:WINDOW], column[-WINDOW:])
+        )
         if first:
             print(f"{name}: {first:.0f} MB, then {last:.0f} MB ({last / first - 1:+.1%})")
 

@@ -13,7 +13,7 @@ from fuzzkern.spec.loading import load
 from fuzzkern.spec.sources import Source
 
 HARNESSES = ROOT / "benchmarks" / "throughput_targets.py"
-WARM_UP_SECONDS = 5
+WARM_UP_SECONDS = 6
 
 
 def hand_written_loops(name, seconds):

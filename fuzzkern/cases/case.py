@@ -126,6 +126,17 @@ class Case:
     def with_values(self, name: str, values: Values) -> Case:
         return self.with_recipe(name, replace(self.recipes()[name], values=values))
 
+    @property
+    def is_far(self) -> bool:
+        return any(recipe.layout.far is not None for recipe in self.recipes().values())
+
+    def brought_near(self) -> Case:
+        """Without strides past 2^31."""
+        case = self
+        for name, recipe in self.recipes().items():
+            case = case.with_layout(name, replace(recipe.layout, far=None))
+        return case
+
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, "dims": {}, **_plain(self)}
 

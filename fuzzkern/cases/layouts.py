@@ -40,10 +40,10 @@ def on_axis(axis: int, value: int) -> tuple[int, ...]:
     return (0,) * axis + (value,)
 
 
-def vary_layout(layout: Layout, rank: int, far_weight: float, rng: random.Random) -> Layout:
+def vary_layout(layout: Layout, rank: int, rng: random.Random) -> Layout:
     """Adds one irregularity."""
     axis = rng.randrange(max(rank, 1))
-    weights = {"order": 5, "pad": 5, "step": 3, "broadcast": 3, "offset": 4, "far": far_weight}
+    weights = {"order": 5, "pad": 5, "step": 3, "broadcast": 3, "offset": 4, "far": 1}
     match rng.choices(list(weights), list(weights.values()))[0]:
         case "order" if rank > 1:
             order = (1,) if rng.random() < 0.5 else tuple(rng.sample(range(rank), rank))

@@ -29,7 +29,6 @@ class Context:
     reals: Sequence[float] = ()
     output_shapes: Sequence[tuple[int, ...]] = ((64, 64),)
     config_count: int = 1
-    far_weight: float = 1.0
 
     def spec(self, name: str) -> ArrayInput:
         return self.domain.arrays.get(name, self.domain.upstream)
@@ -71,12 +70,10 @@ def change_dtype(case: Case, at: Context) -> Case:
 def change_layout(case: Case, at: Context) -> Case:
     if (name := at.some_tensor(case)) is None:
         return case
-    layout = vary_layout(
-        case.recipes()[name].layout, len(at.shape(name, case)), at.far_weight, at.rng
-    )
+    layout = vary_layout(case.recipes()[name].layout, len(at.shape(name, case)), at.rng)
     if at.spec(name).contiguous:
         layout = Layout(offset=layout.offset)
-    if any(other.layout.far is not None for other in case.recipes().values()):
+    if case.is_far:
         layout = replace(layout, far=None)  # A GPU has to allocate the whole span of each.
     return case.with_layout(name, layout)
 

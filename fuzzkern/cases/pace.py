@@ -29,6 +29,7 @@ _LONG_SHOT_EXCESS = 30
 _LONG_SHOT_ELEMENTS = 2**21
 _LONG_SHOT_SHARE = 0.1
 _LONG_SHOT_ALLOWANCE = 3e4
+_FAR_SHARE = 0.1
 
 
 class Pace:
@@ -39,11 +40,14 @@ class Pace:
     same, because a launch that is too large, or an assertion, fails at once.
     """
 
-    def __init__(self, domain: Domain, history: Sequence[tuple[list[float], float]] = ()) -> None:
-        self._domain = domain
+    def __init__(
+        self, domain: Domain, history: Sequence[tuple[list[float], float]] = (), far_cost: float = 0
+    ) -> None:
+        """`far_cost` is what strides past 2^31 add to a case. They too get a share of the time."""
+        self._domain, self._far_cost = domain, far_cost
         self.history = deque(history, _MEMORY)
         self._spent = sum(cost for _, cost in history)
-        self._spent_on_long_shots = 0.0
+        self._spent_on_long_shots = self._spent_on_far = 0.0
         self._long_shot: Dims | None = None
         self._weights: list[float] = []
         self._cheap = 1.0
@@ -54,6 +58,8 @@ class Pace:
         refused: list[tuple[float, int, Case]] = []
         for attempt in range(_DRAWS):
             case = draw()
+            if self._spent_on_far > _FAR_SHARE * self._spent and case.is_far:
+                case = case.brought_near()
             excess = self._excess(case.dims)
             if rng.random() * excess <= 1 and excess * self._cheap <= self._usual_allowance:
                 return case
@@ -74,6 +80,7 @@ class Pace:
 
     def record(self, case: Case, cost: float, finished: bool) -> None:
         is_long_shot, self._long_shot = self.is_long_shot(case), None
+        self._spent_on_far += self._far_cost * case.is_far
         if is_long_shot:
             self._spent_on_long_shots += cost
             if not finished:

@@ -70,7 +70,7 @@ def examine_case(target: Target, case: Case, device: str, options: Options) -> V
             raise
         return Verdict("invalid", note="out of memory", cost=min(options.allowance, 1e9))
     finally:
-        if device != "cpu" and any(r.layout.far is not None for r in case.recipes().values()):
+        if device != "cpu" and case.is_far:
             _release_far_memory()
         options.clock.enter(Phase.IDLE)
 

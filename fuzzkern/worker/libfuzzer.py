@@ -6,8 +6,9 @@ when a case is new, and can restore a corpus after a crash without running it ag
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from types import FunctionType
+import dis
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FunctionType
 from typing import Any
 
 import atheris
@@ -30,6 +31,9 @@ class LibFuzzer:
         for function in subjects:
             # Comparison tracing stays off: it keeps every compared tensor alive.
             function.__code__ = atheris.patch_code(function.__code__, False)
+        # atheris numbers blocks in the order of a set, which differs from one worker to the next.
+        blocks = (block for function in subjects for block in _blocks(function.__code__))
+        self._names = {block: f"python {position}" for position, block in enumerate(blocks)}
         self._pool = [atheris._reserve_counter() for _ in range(_COUNTERS + 1)][:-1]
         self._counters: dict[str, int] = {}
         self._branches: set[int] = set()
@@ -37,7 +41,7 @@ class LibFuzzer:
 
     def branches(self) -> set[str]:
         """The Python branches taken since the last call of `report`."""
-        return {f"python {branch}" for branch in self._branches}
+        return {self._names.get(branch) or f"atheris {branch}" for branch in self._branches}
 
     def report(self, features: Iterable[str]) -> None:
         assert self._bump is not None
@@ -76,9 +80,21 @@ class LibFuzzer:
         _self_test_subject(True)
         taken = len(self._branches)
         _self_test_subject(False)
-        if not 0 < taken < len(self._branches):
+        if not 0 < taken < len(self._branches) or not self._branches <= self._names.keys():
             raise RuntimeError("atheris no longer reports branches through atheris._trace_branch")
         self._branches.clear()
+
+
+def _blocks(code: CodeType) -> Iterator[int]:
+    """The numbers that patched code passes to the hook, in the order of its bytecode."""
+    is_hook_loaded = False
+    for instruction in dis.get_instructions(code):
+        if isinstance(instruction.argval, CodeType):
+            yield from _blocks(instruction.argval)
+        elif is_hook_loaded and type(instruction.argval) is int and "CONST" in instruction.opname:
+            yield instruction.argval
+            is_hook_loaded = False
+        is_hook_loaded |= instruction.argval == "_trace_branch"
 
 
 def _self_test_subject(flag: bool) -> int:

@@ -32,6 +32,8 @@ from fuzzkern.worker.reach import Reach, reach
 _SOURCES = {"fresh": 4, "frontier": 4, "libfuzzer": 2}
 """Mutation alone never finds a bug that no branch leads to. libFuzzer spreads its mutations and
 crossovers over the whole corpus, and the frontier takes single steps from its rarest entries."""
+_FAR_COST_ON_A_GPU = 1e5
+"""A GPU has to allocate and poison all that a stride past 2^31 spans."""
 _PROFILE_EVERY = 32
 _NEWS_EVERY_SECONDS = 0.25
 
@@ -46,10 +48,9 @@ class Search:
         self._rng = random.Random(job["seed"])
         self._at = mutate.Context(target.domain, self._rng, own.integers, own.reals)
         self._at.output_shapes = job["learned"].get("output_shapes", self._at.output_shapes)
-        # A GPU has to allocate and poison all that a far stride spans.
-        self._at.far_weight = 1.0 if device == "cpu" else 0.1
         self._at.config_count = job["learned"].get("config_count", 1)
-        self._pace = Pace(target.domain, job["learned"].get("history", ()))
+        far_cost = 0 if device == "cpu" else _FAR_COST_ON_A_GPU
+        self._pace = Pace(target.domain, job["learned"].get("history", ()), far_cost)
         self._libfuzzer = LibFuzzer(own.functions)
         self._feedback = Feedback(self._libfuzzer, channel)
         self._frontier, self._is_fresh = Frontier(), False

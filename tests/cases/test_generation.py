@@ -79,6 +79,19 @@ def test_pace_gives_costly_shapes_fewer_cases_but_some():
     assert max(costs) > 300_000
 
 
+def test_pace_gives_far_strides_a_tenth_of_the_time_where_they_are_costly():
+    def far_cases(far_cost):
+        at, pace, count = mutate.Context(DOMAIN, random.Random(1)), Pace(DOMAIN, (), far_cost), 0
+        for _ in range(1000):
+            case = pace.choose(lambda: mutate.fresh(at), at.rng)
+            pace.record(case, 2000, finished=True)
+            count += case.is_far
+        return count
+
+    assert far_cases(0) > 10
+    assert far_cases(80_000) == 3
+
+
 @pytest.mark.parametrize("text", ["[]", "{}", '{"format": 2}', '{"dims": 3, "dtype": 1}'])
 def test_anything_else_is_refused_as_a_case(text):
     with pytest.raises(ValueError, match=r"not a case|newer"):

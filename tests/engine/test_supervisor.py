@@ -78,6 +78,16 @@ def test_workers_and_targets_share_the_cases(fuzz, tmp_path):
     }
 
 
+def test_workers_learn_of_each_others_corpus_entries(fuzz, tmp_path):
+    """Only one worker starts from the stored case, and no constant in the code leads to its N."""
+    body = "if str(N) == '2718': open(f'{__file__}.{os.getpid()}', 'w').close()"
+    corpus = tmp_path / "workdir" / "corpus" / "row_sum"
+    corpus.mkdir(parents=True)
+    (corpus / "own.json").write_text('{"dims": {"M": 1, "N": 2718}, "dtype": "float32"}')
+    fuzz(write_row_sum(tmp_path, body), cases=1200, workers=2)
+    assert len(list(tmp_path.glob("harness.py.*"))) == 2
+
+
 def test_guidance_reaches_nested_equalities(fuzz, tmp_path):
     body = "if N == 1337:\n    if M == 23:\n        if x.dtype == torch.float16: raise OSError"
     harness = write_row_sum(tmp_path, body)

@@ -31,8 +31,8 @@ TARGET = fk.target(
 
 
 def drawn(count):
-    at = mutate.Context(TARGET.domain, random.Random(0), far_weight=0)
-    return [mutate.fresh(at) for _ in range(count)]
+    at = mutate.Context(TARGET.domain, random.Random(0))
+    return [mutate.fresh(at).brought_near() for _ in range(count)]
 
 
 def test_patterns_keep_their_bits(device):
