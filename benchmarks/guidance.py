@@ -34,13 +34,14 @@ def main():
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--cap", type=int, default=10_000)
     parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--guided-only", action="store_true")
+    parser.add_argument("--only", choices=["guided", "blind"])
     options = parser.parse_args()
     faults = [path for path in FAULTS if path.stem.startswith(tuple(options.prefixes))]
-    modes = (True,) if options.guided_only else (True, False)
+    modes = (options.only == "guided",) if options.only else (True, False)
     trials = list(itertools.product(faults, modes, range(options.seeds)))
     print(f"{processor()}; geometric means of {options.seeds} seeds, capped at {options.cap}\n")
-    print("| fault | guided | at the cap | blind | at the cap |\n" + "| --- " * 5 + "|")
+    names = "".join(f" {'guided' if mode else 'blind'} | at the cap |" for mode in modes)
+    print(f"| fault |{names}\n" + "| --- " * (1 + 2 * len(modes)) + "|")
     ratios = {"nested": [], "flat": []}
     with jobs(options.jobs, cores_each=1) as pool:
         results = pool.map(partial(cases_to_find, cap=options.cap), trials)
@@ -55,7 +56,7 @@ def main():
                 means[-1] / means[0]
             )
     for kind, own in ratios.items():
-        if own and not options.guided_only:
+        if own and not options.only:
             print(f"{kind}: blind needs {statistics.geometric_mean(own):.2f} times the cases")
 
 

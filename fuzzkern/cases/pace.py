@@ -30,6 +30,7 @@ _LONG_SHOT_ELEMENTS = 2**21
 _LONG_SHOT_SHARE = 0.1
 _LONG_SHOT_ALLOWANCE = 3e4
 _FAR_SHARE = 0.1
+_WITNESS_SHARE = 0.4
 
 
 class Pace:
@@ -47,7 +48,7 @@ class Pace:
         self._domain, self._far_cost = domain, far_cost
         self.history = deque(history, _MEMORY)
         self._spent = sum(cost for _, cost in history)
-        self._spent_on_long_shots = self._spent_on_far = 0.0
+        self._spent_on_long_shots = self._spent_on_far = self._spent_on_witnesses = 0.0
         self._long_shot: Dims | None = None
         self._weights: list[float] = []
         self._cheap = 1.0
@@ -78,7 +79,13 @@ class Pace:
             return _LONG_SHOT_ALLOWANCE + 2 * self._cheap
         return self._usual_allowance
 
-    def record(self, case: Case, cost: float, finished: bool) -> None:
+    @property
+    def can_afford_witnesses(self) -> bool:
+        return self._spent_on_witnesses <= _WITNESS_SHARE * self._spent
+
+    def record(self, case: Case, cost: float, finished: bool, witness_cost: float = 0) -> None:
+        """`witness_cost` is a part of `cost`."""
+        self._spent_on_witnesses += witness_cost
         is_long_shot, self._long_shot = self.is_long_shot(case), None
         self._spent_on_far += self._far_cost * case.is_far
         if is_long_shot:

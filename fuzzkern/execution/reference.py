@@ -32,7 +32,7 @@ class Expected:
     """Outputs that share memory with an input."""
     cost: float
     fused: bool = False
-    """It came from the fast reference, so `cost` says nothing of what a witness costs."""
+    """It came from the fast reference."""
 
 
 class Evaluation:

@@ -13,6 +13,7 @@ from fuzzkern.execution import places
 from fuzzkern.execution.call import Call, Operand
 from fuzzkern.execution.clock import Clock
 from fuzzkern.execution.reference import Expected
+from fuzzkern.execution.trace import TooCostly
 from fuzzkern.oracle import subnormals
 from fuzzkern.oracle.elements import Mismatch, Pair
 from fuzzkern.oracle.noise import MARGIN, STYLES, Arithmetic
@@ -24,10 +25,11 @@ _MOST_WITNESSES = 4 * len(STYLES)
 """A threshold that noise crosses half the time is then missed about once in a billion."""
 _OBVIOUS = 2.0
 """An error this many times its budget makes a suspect after one round of styles."""
-_COSTLY_REFERENCE = 5000.0
-"""Estimated microseconds. A witness takes about ten times as long as the reference."""
-_ROUGH_MARGIN = 16
-_ALWAYS_WITNESS_EVERY = 8
+_WITNESS_ALLOWANCE, _REFERENCES_A_ROUND = 1.5e6, 100
+"""What a search's witnesses may cost for one case: estimated microseconds, and on top of them a
+round of styles, unless it was a fast reference that ran."""
+_ROUGH_ROUNDOFFS, _ROUGH_NARROW_ROUNDOFFS = 1024, 16
+_CHECK_MODEL_EVERY = 8
 
 
 @dataclass
@@ -50,6 +52,8 @@ class ValueOracle:
     precision: str | None
     final: bool
     """Take no short cut: this answer decides whether there is a finding."""
+    lenient: bool = False
+    """Spend no witness on a result that is roughly right."""
 
     def compare(
         self, results: Mapping[str, torch.Tensor | None], gaps: Mapping[str, float]
@@ -88,13 +92,22 @@ class ValueOracle:
                 return 0.0
             return float((errors[pair] / budget(pair)).nan_to_num(0, 1e30).max())
 
-        ratios = {pair: ratio(pair) for pair in suspects if not self._roughly_right(pair, errors)}
+        rough = {pair for pair in suspects if self._roughly_right(pair, errors[pair])}
+        ratios = {pair: ratio(pair) for pair in suspects if not (self.lenient and pair in rough)}
+        allowance = _WITNESS_ALLOWANCE + _REFERENCES_A_ROUND * self.expected.cost
         while (open_pairs := [pair for pair in ratios if ratios[pair] > 1]) and not self._enough(
             witnesses.count, max(ratios.values())
         ):
-            witnesses.add(any(places.is_gradient(pair.place) for pair in open_pairs))
+            seen_all = witnesses.count >= len(STYLES)
+            may_stop = not self.final and (seen_all or rough.issuperset(open_pairs))
+            backward = any(places.is_gradient(pair.place) for pair in open_pairs)
+            try:
+                witnesses.add(backward, allowance if may_stop else math.inf)
+            except TooCostly:
+                open_pairs = [p for p in open_pairs if seen_all and ratios[p] > _OBVIOUS]
+                break
             ratios |= {pair: ratio(pair) for pair in open_pairs}
-        if self.target.witness and witnesses.count and (self.final or self._is_sampled):
+        if self.target.witness and witnesses.count and self._checks_model:
             witnesses.check_model()
         comparison.witnesses, comparison.cost = witnesses.count, witnesses.cost
         comparison.ratio = max([comparison.ratio, *ratios.values()])
@@ -126,14 +139,16 @@ class ValueOracle:
         obvious = not self.final and witnesses >= one_round and ratio > _OBVIOUS
         return obvious or witnesses >= _MOST_WITNESSES
 
-    def _roughly_right(self, pair: Pair, errors: Mapping[Pair, torch.Tensor]) -> bool:
-        """Spares a costly reference most witnesses, where errors are small beside their row."""
-        costly = self.expected.fused or self.expected.cost >= _COSTLY_REFERENCE
-        if self.final or self._is_sampled or not costly or not pair.limits:
+    def _roughly_right(self, pair: Pair, error: torch.Tensor) -> bool:
+        """Whether each error is small beside the result's largest element."""
+        if self.final or not pair.limits:
             return False
-        roundoff = (self._arithmetic.operands or self._arithmetic).roundoff
-        row = pair.want.abs().nan_to_num(0, 0).amax(-1, keepdim=True)
-        return bool((errors[pair] <= pair.tolerance + _ROUGH_MARGIN * roundoff * row).all())
+        own = self._arithmetic
+        narrow = own.operands or (own.saved if places.is_gradient(pair.place) else None)
+        share = _ROUGH_ROUNDOFFS * own.roundoff
+        share += _ROUGH_NARROW_ROUNDOFFS * narrow.roundoff if narrow else 0
+        largest = pair.want.abs().nan_to_num(0, 0).max()
+        return bool((error - pair.tolerance).max() <= share * largest)
 
     def _judged_error(self, pair: Pair) -> torch.Tensor:
         """Zeroes the error where the contract says nothing, or where it is waived."""
@@ -163,8 +178,8 @@ class ValueOracle:
         return kinds
 
     @property
-    def _is_sampled(self) -> bool:
-        return self.call.seed % _ALWAYS_WITNESS_EVERY == 0
+    def _checks_model(self) -> bool:
+        return self.final or (not self.lenient and self.call.seed % _CHECK_MODEL_EVERY == 0)
 
     def _tainted(self, place: str) -> bool:
         return self._tainted_gradients if places.is_gradient(place) else self._tainted_inputs

@@ -42,6 +42,8 @@ class Options:
     """Whether a case that looks right gets the costly checks. One that looks wrong always does."""
     final: bool = True
     """False allows short cuts that suit a search, whose suspects are examined again."""
+    lenient: Callable[[], bool] = lambda: False
+    """Whether a result that is roughly right goes without witnesses."""
     precision: str | None = None
     """Replaces the target's own."""
     allowance: float = math.inf
@@ -115,6 +117,7 @@ def examine(target: Target, call: Call, options: Options) -> Verdict:
     # A wrong value's gate is not known yet, so its waiver is for triage to apply.
     waivers = {v: v.kind != "value" and v.waiver(target.waive) for v in violations}
     standing = tuple(v for v in violations if not waivers[v])
+    witness_cost = 0 if comparison.mismatches else comparison.cost
     return replace(
         base,
         outcome="undecidable" if comparison.undecidable and not standing else "judged",
@@ -122,7 +125,8 @@ def examine(target: Target, call: Call, options: Options) -> Verdict:
         violations=standing,
         waived=tuple(key for key in waivers.values() if key),
         witnesses=comparison.witnesses,
-        cost=base.cost + (0 if comparison.mismatches else comparison.cost),
+        cost=base.cost + witness_cost,
+        witness_cost=witness_cost,
         exercised=_exercised(seen),
         ratio=comparison.ratio,
         drift=comparison.drift,
@@ -156,7 +160,9 @@ def _compare(
     runner: Runner, options: Options, call: Call, expected: Expected, run: Run
 ) -> Comparison:
     precision = _precision(runner.target, call, options)
-    oracle = ValueOracle(runner.target, call, expected, options.clock, precision, options.final)
+    oracle = ValueOracle(
+        runner.target, call, expected, options.clock, precision, options.final, options.lenient()
+    )
     return oracle.compare(run.results, run.gaps if expected is runner.expected else {})
 
 

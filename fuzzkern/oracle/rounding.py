@@ -11,6 +11,7 @@ import torch
 from torch._decomp import decomposition_table
 
 from fuzzkern.execution.modes import Mode
+from fuzzkern.execution.trace import TooCostly
 from fuzzkern.oracle import operators
 from fuzzkern.oracle.noise import FLOAT32, Arithmetic, Noise
 from fuzzkern.spec.dtypes import FLOATS, dtype_name
@@ -29,6 +30,7 @@ class Rounding(Mode):
         self._peaks: list[torch.Tensor] = []
         self._depth = 0
         self.operators = 0
+        self.most_operators = math.inf
         self.backward = False
         self.narrow = False
         """The function itself left float64, so that noise far below float32's is lost on it."""
@@ -45,6 +47,8 @@ class Rounding(Mode):
         self.operators += rule is not None
         if rule is None:
             return func(*args, **kwargs)
+        if self.operators > self.most_operators:
+            raise TooCostly("the witnesses are too slow at this size")
         if rule is not Rounding._exact and any(map(_is_complex, args)):
             rule = Rounding._unknown
         result = rule(self, func, args, kwargs)

@@ -56,6 +56,8 @@ class Verdict:
     drift: float = 0.0
     """The largest error of a result, relative to that result's largest element."""
     cost: float = 0.0
+    witness_cost: float = 0.0
+    """A part of `cost`."""
     witnesses: int = 0
     output_shapes: tuple[tuple[int, ...], ...] = ()
     config_count: int = 1

@@ -15,6 +15,7 @@ from fuzzkern.execution import places
 from fuzzkern.execution.call import Call
 from fuzzkern.execution.clock import Clock, Phase
 from fuzzkern.execution.reference import Evaluation, Expected
+from fuzzkern.execution.trace import TooCostly
 from fuzzkern.oracle.noise import MARGIN, STYLES, Arithmetic, Noise, Style
 from fuzzkern.oracle.rounding import Rounding
 from fuzzkern.spec.loading import describe
@@ -52,8 +53,11 @@ class Witnesses:
             for place, want in expected.results.items()
         }
 
-    def add(self, gradients: bool) -> None:
-        """Runs one more. A declared `witness` goes first, as the reference may be far slower."""
+    def add(self, gradients: bool, allowance: float = math.inf) -> None:
+        """Runs one more. A declared `witness` goes first, as the reference may be far slower.
+
+        Raises TooCostly once all so far have cost more than `allowance`.
+        """
         model = self._target.witness
         by_model = model is not None and self.count % (MODEL_TURNS + _REFERENCE_TURNS) < MODEL_TURNS
         style = STYLES[self._turns[by_model] % len(STYLES)]
@@ -62,8 +66,12 @@ class Witnesses:
         self._clock.enter(Phase.OURS)
         function = model if model and by_model else self._target.reference
         try:
-            results, overflows, narrow = self._run(function, style, gradients)
+            results, overflows, narrow = self._run(function, style, gradients, allowance)
         except HarnessError:
+            raise
+        except TooCostly:
+            self.count, self.cost = self.count - 1, max(self.cost, allowance)
+            self._turns[by_model] -= 1
             raise
         except Exception as error:
             if by_model:
@@ -77,12 +85,13 @@ class Witnesses:
             self.spreads[place].overflowed |= not by_model and overflows[places.is_gradient(place)]
 
     def _run(
-        self, function: Function, style: Style, gradients: bool
+        self, function: Function, style: Style, gradients: bool, allowance: float = math.inf
     ) -> tuple[Results, tuple[bool, bool], bool]:
         evaluation, noise = Evaluation(self._target, self._call), Noise(style, self.count)
         rounding = Rounding(
             self._arithmetic, noise, evaluation.arguments.values(), self._call.dtype
         )
+        rounding.most_operators = (allowance - self.cost) / _OPERATOR_COST
 
         def unpack(saved: torch.Tensor) -> torch.Tensor:
             narrow = self._arithmetic.saved
@@ -125,6 +134,7 @@ class Witnesses:
     def check_model(self) -> None:
         """A model that is not the reference's equal in float64 could excuse a bug."""
         gradients = any(map(places.is_gradient, self.spreads))
+        noisy: list[Results] = []
         for place, got in self._exact_model().items():
             want = self._expected.results[place].double()
             gap = (got.double() - want).abs().nan_to_num(0, 0)
@@ -134,8 +144,8 @@ class Witnesses:
             if not (gap > plain).any():
                 continue
             # The model's own float64 error is about 2^-29 of its error under float32 noise.
-            noisy = [self._run(self._model, style, gradients)[0][place] for style in STYLES[:3]]
-            own = torch.stack([(n - got).abs().nan_to_num(math.inf) for n in noisy]).amax(0)
+            noisy = noisy or [self._run(self._model, style, gradients)[0] for style in STYLES[:3]]
+            own = torch.stack([(n[place] - got).abs().nan_to_num(math.inf) for n in noisy]).amax(0)
             excess = gap - own / MARGIN - want.abs().nan_to_num(0, 0) * 2.0**-24 - 2.0**-102
             if (excess > 0).any():
                 at = int(excess.argmax())

@@ -71,7 +71,8 @@ def same_bug(known: Finding, cause: Cause, case: Case, violation: Violation) -> 
     if len(primaries) == 1:
         return True
     if "plain" not in primaries:
-        return False
+        # Lost precision shows in whichever dtype and on whichever values bring it out.
+        return theirs.slight and cause.slight and primaries <= {"dtype", "values", "scalar"}
     plain, odd = (theirs, cause) if theirs.primary == "plain" else (cause, theirs)
     odd_violation, odd_case = (violation, case) if odd is cause else (known.violation, known.case)
     if odd.primary in _TILING and odd.by_shape and plain.by_shape and not odd.slight:

@@ -30,8 +30,8 @@ the bug may be there still, inside the wider budget of a longer sum."""
 _ROUNDING = 1e-5
 _SLIGHT = 0.03
 _OTHER_SEEDS = (101, 102, 103)
-_PROBE_ALLOWANCE = 3e5
-"""Estimated microseconds, for a probe that is larger than the failing case."""
+_PROBE_ALLOWANCE, _LAUNCH_ALLOWANCE = 3e5, 1e4
+"""Estimated microseconds. A launch that does not fit fails before it runs."""
 
 
 def replays_needed(finding: Finding) -> int:
@@ -128,12 +128,8 @@ class Inquiry:
             self.prober.refresh()
         # A wrong result is repeated whenever it is wrong; nothing else needs a repeat to show.
         repeat = self.family == symptoms.STATEFUL or self.violation.gate in ("MEM-01", "MEM-02")
-        larger = any(size > self.case.dims[name] for name, size in case.dims.items())
         return self.prober.probe(
-            case,
-            repeat=repeat or self.tries > 1,
-            precision=precision,
-            allowance=_PROBE_ALLOWANCE + 4 * self.verdict.cost if larger else None,
+            case, repeat=repeat or self.tries > 1, precision=precision, allowance=self._allow(case)
         )
 
     def fails(self, case: Case, precision: str | None = None) -> bool:
@@ -169,6 +165,14 @@ class Inquiry:
         rule = learn_rule(self.domain, self.case.dims, fails_at) if wanted else None
         slight = by_value and (lucky or sorted(drifts)[len(drifts) * 3 // 4] < _SLIGHT)
         return replace(cause, rule=rule, by_shape=by_shape, slight=slight)
+
+    def _allow(self, case: Case) -> float | None:
+        """A probe that runs far longer than the failing case has got past the failure."""
+        larger = any(size > self.case.dims[name] for name, size in case.dims.items())
+        if not (self.verdict.cost or larger):
+            return None  # A worker that died has told no cost.
+        spare = _LAUNCH_ALLOWANCE if self.violation.gate == "RES-02" else _PROBE_ALLOWANCE
+        return spare + 4 * self.verdict.cost
 
     @property
     def _is_slow(self) -> bool:

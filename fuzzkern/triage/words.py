@@ -69,7 +69,7 @@ def _values(values: Values) -> Iterator[str]:
     if values.scale != 1:
         yield f"of size {values.scale:.3g}"
     if values.shift:
-        yield f"offset by {values.shift:.3g}"
+        yield f"with a mean of {values.shift:.3g}"
     yield from map(_mark, values.marks)
 
 

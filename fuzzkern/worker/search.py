@@ -137,9 +137,11 @@ class Search:
         if reason := misfit(case, self._target.domain):
             return Verdict("invalid", note=f"a stored case no longer fits: {reason}")
         sampled = self._rng.random() < self._job["repeat_share"] or self._cases < 4
+        is_new = self._feedback.reached_new_code
         options = Options(
-            repeat=lambda _: sampled or self._feedback.reached_new_code(),
+            repeat=lambda _: sampled or is_new(),
             final=False,
+            lenient=lambda: not (self._pace.can_afford_witnesses or is_new()),
             allowance=self._pace.allowance(case),
             clock=self._board,
             may_compile=self._job["may_compile"],
@@ -156,7 +158,7 @@ class Search:
         abandoned = verdict.outcome == "invalid" and verdict.cost > 0
         missed = abandoned and self._pace.is_long_shot(case)
         if verdict.cost:
-            self._pace.record(case, verdict.cost, finished=not abandoned)
+            self._pace.record(case, verdict.cost, not abandoned, verdict.witness_cost)
         return None if missed else verdict
 
     def _inspect(self, trace: Trace) -> None:

@@ -4,6 +4,8 @@ import torch.nn.functional as F
 
 import fuzzkern as fk
 from fuzzkern.cases.case import Mark, Recipe, Values
+from fuzzkern.oracle import compare
+from fuzzkern.oracle.examine import Options, examine_case
 from tests.support import broken, case_of, verdict_on
 
 
@@ -63,6 +65,31 @@ def test_a_witness_accounts_for_its_algorithm_but_must_equal_the_reference():
     assert broken(target(one_pass), case) == []
     with pytest.raises(fk.HarnessError, match="witness must equal the reference"):
         broken(target(lambda x: 1.5 * one_pass(x)), with_values(target(None), shift=10.0))
+
+
+@pytest.mark.parametrize(("factor", "lenient", "strict"), [(1 + 2e-5, 0, 1), (1.001, 1, 1)])
+def test_a_lenient_search_passes_only_what_is_roughly_right(factor, lenient, strict):
+    target = on_rows(lambda x: x * factor, lambda x: x * 1, n=8)
+    verdicts = [
+        examine_case(target, case_of(target), "cpu", Options(final=False, lenient=lambda o=own: o))
+        for own in (True, False)
+    ]
+    assert [len(own.violations) for own in verdicts] == [lenient, strict]
+    assert bool(verdicts[0].witnesses) == bool(lenient)
+
+
+def test_a_search_gives_up_on_slow_witnesses_without_losing_a_failure(monkeypatch):
+    monkeypatch.setattr(compare, "_WITNESS_ALLOWANCE", 0)
+    monkeypatch.setattr(compare, "_REFERENCES_A_ROUND", 0)
+
+    def outcome(factor, final):
+        target = on_rows(lambda x: x * factor, lambda x: x * 1, n=8, witness=lambda x: 1 * x)
+        verdict = examine_case(target, case_of(target), "cpu", Options(final=final))
+        return len(verdict.violations), verdict.witnesses
+
+    assert outcome(1 + 2e-5, final=False) == (0, 0)
+    assert outcome(1.001, final=False) == (1, 8)
+    assert outcome(1 + 2e-5, final=True) == (1, 32)
 
 
 def test_any_subgradient_is_right_at_a_tie():

@@ -7,8 +7,9 @@ import ast
 from dataclasses import dataclass
 from pathlib import Path
 
+from fuzzkern.cases.nominal import nominal_case
 from fuzzkern.spec import loading
-from fuzzkern.spec.inputs import ChoiceInput, IndexInput, OffsetsInput, TensorInput
+from fuzzkern.spec.inputs import ChoiceInput, IndexInput, NumberInput, OffsetsInput, TensorInput
 from fuzzkern.spec.shapes import evaluate
 from fuzzkern.spec.sources import Source
 
@@ -73,6 +74,7 @@ def ordinary_inputs(target, device, seed):
         match spec:
             case TensorInput():
                 values = torch.randn(target.domain.shape(name, dims), generator=generator)
+                values = spec.transform(values) if spec.transform else values
                 return (values.clamp(*spec.range) if spec.range else values).to(device)
             case IndexInput():
                 shape = target.domain.shape(name, dims)
@@ -83,6 +85,8 @@ def ordinary_inputs(target, device, seed):
                 return boundaries.to(device, torch.int32)
             case ChoiceInput():
                 return spec.values[0]
+            case NumberInput():
+                return nominal_case(target.domain).scalars[name]
         raise TypeError(f"no ordinary value for {name}: {spec!r}")
 
     return {name: draw(name, spec) for name, spec in target.inputs.items()}

@@ -11,7 +11,7 @@ import torch
 
 from fuzzkern.spec.gates import GATES
 from tests.quality import catalogue
-from tests.quality.catalogue import BY_NAME, CONTROLS, FAULTS, as_tuple, ordinary_inputs
+from tests.quality.catalogue import BLIND, BY_NAME, CONTROLS, FAULTS, as_tuple, ordinary_inputs
 
 
 @pytest.mark.parametrize("name", BY_NAME)
@@ -56,8 +56,8 @@ def test_every_gate_has_two_faults_or_more():
 
 
 def test_names_are_unique_and_no_control_names_a_gate():
-    assert len(BY_NAME) == len(FAULTS) + len(CONTROLS)
-    assert all(control.gate is None for control in CONTROLS)
+    assert len(BY_NAME) == len(FAULTS) + len(CONTROLS) + len(BLIND)
+    assert all(control.gate is None for control in CONTROLS + BLIND)
 
 
 def test_the_catalogue_is_listed_without_torch():
