@@ -34,7 +34,7 @@ _MOST_DEFAULT_WORKERS = 8
 @click.option("--cases", type=_COUNT, help="Stop after this many cases of each target.")
 @click.option("--seed", type=int, help="Repeats a run that has --cases and one worker.")
 @common.device_option
-@click.option("--workers", type=_COUNT, help="[default: 1 on a GPU or with --seed, else cores - 1]")
+@click.option("--workers", type=_COUNT, help="[default: by the cores; 1 with --seed]")
 @common.timeout_option
 @click.option(
     "--memory-gb", type=Positive(), default=2.0, show_default=True, help="Host memory for a case."
@@ -102,8 +102,8 @@ def run(
 
 
 def _default_workers(device: str) -> int:
-    """More processes on one GPU add nothing. On a CPU, one core is left for triage."""
-    return max(_spare_cores(), 1) if device == "cpu" else 1
+    """A few workers keep a GPU busy. The other cores are left for compiling and for triage."""
+    return max(_spare_cores() if device == "cpu" else _spare_cores() // 2, 1)
 
 
 def _spare_cores() -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -72,6 +73,9 @@ class ValueOracle:
                 comparison.ratio = max(comparison.ratio, ratio)
             else:
                 suspects.append(pair)
+        if self.lenient:
+            rough = self._roughly_right({pair: pair.gap for pair in suspects})
+            suspects = [pair for pair in suspects if pair not in rough]
         if suspects:
             try:
                 self._investigate(suspects, comparison, len(results))
@@ -92,7 +96,7 @@ class ValueOracle:
                 return 0.0
             return float((errors[pair] / budget(pair)).nan_to_num(0, 1e30).max())
 
-        rough = {pair for pair in suspects if self._roughly_right(pair, errors[pair])}
+        rough = self._roughly_right(errors)
         ratios = {pair: ratio(pair) for pair in suspects if not (self.lenient and pair in rough)}
         allowance = _WITNESS_ALLOWANCE + _REFERENCES_A_ROUND * self.expected.cost
         while (open_pairs := [pair for pair in ratios if ratios[pair] > 1]) and not self._enough(
@@ -139,16 +143,19 @@ class ValueOracle:
         obvious = not self.final and witnesses >= one_round and ratio > _OBVIOUS
         return obvious or witnesses >= _MOST_WITNESSES
 
-    def _roughly_right(self, pair: Pair, error: torch.Tensor) -> bool:
-        """Whether each error is small beside the result's largest element."""
-        if self.final or not pair.limits:
-            return False
-        own = self._arithmetic
-        narrow = own.operands or (own.saved if places.is_gradient(pair.place) else None)
-        share = _ROUGH_ROUNDOFFS * own.roundoff
-        share += _ROUGH_NARROW_ROUNDOFFS * narrow.roundoff if narrow else 0
-        largest = pair.want.abs().nan_to_num(0, 0).max()
-        return bool((error - pair.tolerance).max() <= share * largest)
+    def _roughly_right(self, errors: Mapping[Pair, torch.Tensor]) -> set[Pair]:
+        """Those whose errors are all small beside their largest element. It waits for the device
+        once, since with several workers on a GPU it is the waits that limit the rate."""
+        own, answers = self._arithmetic, {}
+        for pair, error in errors.items():
+            if self.final or not pair.limits:
+                continue
+            narrow = own.operands or (own.saved if places.is_gradient(pair.place) else None)
+            share = 2 * pair.limits.roundoff + _ROUGH_ROUNDOFFS * own.roundoff
+            share += _ROUGH_NARROW_ROUNDOFFS * narrow.roundoff if narrow else 0
+            answers[pair] = error.max() <= share * pair.want.abs().nan_to_num_(0, 0).max()
+        passed = torch.stack([*answers.values()]).tolist() if answers else []
+        return set(itertools.compress(answers, passed))
 
     def _judged_error(self, pair: Pair) -> torch.Tensor:
         """Zeroes the error where the contract says nothing, or where it is waived."""
