@@ -195,8 +195,11 @@ def _recipe(data: Mapping[str, Any] | None) -> Recipe | None:
         Mark(repr(float(m["value"])), _tuples(m.get("box", []))) for m in given.pop("marks", ())
     )
     values = Values(**{key: _tuples(own) for key, own in given.items()}, marks=tuple(marks))
-    if values.pattern not in PATTERNS or not math.isfinite(values.scale + values.shift):
-        raise ValueError(f"not a case: bad values {given}")
+    if values.pattern not in PATTERNS:
+        raise ValueError(f"not a case: pattern {values.pattern!r} is none of {', '.join(PATTERNS)}")
+    for name, number in (("scale", values.scale), ("shift", values.shift)):
+        if type(number) not in (int, float) or not math.isfinite(number):
+            raise ValueError(f"not a case: {name} must be a finite number, not {number!r}")
     if any(type(n) is not int or n < 0 for n in (*layout.pad, *layout.step, layout.offset)):
         raise ValueError(f"not a case: bad layout {data['layout']}")
     return Recipe(layout, values)

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from fuzzkern.cases import mutate
 from fuzzkern.cases.battery import carry_sweep
 from fuzzkern.cases.case import Case
-from fuzzkern.cases.frontier import Frontier
+from fuzzkern.cases.frontier import Entry, Frontier
 from fuzzkern.cases.nominal import completed, misfit, nominal_case
 from fuzzkern.cases.pace import Pace
 from fuzzkern.errors import HarnessError
@@ -29,9 +29,11 @@ from fuzzkern.worker.feedback import Feedback
 from fuzzkern.worker.libfuzzer import LibFuzzer
 from fuzzkern.worker.reach import Reach, reach
 
-_SOURCES = {"fresh": 4, "frontier": 4, "libfuzzer": 2}
+_SOURCES = {"fresh": 4.0, "frontier": 3.0, "libfuzzer": 2.0}
 """Mutation alone never finds a bug that no branch leads to. libFuzzer spreads its mutations and
 crossovers over the whole corpus, and the frontier takes single steps from its rarest entries."""
+_MOST_FRONTIER_BONUS = 10
+"""Added to the frontier's weight while it has something that is new, and that only it reaches."""
 _FAR_COST_ON_A_GPU = 1e5
 """A GPU has to allocate and poison all that a stride past 2^31 spans."""
 _PROFILE_EVERY = 32
@@ -54,6 +56,7 @@ class Search:
         self._libfuzzer = LibFuzzer(own.functions)
         self._feedback = Feedback(self._libfuzzer, channel)
         self._frontier, self._is_fresh = Frontier(), False
+        self._stepped_from: Entry | None = None
         self._drawn = b"", nominal_case(target.domain)
         self._restored: dict[bytes, list[str]] = {}
         self._queued: deque[bytes] = deque()
@@ -71,10 +74,12 @@ class Search:
     def _next(self, parent: bytes, other: bytes | None) -> bytes:
         if self._job["shared"] and time.monotonic() - self._asked > _NEWS_EVERY_SECONDS:
             self._catch_up()
+        self._is_fresh, self._stepped_from = False, None
         if self._queued:
-            self._is_fresh = False
             return self._queued.popleft()
-        source = self._rng.choices(list(_SOURCES), list(_SOURCES.values()))[0]
+        weights = dict(_SOURCES)
+        weights["frontier"] += _MOST_FRONTIER_BONUS * self._frontier.promise
+        source = self._rng.choices(list(weights), list(weights.values()))[0]
         draw = self._mutator(source, parent, other) if self._guided else None
         self._is_fresh = draw is None
         case = self._pace.choose(draw or partial(mutate.fresh, self._at), self._rng)
@@ -100,7 +105,8 @@ class Search:
         self, source: str, parent: bytes, other: bytes | None
     ) -> Callable[[], Case] | None:
         if source == "frontier" and (entry := self._frontier.pick(self._rng)):
-            return partial(mutate.step, entry, self._at)
+            self._stepped_from = entry
+            return partial(entry.step, partial(mutate.step, at=self._at), self._rng)
         if source == "libfuzzer" and (first := self._parent(parent)):
             if second := self._parent(other):
                 return partial(mutate.crossover, first, second, self._at)
@@ -116,6 +122,8 @@ class Search:
         verdict = self._examine(case)
         features, new = self._feedback.finish(verdict)
         self._frontier.observe(features, self._is_fresh)
+        if self._stepped_from and features:
+            self._stepped_from.learn(case, features)
         if self._guided and any(feature.endswith((":trips:2", ":trips:many")) for feature in new):
             self._queued += (own.dumps().encode() for own in carry_sweep(case, self._target.domain))
         if new:

@@ -6,6 +6,7 @@ import fuzzkern as fk
 from fuzzkern.cases import mutate
 from fuzzkern.cases.aspects import aspects
 from fuzzkern.cases.case import Case, Layout
+from fuzzkern.cases.frontier import Entry
 from fuzzkern.cases.layouts import strides
 from fuzzkern.cases.nominal import completed, misfit
 from fuzzkern.cases.pace import Pace
@@ -98,9 +99,30 @@ def test_anything_else_is_refused_as_a_case(text):
         Case.loads(text)
 
 
+@pytest.mark.parametrize("scale", ["2", None, float("nan")])
+def test_a_bad_number_in_a_case_is_named(scale):
+    with pytest.raises(ValueError, match="scale must be a finite number"):
+        Case.from_json({"dims": {}, "dtype": "", "tensors": {"x": {"values": {"scale": scale}}}})
+
+
 @pytest.mark.parametrize("name", [path.stem for path in shipped("seeds").glob("*.json")])
 def test_bundled_seeds_fit_their_targets(name):
     (target,) = load(Source(name))
     seeds = seed_cases(Source(name))
     assert seeds
     assert not any(misfit(completed(seed, target.domain), target.domain) for seed in seeds)
+
+
+def test_a_frontier_entry_learns_which_dim_its_feature_needs():
+    at = mutate.Context(DOMAIN, random.Random(1))
+    entry = Entry(mutate.fresh(at), ["rare"], "rare")
+
+    def share_that_keeps_the_feature():
+        children = [entry.step(lambda case: mutate.resize(case, at), at.rng) for _ in range(200)]
+        kept = [child.dims["N"] == entry.case.dims["N"] for child in children]
+        for child, has in zip(children, kept, strict=True):
+            entry.learn(child, ["rare"] * has)
+        return sum(kept) / len(kept)
+
+    assert share_that_keeps_the_feature() < 0.7
+    assert 0.8 < share_that_keeps_the_feature() < 1
