@@ -1,6 +1,6 @@
 """Does a search worker's memory grow?
 
-python -m benchmarks.memory [--device cuda] [--cases N] [--seconds S]
+python -m benchmarks.memory CONTROL [--device cuda] [--cases N] [--seconds S]
 """
 
 import argparse
@@ -10,26 +10,31 @@ import tempfile
 
 from benchmarks.common import ROOT, fuzz
 from fuzzkern.engine.settings import Settings
+from fuzzkern.oracle.verdict import OUTCOMES
+from fuzzkern.report.text import explanation
+from tests.quality.catalogue import CONTROLS
 
-TARGET = f"{ROOT / 'benchmarks' / 'memory_target.py'}:watched_softmax"
+TARGET = ROOT / "benchmarks" / "memory_target.py"
 WARM_UP, WINDOW = 20, 10
 """In samples, which are a thousand calls of the kernel apart."""
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("control", choices=[own.name for own in CONTROLS], metavar="CONTROL")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--cases", type=int, default=500_000)
     parser.add_argument("--seconds", type=float)
     options = parser.parse_args()
     with tempfile.NamedTemporaryFile("r") as log:
-        os.environ["MEMORY_LOG"] = log.name
+        os.environ.update(MEMORY_LOG=log.name, MEMORY_CONTROL=options.control)
         progress = fuzz(
             TARGET, Settings(cases=options.cases, seconds=options.seconds), options.device
         )
         samples = [tuple(map(int, line.split())) for line in log][WARM_UP:]
     counts = progress.targets[0].counts
-    print(f"{counts['cases']} cases, {counts['judged']} judged, {len(progress.findings)} findings")
+    print(*(f"{counts[name]} {name}," for name in ("cases", *OUTCOMES)), end=" ")
+    print(len(progress.findings), "findings", *map(explanation, progress.findings.values()))
     if len(samples) < 2 * WINDOW:
         parser.error("the run was too short to compare its start with its end")
     workers, *columns = zip(*samples, strict=True)
