@@ -14,7 +14,7 @@ def reference(x):
 
 @triton.jit
 def transpose(x_ptr, out_ptr, m, n, row_stride, col_stride, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row, col, mask = at % m, at // m, at < m * n
     source = row * row_stride + col * col_stride
     if n % 10 == 0:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
@@ -16,6 +16,7 @@ _PATIENCE = 100
 _LEAST_CHANCE = 0.1
 """The next branch may test the same dim as the last."""
 _DRAWS = 8
+_MOST_KIN = 4
 
 
 @dataclass
@@ -27,23 +28,33 @@ class Entry:
     rarest: str = ""
     tried: Counter[str] = field(default_factory=Counter)
     kept: Counter[str] = field(default_factory=Counter)
+    kin: deque[Case] = field(default_factory=lambda: deque(maxlen=_MOST_KIN))
+    """Other sizes that have the feature. The first to reach a branch may be too small for a
+    mistake there to show, or be more than one step from the next branch."""
 
-    def step(self, mutate: Callable[[Case], Case], rng: random.Random) -> Case:
+    def parent(self, rng: random.Random) -> Case:
+        return rng.choice((self.case, self.case, *self.kin))
+
+    def step(self, parent: Case, mutate: Callable[[Case], Case], rng: random.Random) -> Case:
         for _ in range(_DRAWS):
-            child = mutate(self.case)
-            chances = ((self.kept[p] + 1) / (self.tried[p] + 1) for p in self._changed(child))
-            if rng.random() < max(min(chances, default=1), _LEAST_CHANCE):
+            child = mutate(parent)
+            change = _change(parent, child)
+            chance = (self.kept[change] + 1) / (self.tried[change] + 1)
+            if rng.random() < max(chance, _LEAST_CHANCE):
                 break
         return child
 
-    def learn(self, child: Case, features: Collection[str]) -> None:
-        if len(changed := self._changed(child)) == 1:
-            self.tried.update(changed)
-            self.kept.update(changed if self.rarest in features else ())
+    def learn(self, parent: Case, child: Case, features: Collection[str]) -> None:
+        if change := _change(parent, child):
+            self.tried[change] += 1
+            if self.rarest in features:
+                self.kept[change] += 1
+                self.kin.append(child)
 
-    def _changed(self, child: Case) -> list[str]:
-        before, after = _parts(self.case), _parts(child)
-        return [name for name in before if before[name] != after.get(name)]
+
+def _change(parent: Case, child: Case) -> str:
+    before, after = _parts(parent), _parts(child)
+    return ", ".join(name for name in before if before[name] != after.get(name))
 
 
 def _parts(case: Case) -> dict[str, object]:

@@ -53,13 +53,16 @@ def resize(case: Case, at: Context) -> Case:
 
 
 def nudge_size(case: Case, at: Context) -> Case:
-    """Small steps, and steps that keep a remainder, stay on the branch that a case has reached."""
-    if not at.domain.free_dims:
+    """Stays on the branch that a case has reached: a small step, a step that keeps a remainder, or
+    one that keeps the difference or the ratio of several dims."""
+    rng, free = at.rng, at.domain.free_dims
+    if not free:
         return case
-    name = at.rng.choice(at.domain.free_dims)
-    size = case.dims[name]
-    step = at.rng.choice((1, 1, 2, size, size // 2, at.rng.choice(at.integers or [16])))
-    nudged = case.with_dims({name: size + at.rng.choice((-step, step))})
+    names = rng.sample(free, min(rng.choice((1, 1, 2, len(free))), len(free)))
+    size = case.dims[names[0]]
+    step = rng.choice((1, 1, 2, size, size // 2, rng.choice(at.integers or [16])))
+    factor, step = rng.choice(((1, step), (1, step), (1, -step), (rng.choice((2, 3, 5)), 0)))
+    nudged = case.with_dims({name: case.dims[name] * factor + step for name in names})
     return nudged if sizes.fits(at.domain, nudged.dims) else case
 
 
@@ -176,7 +179,7 @@ class Weights(NamedTuple):
 MUTATIONS: dict[Mutation, Weights] = {
     change_dtype: Weights(0.8, 2, 1.5),
     resize: Weights(0, 12, 14),
-    nudge_size: Weights(0, 4, 3),
+    nudge_size: Weights(0, 4, 6),
     toggle_optional: Weights(0.8, 1, 1),
     change_grad: Weights(0.25, 1, 1),
     split_upstream: Weights(0.3, 1, 0.5),

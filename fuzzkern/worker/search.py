@@ -56,7 +56,7 @@ class Search:
         self._libfuzzer = LibFuzzer(own.functions)
         self._feedback = Feedback(self._libfuzzer, channel)
         self._frontier, self._is_fresh = Frontier(), False
-        self._stepped_from: Entry | None = None
+        self._stepped_from: tuple[Entry, Case] | None = None
         self._drawn = b"", nominal_case(target.domain)
         self._restored: dict[bytes, list[str]] = {}
         self._queued: deque[bytes] = deque()
@@ -105,8 +105,8 @@ class Search:
         self, source: str, parent: bytes, other: bytes | None
     ) -> Callable[[], Case] | None:
         if source == "frontier" and (entry := self._frontier.pick(self._rng)):
-            self._stepped_from = entry
-            return partial(entry.step, partial(mutate.step, at=self._at), self._rng)
+            self._stepped_from = entry, (start := entry.parent(self._rng))
+            return partial(entry.step, start, partial(mutate.step, at=self._at), self._rng)
         if source == "libfuzzer" and (first := self._parent(parent)):
             if second := self._parent(other):
                 return partial(mutate.crossover, first, second, self._at)
@@ -123,7 +123,8 @@ class Search:
         features, new = self._feedback.finish(verdict)
         self._frontier.observe(features, self._is_fresh)
         if self._stepped_from and features:
-            self._stepped_from.learn(case, features)
+            entry, start = self._stepped_from
+            entry.learn(start, case, features)
         if self._guided and any(feature.endswith((":trips:2", ":trips:many")) for feature in new):
             self._queued += (own.dumps().encode() for own in carry_sweep(case, self._target.domain))
         if new:

@@ -1,4 +1,5 @@
 import random
+from functools import partial
 
 import pytest
 
@@ -118,11 +119,15 @@ def test_a_frontier_entry_learns_which_dim_its_feature_needs():
     entry = Entry(mutate.fresh(at), ["rare"], "rare")
 
     def share_that_keeps_the_feature():
-        children = [entry.step(lambda case: mutate.resize(case, at), at.rng) for _ in range(200)]
+        resize = partial(mutate.resize, at=at)
+        children = [entry.step(entry.case, resize, at.rng) for _ in range(200)]
         kept = [child.dims["N"] == entry.case.dims["N"] for child in children]
         for child, has in zip(children, kept, strict=True):
-            entry.learn(child, ["rare"] * has)
+            entry.learn(entry.case, child, ["rare"] * has)
         return sum(kept) / len(kept)
 
     assert share_that_keeps_the_feature() < 0.7
     assert 0.8 < share_that_keeps_the_feature() < 1
+    parents = [entry.parent(at.rng).dims for _ in range(50)]
+    assert {dims["N"] for dims in parents} == {entry.case.dims["N"]}
+    assert len({dims["H"] for dims in parents}) > 1
