@@ -13,14 +13,18 @@ from fuzzkern.engine.settings import Settings
 from fuzzkern.report.text import shape_of
 from tests.quality.catalogue import BY_NAME, FAULTS, passes_one_shape_test
 
+TRIAGE_SECONDS = 30
+
 
 def hunt(name, options):
     """Keeps fuzzing after the first finding, which gives duplicates their chance."""
     first = []
 
-    def watch(_, progress):
+    def watch(campaign, progress):
         if progress.findings and not first:
             first.append(progress.seconds)
+        if first and progress.seconds > first[0] + options.linger:
+            campaign.interrupt(grace=TRIAGE_SECONDS)
 
     settings = Settings(seed=options.seed, seconds=options.seconds, cases=options.cases)
     try:
@@ -41,6 +45,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--linger", type=float, default=30, help="seconds after the first finding")
     parser.add_argument("--cases", type=int)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--device", default="cpu")

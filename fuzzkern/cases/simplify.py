@@ -10,7 +10,7 @@ from fuzzkern.cases.aspects import magnitudes
 from fuzzkern.cases.case import Case, Layout, Mark, Recipe, Values
 from fuzzkern.cases.nominal import nominal_case
 from fuzzkern.spec.domain import Domain
-from fuzzkern.spec.inputs import IndexInput
+from fuzzkern.spec.inputs import IndexInput, TensorInput
 
 Pass = Callable[[Case, Domain], Iterator[Case]]
 _LAYOUTS = (
@@ -19,6 +19,7 @@ _LAYOUTS = (
 )
 """Simplest first. An offset comes before a pad, which also misaligns rows."""
 _LARGE = 1e4
+_COARSE_BITS = 2
 
 
 def to_nominal(case: Case, domain: Domain) -> Iterator[Case]:
@@ -39,6 +40,8 @@ def settings(case: Case, domain: Domain) -> Iterator[Case]:
         if None in case.upstream:
             yield replace(case, upstream=tuple(own or Recipe() for own in case.upstream))
     yield replace(case, dtype=nominal.dtype)
+    if case.dtype != nominal.dtype:  # Perhaps a narrow dtype only serves to make values equal.
+        yield _coarse(replace(case, dtype=nominal.dtype), domain)
     yield replace(case, same={})
     for second, first in case.same.items():  # Perhaps only the equal values matter.
         if shared := case.tensors[first]:
@@ -83,7 +86,7 @@ def values(case: Case, domain: Domain) -> Iterator[Case]:
                 options += [Values(shift=size)]
         options += [replace(own, marks=own.marks[:at] + own.marks[at + 1 :]) for at in _each(own)]
         options += [replace(own, pattern="normal", axis=0), replace(own, scale=1.0)]
-        options += [replace(own, tied=())]
+        options += [replace(own, tied=()), replace(own, bits=None)]
         options += [replace(own, shift=shift) for shift in (0.0, *_towards_one(own.shift))]
         for at in _each(own):
             if math.isinf(value := float(own.marks[at].value)):
@@ -97,8 +100,8 @@ def scalars_rounded(case: Case, domain: Domain) -> Iterator[Case]:
             getattr(domain.scalars[name], "low", 1),
             getattr(domain.scalars[name], "high", 0),
         )
-        if isinstance(value, int | float) and low <= high:
-            ordinary = nominal_case(domain).scalars[name]
+        ordinary = nominal_case(domain).scalars[name]
+        if isinstance(value, int | float) and low <= high and value != ordinary:
             assert isinstance(ordinary, int | float)
             if isinstance(value, int):
                 gap = int(value - ordinary)
@@ -130,6 +133,13 @@ def readable(case: Case, domain: Domain) -> Iterator[Case]:
 REMOVALS: tuple[Pass, ...] = (to_nominal, settings, layouts, values)
 """These may turn one symptom of a bug into another: a dropped NaN into a dropped number."""
 REDUCTIONS: tuple[Pass, ...] = (magnitudes_reduced, scalars_rounded)
+
+
+def _coarse(case: Case, domain: Domain) -> Case:
+    for name, recipe in case.recipes().items():
+        if isinstance(domain.arrays.get(name), TensorInput):
+            case = case.with_values(name, replace(recipe.values, bits=_COARSE_BITS))
+    return case
 
 
 def _each(own: Values) -> range:

@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fuzzkern.cases.case import Mark, Span, Values
+from fuzzkern.spec.domain import Dims
 from fuzzkern.spec.dtypes import FLOATS, Format
-from fuzzkern.spec.inputs import IndexInput, TensorInput
+from fuzzkern.spec.inputs import IndexInput, OffsetsInput, TensorInput
+from fuzzkern.spec.shapes import evaluate
 
 _PATTERNS = {
     "normal": 2,
@@ -78,6 +80,16 @@ def draw_cuts(total: int, rng: random.Random) -> tuple[int, ...]:
         previous = rng.choice(cuts or [0])
         cuts.append(rng.choice((inside, inside, inside, edge, previous, previous + 1, -1)))
     return tuple(cuts)
+
+
+def boundaries(cuts: tuple[int, ...], spec: OffsetsInput, dims: Dims) -> list[int]:
+    total = evaluate(spec.total, dims)
+    inner = [min(cut, total) if cut >= 0 else max(total + 1 + cut, 0) for cut in cuts]
+    if spec.segments:
+        segments = evaluate(spec.segments, dims)
+        even = [total * index // segments for index in range(1, segments)]
+        inner = [*inner, *even[len(inner) :]][: segments - 1]
+    return [0, *sorted(inner), total]
 
 
 def _axis(rank: int, rng: random.Random) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections import Counter
 
 import click
@@ -15,6 +16,7 @@ from fuzzkern.errors import HarnessError
 from fuzzkern.report import documents, text
 from fuzzkern.spec.sources import Source, bundled, entry_points, resolve
 from fuzzkern.store.workdir import Workdir
+from fuzzkern.triage.finding import Finding
 
 _unreached_option = click.option(
     "--unreached", is_flag=True, help="Also list kernel lines and mask states that never ran."
@@ -22,17 +24,24 @@ _unreached_option = click.option(
 
 
 @click.command()
-@click.option("--target", help="Only the findings of the target with this name.")
+@click.option("--target", help="Only those of this target: a name, FILE.py or FILE.py:NAME.")
 @common.json_option
 @common.workdir_option
 def findings(target: str | None, as_json: bool, workdir: Workdir) -> None:
     """List findings, tolerance-free ones first."""
     with contextlib.closing(workdir.database()) as database:
-        found = database.findings(target)
+        found = [own for own in database.findings() if not target or _is_from(own, target)]
     if as_json:
         say_json([documents.finding_json(finding) for finding in found])
     else:
-        say(text.findings_table(found) if found else f"no findings in {workdir.path}")
+        scope = f"for {target} in {workdir.path}" if target else f"in {workdir.path}"
+        say(text.findings_table(found) if found else f"no findings {scope}")
+
+
+def _is_from(finding: Finding, typed: str) -> bool:
+    """The harness need not exist any more."""
+    location, path = Source.parse(finding.source, finding.target).location, os.path.realpath(typed)
+    return typed in (finding.target, location) or path in (location, finding.source)
 
 
 @click.command()

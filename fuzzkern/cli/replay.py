@@ -73,6 +73,8 @@ def _outcome(finding: Finding, replayer: Replayer, target: TargetInfo) -> int:
     there, here = (own.get("gpu", "the CPU") for own in (finding.environment, target.environment))
     if there != here:
         say(f"note: it was found on {there}, and this is {here}")
+    elif finding.status != "fixed" and not verdict.violations:
+        say("the next run of its target will mark it fixed")
     return common.CLEAN
 
 

@@ -206,6 +206,12 @@ class Campaign:
                 self._workdir.add_to_corpus(hunt.target.name, case.dumps())
 
     def _hunt(self, target: TargetInfo) -> Hunt:
+        self._progress.warnings += (
+            f"{target.name}: {name} is only ever {dim.low} or {dim.high};"
+            f" a range is written ({dim.low}, {dim.high})"
+            for name, dim in target.domain.dims.items()
+            if dim.looks_like_a_range
+        )
         starts: list[Case] = [nominal_case(target.domain)]
         if self._settings.battery:
             starts = list(battery(target.domain))

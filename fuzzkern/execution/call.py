@@ -10,6 +10,7 @@ import torch
 
 from fuzzkern.cases import layouts
 from fuzzkern.cases.case import Case, Recipe, Values
+from fuzzkern.cases.values import boundaries
 from fuzzkern.errors import HarnessError
 from fuzzkern.execution import values as build
 from fuzzkern.execution.trace import Unrunnable
@@ -101,8 +102,7 @@ def build_call(target: Target, case: Case, device: str) -> Call:
     for name, offsets in domain.offsets.items():
         arguments[name] = None
         if (cuts := case.cuts[name]) is not None:
-            segments = evaluate(offsets.segments, case.dims) if offsets.segments else None
-            bounds = build.boundaries(cuts, evaluate(offsets.total, case.dims), segments)
+            bounds = boundaries(cuts, offsets, case.dims)
             made = torch.tensor(bounds, dtype=getattr(torch, offsets.dtype), device=device)
             arguments[name] = Operand.like(made)
     for name, scalar in domain.scalars.items():

@@ -75,7 +75,7 @@ class GuardedAllocations(Meter):
         content, self._bytes = result, self._bytes + result.nbytes
         has_room = len(self.buffers) < _MAX_BUFFERS and self._bytes < _MAX_BYTES
         if has_room or is_far(result.shape, result.stride()):
-            name = f"the tensor from {func._opname}"
+            name = f"the tensor from {func._opname}()"
             buffer = Buffer(name, result, result.stride(), self._guard_poison)
             self.buffers.append(buffer)
             self._trace.regions.append(buffer.region)

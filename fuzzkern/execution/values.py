@@ -70,14 +70,6 @@ def index_values(
     return values.to(getattr(torch, spec.dtype))
 
 
-def boundaries(cuts: tuple[int, ...], total: int, segments: int | None) -> list[int]:
-    inner = [min(cut, total) if cut >= 0 else max(total + 1 + cut, 0) for cut in cuts]
-    if segments is not None:
-        even = [total * index // segments for index in range(1, segments)]
-        inner = [*inner, *even[len(inner) :]][: segments - 1]
-    return [0, *sorted(inner), total]
-
-
 def _write(values: torch.Tensor, mark: Mark, value: float) -> None:
     if values.numel():
         values[mark.slices(values.shape)] = value

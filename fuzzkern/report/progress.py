@@ -12,6 +12,7 @@ from rich.text import Text
 from fuzzkern.engine.campaign import Progress
 from fuzzkern.oracle.verdict import OUTCOMES
 from fuzzkern.report.text import counts_line, headline, safe
+from fuzzkern.triage.finding import Finding
 
 _LINE_EVERY_SECONDS = 10.0
 _SLOW_LINE_EVERY_SECONDS = 60.0
@@ -50,13 +51,21 @@ class Display:
     def _announce(self, progress: Progress) -> None:
         for gone in self._announced.keys() - progress.findings.keys():
             del self._announced[gone]
-            self._print(f"[{_clock(progress.seconds)}] {gone} is a duplicate, or waived")
+            self._print(f"[{_clock(progress.seconds)}] {gone} is withdrawn: a known or waived bug")
         for finding in progress.findings.values():
-            if self._announced.get(finding.id) != finding.minimised:
+            if self._is_news(finding, progress):
                 first = "found" if finding.id in progress.new else "still fails:"
                 verb = "minimised" if finding.id in self._announced else first
                 self._announced[finding.id] = finding.minimised
                 self._print(f"[{_clock(progress.seconds)}] {verb} {headline(finding)}", "red")
+
+    def _is_news(self, finding: Finding, progress: Progress) -> bool:
+        """A further failure of a known family is mostly a duplicate, which shrinking will show."""
+        if finding.id in self._announced:
+            return self._announced[finding.id] != finding.minimised
+        known = (progress.findings[name] for name in self._announced)
+        kin = any((own.target, own.family) == (finding.target, finding.family) for own in known)
+        return finding.minimised or not kin
 
     def _table(self, progress: Progress) -> Table:
         title = _clock(progress.seconds) + (f" of {_clock(self._limit)}" if self._limit else "")

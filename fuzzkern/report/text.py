@@ -52,14 +52,15 @@ def findings_table(findings: Sequence[Finding]) -> str:
 def explanation(finding: Finding) -> str:
     free = ", tolerance-free" if finding.tolerance_free else ""
     own, scalars = finding.environment, finding.case.scalars.items()
+    times = "once" if finding.hits == 1 else f"{finding.hits} times"
     rows = {
         "contract": f"{finding.gate}: {GATES[finding.gate].contract}{free}",
         "broke": finding.violation.message,
         "at": finding.violation.location,
         "case": " ".join([shape_of(finding), *(f"{name}={value!r}" for name, value in scalars)]),
         "depends on": _depends(finding),
-        "hint": _HINTS.get((finding.gate, finding.kind), ""),
-        "seen": f"{finding.hits} times, first at case {finding.found_at_case};"
+        "hint": _HINTS.get(f"{finding.gate}:{finding.kind}", ""),
+        "seen": f"{times}, first at case {finding.found_at_case};"
         " fails {} of {} replays".format(*finding.reproduced),
         "on": f"{own.get('gpu', 'CPU')}, torch {own.get('torch')}, Triton {own.get('triton')}",
         "harness": finding.source,
@@ -71,11 +72,10 @@ def explanation(finding: Finding) -> str:
 
 
 _HINTS = {
-    (
-        "PRC-01",
-        "rounding",
-    ): 'intermediates seem rounded to the dtype; if meant, say precision="dtype"',
-    ("PRC-02", "operands"): 'operands seem rounded, as tf32 does; if meant, say precision="tf32"',
+    "PRC-01:dtype": "the reference sets the expected dtype; to expect another, say out_dtype",
+    "PRC-01:rounding": 'intermediates seem rounded to the dtype; if meant, say precision="dtype"',
+    "PRC-02:operands": 'operands seem rounded, as tf32 does; if meant, say precision="tf32"',
+    "ORD-02:repeat": 'if atomic additions are meant, say waive={"ORD-02:repeat": "the reason"}',
 }
 
 

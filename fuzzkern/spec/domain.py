@@ -37,6 +37,11 @@ class Dim:
     def __contains__(self, value: int) -> bool:
         return value in self.allowed if self.allowed else self.low <= value <= self.high
 
+    @property
+    def looks_like_a_range(self) -> bool:
+        """A list such as [1, 512]."""
+        return len(self.allowed) == 2 and self.low <= 1 and self.high >= 16
+
     def nearest(self, value: int) -> int:
         if self.allowed:
             return min(self.allowed, key=lambda allowed: abs(allowed - value))

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 
 from fuzzkern.cases.aspects import aspects
 from fuzzkern.cases.case import Case, Layout, Mark, Values
+from fuzzkern.cases.values import boundaries
 from fuzzkern.spec.domain import Domain
+from fuzzkern.spec.inputs import IndexInput
+from fuzzkern.spec.shapes import evaluate
 from fuzzkern.triage.finding import Cause
+
+_EMPTY = " has an empty segment"
 
 
 def depends_on(
@@ -17,14 +23,30 @@ def depends_on(
     if cause.rule and cause.rule.conditions:
         found.append(str(cause.rule))
     elif cause.by_shape:
-        found.append("the shape")
+        found.append(", at which ".join(["the shape", *_forced(case, domain)]))
     for aspect, names in aspects(case, domain).items():
         for name in names[:1] if aspect == "grad" else names:
-            found.append(_aspect(aspect, name, case, configs))
+            found.append(_aspect(aspect, name, case, domain, configs))
     return tuple(found)
 
 
-def _aspect(aspect: str, name: str, case: Case, configs: Mapping[str, str]) -> str:
+def _forced(case: Case, domain: Domain) -> Iterator[str]:
+    """What a small shape does to indices and offsets, which may be the real cause."""
+    for name, spec in domain.arrays.items():
+        if isinstance(spec, IndexInput) and case.tensors[name] is not None:
+            if math.prod(domain.shape(name, case.dims)) > evaluate(spec.below, case.dims):
+                yield f"{name} has repeats"
+    for name, cuts in case.cuts.items():
+        if cuts == () and (said := _offsets(name, case, domain)).endswith(_EMPTY):
+            yield said
+
+
+def _offsets(name: str, case: Case, domain: Domain) -> str:
+    own = boundaries(case.cuts[name] or (), domain.offsets[name], case.dims)
+    return f"{name}={own}" + _EMPTY * (len(set(own)) < len(own))
+
+
+def _aspect(aspect: str, name: str, case: Case, domain: Domain, configs: Mapping[str, str]) -> str:
     match aspect:
         case "strides" | "offset" | "far":
             return f"{name} {' and '.join(_layout(case.recipes()[name].layout))}"
@@ -42,7 +64,7 @@ def _aspect(aspect: str, name: str, case: Case, configs: Mapping[str, str]) -> s
         case "grad":
             return f"only {', '.join(case.grad)} requiring gradients"
         case "cuts":
-            return f"{name} cut at {list(case.cuts[name] or ())} (-1 is the end)"
+            return _offsets(name, case, domain)
         case "scalar":
             return f"{name}={case.scalars[name]!r}"
     return f"dtype {name}"
@@ -66,6 +88,8 @@ def _values(values: Values) -> Iterator[str]:
         yield f"in the {values.pattern!r} pattern"
     if values.tied:
         yield "repeating along an axis"
+    if values.bits:
+        yield "with many equal values"
     if values.scale != 1:
         yield f"of size {values.scale:.3g}"
     if values.shift:

@@ -22,6 +22,8 @@ def test_from_a_finding_to_its_mend(cli, tmp_path):
     (finding,) = cli.json("findings")
     assert (finding["gate"], finding["dims"]) == ("CMP-03", {"M": 1, "N": 1025})
     assert "expected 1025, got 1024" in cli("show", finding["id"])
+    for typed, count in (("row_sum", 1), (harness, 1), (f"{harness}:row_sum", 1), ("other", 0)):
+        assert len(cli.json("findings", "--target", typed)) == count
     status = cli.json("status")["targets"]["row_sum"]
     assert status["cases"] == sum(status[k] for k in ("judged", "invalid", "undecidable")) == 150
     assert "N > 1024" in cli("minimize", finding["id"], *CPU)

@@ -138,3 +138,13 @@ def test_a_poisoned_context_is_blamed_and_replaced(cli, tmp_path):
     cli("run", "--target", write_harness(tmp_path, text), "--cases", 20, "--no-guidance", code=1)
     assert [(own["gate"], own["kind"]) for own in cli.json("findings")] == [("RUN-01", "device")]
     assert cli.json("status")["targets"]["faults"]["judged"] == 20
+
+
+def test_a_list_that_looks_like_a_range_gets_a_warning(fuzz, tmp_path):
+    text = """
+        @fk.target(reference=lambda x: -x, inputs={"x": fk.tensor("M N")},
+                   dims={"M": [1, 512], "N": [64, 128]})
+        def negate(x): return 0 - x
+    """
+    (warning,) = fuzz(write_harness(tmp_path, text), cases=1).warnings
+    assert "M is only ever 1 or 512" in warning

@@ -2,7 +2,7 @@ import textwrap
 
 import pytest
 
-from tests.support import write_row_sum
+from tests.support import write_harness, write_row_sum
 
 BUGS = {
     "wide": ("CMP-03", "if N > 1024: y = y - x[:, 1024:].float().sum(-1)"),
@@ -60,3 +60,33 @@ def test_a_flaky_failure_is_kept_with_its_rate(fuzz, tmp_path):
     (finding,) = fuzz(write_row_sum(tmp_path, textwrap.dedent(body)), cases=200).findings.values()
     assert finding.gate == "RUN-01"
     assert 0 < finding.reproduced[0] < finding.reproduced[1]
+
+
+def test_ties_are_one_bug_whichever_dtype_makes_them(fuzz, tmp_path):
+    text = """
+        @fk.target(reference=lambda x: x.argmax(-1), inputs={"x": fk.tensor("M N", finite=True)},
+                   dims={"M": (1, 8), "N": (1, 1000)})
+        def last_of_ties(x): return x.shape[1] - 1 - x.flip(-1).argmax(-1)
+    """
+    (finding,) = fuzz(write_harness(tmp_path, text), cases=400).findings.values()
+    assert (finding.gate, finding.case.dtype) == ("CMP-01", "float32")
+
+
+def test_a_shape_that_forces_an_empty_segment_says_so(fuzz, tmp_path):
+    text = """
+        @fk.target(reference=lambda cu: 1 / cu.diff().clamp(min=1).float(),
+                   inputs={"cu": fk.offsets("T", segments="S")}, dims={"T": (1, 99), "S": (1, 6)})
+        def inverse_lengths(cu): return 1 / cu.diff().float()
+    """
+    (finding,) = fuzz(write_harness(tmp_path, text), cases=100).findings.values()
+    assert "has an empty segment" in finding.depends_on[0]
+
+
+def test_an_ordinary_scalar_is_not_rounded_into_a_cause(fuzz, tmp_path):
+    text = """
+        @fk.target(reference=lambda x, p: x * p,
+                   inputs={"x": fk.tensor("4"), "p": fk.number(0.0, 0.9)})
+        def wrong(x, p): return x * p + 1
+    """
+    (finding,) = fuzz(write_harness(tmp_path, text), cases=10).findings.values()
+    assert finding.depends_on == ()
