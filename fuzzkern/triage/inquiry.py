@@ -160,7 +160,7 @@ class Inquiry:
         # Probing many sizes is for plain failures: marks and cuts do not follow a changing size.
         wanted = not (cause.aspects or self._is_slow or self.family == symptoms.STATEFUL)
         by_value = self.violation.kind == "value"
-        lucky = by_value and not all(self.fails(replace(self.case, seed=n)) for n in _OTHER_SEEDS)
+        lucky = by_value and not all(map(self._fails_with_seed, _OTHER_SEEDS))
         wanted &= self.tries == 1 and not lucky
         rule = learn_rule(self.domain, self.case.dims, fails_at) if wanted else None
         slight = by_value and (lucky or sorted(drifts)[len(drifts) * 3 // 4] < _SLIGHT)
@@ -179,6 +179,11 @@ class Inquiry:
         """Whether each failing case costs a timeout, a new CUDA context or gigabytes."""
         gate, kind = self.violation.gate, self.violation.kind
         return gate == "RUN-02" or (gate == "RUN-01" and kind in ("device", "memory"))
+
+    def _fails_with_seed(self, seed: int) -> bool:
+        """A known bug's small error, which every seed shows, does not count."""
+        found = symptoms.of_family(self.run(replace(self.case, seed=seed)), self.family)
+        return found is not None and not any(identity.is_echo(own, found) for own in self._known)
 
     def _fails_at(self, case: Case, drifts: list[float]) -> bool | None:
         if not fits(self.domain, case.dims):
