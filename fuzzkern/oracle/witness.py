@@ -6,18 +6,21 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fuzzkern.errors import HarnessError
 from fuzzkern.execution import places
-from fuzzkern.execution.call import Call
+from fuzzkern.execution.call import Call, Operand
 from fuzzkern.execution.clock import Clock, Phase
 from fuzzkern.execution.reference import Evaluation, Expected
 from fuzzkern.execution.trace import TooCostly
 from fuzzkern.oracle.noise import MARGIN, STYLES, Arithmetic, Noise, Style
 from fuzzkern.oracle.rounding import Rounding
+from fuzzkern.spec.dtypes import FLOATS, Format, dtype_name, is_narrow
 from fuzzkern.spec.loading import describe
 from fuzzkern.spec.target import Function, Target
 
@@ -91,6 +94,7 @@ class Witnesses:
         rounding = Rounding(
             self._arithmetic, noise, evaluation.arguments.values(), self._call.dtype
         )
+        self._round_each_use(evaluation.arguments, noise)
         rounding.most_operators = (allowance - self.cost) / _OPERATOR_COST
 
         def unpack(saved: torch.Tensor) -> torch.Tensor:
@@ -113,6 +117,23 @@ class Witnesses:
             results |= evaluation.backward(self._expected.dtypes, noisy)
         self.cost += rounding.operators * _OPERATOR_COST
         return results, (forward_overflowed, rounding.overflowed()), rounding.narrow
+
+    def _round_each_use(self, arguments: dict[str, Any], noise: Noise) -> None:
+        """For a tensor passed twice, autograd adds two gradients that are each in its dtype."""
+
+        def rounded(gradient: torch.Tensor | None, narrow: Format) -> torch.Tensor | None:
+            if gradient is None:
+                return None
+            with torch._C._DisableTorchDispatch():
+                cut = noise.coarsened(gradient, narrow)
+                return torch.where(cut.abs() > narrow.largest, cut * math.inf, cut)
+
+        given = list(self._call.arguments.values())
+        for name, own in self._call.arguments.items():
+            if isinstance(own, Operand) and arguments[name].requires_grad and given.count(own) > 1:
+                if is_narrow(dtype := dtype_name(own.values.dtype)):
+                    arguments[name] = arguments[name].view_as(own.values)
+                    arguments[name].register_hook(partial(rounded, narrow=FLOATS[dtype]))
 
     def _note(self, place: str, got: torch.Tensor, style: Style, by_model: bool) -> None:
         want, spread = self._expected.results.get(place), self.spreads.get(place)

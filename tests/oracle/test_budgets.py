@@ -92,6 +92,22 @@ def test_a_search_gives_up_on_slow_witnesses_without_losing_a_failure(monkeypatc
     assert outcome(1 + 2e-5, final=True) == (1, 32)
 
 
+@pytest.mark.parametrize(("dtype", "upstream"), [("bfloat16", 1.0), ("float16", 60_000.0)])
+def test_autograd_rounds_each_gradient_of_a_tensor_passed_twice(dtype, upstream):
+    def target(factor):
+        return fk.target(
+            reference=lambda a, b: a * 1.37 - b * 1.21,
+            inputs={"a": fk.tensor("64"), "b": fk.tensor("64")},
+            grad=["a", "b"],
+            name="t",
+        )(lambda a, b: (a.float() * factor - b.float() * 1.21).to(a.dtype))
+
+    twice = {"same": {"b": "a"}, "dtype": dtype}
+    case = case_of(target(1.37), upstream=(Recipe(values=Values(scale=upstream)),), **twice)
+    assert broken(target(1.37), case) == []
+    assert "CMP-02:value" in broken(target(1.6), case)
+
+
 def test_any_subgradient_is_right_at_a_tie():
     target = on_rows(lambda x: x.max(-1).values, lambda x: x.amax(-1), n=100, grad=["x"])
     assert broken(target, with_values(target, pattern="constant")) == []
