@@ -42,10 +42,10 @@ def main():
             alarms += progress.findings.values()
             cells = (own.target, *(own.counts[name] for name in COLUMNS), len(progress.findings))
             print(f"| {' | '.join(map(str, cells))} |", own.notes.get("error", ""), flush=True)
+            for alarm in progress.findings.values():
+                print(explanation(alarm), alarm.case.dumps(), sep="\n", file=sys.stderr)
     print(f"| all | {' | '.join(str(totals[name]) for name in COLUMNS)} | {len(alarms)} |")
     print(f"\n{totals['undecidable'] / totals['cases']:.2%} of cases wholly undecidable")
-    for alarm in alarms:
-        print(f"\n{explanation(alarm)}\n{alarm.case.dumps()}")
     sys.exit(bool(alarms))
 
 
