@@ -14,6 +14,8 @@ from fuzzkern.triage import symptoms
 from fuzzkern.triage.finding import Cause
 from fuzzkern.triage.inquiry import Inquiry
 
+LOST_PRECISION = ("accumulator", "operands", "rounding")
+"""Kinds of finding that a narrower format has been shown to explain."""
 _LONG = 128
 _LONGEST_PROBE = 4096
 _GROSS = 0.3

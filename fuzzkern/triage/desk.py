@@ -183,6 +183,8 @@ class Desk:
     def _conclusion(self, finding: Finding, inquiry: Inquiry) -> Finding:
         cause = inquiry.cause()
         gate, kind = attribution.attribute(inquiry, cause)
+        if kind in attribution.LOST_PRECISION:  # However large its error is beside a small result.
+            cause = replace(cause, slight=True)
         said = words.depends_on(inquiry.case, self.domain, cause, inquiry.verdict.configs)
         smallest, violation = inquiry.case, inquiry.violation
         if not cause.slight or cause.by_shape:
