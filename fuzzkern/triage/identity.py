@@ -12,6 +12,7 @@ _FAR_WORSE = 30
 _GROSS = 0.03
 _TILING = ("config", "dtype", "scalar")
 """Aspects that can change a kernel's tile size, and so the shapes at which a tail bug shows."""
+_MAGNIFYING = {"dtype", "values", "scalar", "subnormal"}
 
 
 def accounts_for(known: Finding, case: Case, violation: Violation) -> bool:
@@ -72,7 +73,7 @@ def same_bug(known: Finding, cause: Cause, case: Case, violation: Violation) -> 
         return True
     if "plain" not in primaries:
         # Lost precision shows in whichever dtype and on whichever values bring it out.
-        return theirs.slight and cause.slight and primaries <= {"dtype", "values", "scalar"}
+        return theirs.slight and cause.slight and primaries <= _MAGNIFYING
     plain, odd = (theirs, cause) if theirs.primary == "plain" else (cause, theirs)
     odd_violation, odd_case = (violation, case) if odd is cause else (known.violation, known.case)
     if odd.primary in _TILING and odd.by_shape and plain.by_shape and not odd.slight:
