@@ -5,6 +5,7 @@
 Each row fuzzes a faulty release until its own bug is among the minimised findings, and then
 replays that finding on a sound release. Nothing is installed or fetched: DIR holds a folder for
 each release, and `common` for einops and packaging. Missing ones are listed with their commands.
+fla-core 0.5 needs Triton 3.6.
 """
 
 from __future__ import annotations
