@@ -146,11 +146,11 @@ class Search:
         if reason := misfit(case, self._target.domain):
             return Verdict("invalid", note=f"a stored case no longer fits: {reason}")
         sampled = self._rng.random() < self._job["repeat_share"] or self._cases < 4
-        is_new = self._feedback.reached_new_code
+        is_new, is_thorough = self._feedback.reached_new_code, self._job["repeat_share"] >= 1
         options = Options(
             repeat=lambda _: sampled or is_new(),
             final=False,
-            lenient=lambda: not (self._pace.can_afford_witnesses or is_new()),
+            lenient=lambda: not (is_thorough or self._pace.can_afford_witnesses or is_new()),
             allowance=self._pace.allowance(case),
             clock=self._board,
             may_compile=self._job["may_compile"],

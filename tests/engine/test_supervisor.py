@@ -148,3 +148,19 @@ def test_a_list_that_looks_like_a_range_gets_a_warning(fuzz, tmp_path):
     """
     (warning,) = fuzz(write_harness(tmp_path, text), cases=1).warnings
     assert "M is only ever 1 or 512" in warning
+
+
+def test_the_battery_spares_no_case_its_witnesses(fuzz, tmp_path):
+    """Each case needs a costly witness, which in a search would use up their share."""
+    text = """
+        def steps(x):
+            for _ in range(40):
+                x = x * 1.1 - x
+            return x * 1e30
+        @fk.target(reference=lambda x: (steps(x * 1e20), x * 1), inputs={"x": fk.tensor("N",
+                   range=(1, 2))}, dims={"N": (1, 200)}, dtypes=["float32"])
+        def slight(x): return steps(x * 1e20), x * (1 + 2e-5 * (len(x) == 200))
+    """
+    harness = write_harness(tmp_path, text)
+    progress = fuzz(harness, cases=24, battery=True, repeat_share=1.0)
+    assert [own.case.dims for own in progress.findings.values()] == [{"N": 200}]
