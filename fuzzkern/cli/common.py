@@ -60,6 +60,12 @@ timeout_option = click.option(
     show_default=True,
     help="Seconds for one call of the kernel, not counting imports and compiling.",
 )
+arch_option = click.option(
+    "--arch",
+    multiple=True,
+    callback=lambda context, option, given: ",".join(sorted(set(given))),
+    help="Also compile each kernel for this architecture, such as sm_100, and check its limits.",
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
 
 

@@ -36,6 +36,7 @@ _MOST_DEFAULT_WORKERS = 8
 @common.device_option
 @click.option("--workers", type=_COUNT, help="[default: by the cores; 1 with --seed]")
 @common.timeout_option
+@common.arch_option
 @click.option(
     "--memory-gb", type=Positive(), default=2.0, show_default=True, help="Host memory for a case."
 )
@@ -59,6 +60,7 @@ def run(
     device: str,
     workers: int | None,
     timeout: float,
+    arch: str,
     memory_gb: float,
     max_findings: int | None,
     no_guidance: bool,
@@ -83,7 +85,7 @@ def run(
             compilers=0 if cases or zygote.device == "cpu" else _spare_cores(),
             max_findings=max_findings,
             guided=not no_guidance,
-            limits=Limits(timeout, int(memory_gb * 2**30)),
+            limits=Limits(timeout, int(memory_gb * 2**30), arch),
         )
         campaign = Campaign(found, settings, workdir)
         for stop in (signal.SIGINT, signal.SIGTERM):
@@ -132,6 +134,7 @@ def _summarise(progress: Progress, workdir: Workdir) -> None:
     help="Seeded cases to run after the fixed ones.",
 )
 @common.timeout_option
+@common.arch_option
 @common.json_option
 @common.workdir_option
 def verify(
@@ -139,6 +142,7 @@ def verify(
     device: str,
     cases: int,
     timeout: float,
+    arch: str,
     as_json: bool,
     workdir: Workdir,
 ) -> None:
@@ -146,7 +150,7 @@ def verify(
     sources = [source for typed in targets for source in resolve(typed)]
     with start_zygote(device) as zygote:
         results = {
-            target.name: run_battery(target, cases, Limits(timeout))
+            target.name: run_battery(target, cases, Limits(timeout, arch=arch))
             for target in describe_all(zygote, sources)
         }
     if as_json:

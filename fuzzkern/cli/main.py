@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 import sqlite3
 import sys
 from typing import Any
@@ -9,7 +11,8 @@ from typing import Any
 import click
 
 import fuzzkern
-from fuzzkern.cli import browse, common, fuzz, replay
+from fuzzkern import cli
+from fuzzkern.cli import common
 from fuzzkern.errors import UsageError
 
 
@@ -40,9 +43,9 @@ def main(workdir: object) -> None:
     """
 
 
-for command in (
-    *(fuzz.run, fuzz.verify),
-    *(browse.findings, browse.show, browse.status, browse.targets),
-    *(replay.repro, replay.minimize, replay.export),
-):
-    main.add_command(command)
+# Every command that a module of this package defines. Those modules must be quick to import.
+for module in pkgutil.iter_modules(cli.__path__):
+    if module.name != "main":
+        for member in vars(importlib.import_module(f"{cli.__name__}.{module.name}")).values():
+            if isinstance(member, click.Command):
+                main.add_command(member)

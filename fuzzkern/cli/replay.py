@@ -34,8 +34,8 @@ _timeout_option = click.option(
 
 
 def _limits(finding: Finding, timeout: float | None) -> Limits:
-    own = finding.environment
-    return Limits(timeout or float(own["timeout"]), int(own["memory"]))
+    own = Limits.restored(finding.environment)
+    return replace(own, timeout=timeout or own.timeout)
 
 
 def _load(workdir: Workdir, finding_id: str) -> Finding:

@@ -49,7 +49,7 @@ class Clerk:
             str(target.source),
             target.domain,
             target.waive,
-            target.environment | {key: str(v) for key, v in vars(replayer.limits).items()},
+            target.environment | replayer.limits.recorded(),
             replayer,
             self._store,
             taken.__contains__,

@@ -60,7 +60,8 @@ class Worker:
 
     def load(self, interrupted: Callable[[], bool] = lambda: False) -> None:
         self.board.enter(Phase.COMPILING)
-        self.send("load", location=self._source.location, name=self._source.name)
+        source = self._source
+        self.send("load", location=source.location, name=source.name, arch=self._limits.arch)
         try:
             self.receive(interrupted)
         except Death as death:

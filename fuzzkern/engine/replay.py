@@ -6,13 +6,14 @@ import math
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from fuzzkern.cases.case import Case
 from fuzzkern.engine.catalogue import TargetInfo
 from fuzzkern.engine.deaths import Death
 from fuzzkern.engine.processes import Interrupted, Worker
 from fuzzkern.engine.settings import Limits
-from fuzzkern.errors import UsageError
+from fuzzkern.errors import HarnessError, UsageError
 from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.triage.prober import OutOfTime
 
@@ -81,6 +82,22 @@ class Replayer:
             return worker.receive()["text"]
         except Death as death:
             raise UsageError(f"cannot build this case's inputs: {death}") from None
+
+    def job(self, function: str, **arguments: Any) -> Any:
+        """`module:function(target, device, clock, **arguments)` in the worker, with JSON each way.
+
+        Raises Death if the worker does not survive it; the next call then gets a fresh one.
+        """
+        try:
+            worker, self._used = self._ready(), True
+            worker.send("job", function=function, arguments=arguments)
+            return worker.receive(self._is_late)["value"]
+        except Interrupted:
+            self.close()
+            raise OutOfTime from None
+        except (Death, HarnessError):
+            self.close()
+            raise
 
     def refresh(self) -> None:
         if self._used:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 
@@ -13,6 +14,18 @@ class Limits:
     """Seconds for one forward or backward call of the kernel."""
     memory: int = 2 * 2**30
     """Bytes of resident host memory, beyond what the loaded harness takes."""
+    arch: str = ""
+    """Architectures, such as "sm_90,sm_100", whose limits its kernels must fit as well."""
+
+    def recorded(self) -> dict[str, str]:
+        """For a finding's environment, where `arch` is the GPU's own."""
+        further = {"arch_limits": self.arch} if self.arch else {}
+        return {"timeout": str(self.timeout), "memory": str(self.memory)} | further
+
+    @classmethod
+    def restored(cls, environment: Mapping[str, str]) -> Limits:
+        timeout, memory = float(environment["timeout"]), int(environment["memory"])
+        return cls(timeout, memory, environment.get("arch_limits", ""))
 
 
 @dataclass(frozen=True)

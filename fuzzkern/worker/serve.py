@@ -6,6 +6,7 @@ import faulthandler
 import hashlib
 import importlib
 import os
+import pkgutil
 import random
 import resource
 import sys
@@ -91,6 +92,9 @@ def _answer(
             Search(targets[0], device, channel, board, request).run()
         case "replay":
             channel.send("verdict", verdict=_replay(targets[0], device, board, request).to_json())
+        case "job":
+            job = pkgutil.resolve_name(request["function"])
+            channel.send("result", value=job(targets[0], device, board, **request["arguments"]))
         case "script":
             case = completed(Case.from_json(request["case"]), targets[0].domain)
             if reason := misfit(case, targets[0].domain):

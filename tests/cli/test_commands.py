@@ -100,7 +100,8 @@ def test_looking_does_not_import_torch(arguments, tmp_path):
 
 
 def test_every_command_option_and_gate_is_documented():
-    commands, gates = ((ROOT / "docs" / page).read_text() for page in ("commands.md", "gates.md"))
+    commands = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    gates = (ROOT / "docs" / "gates.md").read_text()
     for name, command in main.commands.items():
         assert f"`{name}" in commands
         options = (flag for own in command.params for flag in own.opts if flag.startswith("--"))
