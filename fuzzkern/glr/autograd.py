@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from fuzzkern.glr.packing import count_sequences, read_lengths, safe_bounds
 from fuzzkern.glr.plan import MAX_CHANNELS, Plan
 from fuzzkern.glr.reverse_scan import reverse_scan
 from fuzzkern.glr.scores import Scores, chunk_scores
@@ -21,47 +22,81 @@ def gdn2(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    g: Tensor,
-    b: Tensor,
-    w: Tensor,
+    g: Tensor | None,
+    b: Tensor | None,
+    w: Tensor | None,
     *,
     scale: float | None = None,
     initial_state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Run the GDN-2 recurrence, which `reference.recurrent` spells out.
 
     `q`, `k`, the log-decay `g <= 0` and the erase gate `b` are `[B, T, H, K]`. `v` and the write
-    gate `w` are `[B, T, H, V]`. `initial_state` is `[B, H, K, V]`, zero by default, and `scale`
-    defaults to `K ** -0.5`. Returns the outputs, shaped and typed as `v`, and the final state in
-    float32.
+    gate `w` are `[B, T, H, V]`. Each of `g`, `b` and `w` may also be `[B, T, H]`, one value a head,
+    or `None`: no decay, no erasing, and a full write. `initial_state` is `[B, H, K, V]`, zero by
+    default, and `scale` defaults to `K ** -0.5`. Returns the outputs, shaped and typed as `v`, and
+    the final state in float32.
+
+    `cu_seqlens` packs N sequences into a batch of 1: it holds their N + 1 boundaries, from 0 to T,
+    and the states are then `[N, H, K, V]`. Bad boundaries on the CPU raise `ValueError`. Those on a
+    GPU are not waited for, and make every output NaN.
     """
     if k.dim() != 4 or v.dim() != 4:
         raise ValueError(f"k and v must have 4 dimensions, not {k.dim()} and {v.dim()}")
-    plan = Plan.of(k, v)
+    bounds, valid = (None, None) if cu_seqlens is None else _bounds(cu_seqlens, k)
+    plan = Plan.of(k, v, bounds)
+    _check(plan, {"q": q, "k": k, "v": v, "g": g, "b": b, "w": w, "initial_state": initial_state})
     if initial_state is None:
         initial_state = v.new_zeros(plan.state_shape, dtype=torch.float32)
-    _check(plan, {"q": q, "k": k, "v": v, "g": g, "b": b, "w": w, "initial_state": initial_state})
+    if valid is not None:
+        initial_state = torch.where(valid, initial_state, torch.nan)
+    g = torch.zeros_like(k) if g is None else g
+    gates = (_per_channel(g, k), _per_channel(b, k), _per_channel(w, v))
     scale = plan.key_dim**-0.5 if scale is None else float(scale)
-    return _Gdn2.apply(q, k, v, g, b, w, initial_state.float(), scale)
+    return _Gdn2.apply(plan, scale, q, k, v, *gates, initial_state.float())
 
 
-def _check(plan: Plan, tensors: dict[str, Tensor]) -> None:
+def _bounds(cu_seqlens: Tensor, k: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The boundaries for the kernels, and whether they were valid, if only the device knows."""
+    batch, length = k.shape[:2]
+    count_sequences(cu_seqlens, batch, length)
+    if cu_seqlens.is_cpu:
+        read_lengths(cu_seqlens, length)
+        return cu_seqlens.to(k.device, torch.int64, copy=True), None
+    if cu_seqlens.device != k.device:
+        raise ValueError(f"cu_seqlens is on {cu_seqlens.device}, but k is on {k.device}")
+    return safe_bounds(cu_seqlens, length)
+
+
+def _check(plan: Plan, tensors: dict[str, Tensor | None]) -> None:
     if not (1 <= plan.key_dim <= MAX_CHANNELS and 1 <= plan.value_dim <= MAX_CHANNELS):
         raise ValueError(
             f"K and V must be from 1 to {MAX_CHANNELS}, not {plan.key_dim} and {plan.value_dim}"
         )
     shapes = {"v": plan.value_shape, "w": plan.value_shape, "initial_state": plan.state_shape}
     for name, tensor in tensors.items():
+        if tensor is None:
+            continue
         shape = shapes.get(name, plan.key_shape)
-        if tensor.shape != shape:
-            raise ValueError(f"{name} must have shape {shape}, not {tuple(tensor.shape)}")
+        allowed = [shape, shape[:3]] if name in ("g", "b", "w") else [shape]
+        if tensor.shape not in allowed:
+            wanted = " or ".join(map(str, allowed))
+            raise ValueError(f"{name} must have shape {wanted}, not {tuple(tensor.shape)}")
         if tensor.dtype not in DTYPES:
             raise TypeError(f"{name} must be float32, float16 or bfloat16, not {tensor.dtype}")
         if tensor.device != plan.device:
             raise ValueError(f"{name} is on {tensor.device}, but v is on {plan.device}")
 
 
-def _packed(tensor: Tensor) -> Tensor:
+def _per_channel(gate: Tensor | None, like: Tensor) -> Tensor | None:
+    """In float32, so that the channels' gradients are summed before anything rounds them."""
+    if gate is None or gate.dim() == 4:
+        return gate
+    return gate.float()[..., None].expand_as(like)
+
+
+def _dense(tensor: Tensor) -> Tensor:
     """Contiguous, and aligned too: Triton compiles anew for each mix of pointer alignments."""
     tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
@@ -69,16 +104,16 @@ def _packed(tensor: Tensor) -> Tensor:
 
 class _Gdn2(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        *tensors, scale = arguments
-        q, k, v, g, b, w, initial = map(_packed, tensors)
-        plan = Plan.of(k, v)
+    def forward(ctx: Any, plan: Plan, scale: float, *tensors: Any) -> tuple[Tensor, Tensor]:
+        dense: list[Any] = [None if x is None else _dense(x) for x in tensors]
+        q, k, v, g, b, w, initial = dense
         with torch.cuda.device_of(v):
             scores = chunk_scores(plan, q, k, g, b)
             inverse, wy_e, wy_v = wy_form(plan, scores.erase, scores.e_in, v, w)
             o, final, states, u = state_scan(plan, scores, wy_e, wy_v, initial, scale)
+        scores = scores._replace(erase=None, e_in=None)
         ctx.save_for_backward(q, k, v, g, b, w, inverse, wy_e, states, u, *scores)
-        ctx.scale = scale
+        ctx.plan, ctx.scale = plan, scale
         ctx.set_materialize_grads(False)
         return o, final
 
@@ -86,7 +121,7 @@ class _Gdn2(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, do: Tensor | None, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
         q, k, v, g, b, w, inverse, wy_e, states, u, *rest = ctx.saved_tensors
-        plan, scores, scale = Plan.of(k, v), Scores(*rest), ctx.scale
+        plan, scores, scale = ctx.plan, Scores(*rest), ctx.scale
         o_unused = do is None
         if do is None:
             # q reaches only o. A zero gradient alone would still let a NaN in q into the others.
@@ -96,11 +131,9 @@ class _Gdn2(torch.autograd.Function):
             )
         if d_final is None:
             d_final = v.new_zeros(plan.state_shape, dtype=torch.float32)
-        do, d_final = _packed(do), _packed(d_final)
+        do, d_final = _dense(do), _dense(d_final)
 
         d_initial, d_states, du = reverse_scan(plan, scores, wy_e, do, d_final, scale)
         wy = wy_vjp(plan, inverse, u, v, w, du, do, scale)
         dq, dk, dg, db = scores_vjp(plan, (q, k, g, b), states, u, d_states, do, wy, scale)
-        if o_unused:
-            dq.zero_()
-        return dq, dk, wy.dv, dg, db, wy.dw, d_initial, None
+        return None, None, q if o_unused else dq, dk, wy.dv, dg, db, wy.dw, d_initial

@@ -3,6 +3,10 @@
 Inputs, outputs and their gradients are contiguous `[B, T, H, K or V]`, and are accessed under a
 mask. Everything between two stages is a float32 *workspace* with one entry a chunk, padded to whole
 tiles. The stage that makes a workspace writes its padding too.
+
+Every sequence starts a new chunk. The chunks of all heads at one time share a *slot*, and entry
+`slot * H + head` of a workspace is theirs. Packed sequence n, from token t on, takes the slots from
+`t // chunk + n`. That needs no boundary on the host, and leaves at most one slot a sequence idle.
 """
 
 from dataclasses import dataclass
@@ -42,11 +46,19 @@ class Plan:
     value_dim: int
     dtype: torch.dtype
     device: torch.device
+    bounds: Tensor
+    """The checked int64 boundaries of packed sequences. Empty if each row of the batch is one."""
 
     @classmethod
-    def of(cls, k: Tensor, v: Tensor) -> "Plan":
+    def of(cls, k: Tensor, v: Tensor, bounds: Tensor | None = None) -> "Plan":
         batch, length, heads, key_dim = k.shape
-        return cls(batch, length, heads, key_dim, v.shape[-1], v.dtype, v.device)
+        if bounds is None:
+            bounds = v.new_empty(0, dtype=torch.int64)
+        return cls(batch, length, heads, key_dim, v.shape[-1], v.dtype, v.device, bounds)
+
+    @property
+    def sequences(self) -> int:
+        return self.bounds.numel() - 1 if self.bounds.numel() else self.batch
 
     @property
     def key_shape(self) -> tuple[int, ...]:
@@ -58,7 +70,7 @@ class Plan:
 
     @property
     def state_shape(self) -> tuple[int, ...]:
-        return self.batch, self.heads, self.key_dim, self.value_dim
+        return self.sequences, self.heads, self.key_dim, self.value_dim
 
     @property
     def chunk(self) -> int:
@@ -71,7 +83,9 @@ class Plan:
 
     @property
     def chunks(self) -> int:
-        """The number of chunks in all, ordered by batch, then head, then time."""
+        """The number of chunks in all, idle ones included."""
+        if self.bounds.numel():
+            return self.heads * (self.length // self.chunk + self.sequences)
         return self.batch * self.heads * -(-self.length // self.chunk)
 
     @property
@@ -83,10 +97,14 @@ class Plan:
         return _round_up(self.value_dim, BLOCK)
 
     @property
-    def sizes(self) -> tuple[int, ...]:
-        """A kernel's `T, H, K, V, key_width, value_width`."""
-        dims = (self.length, self.heads, self.key_dim, self.value_dim)
-        return (*dims, self.key_width, self.value_width)
+    def tokens(self) -> tuple[Tensor, int, int, int]:
+        """A kernel's `bounds_ptr, packed, T, H`. `packed` counts the packed sequences."""
+        return self.bounds, max(self.bounds.numel() - 1, 0), self.length, self.heads
+
+    @property
+    def sizes(self) -> tuple[Tensor | int, ...]:
+        """`tokens`, then a kernel's `K, V, key_width, value_width`."""
+        return (*self.tokens, self.key_dim, self.value_dim, self.key_width, self.value_width)
 
     @property
     def state_rows(self) -> int:
@@ -96,7 +114,7 @@ class Plan:
     @property
     def scan_grid(self) -> tuple[int, int]:
         """Value channels never mix in a scan, so each block of them is a program."""
-        return self.batch * self.heads, self.value_width // BLOCK
+        return self.sequences * self.heads, self.value_width // BLOCK
 
     @property
     def constants(self) -> dict[str, Any]:

@@ -1,39 +1,78 @@
 """References for GDN-2, in any floating dtype and with the signature of `gdn2`.
 
 `recurrent` is the definition and `chunked` is the kernels' algorithm, both in plain PyTorch.
-`recurrent_fused` is the definition made fast on a GPU.
+`recurrent_fused` is the definition made fast on a GPU. Both results have the dtype of `v`.
 """
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from fuzzkern.glr.packing import count_sequences, each_sequence, read_lengths
+from fuzzkern.glr.plan import chunk_size
 from fuzzkern.glr.token_scan import token_scan
-from fuzzkern.glr.witness import chunked
+from fuzzkern.glr.witness import chunk_scan
 
 __all__ = ["chunked", "recurrent", "recurrent_fused"]
 
+# From q, k, g, b * k or None, w * v and the initial state, to the unscaled o and the final state.
+Scan = Callable[..., tuple[Tensor, Tensor]]
 
-def recurrent(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    b: Tensor,
-    w: Tensor,
-    *,
-    scale: float | None = None,
-    initial_state: Tensor | None = None,
+
+def _reference(name: str, doc: str, choose: Callable[[Tensor], Scan]) -> Scan:
+    """Gives the scan that `choose` picks for `v` the signature of `gdn2`."""
+
+    def reference(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        g: Tensor | None,
+        b: Tensor | None,
+        w: Tensor | None,
+        *,
+        scale: float | None = None,
+        initial_state: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        B, T, H, K = k.shape
+        N = B if cu_seqlens is None else count_sequences(cu_seqlens, B, T)
+        state = v.new_zeros(N, H, K, v.shape[-1]) if initial_state is None else initial_state
+        state = state.to(v.dtype)
+        lengths = None if cu_seqlens is None else read_lengths(cu_seqlens, T)
+        if T == 0:
+            return v.clone(), state.clone()
+
+        def per_channel(gate: Tensor) -> Tensor:
+            return (gate[..., None] if gate.dim() == 3 else gate).to(v.dtype)
+
+        def scan(*tensors: Tensor) -> tuple[Tensor, Tensor]:
+            *_, write, state = tensors
+            return choose(v)(*tensors) if write.shape[1] else (write, state)
+
+        q, k = q.to(v.dtype), k.to(v.dtype)
+        g = torch.zeros_like(k) if g is None else per_channel(g).expand_as(k)
+        erase = None if b is None else per_channel(b) * k
+        tokens = (q, k, g, erase, v if w is None else per_channel(w) * v)
+        if lengths is None:
+            o, final = choose(v)(*tokens, state)
+        else:
+            o, final = each_sequence(scan, tokens, state, lengths)
+        return (K**-0.5 if scale is None else scale) * o, final
+
+    reference.__name__ = reference.__qualname__ = name
+    reference.__doc__ = doc
+    return reference
+
+
+def _eager_scan(
+    q: Tensor, k: Tensor, g: Tensor, e: Tensor | None, wv: Tensor, state: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """One token at a time. Both results have the dtype of `v`."""
-    B, T, H, K = k.shape
-    V = v.shape[-1]
-    scale = K**-0.5 if scale is None else scale
-    state = v.new_zeros(B, H, K, V) if initial_state is None else initial_state.to(v.dtype)
-    if T == 0:
-        return v.clone(), state.clone()
+    (B, T, H, K), V = k.shape, wv.shape[-1]
 
     def by_token(x: Tensor, *shape: int) -> tuple[Tensor, ...]:
-        return x.to(v.dtype).transpose(0, 1).reshape(T, B * H, *shape).unbind()
+        return x.transpose(0, 1).reshape(T, B * H, *shape).unbind()
 
     state = state.reshape(B * H, K, V)
     outputs = []
@@ -41,33 +80,30 @@ def recurrent(
         by_token(q, 1, K),
         by_token(k, K, 1),
         by_token(g.exp(), K, 1),
-        by_token(b * k, 1, K),
-        by_token(w * v, 1, V),
+        (None,) * T if e is None else by_token(e, 1, K),
+        by_token(wv, 1, V),
         strict=True,
     ):
         state = decay * state
-        state = state + key * (write - erase.bmm(state))
+        state = state + key * (write if erase is None else write - erase.bmm(state))
         outputs.append(query.bmm(state))
-    o = torch.stack(outputs).view(T, B, H, V).transpose(0, 1)
-    return scale * o, state.view(B, H, K, V)
+    return torch.stack(outputs).view(T, B, H, V).transpose(0, 1), state.view(B, H, K, V)
 
 
-def recurrent_fused(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    b: Tensor,
-    w: Tensor,
-    *,
-    scale: float | None = None,
-    initial_state: Tensor | None = None,
+def _fused_scan(
+    q: Tensor, k: Tensor, g: Tensor, e: Tensor | None, wv: Tensor, state: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """`recurrent` with its loop in one Triton kernel, if `v` is float64. Differentiable once."""
-    B, T, H, K = k.shape
-    if T == 0 or v.dtype != torch.float64:
-        return recurrent(q, k, v, g, b, w, scale=scale, initial_state=initial_state)
-    scale = K**-0.5 if scale is None else scale
-    state = v.new_zeros(B, H, K, v.shape[-1]) if initial_state is None else initial_state
-    o, final = token_scan(q, k, g.exp(), b * k, w * v, state)
-    return scale * o, final
+    return token_scan(q, k, g.exp(), e, wv, state)
+
+
+recurrent = _reference("recurrent", "One token at a time.", lambda v: _eager_scan)
+
+recurrent_fused = _reference(
+    "recurrent_fused",
+    "`recurrent` with its loop in one Triton kernel, if `v` is float64. Differentiable once.",
+    lambda v: _fused_scan if v.dtype == torch.float64 else _eager_scan,
+)
+
+chunked = _reference(
+    "chunked", "One chunk at a time.", lambda v: partial(chunk_scan, chunk_size(v.shape[1]))
+)

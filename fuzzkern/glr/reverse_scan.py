@@ -13,10 +13,10 @@ from torch import Tensor
 
 from fuzzkern.glr.plan import Plan
 from fuzzkern.glr.scores import Scores
-from fuzzkern.glr.tiles import locate
+from fuzzkern.glr.tiles import locate_sequence, token_rows
 
 
-@triton.jit(do_not_specialize=["T", "H", "K", "V"])
+@triton.jit(do_not_specialize=["packed", "T", "H", "K", "V"])
 def reverse_scan_kernel(
     read_ptr: tl.tensor,
     q_in_ptr: tl.tensor,
@@ -29,6 +29,8 @@ def reverse_scan_kernel(
     d_states_ptr: tl.tensor,
     du_ptr: tl.tensor,
     scale: tl.tensor,
+    bounds_ptr: tl.tensor,
+    packed: tl.tensor,
     T: tl.tensor,
     H: tl.tensor,
     K: tl.tensor,
@@ -40,7 +42,9 @@ def reverse_scan_kernel(
     BLOCK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    sequence = tl.program_id(0).to(tl.int64)
+    owner = tl.program_id(0).to(tl.int64)
+    head = owner % H
+    first, end, slot = locate_sequence(owner // H, bounds_ptr, packed, T, CHUNK)
     values = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
     key_row = tl.arange(0, STATE_ROWS)[None, :]
     key_column = tl.arange(0, STATE_ROWS)[:, None]
@@ -49,20 +53,20 @@ def reverse_scan_kernel(
     i = tl.arange(0, CHUNK)[:, None]
     j = tl.arange(0, CHUNK)[None, :]
 
-    state_at = (sequence * K + key_column) * V + values
+    state_at = (owner * K + key_column) * V + values
     in_state = (key_column < K) & (values < V)
     d_state = tl.load(d_final_ptr + state_at, in_state, 0.0)
 
-    count = (T.to(tl.int64) + (CHUNK - 1)) // CHUNK
-    last = (sequence + 1) * count - 1
+    count = tl.cdiv(end - first, CHUNK)
     for step in range(count):
-        index = last - step
+        chunk = count - 1 - step
+        index = (slot + chunk) * H + head
         rows = index * CHUNK + i
         key_tile = rows * key_width + key_row
         state_rows = index * key_width + key_column
         tl.store(d_states_ptr + state_rows * value_width + values, d_state, stored_column)
 
-        tokens, live = locate(index, T, H, CHUNK)
+        tokens, live = token_rows(first + chunk * CHUNK, end, head, H, CHUNK)
         do = tl.load(do_ptr + tokens * V + values, live & (values < V), 0.0).to(tl.float32) * scale
 
         read = tl.load(read_ptr + rows * CHUNK + j)
@@ -74,14 +78,16 @@ def reverse_scan_kernel(
         d_state *= tl.load(carry_ptr + state_rows, stored_column, 0.0)
         q_in = tl.load(q_in_ptr + key_tile, stored_row, 0.0)
         d_state += tl.dot(tl.trans(q_in), do, input_precision=PRECISION)
-        wy_e = tl.load(wy_e_ptr + key_tile, stored_row, 0.0)
-        d_state -= tl.dot(tl.trans(wy_e), du, input_precision=PRECISION)
+        if wy_e_ptr is not None:
+            wy_e = tl.load(wy_e_ptr + key_tile, stored_row, 0.0)
+            d_state -= tl.dot(tl.trans(wy_e), du, input_precision=PRECISION)
+        d_state = tl.where(in_state, d_state, 0.0)  # padding times Inf would be NaN
 
     tl.store(d_initial_ptr + state_at, d_state, in_state)
 
 
 def reverse_scan(
-    plan: Plan, scores: Scores, wy_e: Tensor, do: Tensor, d_final: Tensor, scale: float
+    plan: Plan, scores: Scores, wy_e: Tensor | None, do: Tensor, d_final: Tensor, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the gradients of the initial state, of the state at each chunk's end, and of `u`."""
     d_initial = torch.empty_like(d_final)

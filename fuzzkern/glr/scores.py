@@ -7,6 +7,8 @@ With `e = b * k`, and `decay(j, i)` the product of `exp(g)` over the tokens afte
     q_in, e_in  = q and e, decayed from the chunk's start
     k_out       = k, decayed to the chunk's end
     carry       = the decay across the whole chunk
+
+Without b there is no `erase` and no `e_in`.
 """
 
 from typing import NamedTuple
@@ -16,19 +18,19 @@ import triton.language as tl
 from torch import Tensor
 
 from fuzzkern.glr.plan import LOG_DECAY_FLOOR, Plan
-from fuzzkern.glr.tiles import edge_decay, locate, split_decay
+from fuzzkern.glr.tiles import edge_decay, locate_chunk, split_decay, token_rows
 
 
 class Scores(NamedTuple):
     read: Tensor
-    erase: Tensor
+    erase: Tensor | None
     q_in: Tensor
-    e_in: Tensor
+    e_in: Tensor | None
     k_out: Tensor
     carry: Tensor
 
 
-@triton.jit(do_not_specialize=["T", "H", "K"])
+@triton.jit(do_not_specialize=["packed", "T", "H", "K"])
 def scores_kernel(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
@@ -40,6 +42,8 @@ def scores_kernel(
     e_in_ptr: tl.tensor,
     k_out_ptr: tl.tensor,
     carry_ptr: tl.tensor,
+    bounds_ptr: tl.tensor,
+    packed: tl.tensor,
     T: tl.tensor,
     H: tl.tensor,
     K: tl.tensor,
@@ -51,7 +55,10 @@ def scores_kernel(
     PRECISION: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
-    tokens, live = locate(index, T, H, CHUNK)
+    first, end = locate_chunk(index // H, bounds_ptr, packed, T, CHUNK)
+    if first >= end:
+        return
+    tokens, live = token_rows(first, end, index % H, H, CHUNK)
     i = tl.arange(0, CHUNK)[:, None]
     j = tl.arange(0, CHUNK)[None, :]
     rows = index * CHUNK + i
@@ -64,16 +71,17 @@ def scores_kernel(
         inside = live & (keys[None, :] < K)
         q = tl.load(q_ptr + at, inside, 0.0).to(tl.float32)
         k = tl.load(k_ptr + at, inside, 0.0).to(tl.float32)
-        e = tl.load(b_ptr + at, inside, 0.0).to(tl.float32) * k
         g = tl.load(g_ptr + at, inside, 0.0).to(tl.float32)
         g = tl.where(g < FLOOR, FLOOR, g)  # tl.maximum would drop a NaN
 
         since_start, until_end = edge_decay(g, i, j)
         tile = rows * key_width + keys[None, :]
         tl.store(q_in_ptr + tile, q * since_start)
-        tl.store(e_in_ptr + tile, e * since_start)
         tl.store(k_out_ptr + tile, k * until_end)
         tl.store(carry_ptr + index * key_width + keys, tl.exp(tl.sum(g, 0)))
+        if b_ptr is not None:
+            e = tl.load(b_ptr + at, inside, 0.0).to(tl.float32) * k
+            tl.store(e_in_ptr + tile, e * since_start)
 
         read += tl.where(i == j, tl.sum(q * k, 1)[:, None], 0.0)
         for level in range(LEVELS):
@@ -81,24 +89,27 @@ def scores_kernel(
             pairs = later & ((i ^ j) >> level == 1)
             written = tl.trans(k * factor)
             read += tl.where(pairs, tl.dot(q * factor, written, input_precision=PRECISION), 0.0)
-            erase += tl.where(pairs, tl.dot(e * factor, written, input_precision=PRECISION), 0.0)
+            if b_ptr is not None:
+                erased = tl.dot(e * factor, written, input_precision=PRECISION)
+                erase += tl.where(pairs, erased, 0.0)
 
     square = rows * CHUNK + j
     tl.store(read_ptr + square, read)
-    tl.store(erase_ptr + square, erase)
+    if b_ptr is not None:
+        tl.store(erase_ptr + square, erase)
 
 
-def chunk_scores(plan: Plan, q: Tensor, k: Tensor, g: Tensor, b: Tensor) -> Scores:
+def chunk_scores(plan: Plan, q: Tensor, k: Tensor, g: Tensor, b: Tensor | None) -> Scores:
     scores = Scores(
         read=plan.workspace(plan.chunk, plan.chunk),
-        erase=plan.workspace(plan.chunk, plan.chunk),
+        erase=None if b is None else plan.workspace(plan.chunk, plan.chunk),
         q_in=plan.workspace(plan.chunk, plan.key_width),
-        e_in=plan.workspace(plan.chunk, plan.key_width),
+        e_in=None if b is None else plan.workspace(plan.chunk, plan.key_width),
         k_out=plan.workspace(plan.chunk, plan.key_width),
         carry=plan.workspace(plan.key_width),
     )
     tensors = (q, k, g, b, *scores)
-    sizes = (plan.length, plan.heads, plan.key_dim, plan.key_width)
+    sizes = (*plan.tokens, plan.key_dim, plan.key_width)
     scores_kernel[(plan.chunks,)](
         *tensors, *sizes, FLOOR=LOG_DECAY_FLOOR, LEVELS=plan.levels, **plan.constants
     )

@@ -11,11 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from fuzzkern.glr.plan import BLOCK, LOG_DECAY_FLOOR, Plan
-from fuzzkern.glr.tiles import edge_decay, locate, split_decay
+from fuzzkern.glr.tiles import edge_decay, locate_chunk, split_decay, token_rows
 from fuzzkern.glr.wy_vjp import WyGradients
 
 
-@triton.jit(do_not_specialize=["T", "H", "K", "V"])
+@triton.jit(do_not_specialize=["packed", "T", "H", "K", "V"])
 def scores_vjp_kernel(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
@@ -33,6 +33,8 @@ def scores_vjp_kernel(
     dg_ptr: tl.tensor,
     db_ptr: tl.tensor,
     scale: tl.tensor,
+    bounds_ptr: tl.tensor,
+    packed: tl.tensor,
     T: tl.tensor,
     H: tl.tensor,
     K: tl.tensor,
@@ -47,7 +49,10 @@ def scores_vjp_kernel(
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     keys = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    tokens, live = locate(index, T, H, CHUNK)
+    first, end = locate_chunk(index // H, bounds_ptr, packed, T, CHUNK)
+    if first >= end:
+        return
+    tokens, live = token_rows(first, end, index % H, H, CHUNK)
     i = tl.arange(0, CHUNK)[:, None]
     j = tl.arange(0, CHUNK)[None, :]
     rows = index * CHUNK + i
@@ -65,7 +70,8 @@ def scores_vjp_kernel(
         d_state_t = tl.trans(tl.load(d_states_ptr + state_tile))
         do = tl.load(do_ptr + tokens * V + values, live & (values < V), 0.0).to(tl.float32) * scale
         dq += tl.dot(do, state_t, input_precision=PRECISION)
-        de -= tl.dot(tl.load(dz_ptr + tile), state_t, input_precision=PRECISION)
+        if b_ptr is not None:
+            de -= tl.dot(tl.load(dz_ptr + tile), state_t, input_precision=PRECISION)
         dk += tl.dot(tl.load(u_ptr + tile), d_state_t, input_precision=PRECISION)
         d_carry += tl.sum(state_t * d_state_t, 0)
 
@@ -73,16 +79,19 @@ def scores_vjp_kernel(
     inside = live & (keys[None, :] < K)
     q = tl.load(q_ptr + at, inside, 0.0).to(tl.float32)
     k = tl.load(k_ptr + at, inside, 0.0).to(tl.float32)
-    b = tl.load(b_ptr + at, inside, 0.0).to(tl.float32)
     g = tl.load(g_ptr + at, inside, 0.0).to(tl.float32)
     g = tl.where(g < FLOOR, FLOOR, g)  # tl.maximum would drop a NaN
-    e = b * k
 
     since_start, until_end = edge_decay(g, i, j)
     dq *= since_start
-    de *= since_start
     dk *= until_end
-    dg = tl.dot((j >= i).to(tl.float32), q * dq + e * de, input_precision=PRECISION)
+    d_log_start = q * dq
+    if b_ptr is not None:
+        b = tl.load(b_ptr + at, inside, 0.0).to(tl.float32)
+        e = b * k
+        de *= since_start
+        d_log_start += e * de
+    dg = tl.dot((j >= i).to(tl.float32), d_log_start, input_precision=PRECISION)
     dg += tl.dot((j < i).to(tl.float32), k * dk, input_precision=PRECISION)
     dg += (d_carry * tl.exp(tl.sum(g, 0)))[None, :]
 
@@ -100,33 +109,38 @@ def scores_vjp_kernel(
         readers = tl.where(later, q, k)
         d_read = tl.where(pairs, tl.load(d_read_ptr + square), 0.0)
         d_readers = factor * tl.dot(d_read, readers * factor, input_precision=PRECISION)
-        erasers = tl.where(later, e, k)
-        d_erase = tl.where(pairs, tl.load(d_erase_ptr + square), 0.0)
-        d_erasers = factor * tl.dot(d_erase, erasers * factor, input_precision=PRECISION)
         dq += tl.where(later, d_readers, 0.0)
-        de += tl.where(later, d_erasers, 0.0)
-        dk += tl.where(later, 0.0, d_readers + d_erasers)
-        d_log_factor = readers * d_readers + erasers * d_erasers
+        dk += tl.where(later, 0.0, d_readers)
+        d_log_factor = readers * d_readers
+        if b_ptr is not None:
+            erasers = tl.where(later, e, k)
+            d_erase = tl.where(pairs, tl.load(d_erase_ptr + square), 0.0)
+            d_erasers = factor * tl.dot(d_erase, erasers * factor, input_precision=PRECISION)
+            de += tl.where(later, d_erasers, 0.0)
+            dk += tl.where(later, 0.0, d_erasers)
+            d_log_factor += erasers * d_erasers
         dg += tl.dot(tl.trans(span), d_log_factor, input_precision=PRECISION)
 
+    if b_ptr is not None:
+        dk += de * b
+        tl.store(db_ptr + at, de * k, inside)
     tl.store(dq_ptr + at, dq, inside)
-    tl.store(dk_ptr + at, dk + de * b, inside)
+    tl.store(dk_ptr + at, dk, inside)
     tl.store(dg_ptr + at, dg, inside)
-    tl.store(db_ptr + at, de * k, inside)
 
 
 def scores_vjp(
     plan: Plan,
-    q_k_g_b: tuple[Tensor, Tensor, Tensor, Tensor],
+    q_k_g_b: tuple[Tensor, Tensor, Tensor, Tensor | None],
     states: Tensor,
     u: Tensor,
     d_states: Tensor,
     do: Tensor,
     wy: WyGradients,
     scale: float,
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor | None, ...]:
     """Returns the gradients of q, k, g and b."""
-    gradients = tuple(torch.empty_like(x) for x in q_k_g_b)
+    gradients = tuple(None if x is None else torch.empty_like(x) for x in q_k_g_b)
     tensors = (*q_k_g_b, states, u, d_states, do, wy.dz, wy.d_read, wy.d_erase, *gradients)
     scores_vjp_kernel[plan.chunks, plan.key_width // BLOCK](
         *tensors, scale, *plan.sizes, FLOOR=LOG_DECAY_FLOOR, LEVELS=plan.levels, **plan.constants

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from fuzzkern.glr.plan import Plan
 from fuzzkern.glr.scores import Scores
-from fuzzkern.glr.tiles import locate
+from fuzzkern.glr.tiles import locate_sequence, token_rows
 
 
-@triton.jit(do_not_specialize=["T", "H", "K", "V"])
+@triton.jit(do_not_specialize=["packed", "T", "H", "K", "V"])
 def state_scan_kernel(
     read_ptr: tl.tensor,
     q_in_ptr: tl.tensor,
@@ -31,6 +31,8 @@ def state_scan_kernel(
     states_ptr: tl.tensor,
     u_ptr: tl.tensor,
     scale: tl.tensor,
+    bounds_ptr: tl.tensor,
+    packed: tl.tensor,
     T: tl.tensor,
     H: tl.tensor,
     K: tl.tensor,
@@ -42,7 +44,9 @@ def state_scan_kernel(
     BLOCK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    sequence = tl.program_id(0).to(tl.int64)
+    owner = tl.program_id(0).to(tl.int64)
+    head = owner % H
+    first, end, slot = locate_sequence(owner // H, bounds_ptr, packed, T, CHUNK)
     values = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
     key_row = tl.arange(0, STATE_ROWS)[None, :]
     key_column = tl.arange(0, STATE_ROWS)[:, None]
@@ -51,38 +55,41 @@ def state_scan_kernel(
     i = tl.arange(0, CHUNK)[:, None]
     j = tl.arange(0, CHUNK)[None, :]
 
-    state_at = (sequence * K + key_column) * V + values
+    state_at = (owner * K + key_column) * V + values
     in_state = (key_column < K) & (values < V)
     state = tl.load(initial_ptr + state_at, in_state, 0.0)
 
-    count = (T.to(tl.int64) + (CHUNK - 1)) // CHUNK
-    for step in range(count):
-        index = sequence * count + step
+    count = tl.cdiv(end - first, CHUNK)
+    for chunk in range(count):
+        index = (slot + chunk) * H + head
         rows = index * CHUNK + i
         key_tile = rows * key_width + key_row
         value_tile = rows * value_width + values
         state_rows = index * key_width + key_column
         tl.store(states_ptr + state_rows * value_width + values, state, stored_column)
 
-        wy_e = tl.load(wy_e_ptr + key_tile, stored_row, 0.0)
-        u = tl.load(wy_v_ptr + value_tile) - tl.dot(wy_e, state, input_precision=PRECISION)
+        u = tl.load(wy_v_ptr + value_tile)
+        if wy_e_ptr is not None:
+            wy_e = tl.load(wy_e_ptr + key_tile, stored_row, 0.0)
+            u -= tl.dot(wy_e, state, input_precision=PRECISION)
         tl.store(u_ptr + value_tile, u)
 
         q_in = tl.load(q_in_ptr + key_tile, stored_row, 0.0)
         o = tl.dot(q_in, state, input_precision=PRECISION)
         o += tl.dot(tl.load(read_ptr + rows * CHUNK + j), u, input_precision=PRECISION)
-        tokens, live = locate(index, T, H, CHUNK)
+        tokens, live = token_rows(first + chunk * CHUNK, end, head, H, CHUNK)
         tl.store(o_ptr + tokens * V + values, o * scale, live & (values < V))
 
         k_out = tl.load(k_out_ptr + key_tile, stored_row, 0.0)
         state *= tl.load(carry_ptr + state_rows, stored_column, 0.0)
         state += tl.dot(tl.trans(k_out), u, input_precision=PRECISION)
+        state = tl.where(in_state, state, 0.0)  # padding times Inf would be NaN
 
     tl.store(final_ptr + state_at, state, in_state)
 
 
 def state_scan(
-    plan: Plan, scores: Scores, wy_e: Tensor, wy_v: Tensor, initial: Tensor, scale: float
+    plan: Plan, scores: Scores, wy_e: Tensor | None, wy_v: Tensor, initial: Tensor, scale: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns `o`, the final state, the state at the start of each chunk, and `u`."""
     o = torch.empty(plan.value_shape, dtype=plan.dtype, device=plan.device)

@@ -5,14 +5,47 @@ import triton.language as tl
 
 
 @triton.jit
-def locate(
-    index: tl.tensor, T: tl.tensor, H: tl.tensor, CHUNK: tl.constexpr
+def locate_sequence(
+    sequence: tl.tensor, bounds_ptr: tl.tensor, packed: tl.tensor, T: tl.tensor, CHUNK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Where a sequence (int64) starts and ends among all `B * T` tokens, and its first slot."""
+    if packed > 0:
+        start = tl.load(bounds_ptr + sequence)
+        end = tl.load(bounds_ptr + sequence + 1)
+        slot = start // CHUNK + sequence
+    else:
+        start = sequence * T
+        end = start + T
+        slot = sequence * tl.cdiv(T.to(tl.int64), CHUNK)
+    return start, end, slot
+
+
+@triton.jit
+def locate_chunk(
+    slot: tl.tensor, bounds_ptr: tl.tensor, packed: tl.tensor, T: tl.tensor, CHUNK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The rows of chunk `index` (int64) in a `[B * T * H, channels]` input, and which exist."""
-    count = (T.to(tl.int64) + (CHUNK - 1)) // CHUNK
-    sequence = index // count
-    time = index % count * CHUNK + tl.arange(0, CHUNK)[:, None]
-    return (sequence // H * T + time) * H + sequence % H, time < T
+    """Where the chunk in a slot (int64) starts and its sequence ends. No earlier, if it is idle."""
+    if packed > 0:
+        sequence = slot * 0
+        past = packed.to(tl.int64)
+        while past - sequence > 1:
+            middle = (sequence + past) // 2
+            reached = tl.load(bounds_ptr + middle) // CHUNK + middle <= slot
+            sequence = tl.where(reached, middle, sequence)
+            past = tl.where(reached, past, middle)
+    else:
+        sequence = slot // tl.cdiv(T.to(tl.int64), CHUNK)
+    start, end, first = locate_sequence(sequence, bounds_ptr, packed, T, CHUNK)
+    return start + (slot - first) * CHUNK, end
+
+
+@triton.jit
+def token_rows(
+    start: tl.tensor, end: tl.tensor, head: tl.tensor, H: tl.tensor, CHUNK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A chunk's rows in a `[B * T * H, channels]` input, and which belong to its sequence."""
+    time = start + tl.arange(0, CHUNK)[:, None]
+    return time * H + head, time < end
 
 
 @triton.jit

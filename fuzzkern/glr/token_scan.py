@@ -70,12 +70,12 @@ def token_scan_forward(
         query = tl.load(query_ptr + key_at, is_key, 0.0)
         key = tl.load(key_ptr + key_at, is_key, 0.0)
         decay = tl.load(decay_ptr + key_at, is_key, 0.0)
-        erase = tl.load(erase_ptr + key_at, is_key, 0.0)
-        write = tl.load(write_ptr + value_at, is_value, 0.0)
+        u = tl.load(write_ptr + value_at, is_value, 0.0)
         tl.store(history_ptr + token * K * V + cell, state, live & (keep != 0))
 
         decayed = decay * state
-        u = write - masked_sum(erase * decayed, live, 0)
+        if erase_ptr is not None:
+            u -= masked_sum(tl.load(erase_ptr + key_at, is_key, 0.0) * decayed, live, 0)
         state = decayed + key * u
         tl.store(o_ptr + value_at, masked_sum(query * state, live, 0), is_value)
         tl.store(u_ptr + value_at, u, is_value)
@@ -120,7 +120,6 @@ def token_scan_backward(
         query = tl.load(query_ptr + key_at, is_key, 0.0)
         key = tl.load(key_ptr + key_at, is_key, 0.0)
         decay = tl.load(decay_ptr + key_at, is_key, 0.0)
-        erase = tl.load(erase_ptr + key_at, is_key, 0.0)
         u = tl.load(u_ptr + value_at, is_value, 0.0)
         do = tl.load(do_ptr + value_at, is_value, 0.0)
         before = tl.load(history_ptr + token * K * V + cell, live, 0.0)
@@ -128,18 +127,20 @@ def token_scan_backward(
         decayed = decay * before
         d_state += query * do
         du = masked_sum(d_state * key, live, 0)
-        d_decayed = d_state - erase * du
+        d_decayed = d_state
+        if erase_ptr is not None:
+            d_decayed -= tl.load(erase_ptr + key_at, is_key, 0.0) * du
+            tl.store(share_ptr + 3 * size + key_at, -masked_sum(du * decayed, live, 1), is_key)
         tl.store(d_write_ptr + value_at, du, is_value)
         tl.store(share_ptr + key_at, masked_sum(do * (decayed + key * u), live, 1), is_key)
         tl.store(share_ptr + size + key_at, masked_sum(d_state * u, live, 1), is_key)
         tl.store(share_ptr + 2 * size + key_at, masked_sum(d_decayed * before, live, 1), is_key)
-        tl.store(share_ptr + 3 * size + key_at, -masked_sum(du * decayed, live, 1), is_key)
         d_state = d_decayed * decay
     tl.store(d_initial_ptr + sequence * K * V + cell, d_state, live)
 
 
 def token_scan(
-    query: Tensor, key: Tensor, decay: Tensor, erase: Tensor, write: Tensor, initial: Tensor
+    query: Tensor, key: Tensor, decay: Tensor, erase: Tensor | None, write: Tensor, initial: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The unscaled outputs and the final state, in float64.
 
@@ -149,12 +150,13 @@ def token_scan(
     (B, T, H, K), V = key.shape, write.shape[-1]
     if not (1 <= K <= MAX_CHANNELS and 1 <= V <= MAX_CHANNELS):
         raise ValueError(f"K and V must be from 1 to {MAX_CHANNELS}, not {K} and {V}")
-    shapes = [tuple(x.shape) for x in tensors]
-    if shapes != [(B, T, H, K)] * 4 + [(B, T, H, V), (B, H, K, V)]:
+    given = [x for x in tensors if x is not None]
+    shapes = [tuple(x.shape) for x in given]
+    if shapes != [(B, T, H, K)] * (len(given) - 2) + [(B, T, H, V), (B, H, K, V)]:
         raise ValueError(f"the inputs' shapes do not agree: {shapes}")
-    if any(x.device != write.device for x in tensors):
+    if any(x.device != write.device for x in given):
         raise ValueError("the inputs must be on one device")
-    return _TokenScan.apply(*(x.double().contiguous() for x in tensors))
+    return _TokenScan.apply(*(None if x is None else x.double().contiguous() for x in tensors))
 
 
 def _launch(kernel: Any, key: Tensor, V: int, *arguments: Tensor | int) -> None:
@@ -199,5 +201,6 @@ class _TokenScan(torch.autograd.Function):
         d_write, d_initial = u.new_empty(u.shape), u.new_empty(B, H, K, V)
         inputs = (query, key, decay, erase, u, history, do.contiguous(), d_final.contiguous())
         _launch(token_scan_backward, key, V, *inputs, shares, d_write, d_initial)
-        d_query, d_key, d_decay, d_erase = shares.sum(0)
+        d_query, d_key, d_decay = shares[:, :3].sum(0)
+        d_erase = None if erase is None else shares[:, 3].sum(0)
         return None if o_unused else d_query, d_key, d_decay, d_erase, d_write, d_initial

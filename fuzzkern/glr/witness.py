@@ -12,39 +12,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fuzzkern.glr.plan import LOG_DECAY_FLOOR, chunk_size
+from fuzzkern.glr.plan import LOG_DECAY_FLOOR
 
 
-def chunked(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    b: Tensor,
-    w: Tensor,
-    *,
-    scale: float | None = None,
-    initial_state: Tensor | None = None,
+def chunk_scan(
+    size: int, q: Tensor, k: Tensor, g: Tensor, e: Tensor | None, wv: Tensor, state: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """One chunk at a time. Both results have the dtype of `v`."""
-    B, T, H, K = k.shape
-    V = v.shape[-1]
-    scale = K**-0.5 if scale is None else scale
-    state = v.new_zeros(B, H, K, V) if initial_state is None else initial_state.to(v.dtype)
-    if T == 0:
-        return v.clone(), state.clone()
-
-    size = chunk_size(T)
+    """The unscaled outputs and the final state, in chunks of `size` tokens."""
+    (B, T, H, K), V = k.shape, wv.shape[-1]
     count = -(-T // size)
 
     def by_chunk(x: Tensor) -> Tensor:
-        x = F.pad(x.to(v.dtype), (0, 0, 0, 0, 0, count * size - T))
+        x = F.pad(x, (0, 0, 0, 0, 0, count * size - T))
         return x.unflatten(1, (count, size)).permute(1, 0, 3, 2, 4).flatten(1, 2)
 
-    inputs = map(by_chunk, (q, k, g, b * k, w * v))
+    inputs = (None if x is None else by_chunk(x) for x in (q, k, g, e, wv))
     o, state = _Chunks.apply(*inputs, state.reshape(B * H, K, V))
     o = o.unflatten(1, (B, H)).permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :T]
-    return scale * o, state.view(B, H, K, V)
+    return o, state.view(B, H, K, V)
 
 
 class _Masks:
@@ -67,7 +52,7 @@ class _Masks:
 class _Chunks(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, g: Tensor, e: Tensor, wv: Tensor, state: Tensor
+        ctx: Any, q: Tensor, k: Tensor, g: Tensor, e: Tensor | None, wv: Tensor, state: Tensor
     ) -> tuple[Tensor, Tensor]:
         masks = ctx.masks = _Masks(g)
 
@@ -77,25 +62,27 @@ class _Chunks(torch.autograd.Function):
         until_end = (masks.until_end @ g).exp()
         carry = g.sum(-2).exp()[..., None]
         factor = (masks.span @ g).exp()
-        q_in, e_in, k_out = q * since_start, e * since_start, k * until_end
+        q_in, k_out = q * since_start, k * until_end
         written = (k * factor).mT
         pairs = masks.pairs & masks.later
         read = torch.where(pairs, (q * factor) @ written, 0).sum(0)
         read = torch.where(masks.diagonal, (q * k).sum(-1, keepdim=True), read)
-        corners = torch.where(pairs, (e * factor) @ written, 0)
 
         # wy
-        inverse = torch.where(masks.diagonal, 1, -corners[0])
-        for level in range(1, len(corners)):
-            corner = inverse @ corners[level] @ inverse
-            inverse = torch.where(pairs[level], -corner, inverse)
-        wy_e, wy_v = inverse @ e_in, inverse @ wv
+        inverse, wy_e, wy_v = None, None, wv
+        if e is not None:
+            corners = torch.where(pairs, (e * factor) @ written, 0)
+            inverse = torch.where(masks.diagonal, 1, -corners[0])
+            for level in range(1, len(corners)):
+                corner = inverse @ corners[level] @ inverse
+                inverse = torch.where(pairs[level], -corner, inverse)
+            wy_e, wy_v = inverse @ (e * since_start), inverse @ wv
 
         # state_scan
         starts, writes = [], []
         for n in range(len(g)):
             starts.append(state)
-            writes.append(wy_v[n] - wy_e[n] @ state)
+            writes.append(wy_v[n] if wy_e is None else wy_v[n] - wy_e[n] @ state)
             state = carry[n] * state + k_out[n].mT @ writes[-1]
         states, u = torch.stack(starts), torch.stack(writes)
 
@@ -104,7 +91,7 @@ class _Chunks(torch.autograd.Function):
         return q_in @ states + read @ u, state
 
     @staticmethod
-    def backward(ctx: Any, do: Tensor, d_state: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, do: Tensor, d_state: Tensor) -> tuple[Tensor | None, ...]:
         q, k, e, read, q_in, k_out, inverse, wy_e, states, u, *decays = ctx.saved_tensors
         since_start, until_end, carry, factor = decays
         masks = ctx.masks
@@ -115,29 +102,35 @@ class _Chunks(torch.autograd.Function):
         for n in reversed(range(len(do))):
             d_ends.append(d_state)
             d_writes.append(du_from_o[n] + k_out[n] @ d_state)
-            d_state = carry[n] * d_state + d_state_from_o[n] - wy_e[n].mT @ d_writes[-1]
+            d_state = carry[n] * d_state + d_state_from_o[n]
+            if wy_e is not None:
+                d_state = d_state - wy_e[n].mT @ d_writes[-1]
         d_states, du = torch.stack(d_ends[::-1]), torch.stack(d_writes[::-1])
 
         # wy_vjp
-        dz = inverse.mT @ du
-        d_read, d_erase = do @ u.mT, -dz @ u.mT
-        d_read = torch.where(masks.lower, d_read, d_read.mT)
-        d_erase = torch.where(masks.lower, d_erase, d_erase.mT)
+        dz = du if inverse is None else inverse.mT @ du
 
-        # scores_vjp, through the state
-        dq = since_start * (do @ states.mT)
-        de = since_start * (-dz @ states.mT)
-        dk = until_end * (u @ d_states.mT)
-        dg = masks.since_start.mT @ (q * dq + e * de) + masks.until_end.mT @ (k * dk)
+        # scores_vjp
+        def through_scores(x: Tensor, d_y: Tensor) -> tuple[Tensor, ...]:
+            """From the gradient of what `x` reads, to those of `x`, k, g and the diagonal."""
+            dx = since_start * (d_y @ states.mT)
+            d_square = d_y @ u.mT
+            d_square = torch.where(masks.lower, d_square, d_square.mT)
+            ends = torch.where(masks.later, x, k)
+            d_ends = factor * (torch.where(masks.pairs, d_square, 0) @ (ends * factor))
+            return (
+                dx + torch.where(masks.later, d_ends, 0).sum(0),
+                torch.where(masks.later, 0, d_ends).sum(0),
+                masks.since_start.mT @ (x * dx) + (masks.span.mT @ (ends * d_ends)).sum(0),
+                d_square.diagonal(dim1=-2, dim2=-1)[..., None],
+            )
+
+        dq, dk, dg, d_diagonal = through_scores(q, do)
+        dk_out = until_end * (u @ d_states.mT)
+        dq, dk = dq + d_diagonal * k, dk + d_diagonal * q + dk_out
+        dg = dg + masks.until_end.mT @ (k * dk_out)
         dg = dg + (carry * (states * d_states).sum(-1, keepdim=True)).mT
-
-        # scores_vjp, through pairs of tokens
-        d_diagonal = d_read.diagonal(dim1=-2, dim2=-1)[..., None]
-        readers, erasers = torch.where(masks.later, q, k), torch.where(masks.later, e, k)
-        d_readers = factor * (torch.where(masks.pairs, d_read, 0) @ (readers * factor))
-        d_erasers = factor * (torch.where(masks.pairs, d_erase, 0) @ (erasers * factor))
-        dq = dq + d_diagonal * k + torch.where(masks.later, d_readers, 0).sum(0)
-        de = de + torch.where(masks.later, d_erasers, 0).sum(0)
-        dk = dk + d_diagonal * q + torch.where(masks.later, 0, d_readers + d_erasers).sum(0)
-        dg = dg + (masks.span.mT @ (readers * d_readers + erasers * d_erasers)).sum(0)
-        return dq, dk, dg, de, dz, d_state
+        if e is None:
+            return dq, dk, dg, None, dz, d_state
+        de, dk_erased, dg_erased, _ = through_scores(e, -dz)
+        return dq, dk + dk_erased, dg + dg_erased, de, dz, d_state

@@ -20,18 +20,18 @@ import triton.language as tl
 from torch import Tensor
 
 from fuzzkern.glr.plan import Plan
-from fuzzkern.glr.tiles import locate
+from fuzzkern.glr.tiles import locate_chunk, token_rows
 
 
 class WyGradients(NamedTuple):
     dv: Tensor
-    dw: Tensor
-    dz: Tensor
+    dw: Tensor | None
+    dz: Tensor | None
     d_read: Tensor
-    d_erase: Tensor
+    d_erase: Tensor | None
 
 
-@triton.jit(do_not_specialize=["T", "H", "V"])
+@triton.jit(do_not_specialize=["packed", "T", "H", "V"])
 def wy_vjp_kernel(
     inverse_ptr: tl.tensor,
     u_ptr: tl.tensor,
@@ -45,6 +45,8 @@ def wy_vjp_kernel(
     d_read_ptr: tl.tensor,
     d_erase_ptr: tl.tensor,
     scale: tl.tensor,
+    bounds_ptr: tl.tensor,
+    packed: tl.tensor,
     T: tl.tensor,
     H: tl.tensor,
     V: tl.tensor,
@@ -54,13 +56,17 @@ def wy_vjp_kernel(
     PRECISION: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
-    tokens, live = locate(index, T, H, CHUNK)
+    first, end = locate_chunk(index // H, bounds_ptr, packed, T, CHUNK)
+    if first >= end:
+        return
+    tokens, live = token_rows(first, end, index % H, H, CHUNK)
     i = tl.arange(0, CHUNK)[:, None]
     j = tl.arange(0, CHUNK)[None, :]
     rows = index * CHUNK + i
     square = rows * CHUNK + j
 
-    inverse_t = tl.trans(tl.load(inverse_ptr + square))
+    if inverse_ptr is not None:
+        inverse_t = tl.trans(tl.load(inverse_ptr + square))
     d_read = tl.full((CHUNK, CHUNK), 0.0, tl.float32)
     d_erase = tl.full((CHUNK, CHUNK), 0.0, tl.float32)
     for start in range(0, value_width, BLOCK):
@@ -69,38 +75,45 @@ def wy_vjp_kernel(
         at = tokens * V + values
         inside = live & (values < V)
 
-        dz = tl.dot(inverse_t, tl.load(du_ptr + tile), input_precision=PRECISION)
-        tl.store(dz_ptr + tile, dz)
-        tl.store(dv_ptr + at, dz * tl.load(w_ptr + at, inside, 0.0).to(tl.float32), inside)
-        tl.store(dw_ptr + at, dz * tl.load(v_ptr + at, inside, 0.0).to(tl.float32), inside)
+        dz = tl.load(du_ptr + tile)
+        if inverse_ptr is not None:
+            dz = tl.dot(inverse_t, dz, input_precision=PRECISION)
+            tl.store(dz_ptr + tile, dz)
+        if w_ptr is not None:
+            tl.store(dv_ptr + at, dz * tl.load(w_ptr + at, inside, 0.0).to(tl.float32), inside)
+            tl.store(dw_ptr + at, dz * tl.load(v_ptr + at, inside, 0.0).to(tl.float32), inside)
+        else:
+            tl.store(dv_ptr + at, dz, inside)
 
         u_t = tl.trans(tl.load(u_ptr + tile))
         do = tl.load(do_ptr + at, inside, 0.0).to(tl.float32) * scale
         d_read += tl.dot(do, u_t, input_precision=PRECISION)
-        d_erase -= tl.dot(dz, u_t, input_precision=PRECISION)
+        if inverse_ptr is not None:
+            d_erase -= tl.dot(dz, u_t, input_precision=PRECISION)
 
     tl.store(d_read_ptr + square, tl.where(j <= i, d_read, tl.trans(d_read)))
-    tl.store(d_erase_ptr + square, tl.where(j <= i, d_erase, tl.trans(d_erase)))
+    if inverse_ptr is not None:
+        tl.store(d_erase_ptr + square, tl.where(j <= i, d_erase, tl.trans(d_erase)))
 
 
 def wy_vjp(
     plan: Plan,
-    inverse: Tensor,
+    inverse: Tensor | None,
     u: Tensor,
     v: Tensor,
-    w: Tensor,
+    w: Tensor | None,
     du: Tensor,
     do: Tensor,
     scale: float,
 ) -> WyGradients:
     gradients = WyGradients(
         dv=torch.empty_like(v),
-        dw=torch.empty_like(w),
-        dz=plan.workspace(plan.chunk, plan.value_width),
+        dw=None if w is None else torch.empty_like(w),
+        dz=None if inverse is None else plan.workspace(plan.chunk, plan.value_width),
         d_read=plan.workspace(plan.chunk, plan.chunk),
-        d_erase=plan.workspace(plan.chunk, plan.chunk),
+        d_erase=None if inverse is None else plan.workspace(plan.chunk, plan.chunk),
     )
     tensors = (inverse, u, v, w, du, do, *gradients)
-    sizes = (plan.length, plan.heads, plan.value_dim, plan.value_width)
+    sizes = (*plan.tokens, plan.value_dim, plan.value_width)
     wy_vjp_kernel[(plan.chunks,)](*tensors, scale, *sizes, **plan.constants)
     return gradients

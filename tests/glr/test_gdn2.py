@@ -11,6 +11,7 @@ from fuzzkern.glr import gdn2, reference
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, on NaN and Inf
 
 INPUTS = ("q", "k", "v", "g", "b", "w", "initial_state")
+GATES = ("g", "b", "w")
 UPSTREAM = ("do", "d_final")
 # Relative norms. The half types lose their own rounding, and on a GPU that of tf32 dots.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 8e-3}
@@ -50,7 +51,8 @@ def draw(shape, device, dtype=torch.float32):
 def run(function, case, grad=INPUTS):
     """Both outputs and the gradients, by name. An absent upstream gradient is not passed."""
     inputs = {n: case[n].detach().requires_grad_(n in grad) for n in INPUTS if n in case}
-    outputs = function(**inputs)
+    absent = dict.fromkeys(GATES)
+    outputs = function(**absent | inputs, cu_seqlens=case.get("cu_seqlens"))
     used = [(y, case[n]) for y, n in zip(outputs, UPSTREAM, strict=True) if n in case]
     wanted = {f"d{name}": x for name, x in inputs.items() if name in grad}
     ys, dys = zip(*used, strict=True)
@@ -59,7 +61,8 @@ def run(function, case, grad=INPUTS):
 
 
 def in_float64(function, case, grad=INPUTS):
-    return run(function, {name: x.double() for name, x in case.items()}, grad)
+    doubled = {name: x.double() for name, x in case.items() if x.is_floating_point()}
+    return run(function, case | doubled, grad)
 
 
 def assert_near(actual, expected, tolerance):

@@ -1,0 +1,38 @@
+"""fuzzkern's own chunked GDN-2 on packed sequences, against the recurrence on each one alone."""
+
+from _glr import DIMS, NOMINAL, OUT_DTYPE, PRECISION, UPSTREAM, WAIVE, fits, gdn2_inputs
+from torch import Tensor
+
+import fuzzkern as fk
+from fuzzkern import glr
+
+
+@fk.target(
+    reference=glr.reference.recurrent,
+    fast_reference=glr.reference.recurrent_fused,
+    witness=glr.reference.chunked,
+    inputs={**gdn2_inputs("1", "N"), "cu_seqlens": fk.offsets("T", segments="N")},
+    upstream=UPSTREAM,
+    dims={"N": (1, 12), **DIMS},
+    where=lambda T, H, K, V: fits(1, T, H, K, V),
+    nominal={"N": 2, **NOMINAL},
+    grad=["q", "k", "v", "g", "b", "w", "initial_state"],
+    out_dtype=OUT_DTYPE,
+    precision=PRECISION,
+    waive=WAIVE,
+)
+def glr_packed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    b: Tensor,
+    w: Tensor,
+    scale: float | None,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Chunked GDN-2 in Triton on packed sequences, forward and backward."""
+    return glr.gdn2(
+        q, k, v, g, b, w, scale=scale, initial_state=initial_state, cu_seqlens=cu_seqlens
+    )
