@@ -13,7 +13,7 @@ import click
 from fuzzkern.cli import common
 from fuzzkern.cli.common import Positive, say
 from fuzzkern.engine.catalogue import TargetInfo, describe
-from fuzzkern.engine.clerk import SHRINK_SECONDS, Clerk, Deadlines
+from fuzzkern.engine.clerk import Clerk, Deadlines
 from fuzzkern.engine.replay import Replayer
 from fuzzkern.engine.settings import Limits
 from fuzzkern.engine.zygotes import start_zygote
@@ -111,9 +111,7 @@ def repro(
 @_target_option
 @common.device_option
 @_timeout_option
-@click.option(
-    "--seconds", type=Positive(), default=5 * SHRINK_SECONDS, show_default=True, help="Time cap."
-)
+@click.option("--seconds", type=Positive(), default=600.0, show_default=True, help="Time cap.")
 @common.workdir_option
 def minimize(
     finding_id: str,
@@ -127,17 +125,17 @@ def minimize(
     finding = _load(workdir, finding_id)
     with (
         workdir.locked(),
-        contextlib.closing(workdir.database()) as database,
+        contextlib.closing(workdir.database(create=True)) as database,
         _replaying(finding, typed, device, _limits(finding, timeout)) as (target, replayer),
     ):
         if not replay(finding, replayer)[0]:
             say(f"{finding.id} does not fail here, so there is nothing to shrink")
             sys.exit(common.UNJUDGED)
-        clerk = Clerk(target, replayer, Deadlines(), database.save, database.ids())
+        clerk = Clerk(target, replayer, Deadlines(each=seconds), database.save, database.ids())
         for other in database.findings(finding.target):
             if other.id != finding.id and other.status != "fixed":
                 clerk.desk.findings[other.id] = other
-        clerk.minimise(replace(finding, source=str(target.source)), seconds)
+        clerk.minimise(replace(finding, source=str(target.source)))
         say(text.explanation(database.finding(finding.id)))
 
 

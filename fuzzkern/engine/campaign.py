@@ -21,13 +21,13 @@ from fuzzkern.engine.clerk import Clerk, Deadlines
 from fuzzkern.engine.hunt import Hunt
 from fuzzkern.engine.replay import Replayer
 from fuzzkern.engine.settings import Settings
-from fuzzkern.store.database import Statistics
+from fuzzkern.store.statistics import Statistics
 from fuzzkern.store.workdir import Workdir
-from fuzzkern.triage.finding import HIDDEN, Finding
+from fuzzkern.triage.finding import Finding
+from fuzzkern.triage.life import HIDDEN
 
 _SHIFT_SECONDS = 120.0
 """When targets outnumber workers, they take turns of at most this length."""
-_GRACE_SECONDS = 20.0
 _INTERRUPT_GRACE_SECONDS = 3.0
 _SAVE_EVERY_SECONDS = 1.0
 _TRIM_EVERY_SECONDS = 120.0
@@ -57,7 +57,7 @@ class Campaign:
             queue.SimpleQueue()
         )
         self._unsaved: dict[str, Finding] = {}
-        self._deadlines, self._stop = Deadlines(), threading.Event()
+        self._deadlines, self._stop = Deadlines(each=settings.shrink_seconds), threading.Event()
         self._progress = Progress()
         self._hunts = [self._hunt(target) for target in targets]
         taken = set(self._stored)
@@ -147,7 +147,7 @@ class Campaign:
             self._wind_down(0, 0)
         elif progress.seconds > (settings.seconds or math.inf):
             # A hang that was met just before the end still needs one timeout to confirm.
-            self._wind_down(_GRACE_SECONDS, _GRACE_SECONDS + settings.limits.timeout)
+            self._wind_down(settings.grace, settings.grace + settings.limits.timeout)
 
     def _rediscovered(self) -> int:
         """Findings that this run's search has hit, leaving out any that is still being shrunk."""
@@ -219,6 +219,8 @@ class Campaign:
             stored, complaints = self._workdir.corpus(target.name)
             self._progress.warnings += complaints
             starts += [*seed_cases(target.source), *stored]
+
+        starts[1:1] = map(Case.loads, self._settings.starts)
 
         def keep(case: str) -> None:
             self._writes.put(partial(self._workdir.add_to_corpus, target.name, case))

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from fuzzkern.cases.case import Case
 from fuzzkern.engine.catalogue import TargetInfo
 from fuzzkern.engine.replay import Replayer
+from fuzzkern.engine.settings import Settings
 from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.triage.desk import Desk, Suspect
 from fuzzkern.triage.finding import Finding
@@ -18,7 +19,6 @@ from fuzzkern.triage.inquiry import replay
 from fuzzkern.triage.prober import OutOfTime
 from fuzzkern.triage.symptoms import family
 
-SHRINK_SECONDS = 120.0
 _MOST_UNEXAMINED = 10
 _IDLE_SECONDS = 20.0
 """An idle replay worker is ended after this, to free its memory on the device."""
@@ -31,6 +31,8 @@ class Deadlines:
     searching: bool = True
     shrinking: float = math.inf
     confirming: float = math.inf
+    each: float = Settings.shrink_seconds
+    """Seconds to shrink one finding."""
 
 
 class Clerk:
@@ -78,8 +80,8 @@ class Clerk:
             self._set_aside(suspect or suspects.get())
             suspect = None
 
-    def minimise(self, finding: Finding, seconds: float = SHRINK_SECONDS) -> None:
-        usual, cap = self._replayer.deadline, time.monotonic() + seconds
+    def minimise(self, finding: Finding) -> None:
+        usual, cap = self._replayer.deadline, time.monotonic() + self._deadlines.each
         self._replayer.deadline = lambda: min(cap, self._deadlines.shrinking)
         try:
             self.desk.minimise(finding)

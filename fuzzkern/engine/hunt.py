@@ -25,7 +25,7 @@ from fuzzkern.errors import UsageError
 from fuzzkern.execution.clock import Phase
 from fuzzkern.oracle.exercised import tally
 from fuzzkern.oracle.verdict import Verdict
-from fuzzkern.store.database import Statistics
+from fuzzkern.store.statistics import Statistics
 from fuzzkern.triage.desk import Suspect
 from fuzzkern.triage.symptoms import leading
 from fuzzkern.worker.channel import Message

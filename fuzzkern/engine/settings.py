@@ -43,4 +43,10 @@ class Settings:
     """Of the cases that look right and reach nothing new, the share that get the costly checks."""
     battery: bool = False
     """Start with the fixed battery, and not with the seeds and the stored corpus."""
+    starts: tuple[str, ...] = ()
+    """Further cases to run first, as JSON."""
+    grace: float = 20.0
+    """Seconds that triage gets once the time limit has passed."""
+    shrink_seconds: float = 120.0
+    """For one finding, in one run."""
     limits: Limits = Limits()

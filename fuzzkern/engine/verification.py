@@ -14,7 +14,7 @@ from fuzzkern.engine.catalogue import TargetInfo
 from fuzzkern.engine.settings import Limits, Settings
 from fuzzkern.oracle.exercised import inapplicable_gates
 from fuzzkern.spec.gates import GATES
-from fuzzkern.store.database import Statistics
+from fuzzkern.store.statistics import Statistics
 from fuzzkern.store.workdir import Workdir
 from fuzzkern.triage.finding import Finding
 

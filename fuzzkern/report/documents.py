@@ -7,34 +7,13 @@ from typing import Any
 
 from fuzzkern.engine.verification import Verification
 from fuzzkern.oracle.verdict import OUTCOMES
-from fuzzkern.store.database import Statistics
+from fuzzkern.store import rows
+from fuzzkern.store.statistics import Statistics
 from fuzzkern.triage.finding import Finding
 
 
 def finding_json(finding: Finding) -> dict[str, Any]:
-    return {
-        "id": finding.id,
-        "target": finding.target,
-        "gate": finding.gate,
-        "kind": finding.kind,
-        "status": finding.status,
-        "tolerance_free": finding.tolerance_free,
-        "hits": finding.hits,
-        "dims": dict(finding.case.dims),
-        "dtype": finding.case.dtype,
-        "found_at_case": finding.found_at_case,
-        "message": finding.violation.message,
-        "location": finding.violation.location or None,
-        "depends_on": finding.depends_on,
-        "minimised": finding.minimised,
-        "flaky": finding.flaky,
-        "reproduced": dict(zip(("failed", "runs"), finding.reproduced, strict=True)),
-        "case": finding.case.to_json(),
-        "source": finding.source,
-        "environment": finding.environment,
-        "first_seen": finding.first_seen,
-        "last_seen": finding.last_seen,
-    }
+    return rows.summary(rows.to_row(finding))
 
 
 def statistics_json(statistics: Statistics) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from fuzzkern.engine.verification import Verification
 from fuzzkern.oracle.verdict import OUTCOMES
 from fuzzkern.spec.gates import GATES
-from fuzzkern.store.database import Statistics
+from fuzzkern.store.statistics import Statistics
 from fuzzkern.triage.finding import Finding
 
 

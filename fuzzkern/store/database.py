@@ -4,110 +4,99 @@ from __future__ import annotations
 
 import json
 import sqlite3
+import uuid
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
-from pathlib import Path
-from typing import Any
-
-import sqlite_utils
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from fuzzkern.errors import UsageError
-from fuzzkern.store import rows, schema
-from fuzzkern.triage.finding import HIDDEN, Finding
+from fuzzkern.store import rows
+from fuzzkern.store.connection import now, transaction
+from fuzzkern.store.history import History
+from fuzzkern.store.statistics import Statistics
+from fuzzkern.triage import life
+from fuzzkern.triage.finding import Finding
 
-_BUSY_SECONDS = 30
+if TYPE_CHECKING:
+    import sqlite_utils
+
 _MAPPINGS = ("environment", "waivers", "notes", "kernels", "unreached")
-
-
-@dataclass
-class Statistics:
-    """What has been done to one target, in one run or over all of them."""
-
-    target: str
-    source: str
-    environment: Mapping[str, str]
-    waivers: Mapping[str, str]
-    seconds: float = 0.0
-    counts: Counter[str] = field(default_factory=Counter)
-    """Cases, outcomes, and for each gate the cases that exercised it."""
-    features: int = 0
-    corpus: int = 0
-    notes: Mapping[str, str] = field(default_factory=dict)
-    """An example reason for each outcome other than "judged"."""
-    kernels: Mapping[str, str] = field(default_factory=dict)
-    """Each Triton kernel launched, and the feedback that it gives."""
-    unreached: Mapping[str, list[Any]] = field(default_factory=dict)
-    """Each feature inside them that no case reached, with its file, line and source."""
-
-    @property
-    def tested(self) -> bool:
-        return self.counts["judged"] * 2 > self.counts["cases"]
-
-    @property
-    def cases_per_second(self) -> float:
-        return self.counts["cases"] / self.seconds if self.seconds else 0.0
+_RANKED = """
+    SELECT * FROM findings
+    WHERE (?1 IS NULL OR target = ?1) AND (?2 OR status NOT IN ('duplicate', 'waived'))
+    ORDER BY status = 'fixed', status = 'ignored', NOT tolerance_free, target, found_at_case, id
+"""
 
 
 class Database:
-    def __init__(self, path: Path | None, name: str) -> None:
-        """With no path, the database is an empty one in memory. Messages call it `name`."""
-        connection = sqlite3.connect(path or ":memory:", _BUSY_SECONDS, isolation_level=None)
-        self._db = sqlite_utils.Database(connection)
-        self._name = name
-        self._migrate()
+    def __init__(self, connection: sqlite3.Connection, name: str) -> None:
+        """Messages call it `name`."""
+        self.connection, self._name = connection, name
+        self.history = History(connection)
 
-    def _migrate(self) -> None:
-        version = self._version()
-        if version > schema.VERSION:
-            raise UsageError(
-                f"{self._name} has format {version}, and this fuzzkern reads up to"
-                f" {schema.VERSION}; upgrade fuzzkern"
-            )
-        if version == schema.VERSION:
-            return
-        if version == 0 and self._db.table_names() and self._version() == 0:
-            raise UsageError(f"{self._name} is a database, but not one of fuzzkern's")
-        self._db.enable_wal()
-        self._db.execute("BEGIN IMMEDIATE")
-        for script in schema.MIGRATIONS[self._version() :]:
-            for statement in script.split(";"):
-                self._db.conn.execute(statement)
-        self._db.conn.execute(f"PRAGMA user_version = {schema.VERSION}")
-        self._db.conn.execute("COMMIT")
+    @cached_property
+    def _tables(self) -> sqlite_utils.Database:
+        import sqlite_utils  # It imports numpy, for which commands that only look need not wait.
 
-    def _version(self) -> int:
-        return self._db.execute("PRAGMA user_version").fetchone()[0]
+        return sqlite_utils.Database(self.connection)
 
     def close(self) -> None:
-        self._db.close()
+        self.connection.close()
 
-    def save(self, finding: Finding) -> None:
-        stored = self._db.execute("SELECT first_seen FROM findings WHERE id = ?", [finding.id])
-        (first_seen,) = stored.fetchone() or (_now(),)
-        dated = replace(finding, first_seen=first_seen, last_seen=_now())
-        self._db.table("findings").insert(rows.to_row(dated), replace=True)
+    def transaction(self) -> AbstractContextManager[None]:
+        return transaction(self.connection)
+
+    def put(self, table: str, row: Mapping[str, Any]) -> int:
+        """Inserts or replaces a row, and returns its row id."""
+        return self._tables.table(table).insert(dict(row), replace=True).last_rowid or 0
+
+    def save(self, finding: Finding, environment: Mapping[str, str] | None = None) -> str:
+        """Stores what a run saw, in `environment` if that is not the finding's own.
+
+        Returns the status, which also depends on the stored one: see `life.after`.
+        """
+        with self.transaction():
+            query = "SELECT status, note, first_seen, last_seen FROM findings WHERE id = ?"
+            stored = dict(self.connection.execute(query, [finding.id]).fetchone() or {})
+            status, moment = life.after(stored.get("status"), finding.status), now("seconds")
+            kept = {"first_seen": moment, "last_seen": moment} | stored | {"status": status}
+            kept |= {} if finding.status == "fixed" else {"last_seen": moment}
+            self.put("findings", rows.to_row(replace(finding, **kept)))
+            if status != stored.get("status"):
+                self.history.add(rows.event(finding.id, status, environment or finding.environment))
+        return status
+
+    def mark(self, finding_id: str, status: str, note: str = "") -> None:
+        """Stores what a person decided."""
+        note = note.encode(errors="backslashreplace").decode()  # SQLite takes valid UTF-8 only.
+        with self.transaction():
+            statement = "UPDATE findings SET status = ?, note = ? WHERE id = ?"
+            self.connection.execute(statement, [status, note, finding_id])
+            self.history.add(life.Event(finding_id, now(), status, True, note))
 
     def findings(self, target: str | None = None, hidden: bool = False) -> list[Finding]:
-        """Open before fixed, tolerance-free first, then oldest first."""
-        query = "SELECT * FROM findings WHERE ?1 IS NULL OR target = ?1"
-        found = (rows.from_row(row) for row in self._db.query(query, [target]))
-        return sorted(
-            (own for own in found if hidden or own.status not in HIDDEN),
-            key=lambda f: (
-                f.status == "fixed",
-                not f.tolerance_free,
-                f.target,
-                f.found_at_case,
-                f.id,
-            ),
+        """Failing before ignored and fixed, tolerance-free first, then oldest first."""
+        return [rows.from_row(row) for row in self.connection.execute(_RANKED, [target, hidden])]
+
+    def summaries(self) -> list[dict[str, Any]]:
+        """The same as `findings`, as JSON documents, which is several times quicker."""
+        return [rows.summary(row) for row in self.connection.execute(_RANKED, [None, False])]
+
+    def tally(self) -> Counter[tuple[str, str]]:
+        """The number of findings for each target and status."""
+        query = "SELECT target, status, count(*) FROM findings GROUP BY target, status"
+        return Counter(
+            {(target, status): n for target, status, n in self.connection.execute(query)}
         )
 
     def finding(self, prefix: str) -> Finding:
         """By its id or the start of it. A merged finding's id leads to the one that was kept."""
-        query = "SELECT * FROM findings WHERE substr(id, 1, length(?1)) = ?1 LIMIT 2"
-        matches = list(self._db.query(query, [prefix])) if prefix and prefix.isprintable() else []
+        query = "SELECT * FROM findings WHERE id >= ?1 AND id < ?1 || char(1114111) LIMIT 2"
+        usable = prefix and prefix.isprintable()
+        matches = self.connection.execute(query, [prefix]).fetchall() if usable else []
         if len(matches) != 1:
             problem = "more than one finding starts with" if matches else "no finding"
             raise UsageError(
@@ -117,34 +106,45 @@ class Database:
         return self.finding(found.merged_into) if found.merged_into else found
 
     def ids(self) -> set[str]:
-        return {row[0] for row in self._db.execute("SELECT id FROM findings")}
+        return {row[0] for row in self.connection.execute("SELECT id FROM findings")}
+
+    def evidence(self, finding_id: str) -> dict[str, Any]:
+        """What a report shows of the finding, as captured while it failed; it may be empty."""
+        query = "SELECT data FROM evidence WHERE finding = ?"
+        row = self.connection.execute(query, [finding_id]).fetchone()
+        return json.loads(row[0]) if row else {}
+
+    def save_evidence(self, finding_id: str, evidence: Mapping[str, Any]) -> None:
+        self.put("evidence", {"finding": finding_id, "data": json.dumps(evidence)})
 
     def start_run(self, seed: int, settings: Mapping[str, Any]) -> int:
-        row = {"started": _now(), "seed": str(seed), "settings": json.dumps(settings)}
-        return int(self._db.table("runs").insert(row).last_pk or 0)
+        row = {"started": now(), "seed": str(seed), "settings": json.dumps(settings)}
+        return self.put("runs", row | {"uid": uuid.uuid4().hex})
 
     def end_run(self, run: int) -> None:
-        self._db.table("runs").update(run, {"ended": _now()})
+        self.connection.execute("UPDATE runs SET ended = ? WHERE id = ?", [now(), run])
 
     def save_statistics(self, run: int, statistics: Statistics) -> None:
         row = {
             k: json.dumps(v) if isinstance(v, Mapping) else v for k, v in vars(statistics).items()
         }
-        self._db.table("run_targets").insert({"run": run, **row}, replace=True)
+        self.put("run_targets", {"run": run, **row})
 
     def statistics(self) -> dict[str, Statistics]:
         """Counts and time add up over runs; everything else is the latest run's."""
         totals: dict[str, Statistics] = {}
-        for row in self._db.query("SELECT * FROM run_targets ORDER BY run"):
-            del row["run"]
-            row |= {key: json.loads(row[key]) for key in _MAPPINGS}
-            latest = Statistics(**{**row, "counts": Counter(json.loads(row["counts"]))})
-            if earlier := totals.get(latest.target):
-                latest.seconds += earlier.seconds
-                latest.counts += earlier.counts
-            totals[latest.target] = latest
-        return totals
+        for run, target, seconds, counts in self.connection.execute(
+            "SELECT run, target, seconds, counts FROM run_targets JOIN runs ON id = run"
+            " ORDER BY started DESC, run DESC"
+        ):
+            if target not in totals:
+                totals[target] = self._described(run, target)
+            totals[target].seconds += seconds
+            totals[target].counts += Counter(json.loads(counts))
+        return dict(sorted(totals.items()))
 
-
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
+    def _described(self, run: int, target: str) -> Statistics:
+        query = "SELECT * FROM run_targets WHERE run = ? AND target = ?"
+        row = self.connection.execute(query, [run, target]).fetchone()
+        plain = {key: row[key] for key in ("target", "source", "features", "corpus")}
+        return Statistics(**plain, **{key: json.loads(row[key]) for key in _MAPPINGS})

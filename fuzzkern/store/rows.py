@@ -9,12 +9,14 @@ from typing import Any
 
 from fuzzkern.cases.case import Case
 from fuzzkern.oracle.verdict import Violation
+from fuzzkern.store.connection import now
 from fuzzkern.triage.finding import Cause, Finding
+from fuzzkern.triage.life import Event
 from fuzzkern.triage.rules import Condition, ShapeRule
 
 _AS_IS = (
     *("id", "target", "source", "gate", "kind", "status", "merged_into"),
-    *("hits", "found_at_case", "first_seen", "last_seen"),
+    *("hits", "found_at_case", "first_seen", "last_seen", "note"),
 )
 
 
@@ -22,6 +24,7 @@ def to_row(finding: Finding) -> dict[str, Any]:
     return {
         **{name: getattr(finding, name) for name in _AS_IS},
         "minimised": finding.minimised,
+        "tolerance_free": finding.tolerance_free,
         "reproduced": json.dumps(finding.reproduced),
         "violation": json.dumps(asdict(finding.violation)),
         "cause": json.dumps(asdict(finding.cause)),
@@ -45,6 +48,45 @@ def from_row(row: Mapping[str, Any]) -> Finding:
         original=Case.loads(row["original_case"]),
         environment=json.loads(row["environment"]),
     )
+
+
+def summary(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The finding as `findings --json` gives it. A key, once released, stays."""
+    # One call parses them several times as quickly as five.
+    texts = ("minimal_case", "violation", "reproduced", "depends_on", "environment")
+    case, violation, (failed, runs), depends_on, environment = json.loads(
+        f"[{','.join([row[name] for name in texts])}]"
+    )
+    return {
+        "id": row["id"],
+        "target": row["target"],
+        "gate": row["gate"],
+        "kind": row["kind"],
+        "status": row["status"],
+        "tolerance_free": bool(row["tolerance_free"]),
+        "hits": row["hits"],
+        "dims": case["dims"],
+        "dtype": case["dtype"],
+        "found_at_case": row["found_at_case"],
+        "message": violation["message"],
+        "location": violation["location"] or None,
+        "depends_on": depends_on,
+        "minimised": bool(row["minimised"]),
+        "flaky": failed < runs,
+        "reproduced": {"failed": failed, "runs": runs},
+        "case": case,
+        "source": row["source"],
+        "environment": environment,
+        "first_seen": row["first_seen"],
+        "last_seen": row["last_seen"],
+        "note": row["note"],
+    }
+
+
+def event(finding_id: str, status: str, environment: Mapping[str, str]) -> Event:
+    """What a run saw just now."""
+    code = (environment.get(key, "") for key in ("kernel", "commit"))
+    return Event(finding_id, now(), status, False, "", *code, environment.get("gpu", "CPU"))
 
 
 def _cause(data: dict[str, Any]) -> Cause:

@@ -47,5 +47,60 @@ MIGRATIONS = (
     );
     CREATE INDEX findings_by_target ON findings (target);
     """,
+    """
+    ALTER TABLE findings ADD COLUMN note TEXT NOT NULL DEFAULT '';
+    ALTER TABLE findings ADD COLUMN tolerance_free INTEGER NOT NULL DEFAULT 0;
+    UPDATE findings SET tolerance_free = kind NOT IN
+        ('value', 'rounding', 'accumulator', 'operands', 'flushed', 'strides', 'offset', 'far');
+    ALTER TABLE runs ADD COLUMN uid TEXT NOT NULL DEFAULT '';
+    UPDATE runs SET uid = started || ' ' || seed || ' ' || id;
+    CREATE TABLE events (
+        finding TEXT NOT NULL REFERENCES findings (id),
+        time TEXT NOT NULL,
+        status TEXT NOT NULL,
+        manual INTEGER NOT NULL,
+        note TEXT NOT NULL,
+        kernel TEXT NOT NULL,
+        git_commit TEXT NOT NULL,
+        device TEXT NOT NULL,
+        PRIMARY KEY (finding, time, status)
+    );
+    INSERT INTO events SELECT id, first_seen, 'open', 0, '', '', '', '' FROM findings;
+    INSERT INTO events SELECT id, replace(last_seen, '+', '.000001+'), status, 0, '', '', '', ''
+        FROM findings WHERE status != 'open';
+    CREATE TABLE evidence (
+        finding TEXT PRIMARY KEY REFERENCES findings (id),
+        data TEXT NOT NULL
+    );
+    CREATE TABLE coverage (
+        target TEXT NOT NULL,
+        run INTEGER NOT NULL REFERENCES runs (id),
+        time TEXT NOT NULL,
+        seconds REAL NOT NULL,
+        cases INTEGER NOT NULL,
+        features INTEGER NOT NULL,
+        PRIMARY KEY (target, run, time)
+    );
+    CREATE VIEW failing AS
+        SELECT id, target, gate, kind, status, tolerance_free, hits,
+            json_extract(minimal_case, '$.dims') AS dims,
+            json_extract(minimal_case, '$.dtype') AS dtype,
+            json_extract(violation, '$.message') AS message,
+            json_extract(violation, '$.location') AS location,
+            depends_on, note, first_seen, last_seen
+        FROM findings WHERE status IN ('open', 'confirmed', 'regressed')
+        ORDER BY NOT tolerance_free, target, found_at_case;
+    CREATE VIEW run_totals AS
+        SELECT run, started, ended, target, seconds, features,
+            coalesce(json_extract(counts, '$.cases'), 0) AS cases,
+            coalesce(json_extract(counts, '$.judged'), 0) AS judged,
+            json_extract(environment, '$.kernel') AS kernel,
+            json_extract(environment, '$.commit') AS git_commit,
+            json_extract(environment, '$.gpu') AS gpu
+        FROM run_targets JOIN runs ON id = run ORDER BY started;
+    CREATE VIEW gate_cases AS
+        SELECT target, key AS gate, sum(value) AS cases FROM run_targets, json_each(counts)
+        WHERE key GLOB '[A-Z][A-Z][A-Z]-[0-9][0-9]' GROUP BY target, key;
+    """,
 )
 VERSION = len(MIGRATIONS)

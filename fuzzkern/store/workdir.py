@@ -11,6 +11,7 @@ from pathlib import Path
 
 from fuzzkern.cases.case import Case
 from fuzzkern.errors import UsageError
+from fuzzkern.store.connection import for_reading, for_writing
 from fuzzkern.store.database import Database
 
 
@@ -19,11 +20,14 @@ class Workdir:
         self.path = path
 
     def database(self, create: bool = False) -> Database:
-        """Only `create` makes files: looking at a workdir that does not exist shows it empty."""
+        """Only `create` makes or migrates files, and is needed to write.
+
+        Looking at a workdir that does not exist shows it empty.
+        """
         file = self.path / "fuzzkern.db"
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"the workdir {self.path} is not a folder")
-        return Database(file if create or file.exists() else None, str(file))
+        return Database((for_writing if create else for_reading)(file), str(file))
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

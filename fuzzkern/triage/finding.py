@@ -10,9 +10,6 @@ from fuzzkern.spec.gates import is_tolerance_free
 from fuzzkern.triage.rules import ShapeRule
 from fuzzkern.triage.symptoms import family
 
-HIDDEN = ("duplicate", "waived")
-"""Statuses of findings that are kept, so that their ids resolve, but not listed."""
-
 
 @dataclass(frozen=True)
 class Cause:
@@ -57,6 +54,8 @@ class Finding:
     environment: dict[str, str] = field(default_factory=dict)
     first_seen: str = ""
     last_seen: str = ""
+    note: str = ""
+    """What the person who last marked it wrote."""
 
     @property
     def family(self) -> str:

@@ -27,6 +27,8 @@ class Reach:
     functions: list[FunctionType] = field(default_factory=list)
     """Plain Python, to be instrumented. Triton kernels are not among them."""
     numbers: set[float] = field(default_factory=set)
+    files: dict[str, None] = field(default_factory=dict)
+    """The user's source files and extension modules, nearest first."""
 
     @property
     def integers(self) -> list[int]:
@@ -49,14 +51,17 @@ def reach(kernel: Any) -> Reach:
             # Only the attributes that the code which names this module could mean.
             if _is_own_module(thing) and seen.get(id(thing)) != names:
                 seen[id(thing)] = names
+                found.files[vars(thing)["__file__"]] = None
                 queue.extend((vars(thing)[n], names) for n in sorted(names & vars(thing).keys()))
         elif id(thing) not in seen:
             seen[id(thing)] = thing
             if inner := triton.kernel_function(thing):
                 found.numbers |= triton.config_constants(thing)
+                found.files[inner.__code__.co_filename] = None
                 queue.extend(_used_by(inner))
             elif isinstance(thing, FunctionType) and is_user_code(thing.__code__.co_filename):
                 found.functions.append(thing)
+                found.files[thing.__code__.co_filename] = None
                 queue.extend(_used_by(thing))
             else:
                 queue.extend((part, names) for part in _parts(thing))

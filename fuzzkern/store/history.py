@@ -1,0 +1,76 @@
+"""What happened when: each finding's events, coverage over time, and what is news."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Sequence
+from dataclasses import astuple
+from datetime import datetime, timedelta
+
+from fuzzkern.store.statistics import Sample
+from fuzzkern.triage.life import FAILING, Event
+
+_ONE_NIGHT = timedelta(hours=24)
+
+
+class History:
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+
+    def add(self, event: Event) -> None:
+        """Does nothing if the event is known."""
+        statement = "INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+        self._connection.execute(statement, astuple(event))
+
+    def events(self, finding_id: str) -> list[Event]:
+        query = "SELECT * FROM events WHERE finding = ? ORDER BY time"
+        rows = self._connection.execute(query, [finding_id])
+        return [Event(**{**row, "manual": bool(row["manual"])}) for row in rows]
+
+    def add_sample(self, target: str, sample: Sample) -> None:
+        statement = "INSERT OR IGNORE INTO coverage VALUES (?, ?, ?, ?, ?, ?)"
+        self._connection.execute(statement, (target, *sample))
+
+    def coverage(self, target: str) -> list[Sample]:
+        query = "SELECT * FROM coverage WHERE target = ? ORDER BY time"
+        return [Sample(*row[1:]) for row in self._connection.execute(query, [target])]
+
+    def tonight(self) -> dict[str, str]:
+        """For each target, the moment from which events are news: the start of its latest run."""
+        runs: dict[str, list[sqlite3.Row]] = {}
+        for row in self._connection.execute(
+            "SELECT target, started, ended FROM run_targets JOIN runs ON runs.id = run"
+            " ORDER BY started DESC"
+        ):
+            runs.setdefault(row["target"], []).append(row)
+        return {target: _start_of_night(own) for target, own in runs.items()}
+
+    def news(self, since: str | None = None) -> dict[str, str]:
+        """Maps ids to "new", "back" or "fixed". `since` is ISO time in UTC, or else `tonight`."""
+        starts = {} if since else self.tonight()
+        found = {}
+        for name, target, status, first, regressed, fixed in self._connection.execute(
+            "SELECT id, target, findings.status, min(time),"
+            " max(iif(events.status = 'regressed', time, '')),"
+            " max(iif(events.status = 'fixed', time, ''))"
+            " FROM events JOIN findings ON id = finding GROUP BY finding"
+        ):
+            start = since or starts.get(target, "")
+            if status == "fixed" and fixed >= start:
+                found[name] = "fixed"
+            elif status in FAILING and regressed and regressed >= start:
+                found[name] = "back"
+            elif status in FAILING and first >= start:
+                found[name] = "new"
+        return found
+
+
+def _start_of_night(latest_first: Sequence[sqlite3.Row]) -> str:
+    """Takes in a run that was killed and restarted, and runs on other boxes at the same time."""
+    start = latest_first[0]["started"]
+    earliest = (datetime.fromisoformat(start) - _ONE_NIGHT).isoformat()
+    for run in latest_first[1:]:
+        if not (run["ended"] > start if run["ended"] else run["started"] > earliest):
+            break
+        start = run["started"]
+    return start
