@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -31,6 +31,9 @@ class Mismatch:
     budget: float
     ratio: float | None
     drift: float
+    wrong: torch.Tensor = field(repr=False, compare=False)
+    ratios: torch.Tensor = field(repr=False, compare=False)
+    """Error over budget at every element, wrong or not."""
 
 
 class Pair:
@@ -103,8 +106,8 @@ class Pair:
         count = int(wrong.sum())
         if not count:
             return None
-        ratios = (self.error / budget).nan_to_num(0, 1e30).clamp(1e-30, 1e30) * wrong
-        at = int(ratios.argmax())
+        ratios = (self.error / budget).nan_to_num(0, 1e30).clamp(1e-30, 1e30)
+        at = int((ratios * wrong).argmax())
         index = torch.unravel_index(torch.tensor(at), wrong.shape) if wrong.dim() else ()
         expected, actual, allowed, ratio = (
             float(values.flatten()[at]) for values in (self.want, self.got, budget, ratios)
@@ -120,4 +123,6 @@ class Pair:
             allowed,
             ratio if kind == "value" else None,
             self.drift(self.error.masked_fill(~wrong, 0)),
+            wrong,
+            ratios,
         )

@@ -54,6 +54,8 @@ class Options:
     """Take features from the names and shapes of GPU launches."""
     inspect: Callable[[Trace], None] = lambda trace: None
     """Is shown the first run's trace."""
+    observe: Callable[[gates.Observation], None] = lambda seen: None
+    """Is shown what the gates are shown."""
 
 
 def examine_case(target: Target, case: Case, device: str, options: Options) -> Verdict:
@@ -110,6 +112,7 @@ def examine(target: Target, call: Call, options: Options) -> Verdict:
         if gates.is_out_of_memory(run.error) and elements >= SMALL_CASE:
             raise TooCostly("out of memory")
     seen, comparison = _observe(runner, run, options)
+    options.observe(seen)
     violations = [violation for gate in gates.GATES for violation in gate(seen)]
     violations = [
         replace(v, backward=True) if places.is_gradient(v.place) else v for v in violations
