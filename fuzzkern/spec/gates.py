@@ -31,7 +31,9 @@ GATES = {
     ),
     "EXC-02": Gate("subnormals are treated as the reference treats them", (), ("flushed", "value")),
     "RES-01": Gate("outputs are plain tensors on the inputs' device", ("type", "device")),
-    "RES-02": Gate("launches fit the hardware", ("grid", "shared", "registers", "tmem", "threads")),
+    "RES-02": Gate(
+        "launches fit the hardware", ("grid", "shared", "registers", "tmem", "threads", "compile")
+    ),
     "LAY-01": Gate("the answer does not depend on layout", (), ("strides", "offset", "far")),
     "MEM-01": Gate("no access outside the tensors", ("read", "write")),
     "MEM-02": Gate("no output comes from uninitialised memory", ("unwritten", "uninitialised")),

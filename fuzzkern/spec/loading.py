@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import itertools
 import sys
 import sysconfig
 import traceback
@@ -44,13 +45,23 @@ def load(source: Source) -> list[Target]:
 def _import_file(path: Path) -> ModuleType:
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))
+    # A file inside a package, as a test often is, may import from it.
+    packages = list(itertools.takewhile(_is_package, path.parents))
+    if packages and str(packages[-1].parent) not in sys.path:
+        sys.path.insert(1, str(packages[-1].parent))
     # A private name, so that a harness called triton.py or random.py shadows nothing loaded.
-    spec = importlib.util.spec_from_file_location(f"fuzzkern_harness_{path.stem}", path)
+    name = f"fuzzkern_harness_{path.stem.replace('.', '_')}"
+    name = ".".join([*(package.name for package in reversed(packages)), name])
+    spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     # Compiled from source every time: cached bytecode misses an edit made within a second.
     exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
     return module
+
+
+def _is_package(folder: Path) -> bool:
+    return folder.name.isidentifier() and (folder / "__init__.py").is_file()
 
 
 def describe(error: BaseException, fallback: object) -> str:
