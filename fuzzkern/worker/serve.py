@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import faulthandler
-import hashlib
 import importlib
 import os
 import pkgutil
@@ -12,7 +11,6 @@ import resource
 import sys
 import traceback
 import warnings
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,6 +34,7 @@ from fuzzkern.spec.sources import Source
 from fuzzkern.spec.target import Target
 from fuzzkern.worker.board import Board
 from fuzzkern.worker.channel import Channel, Message
+from fuzzkern.worker.provenance import provenance
 from fuzzkern.worker.search import Search
 
 _REFERENCE_ATTEMPTS = 500
@@ -117,14 +116,12 @@ def _replay(target: Target, device: str, board: Board, request: Message) -> Verd
 
 
 def _description(target: Target, device: str) -> dict[str, Any]:
-    path = Path(target.file)
-    digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path.is_file() else ""
     return {
         "name": target.name,
         "summary": (target.kernel.__doc__ or "").strip().partition("\n")[0],
         "domain": target.domain.to_json(),
         "waive": target.waive,
-        "environment": devices.environment(device) | {"harness": digest},
+        "environment": devices.environment(device) | provenance(target),
     }
 
 
