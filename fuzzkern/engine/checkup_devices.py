@@ -1,0 +1,103 @@
+"""`doctor`'s checks of each device: a small kernel goes the way that any target's would."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from fuzzkern import worker
+from fuzzkern.engine.checkup import Check
+from fuzzkern.engine.deaths import Death
+from fuzzkern.engine.processes import Worker
+from fuzzkern.engine.settings import Limits
+from fuzzkern.engine.zygotes import Zygote, start_zygote
+from fuzzkern.errors import UsageError
+from fuzzkern.spec.sources import Source
+
+_HARNESS = Source(str(Path(worker.__file__).with_name("checkup.py")))
+_DRIVER = Path("/proc/driver/nvidia/version")
+_LITTLE_MEMORY = 2 * 2**30
+_OTHER_TRITON = "install a Triton from 3.6 to 3.9, best the one that your torch was built with"
+_SICK = "look at nvidia-smi and the kernel's log for Xid errors, and at any failure above"
+_TRIALS = {
+    "hooks": ("fuzzkern's hooks into Triton take effect", _OTHER_TRITON),
+    "launch": ("a Triton kernel ran, and agreed with its reference", _SICK),
+    "probes": ("masks give coverage, and a stray read is seen", _OTHER_TRITON),
+}
+
+
+def check_devices(requested: str) -> list[Check]:
+    """With "auto", every visible GPU, or else the CPU."""
+    checks, count = _check(requested)
+    others = [f"cuda:{index}" for index in range(1, count if requested == "auto" else 0)]
+    with ThreadPoolExecutor() as pool:
+        return checks + [own for more, _ in pool.map(_check, others) for own in more]
+
+
+def check_zygote(zygote: Zygote, requested: str) -> tuple[list[Check], int]:
+    """Also gives the number of visible GPUs."""
+    name = zygote.device
+    try:
+        survey = _job(zygote, "survey")
+    except (Death, UsageError) as error:
+        return [Check(name, "fail", _last_line(error), _SICK)], 0
+    checks = [_described(name, survey, requested)]
+    for trial, (success, advice) in _TRIALS.items():
+        try:
+            complaint = _job(zygote, trial)
+        except (Death, UsageError) as error:
+            complaint = _last_line(error)
+        failed = Check(f"{name} {trial}", "fail", complaint, advice)
+        checks.append(failed if complaint else Check(failed.name, "ok", success))
+    return checks, survey["count"]
+
+
+def _check(device: str) -> tuple[list[Check], int]:
+    try:
+        with start_zygote(device) as zygote:
+            return check_zygote(zygote, device)
+    except UsageError as error:
+        absent = "CUDA devices" in str(error)
+        advice = _why_no_gpu() if absent else "see that `python -c 'import torch, triton'` works"
+        return [Check(device, "fail", _last_line(error), advice)], 0
+
+
+def _job(zygote: Zygote, name: str) -> Any:
+    with contextlib.closing(Worker(zygote, _HARNESS, Limits(), None)) as own:
+        own.load()
+        own.send("job", function=f"fuzzkern.worker.checkup:{name}", arguments={})
+        return own.receive()["value"]
+
+
+def _described(name: str, survey: dict[str, Any], requested: str) -> Check:
+    if name != "cpu":
+        memory = f"{survey['free'] / 2**30:.1f} of {survey['total'] / 2**30:.1f} GB free"
+        detail = f"{survey['gpu']}, {survey['arch']}, CUDA {survey['cuda']}, {memory}"
+        if survey["free"] < _LITTLE_MEMORY:
+            return Check(name, "warn", detail, "end what else uses it, or give another --device")
+        return Check(name, "ok", detail)
+    if requested == "cpu":
+        return Check(name, "ok", "Triton is interpreted")
+    if not _DRIVER.exists():
+        return Check(name, "warn", "no GPU, so Triton is interpreted", _why_no_gpu())
+    # A night on the interpreter would look like a clean night on the GPU.
+    advice = _why_no_gpu() if survey["built_for"] else "install a CUDA build of torch"
+    detail = f"the NVIDIA driver is loaded, but torch {survey['torch']} sees no GPU"
+    return Check(name, "fail", detail, f"{advice}; or say --device cpu")
+
+
+def _why_no_gpu() -> str:
+    if not _DRIVER.exists():
+        return "if this box has a GPU, install the NVIDIA driver and a CUDA build of torch"
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return f"CUDA_VISIBLE_DEVICES is {visible!r}; compare it with nvidia-smi -L"
+    return "see what nvidia-smi -L lists for this user, and that torch is a CUDA build"
+
+
+def _last_line(error: Exception) -> str:
+    """Of a traceback, the line that names the error, and not the hints that CUDA adds after it."""
+    lines = str(error).strip().splitlines()
+    return next((own for own in reversed(lines) if "Error" in own), lines[-1]).strip()
