@@ -33,7 +33,8 @@ _NETWORKED = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "fuse.ss
 _PATIENCE_SECONDS = 120
 _FUZZ_ONCE = """
 import os, sys
-sys.path[:0] = sys.argv[1:]
+os.chdir(sys.argv[1])
+sys.path[:0] = sys.argv[2:]
 from fuzzkern.worker.libfuzzer import LibFuzzer
 LibFuzzer([]).run(1, 8, lambda data: os.write(1, b"works") and os._exit(0), lambda data, _: data)
 """
@@ -64,7 +65,9 @@ def versions() -> Check:
 
 
 def atheris() -> Check:
-    said, complaint = _run([sys.executable, "-P", "-c", _FUZZ_ONCE, *sys.path])
+    with tempfile.TemporaryDirectory(prefix="fuzzkern-") as folder:  # For libFuzzer's crash file.
+        paths = map(os.path.abspath, sys.path)
+        said, complaint = _run([sys.executable, "-P", "-c", _FUZZ_ONCE, folder, *paths])
     if said == "works":
         return Check("atheris", "ok", "libFuzzer runs, and Python branches are reported")
     advice = "pip install --force-reinstall 'atheris>=3.0,<3.2'"

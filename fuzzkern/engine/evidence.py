@@ -19,7 +19,7 @@ _MOST_TRIES = 5
 
 
 def gather(replayer: Replayer, finding: Finding) -> dict[str, Any]:
-    """`statements` that build the inputs, `code` excerpts and heat `maps`, as a few KB of JSON.
+    """A few KB of JSON: `statements` that build the inputs, the `harness`, `code` and heat `maps`.
 
     A part that cannot be had is left out, and `note` says why. It is empty if time ran out.
     """

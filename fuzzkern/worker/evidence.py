@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import linecache
 import math
 from typing import Any
 
 from fuzzkern.cases.case import Case
 from fuzzkern.cases.nominal import completed, misfit
 from fuzzkern.errors import HarnessError
-from fuzzkern.execution import places
 from fuzzkern.execution.clock import Clock, Phase
 from fuzzkern.execution.script import input_statements
 from fuzzkern.execution.trace import Unrunnable
@@ -22,7 +22,7 @@ from fuzzkern.worker.heat import heat_map
 from fuzzkern.worker.reach import reach
 
 Json = dict[str, Any]
-_LONGEST_STATEMENTS = 2**15
+_LONGEST_TEXT = 2**15
 _LARGEST_TRANSFORMED = 2**12
 """A transformed input is written out number by number, which takes long and would not be kept."""
 _WIDER_ELEMENTS, _WIDER_ALLOWANCE = 2**17, 1e6
@@ -32,23 +32,13 @@ _WIDER_ELEMENTS, _WIDER_ALLOWANCE = 2**17, 1e6
 def without_running(target: Target, device: str, clock: Clock, case: Json, violation: Json) -> Json:
     """What can be had even of a kernel that crashes or hangs."""
     own = _fitted(case, target)
-    code = excerpts.around(violation["location"]) or excerpts.of(reach(target.kernel).functions)
-    sizes = (
-        math.prod(target.domain.shape(name, own.dims))
-        for name, spec in target.domain.arrays.items()
-        if getattr(spec, "transform", None)
-    )
-    if sum(sizes) > _LARGEST_TRANSFORMED:
-        return {"code": code}
-    clock.enter(Phase.OURS)
-    try:
-        statements = input_statements(target, own, device)
-    except Unrunnable:
-        return {"code": code}
-    finally:
-        clock.enter(Phase.IDLE)
-    short = len(statements) <= _LONGEST_STATEMENTS
-    return {"code": code} | ({"statements": statements} if short else {})
+    harness = "".join(linecache.getlines(target.file))
+    texts = {"statements": _statements(target, own, device, clock), "harness": harness}
+    functions = reach(target.kernel).functions
+    if violation["backward"]:
+        functions.sort(key=lambda function: function.__name__ != "backward")
+    code = excerpts.around(violation["location"]) or excerpts.of(functions)
+    return {"code": code} | {key: t for key, t in texts.items() if 0 < len(t) <= _LONGEST_TEXT}
 
 
 def by_running(
@@ -80,6 +70,23 @@ def _fitted(case: Json, target: Target) -> Case:
     return own
 
 
+def _statements(target: Target, case: Case, device: str, clock: Clock) -> str:
+    sizes = (
+        math.prod(target.domain.shape(name, case.dims))
+        for name, spec in target.domain.arrays.items()
+        if getattr(spec, "transform", None)
+    )
+    if sum(sizes) > _LARGEST_TRANSFORMED:
+        return ""
+    clock.enter(Phase.OURS)
+    try:
+        return input_statements(target, case, device)
+    except Unrunnable:
+        return ""
+    finally:
+        clock.enter(Phase.IDLE)
+
+
 def _failure(
     target: Target,
     case: Case,
@@ -108,5 +115,4 @@ def _suspects(violation: Violation, seen: Observation) -> list[Any]:
     kernels = [own for own in seen.run.trace.kernels if own.__name__ in order]
     if named := [own for own in kernels if own.__name__ == violation.place]:
         return named
-    backward = violation.backward or places.is_gradient(violation.place)
-    return sorted(kernels, key=lambda own: order.index(own.__name__), reverse=backward)
+    return sorted(kernels, key=lambda own: order.index(own.__name__), reverse=violation.backward)

@@ -44,4 +44,5 @@ def of(functions: Iterable[FunctionType]) -> list[Excerpt]:
 
 
 def _excerpt(file: str, first: int, lines: Sequence[str]) -> Excerpt:
-    return {"file": file, "first": first, "lines": [own.rstrip()[:_WIDEST] for own in lines]}
+    tidy = [own.rstrip().expandtabs(4)[:_WIDEST] for own in lines]
+    return {"file": file, "first": first, "lines": tidy}
