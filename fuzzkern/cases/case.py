@@ -17,6 +17,7 @@ from typing import Any
 from fuzzkern.spec.inputs import Scalar
 
 FORMAT = 1
+MAX_CASE_BYTES = 2**16
 PATTERNS = (
     *("normal", "uniform", "constant", "ramp", "cancel"),
     *("onehot", "sparse", "integers", "wide"),
@@ -146,7 +147,10 @@ class Case:
 
     @classmethod
     def loads(cls, text: str | bytes) -> Case:
-        return cls.from_json(json.loads(text))
+        try:
+            return cls.from_json(json.loads(text))
+        except RecursionError:
+            raise ValueError("not a case: it is nested too deeply") from None
 
     @classmethod
     def from_json(cls, data: Any) -> Case:
@@ -166,7 +170,7 @@ class Case:
                 config=int(data.get("config", 0)),
                 seed=int(data.get("seed", 0)),
             )
-        except (AttributeError, KeyError, TypeError) as error:
+        except (AttributeError, KeyError, OverflowError, TypeError) as error:
             raise ValueError(f"not a case: {error!r}") from error
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fuzzkern.cases.case import Case, Recipe
+from fuzzkern.cases.sizes import MAX_ELEMENTS
 from fuzzkern.spec.domain import Domain
 from fuzzkern.spec.inputs import ChoiceInput, Scalar, ScalarInput
 
@@ -64,6 +65,14 @@ def misfit(case: Case, domain: Domain) -> str | None:
     if not domain.admits(case.dims):
         return f"the harness does not allow the dims {dict(case.dims)}"
     return None
+
+
+def oversize(case: Case, domain: Domain) -> str | None:
+    """Why a case that the harness accepts is too large to run, or None."""
+    case = completed(case, domain)
+    if misfit(case, domain) or (elements := domain.elements(case.dims)) <= MAX_ELEMENTS:
+        return None
+    return f"its inputs have {elements:,} elements, and the limit is {MAX_ELEMENTS:,}"
 
 
 def _allows(spec: ScalarInput, value: Scalar) -> bool:

@@ -11,6 +11,7 @@ import click
 
 from fuzzkern.engine.settings import Limits
 from fuzzkern.report.text import safe
+from fuzzkern.spec.architectures import architectures
 from fuzzkern.store.workdir import Workdir
 
 CLEAN, FOUND, BROKEN, UNJUDGED = range(4)
@@ -63,7 +64,7 @@ timeout_option = click.option(
 arch_option = click.option(
     "--arch",
     multiple=True,
-    callback=lambda context, option, given: ",".join(sorted(set(given))),
+    callback=lambda context, option, given: ",".join(architectures(given)),
     help="Also compile each kernel for this architecture, such as sm_100, and check its limits.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")

@@ -12,8 +12,9 @@ import psutil
 
 from fuzzkern.cli import common
 from fuzzkern.cli.common import Positive, say
-from fuzzkern.engine.campaign import Campaign, Progress
+from fuzzkern.engine.campaign import Campaign
 from fuzzkern.engine.catalogue import describe_all
+from fuzzkern.engine.progress import Progress
 from fuzzkern.engine.settings import Limits, Settings
 from fuzzkern.engine.verification import DRAWN_CASES, run_battery
 from fuzzkern.engine.zygotes import start_zygote
@@ -98,7 +99,8 @@ def run(
     if progress.new or (progress.findings and fail_on == "any"):
         sys.exit(common.FOUND)
     judged = (
-        own.counts["judged"] > _NEXT_TO_NOTHING * own.counts["cases"] for own in progress.targets
+        own.counts["judged"] > _NEXT_TO_NOTHING * own.counts["cases"] and own.arch_tested
+        for own in progress.targets
     )
     sys.exit(common.CLEAN if all(judged) else common.UNJUDGED)
 

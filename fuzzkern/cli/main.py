@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import importlib
+import os
 import pkgutil
 import sqlite3
 import sys
+import traceback
 from typing import Any
 
 import click
@@ -30,6 +32,11 @@ class _Commands(click.Group):
             common.say(f"error: {error}", err=True)
         except KeyboardInterrupt:
             sys.exit(130)  # click would exit with 1, which means a finding.
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except Exception:
+            common.say(traceback.format_exc(), err=True)
+            sys.exit(os.EX_SOFTWARE)  # Python too would exit with 1.
         sys.exit(common.BROKEN)
 
 

@@ -13,9 +13,10 @@ import click
 from fuzzkern.cli import common
 from fuzzkern.cli.common import Positive, say
 from fuzzkern.engine.catalogue import TargetInfo, describe
-from fuzzkern.engine.clerk import Clerk, Deadlines
+from fuzzkern.engine.clerk import Clerk, Deadlines, Records
 from fuzzkern.engine.replay import Replayer
 from fuzzkern.engine.settings import Limits
+from fuzzkern.engine.sites import Site
 from fuzzkern.engine.zygotes import start_zygote
 from fuzzkern.errors import UsageError
 from fuzzkern.report import script, text
@@ -131,7 +132,8 @@ def minimize(
         if not replay(finding, replayer)[0]:
             say(f"{finding.id} does not fail here, so there is nothing to shrink")
             sys.exit(common.UNJUDGED)
-        clerk = Clerk(target, replayer, Deadlines(each=seconds), database.save, database.ids())
+        records = Records(database.save, database.save_evidence, say, database.ids())
+        clerk = Clerk(replayer, [Site(target.zygote)], Deadlines(each=seconds), records)
         for other in database.findings(finding.target):
             if other.id != finding.id and other.status != "fixed":
                 clerk.desk.findings[other.id] = other

@@ -1,13 +1,17 @@
-"""Keeps the cache of compiled kernels within bounds."""
+"""Keeps compiled kernels and logs within bounds, by removing the oldest."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import shutil
+import time
+from collections.abc import Iterable
 from pathlib import Path
 
-_CACHE_BYTES = 2 * 2**30
+from fuzzkern.engine.settings import Caps
+
+_TRIM_EVERY_SECONDS = 120.0
 
 
 def own_cache() -> Path | None:
@@ -18,14 +22,30 @@ def own_cache() -> Path | None:
     return Path(home) / "fuzzkern" / "triton"
 
 
-def trim_cache(folder: Path, limit: int = _CACHE_BYTES) -> None:
-    """Removes the oldest entries. Triton compiles again whatever it finds missing."""
-    entries = []
-    for entry in folder.glob("*/"):
+def trim_cache(limit: int = Caps.cache) -> None:
+    """Unless some run has just done so. Triton compiles again whatever it finds missing."""
+    if (cache := own_cache()) is None or not cache.is_dir():
+        return
+    stamp = cache / "trimmed"
+    with contextlib.suppress(OSError):
+        if 0 <= time.time() - stamp.stat().st_mtime < _TRIM_EVERY_SECONDS:
+            return
+    remove_oldest(cache.glob("*/"), limit)
+    with contextlib.suppress(OSError):
+        stamp.touch()
+
+
+def remove_oldest(entries: Iterable[Path], limit: int) -> None:
+    """Until these files, or folders of files, take at most `limit` bytes."""
+    dated = []
+    for entry in entries:
         with contextlib.suppress(OSError):  # Another run may be writing or trimming it.
-            size = sum(file.stat().st_size for file in entry.iterdir())
-            entries.append((entry.stat().st_mtime, size, entry))
+            size = sum(
+                own.stat().st_size for own in (entry.iterdir() if entry.is_dir() else [entry])
+            )
+            dated.append((entry.stat().st_mtime, size, entry))
     total = 0
-    for _, size, entry in sorted(entries, reverse=True):
+    for _, size, entry in sorted(dated, reverse=True):
         if (total := total + size) > limit:
-            shutil.rmtree(entry, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()

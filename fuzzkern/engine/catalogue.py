@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import psutil
+
 from fuzzkern.engine.deaths import Death
-from fuzzkern.engine.processes import Worker
+from fuzzkern.engine.homes import Home
 from fuzzkern.engine.settings import Limits
-from fuzzkern.engine.zygotes import Zygote
 from fuzzkern.errors import HarnessError, UsageError
 from fuzzkern.spec.domain import Domain
 from fuzzkern.spec.sources import Source
+
+_ATTEMPTS = 3
+_MOST_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -23,20 +29,29 @@ class TargetInfo:
     domain: Domain
     waive: Mapping[str, str]
     environment: dict[str, str]
-    zygote: Zygote
+    zygote: Home
     """Where its workers come from."""
 
 
-def describe(zygote: Zygote, source: Source, check: bool = True) -> list[TargetInfo]:
+def describe(
+    zygote: Home,
+    source: Source,
+    check: bool = True,
+    interrupted: Callable[[], bool] = lambda: False,
+) -> list[TargetInfo]:
     """With `check`, a reference that always raises is an error."""
     zygote = zygote.specialised(source)
-    with contextlib.closing(Worker(zygote, source, Limits(), None)) as worker:
-        worker.load()
-        worker.send("describe", check=check)
-        try:
-            described = worker.receive()["targets"]
-        except Death as death:
-            raise HarnessError(f"{source}: on the first run of the reference, {death}") from None
+    for left in reversed(range(_ATTEMPTS)):
+        with contextlib.closing(zygote.worker(source, Limits(), None)) as worker:
+            try:
+                worker.load(interrupted)
+                worker.send("describe", check=check)
+                described = worker.receive(interrupted)["targets"]
+                break
+            except Death as death:
+                if not (left and death.came_from_outside):
+                    where = "on the first run of the reference"
+                    raise HarnessError(f"{source}: {where}, {death}") from None
     return [
         TargetInfo(
             own["name"],
@@ -51,10 +66,31 @@ def describe(zygote: Zygote, source: Source, check: bool = True) -> list[TargetI
     ]
 
 
-def describe_all(zygote: Zygote, sources: Iterable[Source]) -> list[TargetInfo]:
+def describe_all(
+    zygote: Home, sources: Iterable[Source], broken: list[HarnessError] | None = None
+) -> list[TargetInfo]:
+    """Given the list `broken`, a harness that does not load is left out, and its error added."""
+
+    def attempt(source: Source) -> list[TargetInfo]:
+        try:
+            return describe(zygote, source, interrupted=is_over.is_set)
+        except HarnessError as error:
+            if broken is None:
+                raise
+            broken.append(error)
+            return []
+
+    sources, is_over = list(dict.fromkeys(sources)), threading.Event()
+    pool = ThreadPoolExecutor(min(len(psutil.Process().cpu_affinity()), _MOST_AT_ONCE))
+    try:
+        described = [info for own in pool.map(attempt, sources) for info in own]
+    finally:
+        is_over.set()
+        pool.shutdown(wait=False, cancel_futures=True)
+    if broken and not described:
+        raise broken[0]
     found: dict[str, TargetInfo] = {}
-    sources = list(dict.fromkeys(sources))
-    for info in (info for source in sources for info in describe(zygote, source)):
+    for info in described:
         earlier = found.setdefault(info.name, info)
         if earlier.environment["harness"] != info.environment["harness"]:
             raise UsageError(

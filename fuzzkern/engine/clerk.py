@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import queue
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from fuzzkern.cases.case import Case
-from fuzzkern.engine.catalogue import TargetInfo
+from fuzzkern.engine.homes import MachineTrouble
+from fuzzkern.engine.processes import Interrupted
+from fuzzkern.engine.recheck import recheck
 from fuzzkern.engine.replay import Replayer
 from fuzzkern.engine.settings import Settings
-from fuzzkern.oracle.verdict import Verdict
+from fuzzkern.engine.sites import Site, likest
 from fuzzkern.triage.desk import Desk, Suspect
 from fuzzkern.triage.finding import Finding
-from fuzzkern.triage.inquiry import replay
+from fuzzkern.triage.life import FAILING
 from fuzzkern.triage.prober import OutOfTime
 from fuzzkern.triage.symptoms import family
 
@@ -35,17 +40,26 @@ class Deadlines:
     """Seconds to shrink one finding."""
 
 
+@dataclass(frozen=True)
+class Records:
+    """Where a clerk's results go."""
+
+    save: Callable[[Finding, Mapping[str, str]], object]
+    """Also given the environment that the finding was just replayed in."""
+    save_evidence: Callable[[str, Mapping[str, Any]], object]
+    warn: Callable[[str], object]
+    taken: set[str]
+    """The ids in use."""
+
+
 class Clerk:
     def __init__(
-        self,
-        target: TargetInfo,
-        replayer: Replayer,
-        deadlines: Deadlines,
-        save: Callable[[Finding], None],
-        taken: set[str],
+        self, replayer: Replayer, sites: Sequence[Site], deadlines: Deadlines, records: Records
     ) -> None:
-        self._target, self._replayer, self._deadlines = target, replayer, deadlines
-        self._save, self._taken = save, taken
+        """The replayer starts on the first of the sites, and moves to wherever a suspect arose."""
+        self._target = target = replayer.target
+        self._replayer, self._deadlines, self._records = replayer, deadlines, records
+        self._sites, self._site = sites, sites[0]
         self.desk = Desk(
             target.name,
             str(target.source),
@@ -54,25 +68,26 @@ class Clerk:
             target.environment | replayer.limits.recorded(),
             replayer,
             self._store,
-            taken.__contains__,
+            records.taken.__contains__,
         )
         self.shrinking: str | None = None
         """The id of a new finding that may yet turn out to be a known one."""
         self.unexamined: list[Case] = []
-        """Suspects that no known bug could explain, and for which time ran out."""
+        """Suspects that no known bug could explain, and for which time or the machine gave out."""
         replayer.deadline = lambda: deadlines.confirming
 
     def work(self, stored: Sequence[Finding], suspects: queue.Queue[Suspect]) -> None:
         suspect = None
         try:
             for finding in stored:
-                self._recheck(finding)
+                self._on(finding.environment.get("gpu"), partial(self._recheck, finding))
             for finding in list(self.desk.findings.values()):
                 if not finding.minimised and finding.id in self.desk.findings:
-                    self.minimise(self.desk.findings[finding.id])
+                    resume = partial(self.minimise, self.desk.findings[finding.id])
+                    self._on(finding.environment.get("gpu"), resume)
             while suspect := self._next(suspects):
                 self._take(suspect)
-        except OutOfTime:
+        except (OutOfTime, Interrupted):
             pass
         finally:
             self._replayer.close()
@@ -90,15 +105,37 @@ class Clerk:
         finally:
             self._replayer.deadline = usual
 
+    def _on(self, gpu: str | None, task: Callable[[], None], first: str = "") -> bool:
+        """Does the task on a device of that model, the site named `first` if it is well."""
+        sites = sorted(self._sites, key=lambda site: site.name != first)
+        if not (chosen := likest(sites, self._target, gpu, self._replayer.is_late)):
+            return False
+        self._site, placed = chosen
+        self._replayer.move(placed)
+        self.desk.environment = placed.environment | self._replayer.limits.recorded()
+        try:
+            task()
+        except MachineTrouble as trouble:
+            self._replayer.close()
+            self._site.report(trouble)
+            return False
+        return True
+
     def _take(self, suspect: Suspect) -> None:
         if time.monotonic() > self._deadlines.shrinking:
             # Without shrinking, a second bug of a family cannot be told from the first.
             if any(own.family == family(suspect.violation) for own in self.desk.findings.values()):
                 self._set_aside(suspect)
                 return
-        try:
+
+        def examine() -> None:
             if finding := self.desk.take(suspect, hurried=self._deadlines.shrinking < math.inf):
                 self.minimise(finding)
+
+        try:
+            # Any device of the suspect's model will do, and staying saves a worker's start.
+            if not self._on(suspect.gpu, examine, self._site.name):
+                self._set_aside(suspect)
         finally:
             self.shrinking = None
 
@@ -110,39 +147,32 @@ class Clerk:
         idle_since = time.monotonic()
         while time.monotonic() < self._deadlines.confirming:
             searching = self._deadlines.searching
-            try:
+            self._replayer.make_room()
+            with contextlib.suppress(queue.Empty):
                 return suspects.get(timeout=0.05)
-            except queue.Empty:
-                if not searching:
-                    break
-                if time.monotonic() - idle_since > _IDLE_SECONDS:
-                    self._replayer.close()
+            if not searching:
+                break
+            if time.monotonic() - idle_since > _IDLE_SECONDS:
+                self._replayer.close()
         return None
 
     def _recheck(self, finding: Finding) -> None:
         """Only a finding that still fails may absorb new suspects."""
-        waiver = replace(finding.violation, gate=finding.gate, kind=finding.kind).waiver
-        found, verdict = replay(finding, self._replayer)
-        source = str(self._target.source)
-        if waiver(self._target.waive) and finding.source == source:
-            finding = replace(finding, status="waived")
-            self._save(finding)
-        elif found and finding.status in ("fixed", "waived"):
-            finding = replace(finding, status="regressed" if finding.status == "fixed" else "open")
-        if found:
-            self.desk.adopt(replace(finding, source=source))
-        elif finding.status in ("open", "regressed") and self._proves_mended(finding, verdict):
-            self._save(replace(finding, status="fixed"))
-
-    def _proves_mended(self, finding: Finding, verdict: Verdict) -> bool:
-        """Passing on another device, or as another file's namesake, proves nothing."""
-        same_device = finding.environment.get("gpu") == self._target.environment.get("gpu")
-        crashed = any(violation.gate.startswith("RUN") for violation in verdict.violations)
-        ran = verdict.outcome in ("judged", "rejected") and not crashed
-        return ran and same_device and finding.source == str(self._target.source)
+        seen = recheck(finding, self._replayer)
+        if seen.result == "fails":
+            if seen.finding.status == finding.status:
+                self.desk.findings[finding.id] = finding  # No news, so no need to vouch for it.
+            self.desk.adopt(seen.finding)
+        elif seen.finding.status != finding.status:
+            self._records.save(seen.finding, self.desk.environment)
+        elif seen.result == "unknown" and finding.status in FAILING:
+            self._records.warn(f"{finding.id} stays {finding.status}, unchecked: {seen.detail}")
 
     def _store(self, finding: Finding) -> None:
-        if finding.id not in self._taken:
-            self._taken.add(finding.id)
+        known = self.desk.findings.get(finding.id)
+        if finding.status != "duplicate" and (known is None or known.case != finding.case):
+            self._site.vouch(self._replayer)
+        if finding.id not in self._records.taken:
+            self._records.taken.add(finding.id)
             self.shrinking = finding.id
-        self._save(finding)
+        self._records.save(finding, self.desk.environment)

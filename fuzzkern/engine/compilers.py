@@ -6,55 +6,84 @@ They fill Triton's disk cache, from which the search worker loads the next such 
 from __future__ import annotations
 
 import contextlib
-import queue
+import threading
 import time
+from collections import Counter, deque
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from fuzzkern.cases.case import Case
+from fuzzkern.engine.homes import MachineTrouble
 from fuzzkern.engine.replay import Replayer
+from fuzzkern.errors import UsageError
 from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.triage.prober import OutOfTime
 
 _BACKLOG = 8
-"""Short, so that what is compiled is what the search wants now."""
+"""For each target. Short, so that what is compiled is what the search wants now."""
 _RETRY_SECONDS = 60.0
 _IDLE_SECONDS = 30.0
 _ALLOWANCE = 2e6
 
 
-class ColdCases:
-    def __init__(self) -> None:
-        self._waiting: queue.Queue[Case] = queue.Queue(_BACKLOG)
-        self._taken: dict[str, float] = {}
+@dataclass(frozen=True)
+class ColdCase:
+    target: str
+    case: Case
+    replayer: Callable[[], Replayer]
+    """Makes one that can run it."""
+    judged: Callable[[Case, Verdict], None]
 
-    def offer(self, case: Case, key: str) -> None:
+
+class ColdCases:
+    """Those of one device."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, deque[ColdCase]] = {}
+        self._taken: dict[tuple[str, str], float] = {}
+        self._busy: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def offer(self, cold: ColdCase, key: str) -> None:
         """Dropped if that specialisation is being seen to, or if the spare workers are behind."""
         now = time.monotonic()
-        if (
-            now - self._taken.get(key, -_RETRY_SECONDS) >= _RETRY_SECONDS
-            and not self._waiting.full()
-        ):
-            self._taken = {k: t for k, t in self._taken.items() if now - t < _RETRY_SECONDS}
-            self._taken[key] = now
-            with contextlib.suppress(queue.Full):
-                self._waiting.put_nowait(case)
+        with self._lock:
+            waiting = self._waiting.setdefault(cold.target, deque())
+            taken = self._taken.get((cold.target, key), -_RETRY_SECONDS)
+            if now - taken >= _RETRY_SECONDS and len(waiting) < _BACKLOG:
+                self._taken = {k: t for k, t in self._taken.items() if now - t < _RETRY_SECONDS}
+                self._taken[cold.target, key] = now
+                waiting.append(cold)
 
-    def work(
-        self,
-        replayer: Replayer,
-        judged: Callable[[Case, Verdict], None],
-        is_over: Callable[[], bool],
-    ) -> None:
+    def work(self, is_over: Callable[[], bool]) -> None:
         """One spare worker's loop. Its process starts with the first case, and ends when idle."""
-        replayer.deadline = lambda: 0 if is_over() else float("inf")
-        used = time.monotonic()
-        with contextlib.closing(replayer), contextlib.suppress(OutOfTime):
+        with contextlib.ExitStack() as current, contextlib.suppress(OutOfTime):
+            target, used = "", time.monotonic()
             while not is_over():
-                try:
-                    case = self._waiting.get(timeout=0.1)
-                except queue.Empty:
+                if (cold := self._next(target)) is None:
+                    time.sleep(0.1)
                     if time.monotonic() - used > _IDLE_SECONDS:
-                        replayer.close()
+                        current.close()
+                        target = ""
                     continue
-                judged(case, replayer.probe(case, allowance=_ALLOWANCE))
+                if cold.target != target:
+                    current.close()
+                    target = cold.target
+                    replayer = current.enter_context(contextlib.closing(cold.replayer()))
+                    replayer.deadline = lambda: 0 if is_over() else float("inf")
+                # The search meets the same trouble, and deals with it.
+                with contextlib.suppress(MachineTrouble, UsageError):
+                    cold.judged(cold.case, replayer.probe(cold.case, allowance=_ALLOWANCE))
+                with self._lock:
+                    self._busy[target] -= 1
                 used = time.monotonic()
+
+    def _next(self, loaded: str) -> ColdCase | None:
+        """From the target that has the fewest spare workers; changing over costs about one."""
+        with self._lock:
+            waiting = [name for name, cases in self._waiting.items() if cases]
+            if not waiting:
+                return None
+            name = min(waiting, key=lambda name: self._busy[name] - (name == loaded) / 2)
+            self._busy[name] += 1
+            return self._waiting[name].popleft()

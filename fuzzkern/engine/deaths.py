@@ -38,6 +38,11 @@ class Death(Exception):
             return f"the process died of {signal.Signals(-self.code).name}"
         return f"the process exited with status {self.code}"
 
+    @property
+    def came_from_outside(self) -> bool:
+        """As far as can be told: the system, short of memory, or a person sends SIGKILL."""
+        return self.how == "ended" and self.code == -signal.SIGKILL
+
     def verdict(self, case: Case, domain: Domain) -> Verdict:
         in_kernel = self.phase == Phase.KERNEL or (self.phase, self.how) == (
             Phase.COMPILING,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -16,8 +17,7 @@ import psutil
 
 from fuzzkern.engine.deaths import Death
 from fuzzkern.engine.settings import Limits
-from fuzzkern.engine.zygotes import Zygote
-from fuzzkern.errors import HarnessError, UsageError
+from fuzzkern.errors import HarnessError
 from fuzzkern.execution.clock import Phase
 from fuzzkern.spec.sources import Source
 from fuzzkern.worker.board import Board
@@ -30,6 +30,10 @@ _OWN_WORK_SECONDS = 120
 _COMPILE_SECONDS = 1200
 _COMPILERS = {"ninja", "nvcc", "ptxas", "cicc", "cc1", "cc1plus", "clang", "ld", "cmake"}
 _MAX_LOG_BYTES = 2**22
+_STUCK_SECONDS = 30.0
+_WEAR_SECONDS = 5.0
+"""What a worker holds between cases is the least that it held over this long."""
+_MOST_LEAKED_HANDLES = 256
 
 
 class Interrupted(Exception):
@@ -37,7 +41,9 @@ class Interrupted(Exception):
 
 
 class Worker:
-    def __init__(self, zygote: Zygote, source: Source, limits: Limits, log: Path | None) -> None:
+    def __init__(
+        self, fork: Callable[[list[int]], None], source: Source, limits: Limits, log: Path | None
+    ) -> None:
         """Returns at once. `load` waits for the harness."""
         self._source, self._limits = source, limits
         self._log = log.open("a+b") if log else tempfile.TemporaryFile("a+b")  # noqa: SIM115
@@ -47,15 +53,19 @@ class Worker:
         board = Board.create()
         self.board, self._channel = Board(board), Channel(ours.detach())
         with their_status, theirs:
-            zygote.fork_worker([their_status.fileno(), theirs.fileno(), board, self._log.fileno()])
+            fork([their_status.fileno(), theirs.fileno(), board, self._log.fileno()])
         os.close(board)
+        self._pid = 0
         self._pid = self._read_status()
-        self._code: int | None = None
+        self.was_born = self._pid > 0
+        self._code = None if self.was_born else self._pid
+        self.is_worn = False
+        """It has leaked enough to be replaced, before some innocent case is blamed for it."""
+        self._first_held: tuple[int, int] | None = None
+        self._least, self._window = math.inf, time.monotonic()
         self._baseline: int | None = None
         self._checked = 0.0
-        if self._pid < 0:
-            raise UsageError("the process that starts workers was killed")
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, ValueError):
             self._process = psutil.Process(self._pid)
 
     def load(self, interrupted: Callable[[], bool] = lambda: False) -> None:
@@ -65,9 +75,11 @@ class Worker:
         try:
             self.receive(interrupted)
         except Death as death:
+            if death.came_from_outside:
+                raise
             raise HarnessError(f"{self._source}: while it loaded, {death}") from None
         self.board.enter(Phase.IDLE)
-        self._baseline = self._resident()
+        self._baseline, self._window = self._resident(), time.monotonic()
 
     def send(self, kind: str, **fields: Any) -> None:
         with contextlib.suppress(OSError):  # `receive` finds out why.
@@ -106,6 +118,11 @@ class Worker:
                 messages.append(self._channel.receive())
         return messages
 
+    def printed(self) -> str:
+        """The end of its output."""
+        start = max(self._log_start, os.fstat(self._log.fileno()).st_size - 2**15)
+        return os.pread(self._log.fileno(), 2**15, start).decode(errors="replace")
+
     def close(self) -> None:
         self._kill(signal.SIGKILL)
         self._wait()
@@ -118,8 +135,10 @@ class Worker:
         self._checked = time.monotonic()
         if os.fstat(self._log.fileno()).st_size > _MAX_LOG_BYTES:
             self._log_start = self._log.truncate(0)
-        if self._baseline and self._resident() - self._baseline > self._limits.memory:
-            raise self._death("memory", f"{self._limits.memory / 2**30:.3g} GB")
+        if self._baseline:
+            if (resident := self._resident()) - self._baseline > self._limits.memory:
+                raise self._death("memory", f"{self._limits.memory / 2**30:.3g} GB")
+            self._note_wear(resident)
         phase = self.board.phase
         allowed = {
             Phase.KERNEL: timeout,
@@ -132,6 +151,20 @@ class Worker:
             self.board.restart()
         elif self.board.elapsed > allowed and not self._channel.connection.poll():
             raise self._death("timeout", f"{allowed:.3g} s")
+
+    def _note_wear(self, resident: int) -> None:
+        """Compares with the first reading, by which time libraries have loaded."""
+        self._least = min(self._least, resident)
+        if time.monotonic() - self._window < _WEAR_SECONDS or self.board.elapsed > _WEAR_SECONDS:
+            return
+        with contextlib.suppress(psutil.Error):
+            held = int(self._least), self._process.num_fds() + self._process.num_threads()
+            first = self._first_held = self._first_held or held
+            self.is_worn = (
+                held[0] - first[0] > self._limits.memory / 2
+                or held[1] - first[1] > _MOST_LEAKED_HANDLES
+            )
+        self._least, self._window = math.inf, time.monotonic()
 
     def _resident(self) -> int:
         try:
@@ -154,9 +187,7 @@ class Worker:
             self._has_ended(patience=1.0)
         self._kill(signal.SIGKILL)
         code = self._wait()
-        start = max(self._log_start, os.fstat(self._log.fileno()).st_size - 2**15)
-        log = os.pread(self._log.fileno(), 2**15, start).decode(errors="replace")
-        return Death(how, detail, code, phase, case, log)
+        return Death(how, detail, code, phase, case, self.printed())
 
     def _kill(self, how: signal.Signals) -> None:
         if not self._has_ended():
@@ -172,8 +203,16 @@ class Worker:
 
     def _wait(self) -> int:
         # A process stuck in the GPU driver may never end.
-        return self._code if self._has_ended(patience=30) and self._code is not None else -9
+        if not self._has_ended(patience=_STUCK_SECONDS) or self._code is None:
+            self._code = -signal.SIGKILL
+        return self._code
 
     def _read_status(self) -> int:
-        data = self._status.recv(STATUS.size)
+        try:
+            data = self._status.recv(STATUS.size)
+        except ConnectionError:
+            data = b""
+        if not data and self._pid > 0:  # Its parent was killed, and so cannot end its children.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._pid, signal.SIGKILL)
         return STATUS.unpack(data)[0] if data else -signal.SIGKILL

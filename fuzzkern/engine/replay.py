@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,12 +12,16 @@ from typing import Any
 from fuzzkern.cases.case import Case
 from fuzzkern.engine.catalogue import TargetInfo
 from fuzzkern.engine.deaths import Death
-from fuzzkern.engine.processes import Interrupted, Worker
+from fuzzkern.engine.homes import AnyWorker, MachineTrouble
+from fuzzkern.engine.processes import Interrupted
 from fuzzkern.engine.settings import Limits
 from fuzzkern.errors import HarnessError, UsageError
 from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.triage.prober import OutOfTime
+from fuzzkern.worker.channel import Message
 
+_ATTEMPTS = 3
+"""For a worker that is killed from outside, which says nothing about the case."""
 _SHORTEST_TIMEOUT = {"cpu": 0.5, "cuda": 3.0}
 """A new CUDA context loads its libraries during the first call."""
 
@@ -26,12 +31,35 @@ def impatient(limits: Limits, device: str, slowest: float) -> float:
     return min(limits.timeout, max(_SHORTEST_TIMEOUT[device.partition(":")[0]], 10 * slowest))
 
 
+class Seats:
+    """Bounds the replay workers of a run, however many targets it has."""
+
+    def __init__(self, count: int) -> None:
+        self._free = threading.Semaphore(count)
+        self.waiting: set[object] = set()
+
+    def take(self, who: object, is_late: Callable[[], bool]) -> None:
+        self.waiting.add(who)
+        try:
+            while not self._free.acquire(timeout=0.05):
+                if is_late():
+                    raise Interrupted
+        finally:
+            self.waiting.discard(who)
+
+    def give_back(self) -> None:
+        self._free.release()
+
+
 class Replayer:
     """A `Prober`."""
 
-    def __init__(self, target: TargetInfo, limits: Limits, log: Path | None):
-        self._target, self.limits, self._log = target, limits, log
-        self._worker: Worker | None = None
+    def __init__(
+        self, target: TargetInfo, limits: Limits, log: Path | None, seats: Seats | None = None
+    ) -> None:
+        self.target, self.limits, self.log = target, limits, log
+        self._seats = seats or Seats(1)
+        self._worker: AnyWorker | None = None
         self._slowest = 0.0
         self._used = self._hangs = False
         self.count = 0
@@ -45,30 +73,23 @@ class Replayer:
         repeat: bool = True,
         precision: str | None = None,
         allowance: float | None = None,
+        arch: bool = False,
     ) -> Verdict:
         self.count += 1
         timeout = self.limits.timeout
         if self._hangs and not final:
-            timeout = impatient(self.limits, self._target.zygote.device, self._slowest)
+            timeout = impatient(self.limits, self.target.zygote.device, self._slowest)
+        options: Message = {
+            "final": final,
+            "repeat": repeat,
+            "precision": precision,
+            "allowance": allowance,
+        }
         try:
-            worker, self._used = self._ready(), True
-            worker.send(
-                "replay",
-                case=case.to_json(),
-                final=final,
-                repeat=repeat,
-                precision=precision,
-                allowance=allowance,
-            )
-            answer = worker.receive(self._is_late, lambda: timeout)
-        except Interrupted:
-            self.close()
-            raise OutOfTime from None
+            answer = self._ask("replay", timeout, case=case.to_json(), arch=arch, **options)
         except Death as death:
-            self.close()
             self._hangs |= death.how == "timeout"
-            return death.verdict(case, self._target.domain)
-        self._slowest = max(self._slowest, worker.board.slowest)
+            return death.verdict(case, self.target.domain)
         verdict = Verdict.from_json(answer["verdict"])
         if verdict.device_lost:
             self.close()
@@ -76,10 +97,8 @@ class Replayer:
 
     def script(self, case: Case) -> str:
         """Statements that build the case's inputs."""
-        worker = self._ready()
-        worker.send("script", case=case.to_json())
         try:
-            return worker.receive()["text"]
+            return self._ask("script", self.limits.timeout, case=case.to_json())["text"]
         except Death as death:
             raise UsageError(f"cannot build this case's inputs: {death}") from None
 
@@ -88,31 +107,59 @@ class Replayer:
 
         Raises Death if the worker does not survive it; the next call then gets a fresh one.
         """
-        try:
-            worker, self._used = self._ready(), True
-            worker.send("job", function=function, arguments=arguments)
-            return worker.receive(self._is_late)["value"]
-        except Interrupted:
+        return self._ask("job", self.limits.timeout, function=function, arguments=arguments)[
+            "value"
+        ]
+
+    def move(self, placed: TargetInfo) -> None:
+        """To the same target on another device."""
+        if placed is not self.target:
             self.close()
-            raise OutOfTime from None
-        except (Death, HarnessError):
-            self.close()
-            raise
+            self.target = placed
 
     def refresh(self) -> None:
         if self._used:
             self.close()
 
+    def make_room(self) -> None:
+        """While idle: ends the worker if another target is waiting for its seat."""
+        if self._seats.waiting:
+            self.close()
+
     def close(self) -> None:
         if self._worker is not None:
             self._worker.close()
+            self._seats.give_back()
         self._worker, self._used = None, False
 
-    def _ready(self) -> Worker:
-        if self._worker is None:
-            self._worker = Worker(self._target.zygote, self._target.source, self.limits, self._log)
-            self._worker.load(self._is_late)
-        return self._worker
-
-    def _is_late(self) -> bool:
+    def is_late(self) -> bool:
         return time.monotonic() > self.deadline()
+
+    def _ask(self, kind: str, timeout: float, attempts: int = _ATTEMPTS, **fields: Any) -> Message:
+        try:
+            worker, self._used = self._ready(), True
+            worker.send(kind, **fields)
+            answer = worker.receive(self.is_late, lambda: timeout)
+        except Interrupted:
+            self.close()
+            raise OutOfTime from None
+        except (Death, HarnessError, MachineTrouble) as error:
+            self.close()
+            if isinstance(error, Death) and error.came_from_outside and attempts > 1:
+                return self._ask(kind, timeout, attempts - 1, **fields)
+            raise
+        self._slowest = max(self._slowest, worker.board.slowest)
+        if worker.is_worn:
+            self.close()
+        return answer
+
+    def _ready(self) -> AnyWorker:
+        if self._worker is None:
+            self._seats.take(self, self.is_late)
+            try:
+                self._worker = self.target.zygote.worker(self.target.source, self.limits, self.log)
+            except BaseException:
+                self._seats.give_back()
+                raise
+            self._worker.load(self.is_late)
+        return self._worker

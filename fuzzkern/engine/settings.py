@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,25 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Caps:
+    """Bytes on disk."""
+
+    cache: int = 2 * 2**30
+    logs: int = 64 * 2**20
+    workdir: int = 10 * 2**30
+    """Database, corpus and logs. Findings cannot be removed, so past this the run ends."""
+
+
+@dataclass(frozen=True)
 class Settings:
     seed: int = 0
     seconds: float | None = None
     cases: int | None = None
     """For each target."""
     workers: int = 1
+    """In all. They are dealt out to the devices in turn."""
     compilers: int = 0
-    """Spare workers for each target. With none, the search compiles for itself."""
+    """Spare workers for each device. With none, the search compiles for itself."""
     max_findings: int | None = None
     guided: bool = True
     repeat_share: float = 0.125
@@ -50,3 +61,8 @@ class Settings:
     shrink_seconds: float = 120.0
     """For one finding, in one run."""
     limits: Limits = Limits()
+    own_limits: Mapping[str, Limits] = field(default_factory=dict)
+    """For the targets named, instead of `limits`."""
+    weights: Mapping[str, float] = field(default_factory=dict)
+    """A target's share of the time, against the 1 of those not named."""
+    caps: Caps = Caps()

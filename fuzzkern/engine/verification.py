@@ -12,7 +12,6 @@ from fuzzkern.cases.battery import battery
 from fuzzkern.engine.campaign import Campaign
 from fuzzkern.engine.catalogue import TargetInfo
 from fuzzkern.engine.settings import Limits, Settings
-from fuzzkern.oracle.exercised import inapplicable_gates
 from fuzzkern.spec.gates import GATES
 from fuzzkern.store.statistics import Statistics
 from fuzzkern.store.workdir import Workdir
@@ -40,7 +39,7 @@ class Verification:
     @property
     def passed(self) -> bool:
         """No gate failed, and most cases could be judged."""
-        return not self.findings and self.statistics.tested
+        return not self.findings and self.statistics.tested and self.statistics.arch_tested
 
 
 def run_battery(target: TargetInfo, drawn: int, limits: Limits) -> Verification:
@@ -49,28 +48,26 @@ def run_battery(target: TargetInfo, drawn: int, limits: Limits) -> Verification:
     with tempfile.TemporaryDirectory(prefix="fuzzkern-") as folder:
         progress = Campaign([target], settings, Workdir(Path(folder))).run()
     statistics, findings = progress.targets[0], list(progress.findings.values())
-    gates = {gate: _result(gate, target, statistics, findings) for gate in GATES}
+    gates = {gate: gate_result(gate, statistics, findings) for gate in GATES}
     return Verification(statistics, gates, findings)
 
 
-def _result(
-    gate: str, target: TargetInfo, statistics: Statistics, findings: Sequence[Finding]
-) -> GateResult:
-    cases = statistics.counts[gate]
+def gate_result(gate: str, statistics: Statistics, findings: Sequence[Finding]) -> GateResult:
+    cases, waivers = statistics.counts[gate], statistics.waivers
     if failed := [own for own in findings if own.gate == gate]:
         return GateResult("fail", cases, failed[0].violation.message)
-    if gate in target.waive:
-        return GateResult("waived", cases, target.waive[gate])
-    if reason := inapplicable_gates(target.domain).get(gate):
+    if gate in waivers:
+        return GateResult("waived", cases, waivers[gate])
+    if reason := statistics.inapplicable.get(gate):
         return GateResult("not applicable", 0, reason)
     if not statistics.tested:
         return GateResult("not tested", cases, "most cases could not be judged")
+    if gate == "RES-02" and not statistics.arch_tested:
+        return GateResult("not tested", 0, "no case could be compiled for --arch")
     if gate == "RES-02" and not cases and statistics.counts["RUN-01"]:
         return GateResult("not applicable", 0, "no Triton kernel was launched")
     if not cases:
         why = "another failure hides it" if findings else "no judged case exercised it"
         return GateResult("not tested", 0, why)
-    waived = (
-        f"{key} is waived: {why}" for key, why in target.waive.items() if key.startswith(gate)
-    )
+    waived = (f"{key} is waived: {why}" for key, why in waivers.items() if key.startswith(gate))
     return GateResult("pass", cases, "; ".join(waived))

@@ -12,8 +12,12 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from fuzzkern.engine.cache import own_cache
+from fuzzkern.engine.processes import Worker
+from fuzzkern.engine.settings import Limits
 from fuzzkern.errors import UsageError
 from fuzzkern.execution.devices import check_name
 from fuzzkern.spec.sources import Source
@@ -21,66 +25,142 @@ from fuzzkern.worker.zygote import WORKER
 
 _LAUNCH = "import sys; sys.path[:0] = sys.argv[3:]; import fuzzkern.worker.zygote as z; z.main()"
 _IMPORT_SECONDS = 600
+_ATTEMPTS = 5
 
 
-class Zygote:
-    """The process ends when its socket closes, and its workers end with it."""
+class _Root:
+    """The first zygote, which is started again if it is killed.
 
-    def __init__(self, control: socket.socket, device: str) -> None:
-        self._control, self.device = control, device
-        self._lock = threading.Lock()
-        weakref.finalize(self, control.close)
+    The process ends when its socket closes, and its workers end with it.
+    """
 
-    def fork_worker(self, descriptors: list[int]) -> None:
-        self._request(WORKER, descriptors)
+    def __init__(self, device: str) -> None:
+        self._device, self._lock, self._closed = device, threading.Lock(), False
+        self.devices = self._start()
 
-    def specialised(self, source: Source) -> Zygote:
-        """One that has already imported the harness, where that is safe and saves time."""
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
-            self._request(json.dumps([source.location, source.name]).encode(), [theirs.fileno()])
-        ours.settimeout(_IMPORT_SECONDS)
-        with contextlib.suppress(TimeoutError):
-            if ours.recv(64):
-                return Zygote(ours, self.device)
-        ours.close()
-        return self
-
-    def _request(self, message: bytes, descriptors: list[int]) -> None:
+    def request(self, message: bytes, descriptors: list[int]) -> None:
         with self._lock:
             try:
                 socket.send_fds(self._control, [message], descriptors)
             except OSError:
-                raise UsageError("the process that starts workers was killed") from None
+                if self._closed:
+                    raise UsageError("the run is over") from None
+                self._stop()
+                self._start()
+                socket.send_fds(self._control, [message], descriptors)
+
+    def close(self) -> None:
+        self._closed = True
+        self._stop()
+
+    def _start(self) -> tuple[str, ...]:
+        for _ in range(_ATTEMPTS):
+            with tempfile.TemporaryFile() as output:
+                self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+                with theirs:
+                    arguments = (str(theirs.fileno()), self._device, *sys.path)
+                    self._process = subprocess.Popen(
+                        [sys.executable, "-P", "-c", _LAUNCH, *arguments],
+                        pass_fds=[theirs.fileno()],
+                        stdin=subprocess.DEVNULL,
+                        stdout=output,
+                        stderr=output,
+                        env=self._environment(),
+                        start_new_session=True,
+                    )
+                try:
+                    answer = self._control.recv(4096).decode()
+                except BaseException:
+                    self._stop()
+                    raise
+                if answer and not answer.startswith("!"):
+                    return tuple(answer.split())
+                self._stop()
+                output.seek(0)
+                said = output.read().decode(errors="replace").strip()[-1500:]
+            if answer or said:  # Or else it was killed.
+                break
+        raise UsageError(answer[1:] or f"workers cannot start:\n{said}")
+
+    def _stop(self) -> None:
+        self._control.close()
+        self._process.kill()
+        self._process.wait()
+
+    def _environment(self) -> dict[str, str]:
+        # A fixed hash seed keeps the order of sets, and so a seeded run, the same each time.
+        environment = {"PYTHONHASHSEED": "0", **os.environ, "PYTHONUNBUFFERED": "1"}
+        environment |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        environment |= {"CUDA_VISIBLE_DEVICES": ""} if self._device == "cpu" else {}
+        environment |= {"TRITON_CACHE_DIR": str(cache)} if (cache := own_cache()) else {}
+        environment.pop("NOTIFY_SOCKET", None)
+        return environment
+
+
+class _Specialised:
+    """A fork of the first zygote that has imported a harness."""
+
+    def __init__(self, control: socket.socket) -> None:
+        self.control = control
+        weakref.finalize(self, control.close)
+
+
+@dataclass
+class Zygote:
+    """A `Home` on this machine. One process serves every device, as it never starts CUDA."""
+
+    _root: _Root
+    device: str
+    _own: _Specialised | None = None
+
+    @property
+    def name(self) -> str:
+        return self.device
+
+    @property
+    def plain(self) -> Zygote:
+        return replace(self, _own=None)
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """All that were asked for; `device` starts as the first."""
+        return self._root.devices
+
+    def on(self, device: str) -> Zygote:
+        return replace(self, device=device)
+
+    def specialised(self, source: Source) -> Zygote:
+        if self._own:
+            return self
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            message = json.dumps([source.location, source.name]).encode()
+            self._root.request(message, [theirs.fileno()])
+        ours.settimeout(_IMPORT_SECONDS)
+        with contextlib.suppress(OSError):
+            if ours.recv(64):
+                return replace(self, _own=_Specialised(ours))
+        ours.close()
+        return self
+
+    def worker(self, source: Source, limits: Limits, log: Path | None) -> Worker:
+        for _ in range(_ATTEMPTS):
+            if (worker := Worker(self._fork, source, limits, log)).was_born:
+                return worker
+            worker.close()
+        raise UsageError("workers cannot start: the process that forks them keeps dying")
+
+    def _fork(self, descriptors: list[int]) -> None:
+        message = WORKER + self.device.encode()
+        if self._own:
+            with contextlib.suppress(OSError):  # If it was killed, the first zygote stands in.
+                socket.send_fds(self._own.control, [message], descriptors)
+                return
+        self._root.request(message, descriptors)
 
 
 @contextlib.contextmanager
 def start_zygote(device: str) -> Iterator[Zygote]:
     check_name(device)
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    # A fixed hash seed keeps the order of sets, and so a seeded run, the same each time.
-    environment = {"PYTHONHASHSEED": "0", **os.environ, "PYTHONUNBUFFERED": "1"}
-    environment |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    environment |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    environment |= {"TRITON_CACHE_DIR": str(cache)} if (cache := own_cache()) else {}
-    with ours, tempfile.TemporaryFile() as output:
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _LAUNCH, str(theirs.fileno()), device, *sys.path],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=environment,
-                start_new_session=True,
-            )
-        try:
-            answer = ours.recv(4096).decode()
-            if not answer or answer.startswith("!"):
-                output.seek(0)
-                said = output.read().decode(errors="replace").strip()[-1500:]
-                raise UsageError(answer[1:] or f"workers cannot start:\n{said}")
-            yield Zygote(ours, answer)
-        finally:
-            process.kill()
-            process.wait()
+    with contextlib.closing(_Root(device)) as root:
+        yield Zygote(root, root.devices[0])

@@ -17,11 +17,12 @@ def finding_json(finding: Finding) -> dict[str, Any]:
 
 
 def statistics_json(statistics: Statistics) -> dict[str, Any]:
-    counted = ("cases", *OUTCOMES, "waived", "unconfirmed", "unexamined")
+    counted = ("cases", *OUTCOMES, "waived", "unconfirmed", "unexamined", "crashes", "recycled")
     return {
         **{name: statistics.counts[name] for name in counted},
         "cases_per_second": round(statistics.cases_per_second, 2),
         "seconds": round(statistics.seconds, 2),
+        "worker_seconds": round(statistics.worker_seconds, 2),
         "features": statistics.features,
         "corpus": statistics.corpus,
         "compiler_wait_seconds": round(statistics.counts["compiler_us"] / 1e6, 2),

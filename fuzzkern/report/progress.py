@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from fuzzkern.engine.campaign import Progress
+from fuzzkern.engine.progress import Progress
 from fuzzkern.oracle.verdict import OUTCOMES
 from fuzzkern.report.text import counts_line, headline, safe
 from fuzzkern.triage.finding import Finding

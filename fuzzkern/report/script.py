@@ -21,6 +21,8 @@ def reproducer(finding: Finding, statements: str, timeout: float) -> str:
         options["tries"] = replays_needed(finding)
     if finding.gate == "RUN-02":
         options["timeout"] = timeout
+    if finding.gate == "RES-02" and "arch_limits" in finding.environment:
+        options["arch"] = finding.environment["arch_limits"]
     if "gpu" not in finding.environment:
         options["device"] = "cpu"
     keywords = ", ".join(f"{key}={value!r}" for key, value in options.items())

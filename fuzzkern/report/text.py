@@ -13,7 +13,9 @@ from fuzzkern.triage.finding import Finding
 
 def safe(text: object) -> str:
     """Writes out control characters, so that a name or a message cannot drive the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
+    if (text := str(text)).replace("\n", "").isprintable():
+        return text
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -39,7 +41,7 @@ def findings_table(findings: Sequence[Finding]) -> str:
                 f.id,
                 f.target,
                 f"{f.gate}:{f.kind}",
-                _status(f),
+                status(f),
                 f.hits,
                 shape_of(f),
                 _depends(f)[:70],
@@ -49,11 +51,12 @@ def findings_table(findings: Sequence[Finding]) -> str:
     )
 
 
-def explanation(finding: Finding) -> str:
+def facts(finding: Finding) -> dict[str, str]:
+    """Some are empty."""
     free = ", tolerance-free" if finding.tolerance_free else ""
     own, scalars = finding.environment, finding.case.scalars.items()
     times = "once" if finding.hits == 1 else f"{finding.hits} times"
-    rows = {
+    return {
         "contract": f"{finding.gate}: {GATES[finding.gate].contract}{free}",
         "broke": finding.violation.message,
         "at": finding.violation.location,
@@ -64,11 +67,16 @@ def explanation(finding: Finding) -> str:
         " fails {} of {} replays".format(*finding.reproduced),
         "on": f"{own.get('gpu', 'CPU')}, torch {own.get('torch')}, Triton {own.get('triton')}",
         "harness": finding.source,
+        "note": finding.note,
     }
+
+
+def explanation(finding: Finding) -> str:
+    rows = facts(finding)
     lines = (
         f"  {k:<10}  {text}".replace("\n", "\n" + " " * 14) for k, text in rows.items() if text
     )
-    return "\n".join([f"{headline(finding)}  ({_status(finding)})", *lines])
+    return "\n".join([f"{headline(finding)}  ({status(finding)})", *lines])
 
 
 _HINTS = {
@@ -99,6 +107,9 @@ def caveats(statistics: Statistics) -> Iterator[str]:
     for kernel, feedback in statistics.kernels.items():
         if feedback.startswith("launch only"):
             yield f"{name}: no coverage or bounds checks inside {kernel} ({feedback})"
+    if missed := counts["arch_asked"] - counts["arch_checked"]:
+        why = notes.get("arch", "the compiler was behind; `fuzzkern resources` does the corpus")
+        yield f"{name}: {missed} of {counts['arch_asked']} cases were not checked for --arch: {why}"
     if "error" in notes:
         yield f"{name}: some cases were skipped: {notes['error']}"
     if counts["unconfirmed"]:
@@ -130,7 +141,7 @@ def verification_table(result: Verification) -> str:
     return "\n".join([*parts, *caveats(result.statistics)])
 
 
-def _status(finding: Finding) -> str:
+def status(finding: Finding) -> str:
     return finding.status + (", flaky {}/{}".format(*finding.reproduced) if finding.flaky else "")
 
 

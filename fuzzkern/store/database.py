@@ -23,7 +23,7 @@ from fuzzkern.triage.finding import Finding
 if TYPE_CHECKING:
     import sqlite_utils
 
-_MAPPINGS = ("environment", "waivers", "notes", "kernels", "unreached")
+_MAPPINGS = ("environment", "waivers", "notes", "kernels", "unreached", "inapplicable")
 _RANKED = """
     SELECT * FROM findings
     WHERE (?1 IS NULL OR target = ?1) AND (?2 OR status NOT IN ('duplicate', 'waived'))
@@ -62,7 +62,8 @@ class Database:
             query = "SELECT status, note, first_seen, last_seen FROM findings WHERE id = ?"
             stored = dict(self.connection.execute(query, [finding.id]).fetchone() or {})
             status, moment = life.after(stored.get("status"), finding.status), now("seconds")
-            kept = {"first_seen": moment, "last_seen": moment} | stored | {"status": status}
+            kept: dict[str, Any] = {"first_seen": moment, "last_seen": moment} | stored
+            kept["status"] = status
             kept |= {} if finding.status == "fixed" else {"last_seen": moment}
             self.put("findings", rows.to_row(replace(finding, **kept)))
             if status != stored.get("status"):
@@ -130,16 +131,21 @@ class Database:
         }
         self.put("run_targets", {"run": run, **row})
 
+    def ran_on_gpu(self, target: str) -> bool:
+        query = "SELECT 1 FROM run_totals WHERE target = ? AND gpu IS NOT NULL"
+        return self.connection.execute(query, [target]).fetchone() is not None
+
     def statistics(self) -> dict[str, Statistics]:
         """Counts and time add up over runs; everything else is the latest run's."""
         totals: dict[str, Statistics] = {}
-        for run, target, seconds, counts in self.connection.execute(
-            "SELECT run, target, seconds, counts FROM run_targets JOIN runs ON id = run"
-            " ORDER BY started DESC, run DESC"
+        for run, target, seconds, worked, counts in self.connection.execute(
+            "SELECT run, target, seconds, worker_seconds, counts"
+            " FROM run_targets JOIN runs ON id = run ORDER BY started DESC, run DESC"
         ):
             if target not in totals:
                 totals[target] = self._described(run, target)
             totals[target].seconds += seconds
+            totals[target].worker_seconds += worked
             totals[target].counts += Counter(json.loads(counts))
         return dict(sorted(totals.items()))
 

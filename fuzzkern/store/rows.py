@@ -85,8 +85,10 @@ def summary(row: Mapping[str, Any]) -> dict[str, Any]:
 
 def event(finding_id: str, status: str, environment: Mapping[str, str]) -> Event:
     """What a run saw just now."""
-    code = (environment.get(key, "") for key in ("kernel", "commit"))
-    return Event(finding_id, now(), status, False, "", *code, environment.get("gpu", "CPU"))
+    kernel, commit = environment.get("kernel", ""), environment.get("commit", "")
+    return Event(
+        finding_id, now(), status, False, "", kernel, commit, environment.get("gpu", "CPU")
+    )
 
 
 def _cause(data: dict[str, Any]) -> Cause:

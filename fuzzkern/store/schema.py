@@ -52,6 +52,9 @@ MIGRATIONS = (
     ALTER TABLE findings ADD COLUMN tolerance_free INTEGER NOT NULL DEFAULT 0;
     UPDATE findings SET tolerance_free = kind NOT IN
         ('value', 'rounding', 'accumulator', 'operands', 'flushed', 'strides', 'offset', 'far');
+    ALTER TABLE run_targets ADD COLUMN inapplicable TEXT NOT NULL DEFAULT '{}';
+    ALTER TABLE run_targets ADD COLUMN worker_seconds REAL NOT NULL DEFAULT 0;
+    UPDATE run_targets SET worker_seconds = seconds;
     ALTER TABLE runs ADD COLUMN uid TEXT NOT NULL DEFAULT '';
     UPDATE runs SET uid = started || ' ' || seed || ' ' || id;
     CREATE TABLE events (

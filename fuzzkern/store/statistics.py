@@ -27,10 +27,19 @@ class Statistics:
     """Each Triton kernel launched, and the feedback that it gives."""
     unreached: Mapping[str, list[Any]] = field(default_factory=dict)
     """Each feature inside them that no case reached, with its file, line and source."""
+    inapplicable: Mapping[str, str] = field(default_factory=dict)
+    """Each gate that the harness rules out, and why."""
+    worker_seconds: float = 0.0
+    """`seconds` is time on the clock; this adds up that of each search worker."""
 
     @property
     def tested(self) -> bool:
         return self.counts["judged"] * 2 > self.counts["cases"]
+
+    @property
+    def arch_tested(self) -> bool:
+        """False if `--arch` was given, and no case could be compiled for it."""
+        return bool(self.counts["arch_checked"] or not self.counts["arch_asked"])
 
     @property
     def cases_per_second(self) -> float:

@@ -5,14 +5,24 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import hashlib
+import math
+import os
+import platform
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from fuzzkern.cases.case import Case
+from fuzzkern.cases.case import MAX_CASE_BYTES, Case
+from fuzzkern.cases.nominal import oversize
 from fuzzkern.errors import UsageError
+from fuzzkern.files import read_at_most
+from fuzzkern.spec.domain import Domain
 from fuzzkern.store.connection import for_reading, for_writing
 from fuzzkern.store.database import Database
+
+_LEAST_FREE_BYTES = 2**24
+_RESERVE_BYTES = 2**22
 
 
 class Workdir:
@@ -31,40 +41,88 @@ class Workdir:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Held by whoever writes findings. The system releases it if the holder dies."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / "lock").open("a")
-        except OSError as error:
-            raise UsageError(f"cannot write to the workdir {self.path}: {error.strerror}") from None
-        with lock:
+        """Held by whoever searches or merges. The system releases it if the holder dies."""
+        with contextlib.ExitStack() as held:
             try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                lock = held.enter_context((self.path / "lock").open("a+", errors="replace"))
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self.database().close()  # One of a newer format is refused before anything else.
+                self.require_room()
+                held.callback(self.release_reserve)
+                with (self.path / "reserve").open("wb") as reserve:
+                    os.posix_fallocate(reserve.fileno(), 0, _RESERVE_BYTES)
+                lock.truncate(0)
+                print(f"process {os.getpid()} on {platform.node()}", end="", file=lock, flush=True)
             except BlockingIOError:
+                lock.seek(0)
                 raise UsageError(
-                    f"another fuzzkern is writing to {self.path}; wait, or use another --workdir"
+                    f"another fuzzkern ({lock.read(100) or 'starting'}) is writing to {self.path};"
+                    " wait, or use another --workdir"
                 ) from None
+            except OSError as error:
+                raise self.cannot_write(error) from None
             yield
+
+    def release_reserve(self) -> None:
+        """Frees the space that was set aside for a run's last writes to a full disk."""
+        with contextlib.suppress(OSError):
+            (self.path / "reserve").unlink()
+
+    def cannot_write(self, error: Exception) -> UsageError:
+        cause = getattr(error, "strerror", None) or error
+        return UsageError(
+            f"cannot write to the workdir {self.path}: {cause}; what it holds is kept"
+        )
+
+    def require_room(self, cap: float = math.inf) -> None:
+        """Raises UsageError if the disk is full, or if the workdir has outgrown `cap` bytes."""
+        disk = shutil.disk_usage(self.path)
+        if disk.total and disk.free < _LEAST_FREE_BYTES:
+            raise self.cannot_write(OSError(f"the disk is full ({disk.free / 2**20:.1f} MB free)"))
+        if cap < math.inf and (size := self.size()) > cap:
+            problem = f"it takes {size / 2**30:.3g} GB, and --disk-gb is {cap / 2**30:.3g}"
+            raise self.cannot_write(OSError(problem))
+
+    def size(self) -> int:
+        """Bytes of database, corpus and logs."""
+        total = 0
+        for file in (*self.path.glob("fuzzkern.db*"), *self.path.glob("corpus/*/*"), *self.logs()):
+            with contextlib.suppress(OSError):
+                total += file.stat().st_size
+        return total
 
     def log(self, target: str, role: str) -> Path:
         (folder := self.path / "logs").mkdir(exist_ok=True)
         return folder / f"{slug(target)}.{role}.log"
 
-    def corpus(self, target: str) -> tuple[list[Case], list[str]]:
-        """The stored cases, and a complaint about each file that is not one."""
+    def logs(self) -> list[Path]:
+        return [*self.path.glob("logs/*.search*.log"), *self.path.glob("logs/*.replay.log")]
+
+    def corpus(self, target: str, domain: Domain | None = None) -> tuple[list[Case], list[str]]:
+        """The stored cases, and a complaint about each file that is not one, or is too large."""
         cases, complaints = [], []
         for file in sorted(self._corpus_folder(target).glob("*.json")):
             try:
-                cases.append(Case.loads(file.read_bytes()))
+                case = Case.loads(read_at_most(file, MAX_CASE_BYTES))
+                if domain and (problem := oversize(case, domain)):
+                    raise ValueError(problem)
+                cases.append(case)
             except (ValueError, OSError) as error:
                 complaints.append(f"skipped the corpus entry {file}: {error}")
         return cases, complaints
 
-    def add_to_corpus(self, target: str, case: str) -> None:
+    def add_to_corpus(self, target: str, case: str) -> bool:
+        """Returns whether it is new."""
         (folder := self._corpus_folder(target)).mkdir(parents=True, exist_ok=True)
-        partial = folder / "partial"
-        partial.write_text(case)
-        partial.replace(folder / f"{_digest(case)}.json")
+        is_new = not (file := folder / f"{_digest(case)}.json").exists()
+        (partial := folder / "partial").write_text(case)
+        partial.replace(file)
+        return is_new
+
+    def remove_from_corpus(self, target: str, case: str) -> None:
+        """A file that a person added has another name, and stays."""
+        (self._corpus_folder(target) / f"{_digest(case)}.json").unlink(missing_ok=True)
 
     def _corpus_folder(self, target: str) -> Path:
         return self.path / "corpus" / slug(target)

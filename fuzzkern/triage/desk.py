@@ -26,6 +26,8 @@ class Suspect:
     """Its position among the target's search cases."""
     novel: bool = False
     """It reached code that no earlier case had."""
+    gpu: str | None = None
+    """The model that it failed on."""
 
 
 @dataclass
@@ -227,8 +229,8 @@ class Desk:
             self._record(replace(known, hits=known.hits + 1))
 
     def _record(self, finding: Finding) -> Finding:
+        self.save(finding)  # It raises if the machine turns out to be at fault.
         self.findings[finding.id] = finding
-        self.save(finding)
         return finding
 
     def _new_id(self, inquiry: Inquiry) -> str:

@@ -44,7 +44,7 @@ def replay(finding: Finding, prober: Prober) -> tuple[Violation | None, Verdict]
     """Looks for a stored finding's own violation, in a fresh worker."""
     prober.refresh()
     for _ in range(replays_needed(finding)):
-        verdict = prober.probe(finding.case, final=True)
+        verdict = prober.probe(finding.case, final=True, arch=finding.gate == "RES-02")
         if found := symptoms.recurs(finding.violation, verdict):
             break
     return found, verdict
@@ -82,7 +82,7 @@ class Inquiry:
                 break
             if self.family == symptoms.STATEFUL and runs < _STEADY:
                 self.prober.refresh()
-            verdict = self.prober.probe(self.case, final=True)
+            verdict = self.prober.probe(self.case, final=True, arch=self._is_about_resources)
             runs += 1
             if found := symptoms.of_family(verdict, self.family):
                 failed += 1
@@ -129,7 +129,11 @@ class Inquiry:
         # A wrong result is repeated whenever it is wrong; nothing else needs a repeat to show.
         repeat = self.family == symptoms.STATEFUL or self.violation.gate in ("MEM-01", "MEM-02")
         return self.prober.probe(
-            case, repeat=repeat or self.tries > 1, precision=precision, allowance=self._allow(case)
+            case,
+            repeat=repeat or self.tries > 1,
+            precision=precision,
+            allowance=self._allow(case),
+            arch=self._is_about_resources,
         )
 
     def fails(self, case: Case, precision: str | None = None) -> bool:
@@ -171,8 +175,12 @@ class Inquiry:
         larger = any(size > self.case.dims[name] for name, size in case.dims.items())
         if not (self.verdict.cost or larger):
             return None  # A worker that died has told no cost.
-        spare = _LAUNCH_ALLOWANCE if self.violation.gate == "RES-02" else _PROBE_ALLOWANCE
+        spare = _LAUNCH_ALLOWANCE if self._is_about_resources else _PROBE_ALLOWANCE
         return spare + 4 * self.verdict.cost
+
+    @property
+    def _is_about_resources(self) -> bool:
+        return self.violation.gate == "RES-02"
 
     @property
     def _is_slow(self) -> bool:

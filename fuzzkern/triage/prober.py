@@ -24,10 +24,12 @@ class Prober(Protocol):
         repeat: bool = True,
         precision: str | None = None,
         allowance: float | None = None,
+        arch: bool = False,
     ) -> Verdict:
         """Without `final`, the oracle takes short cuts and a hang is called early.
 
-        A case that costs more than `allowance` comes back invalid.
+        A case that costs more than `allowance` comes back invalid. With `arch`, its kernels are
+        also compiled for the run's other architectures, which can take seconds.
         """
 
     def refresh(self) -> None:

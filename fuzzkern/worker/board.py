@@ -9,12 +9,12 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 
+from fuzzkern.cases.case import MAX_CASE_BYTES
 from fuzzkern.execution.clock import Clock, Phase
 from fuzzkern.oracle.verdict import OUTCOMES
 from fuzzkern.spec.gates import GATES
 
-MAX_CASE_BYTES = 2**16
-_COUNTERS = ("cases", *OUTCOMES, "waived", "compiler_us", *GATES)
+_COUNTERS = ("cases", *OUTCOMES, "waived", "compiler_us", "arch_asked", "arch_checked", *GATES)
 
 
 class _Layout(ctypes.Structure):

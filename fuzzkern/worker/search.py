@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from fuzzkern.cases import mutate
 from fuzzkern.cases.battery import carry_sweep
-from fuzzkern.cases.case import Case
+from fuzzkern.cases.case import MAX_CASE_BYTES, Case
 from fuzzkern.cases.frontier import Entry, Frontier
 from fuzzkern.cases.nominal import completed, misfit, nominal_case
 from fuzzkern.cases.pace import Pace
@@ -23,7 +23,7 @@ from fuzzkern.oracle.examine import Options, examine_case
 from fuzzkern.oracle.exercised import tally
 from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.spec.target import Target
-from fuzzkern.worker.board import MAX_CASE_BYTES, Board
+from fuzzkern.worker.board import Board
 from fuzzkern.worker.channel import Channel, Message
 from fuzzkern.worker.feedback import Feedback
 from fuzzkern.worker.libfuzzer import LibFuzzer
@@ -38,6 +38,10 @@ _FAR_COST_ON_A_GPU = 1e5
 """A GPU has to allocate and poison all that a stride past 2^31 spans."""
 _PROFILE_EVERY = 32
 _NEWS_EVERY_SECONDS = 0.25
+_RETRY_EVERY_SECONDS = 0.5
+"""For the starting cases that are waiting for their kernels to be compiled."""
+_STARVED_CASES = 20
+"""So many in a row that run out of memory: something leaks it, or another process holds it."""
 
 
 class Search:
@@ -62,6 +66,9 @@ class Search:
         self._queued: deque[bytes] = deque()
         self._adopt(job["corpus"])
         self._queued += (text.encode() for text in job["starts"])
+        self._starts = set(self._queued) - self._restored.keys()
+        self._waiting: deque[bytes] = deque()
+        self._running, self._retried, self._starved = b"", 0.0, 0
         self._heard, self._asked = len(job["corpus"]), time.monotonic()
         self._noted: set[str] = set()
         self._cases = 0
@@ -77,6 +84,9 @@ class Search:
         self._is_fresh, self._stepped_from = False, None
         if self._queued:
             return self._queued.popleft()
+        if self._waiting and time.monotonic() - self._retried > _RETRY_EVERY_SECONDS:
+            self._retried = time.monotonic()
+            return self._waiting.popleft()
         weights = dict(_SOURCES)
         weights["frontier"] += _MOST_FRONTIER_BONUS * self._frontier.promise
         source = self._rng.choices(list(weights), list(weights.values()))[0]
@@ -117,7 +127,7 @@ class Search:
         if data in self._restored or not data.startswith(b"{"):
             self._libfuzzer.report(self._restored.pop(data, ()))
             return
-        case = self._decode(data)
+        case, self._running = self._decode(data), data
         self._board.post(data if data == self._drawn[0] else case.dumps().encode())
         verdict = self._examine(case)
         features, new = self._feedback.finish(verdict)
@@ -136,10 +146,20 @@ class Search:
         if verdict.violations:
             said = {"case": case.dumps(), "verdict": verdict.to_json(), "novel": bool(new)}
             self._channel.send("suspect", at=self._cases, **said)
+        elif data in self._starts and verdict.outcome == "judged" and not new:
+            self._channel.send("redundant", case=data.decode())
         self._learn(case, verdict)
         self._board.count(tally(case, self._target.domain, verdict))
-        if verdict.device_lost or self._cases == self._job["cases"]:
-            self._end("done")
+        short = verdict.note == "out of memory" or any(
+            v.kind == "memory" for v in verdict.violations
+        )
+        self._starved = self._starved + 1 if short else 0
+        if verdict.device_lost and verdict.violations:
+            self._end("done", spoilt="in the kernel")
+        if verdict.device_lost or self._starved == _STARVED_CASES:
+            self._end("done", spoilt="outside the kernel")
+        if self._cases == self._job["cases"]:
+            self._end("done", spoilt="")
 
     def _examine(self, case: Case) -> Verdict | None:
         """None for what does not count as a case: one handed on, or a long shot that missed."""
@@ -162,6 +182,7 @@ class Search:
             verdict = examine_case(self._target, case, self._device, options)
         except NeedsCompile as cold:
             self._channel.send("cold", case=case.dumps(), key=cold.key)
+            self._waiting += {self._running} & self._starts
             self._board.add_compiler_wait(time.monotonic() - started)
             return None
         abandoned = verdict.outcome == "invalid" and verdict.cost > 0

@@ -82,7 +82,7 @@ def examine_apart(find: Callable[[], Target], request: Request) -> list[str]:
 
 
 def _problems(target: Target, request: Request, clock: Clock) -> list[str]:
-    call = _call(target, request)
+    call = call_of(target, request)
     for attempt in range(request.tries):
         try:
             verdict = examine(target, replace(call, seed=attempt), Options(clock=clock))
@@ -101,7 +101,7 @@ def _problems(target: Target, request: Request, clock: Clock) -> list[str]:
     return []
 
 
-def _call(target: Target, request: Request) -> Call:
+def call_of(target: Target, request: Request) -> Call:
     if set(request.inputs) != set(target.inputs):
         raise UsageError(f"{target.name} takes {', '.join(target.inputs)}")
 

@@ -28,7 +28,8 @@ from fuzzkern.spec.target import Target
 
 STATUS = struct.Struct("i")
 """A worker's status socket carries its process id, and later its exit code."""
-WORKER = b"worker"
+WORKER = b"worker "
+"""A request, followed by the device."""
 _SLOW_IMPORT_SECONDS = 0.3
 _PR_SET_PDEATHSIG = 1
 
@@ -44,12 +45,23 @@ def main() -> None:
     from fuzzkern.worker import serve
 
     serve.warm_up()
-    _fork_on_request(control, device, None)
+    _fork_on_request(control, _all_devices(sys.argv[2], device), None)
 
 
-def _fork_on_request(control: socket.socket, device: str, loaded: list[Target] | None) -> NoReturn:
+def _all_devices(requested: str, first: str) -> str:
+    import torch
+
+    if first == "cpu" or ":" in requested:
+        return first
+    return " ".join(f"cuda:{index}" for index in range(torch.cuda.device_count()))
+
+
+def _fork_on_request(
+    control: socket.socket, greeting: str, loaded: list[Target] | None
+) -> NoReturn:
     gc.freeze()  # Or else each fork's first collection would copy every page.
-    control.send(device.encode())
+    control.send(greeting.encode())
+    zygote = os.getpid()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
         request, descriptors, _, _ = socket.recv_fds(control, 2**16, 4)
@@ -59,39 +71,47 @@ def _fork_on_request(control: socket.socket, device: str, loaded: list[Target] |
             try:
                 control.close()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                if request == WORKER:
-                    _watch_worker(device, loaded, *descriptors)
+                if request.startswith(WORKER):
+                    device = request.removeprefix(WORKER).decode()
+                    _watch_worker(zygote, device, loaded, *descriptors)
                 else:
-                    _specialise(device, Source(*json.loads(request)), *descriptors)
+                    _end_with(zygote, signal.SIGKILL)
+                    _specialise(Source(*json.loads(request)), *descriptors)
             finally:
                 os._exit(0)
         for descriptor in descriptors:
             os.close(descriptor)
 
 
-def _specialise(device: str, source: Source, control: int) -> None:
+def _specialise(source: Source, control: int) -> None:
     """Ends without a word if a fork would gain nothing, or would not be a faithful copy."""
     import torch
 
-    _end_with_parent(signal.SIGKILL)
     started = time.monotonic()
     loaded = load(source)
     forkable = not torch.cuda.is_initialized() and threading.active_count() == 1
     if forkable and time.monotonic() - started > _SLOW_IMPORT_SECONDS:
-        _fork_on_request(socket.socket(fileno=control), device, loaded)
+        _fork_on_request(socket.socket(fileno=control), "ready", loaded)
 
 
 def _watch_worker(
-    device: str, loaded: list[Target] | None, status: int, channel: int, board: int, log: int
+    zygote: int,
+    device: str,
+    loaded: list[Target] | None,
+    status: int,
+    channel: int,
+    board: int,
+    log: int,
 ) -> None:
     """Only a worker's parent can learn how it ended, so each has a small parent of its own."""
     from fuzzkern.worker import serve
 
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    _end_with_parent(signal.SIGTERM)
+    _end_with(zygote, signal.SIGTERM)
+    watcher = os.getpid()
     if (worker := os.fork()) == 0:
         try:
-            _end_with_parent(signal.SIGKILL)
+            _end_with(watcher, signal.SIGKILL)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
             os.setsid()
             os.close(status)
@@ -105,12 +125,14 @@ def _watch_worker(
     signal.signal(signal.SIGTERM, lambda *_: os.kill(worker, signal.SIGKILL))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
     os.close(channel)
-    os.write(status, STATUS.pack(worker))
+    os.write(status, STATUS.pack(worker))  # If the supervisor is gone, this ends both.
     code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
     with contextlib.suppress(ProcessLookupError):
         os.killpg(worker, signal.SIGKILL)  # The compilers or helpers that it started.
     os.write(status, STATUS.pack(code))
 
 
-def _end_with_parent(how: signal.Signals) -> None:
+def _end_with(parent: int, how: signal.Signals) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(how))
+    if os.getppid() != parent:  # It died just before.
+        os._exit(0)
