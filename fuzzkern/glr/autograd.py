@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fuzzkern.glr.packing import count_sequences, read_lengths, safe_bounds
-from fuzzkern.glr.plan import MAX_CHANNELS, Plan
+from fuzzkern.glr.plan import MAX_CHANNELS, PITCH, Plan
 from fuzzkern.glr.reverse_scan import reverse_scan
 from fuzzkern.glr.scores import Scores, chunk_scores
 from fuzzkern.glr.scores_vjp import scores_vjp
@@ -44,7 +45,7 @@ def gdn2(
     """
     if k.dim() != 4 or v.dim() != 4:
         raise ValueError(f"k and v must have 4 dimensions, not {k.dim()} and {v.dim()}")
-    bounds, valid = (None, None) if cu_seqlens is None else _bounds(cu_seqlens, k)
+    bounds, valid = (None, None) if cu_seqlens is None else checked_bounds(cu_seqlens, k)
     plan = Plan.of(k, v, bounds)
     _check(plan, {"q": q, "k": k, "v": v, "g": g, "b": b, "w": w, "initial_state": initial_state})
     if initial_state is None:
@@ -57,15 +58,17 @@ def gdn2(
     return _Gdn2.apply(plan, scale, q, k, v, *gates, initial_state.float())
 
 
-def _bounds(cu_seqlens: Tensor, k: Tensor) -> tuple[Tensor, Tensor | None]:
+def checked_bounds(cu_seqlens: Tensor, like: Tensor) -> tuple[Tensor, Tensor | None]:
     """The boundaries for the kernels, and whether they were valid, if only the device knows."""
-    batch, length = k.shape[:2]
+    batch, length = like.shape[:2]
     count_sequences(cu_seqlens, batch, length)
     if cu_seqlens.is_cpu:
         read_lengths(cu_seqlens, length)
-        return cu_seqlens.to(k.device, torch.int64, copy=True), None
-    if cu_seqlens.device != k.device:
-        raise ValueError(f"cu_seqlens is on {cu_seqlens.device}, but k is on {k.device}")
+        return cu_seqlens.to(like.device, torch.int64, copy=True), None
+    if cu_seqlens.device != like.device:
+        raise ValueError(
+            f"cu_seqlens is on {cu_seqlens.device}, but the inputs are on {like.device}"
+        )
     return safe_bounds(cu_seqlens, length)
 
 
@@ -96,17 +99,32 @@ def _per_channel(gate: Tensor | None, like: Tensor) -> Tensor | None:
     return gate.float()[..., None].expand_as(like)
 
 
-def _dense(tensor: Tensor) -> Tensor:
+def dense(tensor: Tensor) -> Tensor:
     """Contiguous, and aligned too: Triton compiles anew for each mix of pointer alignments."""
     tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
+def padded(tensor: Any) -> Any:
+    """`dense`, with zeros after the channels up to a multiple of `PITCH`. None stays None."""
+    if tensor is None:
+        return None
+    missing = -tensor.shape[-1] % PITCH
+    return dense(F.pad(tensor, (0, missing)) if missing else tensor)
+
+
+def trimmed(tensor: Any, channels: int) -> Any:
+    """The reverse of `padded`."""
+    if tensor is None or tensor.shape[-1] == channels:
+        return tensor
+    return tensor[..., :channels].clone(memory_format=torch.contiguous_format)
+
+
 class _Gdn2(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, scale: float, *tensors: Any) -> tuple[Tensor, Tensor]:
-        dense: list[Any] = [None if x is None else _dense(x) for x in tensors]
-        q, k, v, g, b, w, initial = dense
+        q, k, v, g, b, w = map(padded, tensors[:-1])
+        initial = dense(tensors[-1])
         with torch.cuda.device_of(v):
             scores = chunk_scores(plan, q, k, g, b)
             inverse, wy_e, wy_v = wy_form(plan, scores.erase, scores.e_in, v, w)
@@ -115,7 +133,7 @@ class _Gdn2(torch.autograd.Function):
         ctx.save_for_backward(q, k, v, g, b, w, inverse, wy_e, states, u, *scores)
         ctx.plan, ctx.scale = plan, scale
         ctx.set_materialize_grads(False)
-        return o, final
+        return trimmed(o, plan.value_dim), final
 
     @staticmethod
     @once_differentiable
@@ -131,9 +149,11 @@ class _Gdn2(torch.autograd.Function):
             )
         if d_final is None:
             d_final = v.new_zeros(plan.state_shape, dtype=torch.float32)
-        do, d_final = _dense(do), _dense(d_final)
+        do, d_final = padded(do), dense(d_final)
 
         d_initial, d_states, du = reverse_scan(plan, scores, wy_e, do, d_final, scale)
         wy = wy_vjp(plan, inverse, u, v, w, du, do, scale)
         dq, dk, dg, db = scores_vjp(plan, (q, k, g, b), states, u, d_states, do, wy, scale)
-        return None, None, q if o_unused else dq, dk, wy.dv, dg, db, wy.dw, d_initial
+        dq, dk, dg, db = (trimmed(x, plan.key_dim) for x in (q if o_unused else dq, dk, dg, db))
+        dv, dw = (trimmed(x, plan.value_dim) for x in (wy.dv, wy.dw))
+        return None, None, dq, dk, dv, dg, db, dw, d_initial

@@ -1,8 +1,9 @@
 """How a call is cut into chunks, and the workspaces that the stages pass to each other.
 
 Inputs, outputs and their gradients are contiguous `[B, T, H, K or V]`, and are accessed under a
-mask. Everything between two stages is a float32 *workspace* with one entry a chunk, padded to whole
-tiles. The stage that makes a workspace writes its padding too.
+mask. In a kernel, K and V are multiples of `PITCH`; only the states keep `key_dim` and `value_dim`.
+Everything between two stages is a float32 *workspace* with one entry a chunk, padded to whole
+tiles. The stage that makes a workspace writes whatever padding is read.
 
 Every sequence starts a new chunk. The chunks of all heads at one time share a *slot*, and entry
 `slot * H + head` of a workspace is theirs. Packed sequence n, from token t on, takes the slots from
@@ -20,6 +21,10 @@ MAX_CHANNELS = 128
 
 # Channels a tile. At 64 the gradient of the scores has more live tiles than a thread has registers.
 BLOCK = 32
+
+# Triton loads whole vectors where it knows a size to be a multiple of this, and compiles anew for a
+# size that is not. So other numbers of channels are padded with zeros.
+PITCH = 16
 
 # exp of this is 0 even in float64, so raising g to it changes nothing, and it keeps -inf out of the
 # dots that sum g, where it would meet a 0.
@@ -89,8 +94,17 @@ class Plan:
         return self.batch * self.heads * -(-self.length // self.chunk)
 
     @property
+    def key_pitch(self) -> int:
+        return _round_up(self.key_dim, PITCH)
+
+    @property
+    def value_pitch(self) -> int:
+        return _round_up(self.value_dim, PITCH)
+
+    @property
     def key_width(self) -> int:
-        return _round_up(self.key_dim, BLOCK)
+        """Also the height of a scan's state tile. Each choice is another scan to compile."""
+        return _round_up(self.key_dim, 64)
 
     @property
     def value_width(self) -> int:
@@ -104,12 +118,13 @@ class Plan:
     @property
     def sizes(self) -> tuple[Tensor | int, ...]:
         """`tokens`, then a kernel's `K, V, key_width, value_width`."""
-        return (*self.tokens, self.key_dim, self.value_dim, self.key_width, self.value_width)
+        return (*self.tokens, self.key_pitch, self.value_pitch, self.key_width, self.value_width)
 
     @property
-    def state_rows(self) -> int:
-        """The height of a scan's state tile. Each choice is another kernel to compile."""
-        return _round_up(self.key_dim, 64)
+    def scan_sizes(self) -> tuple[Tensor | int, ...]:
+        """`tokens`, then a scan's `K, V, value_width, key_dim, value_dim, KEY_WIDTH`."""
+        padded = (self.key_pitch, self.value_pitch, self.value_width)
+        return (*self.tokens, *padded, self.key_dim, self.value_dim, self.key_width)
 
     @property
     def scan_grid(self) -> tuple[int, int]:

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from fuzzkern.glr.plan import Plan
 from fuzzkern.glr.scores import Scores
-from fuzzkern.glr.tiles import locate_sequence, token_rows
+from fuzzkern.glr.tiles import locate_sequence, product, token_rows
 
 
-@triton.jit(do_not_specialize=["packed", "T", "H", "K", "V"])
+@triton.jit(do_not_specialize=["packed", "T", "H", "key_dim", "value_dim"])
 def reverse_scan_kernel(
     read_ptr: tl.tensor,
     q_in_ptr: tl.tensor,
@@ -35,9 +35,10 @@ def reverse_scan_kernel(
     H: tl.tensor,
     K: tl.tensor,
     V: tl.tensor,
-    key_width: tl.tensor,
     value_width: tl.tensor,
-    STATE_ROWS: tl.constexpr,
+    key_dim: tl.tensor,
+    value_dim: tl.tensor,
+    KEY_WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -46,15 +47,13 @@ def reverse_scan_kernel(
     head = owner % H
     first, end, slot = locate_sequence(owner // H, bounds_ptr, packed, T, CHUNK)
     values = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    key_row = tl.arange(0, STATE_ROWS)[None, :]
-    key_column = tl.arange(0, STATE_ROWS)[:, None]
-    stored_row = key_row < key_width
-    stored_column = key_column < key_width
+    key_row = tl.arange(0, KEY_WIDTH)[None, :]
+    key_column = tl.arange(0, KEY_WIDTH)[:, None]
     i = tl.arange(0, CHUNK)[:, None]
     j = tl.arange(0, CHUNK)[None, :]
 
-    state_at = (owner * K + key_column) * V + values
-    in_state = (key_column < K) & (values < V)
+    state_at = (owner * key_dim + key_column) * value_dim + values
+    in_state = (key_column < key_dim) & (values < value_dim)
     d_state = tl.load(d_final_ptr + state_at, in_state, 0.0)
 
     count = tl.cdiv(end - first, CHUNK)
@@ -62,25 +61,25 @@ def reverse_scan_kernel(
         chunk = count - 1 - step
         index = (slot + chunk) * H + head
         rows = index * CHUNK + i
-        key_tile = rows * key_width + key_row
-        state_rows = index * key_width + key_column
-        tl.store(d_states_ptr + state_rows * value_width + values, d_state, stored_column)
+        key_tile = rows * KEY_WIDTH + key_row
+        state_rows = index * KEY_WIDTH + key_column
+        tl.store(d_states_ptr + state_rows * value_width + values, d_state)
 
         tokens, live = token_rows(first + chunk * CHUNK, end, head, H, CHUNK)
         do = tl.load(do_ptr + tokens * V + values, live & (values < V), 0.0).to(tl.float32) * scale
 
         read = tl.load(read_ptr + rows * CHUNK + j)
-        du = tl.dot(tl.trans(read), do, input_precision=PRECISION)
-        k_out = tl.load(k_out_ptr + key_tile, stored_row, 0.0)
-        du += tl.dot(k_out, d_state, input_precision=PRECISION)
+        du = product(tl.trans(read), do, PRECISION)
+        k_out = tl.load(k_out_ptr + key_tile, key_row < K, 0.0)
+        du += product(k_out, d_state, PRECISION)
         tl.store(du_ptr + rows * value_width + values, du)
 
-        d_state *= tl.load(carry_ptr + state_rows, stored_column, 0.0)
-        q_in = tl.load(q_in_ptr + key_tile, stored_row, 0.0)
-        d_state += tl.dot(tl.trans(q_in), do, input_precision=PRECISION)
+        d_state *= tl.load(carry_ptr + state_rows, key_column < K, 0.0)
+        q_in = tl.load(q_in_ptr + key_tile, key_row < K, 0.0)
+        d_state += product(tl.trans(q_in), do, PRECISION)
         if wy_e_ptr is not None:
-            wy_e = tl.load(wy_e_ptr + key_tile, stored_row, 0.0)
-            d_state -= tl.dot(tl.trans(wy_e), du, input_precision=PRECISION)
+            wy_e = tl.load(wy_e_ptr + key_tile, key_row < K, 0.0)
+            d_state -= product(tl.trans(wy_e), du, PRECISION)
         d_state = tl.where(in_state, d_state, 0.0)  # padding times Inf would be NaN
 
     tl.store(d_initial_ptr + state_at, d_state, in_state)
@@ -96,6 +95,6 @@ def reverse_scan(
     inputs = (scores.read, scores.q_in, scores.k_out, scores.carry, wy_e, do, d_final)
     outputs = (d_initial, d_states, du)
     reverse_scan_kernel[plan.scan_grid](
-        *inputs, *outputs, scale, *plan.sizes, STATE_ROWS=plan.state_rows, **plan.constants
+        *inputs, *outputs, scale, *plan.scan_sizes, **plan.constants
     )
     return outputs

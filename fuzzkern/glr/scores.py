@@ -17,8 +17,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fuzzkern.glr.plan import LOG_DECAY_FLOOR, Plan
-from fuzzkern.glr.tiles import edge_decay, locate_chunk, split_decay, token_rows
+from fuzzkern.glr.plan import Plan
+from fuzzkern.glr.tiles import (
+    are_split,
+    decay_over,
+    half_span,
+    load_log_decay,
+    locate_chunk,
+    ones_at,
+    product,
+    token_rows,
+)
 
 
 class Scores(NamedTuple):
@@ -30,7 +39,7 @@ class Scores(NamedTuple):
     carry: Tensor
 
 
-@triton.jit(do_not_specialize=["packed", "T", "H", "K"])
+@triton.jit(do_not_specialize=["packed", "T", "H"])
 def scores_kernel(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
@@ -48,7 +57,6 @@ def scores_kernel(
     H: tl.tensor,
     K: tl.tensor,
     key_width: tl.tensor,
-    FLOOR: tl.constexpr,
     LEVELS: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -62,41 +70,41 @@ def scores_kernel(
     i = tl.arange(0, CHUNK)[:, None]
     j = tl.arange(0, CHUNK)[None, :]
     rows = index * CHUNK + i
+    before, after = ones_at(j <= i), ones_at(j > i)
 
     read = tl.full((CHUNK, CHUNK), 0.0, tl.float32)
     erase = tl.full((CHUNK, CHUNK), 0.0, tl.float32)
-    for start in range(0, key_width, BLOCK):
+    for start in range(0, K, BLOCK):
         keys = start + tl.arange(0, BLOCK)
         at = tokens * K + keys[None, :]
         inside = live & (keys[None, :] < K)
         q = tl.load(q_ptr + at, inside, 0.0).to(tl.float32)
         k = tl.load(k_ptr + at, inside, 0.0).to(tl.float32)
-        g = tl.load(g_ptr + at, inside, 0.0).to(tl.float32)
-        g = tl.where(g < FLOOR, FLOOR, g)  # tl.maximum would drop a NaN
+        g = load_log_decay(g_ptr + at, inside)
 
-        since_start, until_end = edge_decay(g, i, j)
+        since_start, until_end = decay_over(before, g), decay_over(after, g)
         tile = rows * key_width + keys[None, :]
         tl.store(q_in_ptr + tile, q * since_start)
         tl.store(k_out_ptr + tile, k * until_end)
-        tl.store(carry_ptr + index * key_width + keys, tl.exp(tl.sum(g, 0)))
+        tl.store(carry_ptr + index * key_width + keys, tl.exp(tl.sum(g.to(tl.float32), 0)))
         if b_ptr is not None:
             e = tl.load(b_ptr + at, inside, 0.0).to(tl.float32) * k
             tl.store(e_in_ptr + tile, e * since_start)
 
         read += tl.where(i == j, tl.sum(q * k, 1)[:, None], 0.0)
         for level in range(LEVELS):
-            factor, _span, later = split_decay(g, i, j, level)
-            pairs = later & ((i ^ j) >> level == 1)
+            factor = decay_over(half_span(i, j, level), g)
+            pairs = are_split(i, j, level)
             written = tl.trans(k * factor)
-            read += tl.where(pairs, tl.dot(q * factor, written, input_precision=PRECISION), 0.0)
+            read += tl.where(pairs, product(q * factor, written, PRECISION), 0.0)
             if b_ptr is not None:
-                erased = tl.dot(e * factor, written, input_precision=PRECISION)
+                erased = product(e * factor, written, PRECISION)
                 erase += tl.where(pairs, erased, 0.0)
 
     square = rows * CHUNK + j
-    tl.store(read_ptr + square, read)
+    tl.store(read_ptr + square, tl.where(j <= i, read, 0.0))
     if b_ptr is not None:
-        tl.store(erase_ptr + square, erase)
+        tl.store(erase_ptr + square, tl.where(j < i, erase, 0.0))
 
 
 def chunk_scores(plan: Plan, q: Tensor, k: Tensor, g: Tensor, b: Tensor | None) -> Scores:
@@ -109,8 +117,6 @@ def chunk_scores(plan: Plan, q: Tensor, k: Tensor, g: Tensor, b: Tensor | None) 
         carry=plan.workspace(plan.key_width),
     )
     tensors = (q, k, g, b, *scores)
-    sizes = (*plan.tokens, plan.key_dim, plan.key_width)
-    scores_kernel[(plan.chunks,)](
-        *tensors, *sizes, FLOOR=LOG_DECAY_FLOOR, LEVELS=plan.levels, **plan.constants
-    )
+    sizes = (*plan.tokens, plan.key_pitch, plan.key_width)
+    scores_kernel[(plan.chunks,)](*tensors, *sizes, LEVELS=plan.levels, **plan.constants)
     return scores

@@ -10,12 +10,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fuzzkern.glr.plan import BLOCK, LOG_DECAY_FLOOR, Plan
-from fuzzkern.glr.tiles import edge_decay, locate_chunk, split_decay, token_rows
+from fuzzkern.glr.plan import BLOCK, Plan
+from fuzzkern.glr.tiles import (
+    are_split,
+    decay_over,
+    half_span,
+    load_log_decay,
+    locate_chunk,
+    ones_at,
+    product,
+    span_sums,
+    token_rows,
+)
 from fuzzkern.glr.wy_vjp import WyGradients
 
 
-@triton.jit(do_not_specialize=["packed", "T", "H", "K", "V"])
+@triton.jit(do_not_specialize=["packed", "T", "H"])
 def scores_vjp_kernel(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
@@ -41,7 +51,6 @@ def scores_vjp_kernel(
     V: tl.tensor,
     key_width: tl.tensor,
     value_width: tl.tensor,
-    FLOOR: tl.constexpr,
     LEVELS: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -56,6 +65,7 @@ def scores_vjp_kernel(
     i = tl.arange(0, CHUNK)[:, None]
     j = tl.arange(0, CHUNK)[None, :]
     rows = index * CHUNK + i
+    EXACT: tl.constexpr = PRECISION != "tf32"
 
     # Through the state: the gradients of q_in, e_in, k_out and carry.
     dq = tl.full((CHUNK, BLOCK), 0.0, tl.float32)
@@ -69,20 +79,20 @@ def scores_vjp_kernel(
         state_t = tl.trans(tl.load(states_ptr + state_tile))
         d_state_t = tl.trans(tl.load(d_states_ptr + state_tile))
         do = tl.load(do_ptr + tokens * V + values, live & (values < V), 0.0).to(tl.float32) * scale
-        dq += tl.dot(do, state_t, input_precision=PRECISION)
+        dq += product(do, state_t, PRECISION)
         if b_ptr is not None:
-            de -= tl.dot(tl.load(dz_ptr + tile), state_t, input_precision=PRECISION)
-        dk += tl.dot(tl.load(u_ptr + tile), d_state_t, input_precision=PRECISION)
+            de -= product(tl.load(dz_ptr + tile), state_t, PRECISION)
+        dk += product(tl.load(u_ptr + tile), d_state_t, PRECISION)
         d_carry += tl.sum(state_t * d_state_t, 0)
 
     at = tokens * K + keys[None, :]
     inside = live & (keys[None, :] < K)
     q = tl.load(q_ptr + at, inside, 0.0).to(tl.float32)
     k = tl.load(k_ptr + at, inside, 0.0).to(tl.float32)
-    g = tl.load(g_ptr + at, inside, 0.0).to(tl.float32)
-    g = tl.where(g < FLOOR, FLOOR, g)  # tl.maximum would drop a NaN
+    g = load_log_decay(g_ptr + at, inside)
 
-    since_start, until_end = edge_decay(g, i, j)
+    before, after = ones_at(j <= i), ones_at(j > i)
+    since_start, until_end = decay_over(before, g), decay_over(after, g)
     dq *= since_start
     dk *= until_end
     d_log_start = q * dq
@@ -91,9 +101,9 @@ def scores_vjp_kernel(
         e = b * k
         de *= since_start
         d_log_start += e * de
-    dg = tl.dot((j >= i).to(tl.float32), d_log_start, input_precision=PRECISION)
-    dg += tl.dot((j < i).to(tl.float32), k * dk, input_precision=PRECISION)
-    dg += (d_carry * tl.exp(tl.sum(g, 0)))[None, :]
+    dg = span_sums(tl.trans(before), d_log_start, EXACT)
+    dg += span_sums(tl.trans(after), k * dk, EXACT)
+    dg += (d_carry * tl.exp(tl.sum(g.to(tl.float32), 0)))[None, :]
 
     # Through a token's read of its own write, which does not decay.
     d_diagonal = tl.load(d_read_ptr + rows * CHUNK + i)
@@ -104,22 +114,29 @@ def scores_vjp_kernel(
     # or the earlier (as k), so one dot with a mirrored square serves both ends.
     square = rows * CHUNK + j
     for level in range(LEVELS):
-        factor, span, later = split_decay(g, i, j, level)
-        pairs = (i ^ j) >> level == 1
-        readers = tl.where(later, q, k)
-        d_read = tl.where(pairs, tl.load(d_read_ptr + square), 0.0)
-        d_readers = factor * tl.dot(d_read, readers * factor, input_precision=PRECISION)
+        span = half_span(i, j, level)
+        factor = decay_over(span, g)
+        later = (i >> level & 1) == 1
+        pairs = are_split(i, j, level)
+        # Whole vectors around the pairs. Unmasked, both squares would stay in registers and spill.
+        near = i // 4 >> level == j // 4 >> level
+        written = k * factor
+        readers = tl.where(later, q * factor, written)
+        d_read = tl.where(pairs, tl.load(d_read_ptr + square, near, 0.0), 0.0)
+        d_readers = product(d_read, readers, PRECISION)
+        d_log_factor = readers * d_readers
+        d_readers *= factor
         dq += tl.where(later, d_readers, 0.0)
         dk += tl.where(later, 0.0, d_readers)
-        d_log_factor = readers * d_readers
         if b_ptr is not None:
-            erasers = tl.where(later, e, k)
-            d_erase = tl.where(pairs, tl.load(d_erase_ptr + square), 0.0)
-            d_erasers = factor * tl.dot(d_erase, erasers * factor, input_precision=PRECISION)
+            erasers = tl.where(later, e * factor, written)
+            d_erase = tl.where(pairs, tl.load(d_erase_ptr + square, near, 0.0), 0.0)
+            d_erasers = product(d_erase, erasers, PRECISION)
+            d_log_factor += erasers * d_erasers
+            d_erasers *= factor
             de += tl.where(later, d_erasers, 0.0)
             dk += tl.where(later, 0.0, d_erasers)
-            d_log_factor += erasers * d_erasers
-        dg += tl.dot(tl.trans(span), d_log_factor, input_precision=PRECISION)
+        dg += span_sums(tl.trans(span), d_log_factor, EXACT)
 
     if b_ptr is not None:
         dk += de * b
@@ -142,7 +159,7 @@ def scores_vjp(
     """Returns the gradients of q, k, g and b."""
     gradients = tuple(None if x is None else torch.empty_like(x) for x in q_k_g_b)
     tensors = (*q_k_g_b, states, u, d_states, do, wy.dz, wy.d_read, wy.d_erase, *gradients)
-    scores_vjp_kernel[plan.chunks, plan.key_width // BLOCK](
-        *tensors, scale, *plan.sizes, FLOOR=LOG_DECAY_FLOOR, LEVELS=plan.levels, **plan.constants
+    scores_vjp_kernel[plan.chunks, triton.cdiv(plan.key_dim, BLOCK)](
+        *tensors, scale, *plan.sizes, LEVELS=plan.levels, **plan.constants
     )
     return gradients

@@ -15,10 +15,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fuzzkern.glr.plan import Plan
-from fuzzkern.glr.tiles import locate_chunk, token_rows
+from fuzzkern.glr.tiles import are_split, locate_chunk, product, token_rows
 
 
-@triton.jit(do_not_specialize=["packed", "T", "H", "V"])
+@triton.jit(do_not_specialize=["packed", "T", "H"])
 def wy_kernel(
     erase_ptr: tl.tensor,
     e_in_ptr: tl.tensor,
@@ -31,6 +31,7 @@ def wy_kernel(
     packed: tl.tensor,
     T: tl.tensor,
     H: tl.tensor,
+    K: tl.tensor,
     V: tl.tensor,
     key_width: tl.tensor,
     value_width: tl.tensor,
@@ -58,15 +59,15 @@ def wy_kernel(
         apart = i ^ j
         inverse = tl.where(apart == 1, -erase, (apart == 0).to(tl.float32))
         for level in range(1, LEVELS):
-            corners = tl.where(apart >> level == 1, erase, 0.0)
-            corners = tl.dot(inverse, corners, input_precision=PRECISION)
-            inverse -= tl.dot(corners, inverse, input_precision=PRECISION)
+            corners = tl.where(are_split(i, j, level), erase, 0.0)
+            corners = product(inverse, corners, PRECISION)
+            inverse -= product(corners, inverse, PRECISION)
         tl.store(inverse_ptr + square, inverse)
 
-        for start in range(0, key_width, BLOCK):
+        for start in range(0, K, BLOCK):
             tile = rows * key_width + start + channels
             e_in = tl.load(e_in_ptr + tile)
-            tl.store(wy_e_ptr + tile, tl.dot(inverse, e_in, input_precision=PRECISION))
+            tl.store(wy_e_ptr + tile, product(inverse, e_in, PRECISION))
 
     for start in range(0, value_width, BLOCK):
         values = start + channels
@@ -76,7 +77,7 @@ def wy_kernel(
         if w_ptr is not None:
             wy_v *= tl.load(w_ptr + at, inside, 0.0).to(tl.float32)
         if erase_ptr is not None:
-            wy_v = tl.dot(inverse, wy_v, input_precision=PRECISION)
+            wy_v = product(inverse, wy_v, PRECISION)
         tl.store(wy_v_ptr + rows * value_width + values, wy_v)
 
 
@@ -88,6 +89,5 @@ def wy_form(
     wy_e = None if erase is None else plan.workspace(plan.chunk, plan.key_width)
     wy_v = plan.workspace(plan.chunk, plan.value_width)
     tensors = (erase, e_in, v, w, inverse, wy_e, wy_v)
-    sizes = (*plan.tokens, plan.value_dim, plan.key_width, plan.value_width)
-    wy_kernel[(plan.chunks,)](*tensors, *sizes, LEVELS=plan.levels, **plan.constants)
+    wy_kernel[(plan.chunks,)](*tensors, *plan.sizes, LEVELS=plan.levels, **plan.constants)
     return inverse, wy_e, wy_v

@@ -20,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fuzzkern.glr.plan import Plan
-from fuzzkern.glr.tiles import locate_chunk, token_rows
+from fuzzkern.glr.tiles import locate_chunk, product, token_rows
 
 
 class WyGradients(NamedTuple):
@@ -31,7 +31,7 @@ class WyGradients(NamedTuple):
     d_erase: Tensor | None
 
 
-@triton.jit(do_not_specialize=["packed", "T", "H", "V"])
+@triton.jit(do_not_specialize=["packed", "T", "H"])
 def wy_vjp_kernel(
     inverse_ptr: tl.tensor,
     u_ptr: tl.tensor,
@@ -77,7 +77,7 @@ def wy_vjp_kernel(
 
         dz = tl.load(du_ptr + tile)
         if inverse_ptr is not None:
-            dz = tl.dot(inverse_t, dz, input_precision=PRECISION)
+            dz = product(inverse_t, dz, PRECISION)
             tl.store(dz_ptr + tile, dz)
         if w_ptr is not None:
             tl.store(dv_ptr + at, dz * tl.load(w_ptr + at, inside, 0.0).to(tl.float32), inside)
@@ -87,9 +87,9 @@ def wy_vjp_kernel(
 
         u_t = tl.trans(tl.load(u_ptr + tile))
         do = tl.load(do_ptr + at, inside, 0.0).to(tl.float32) * scale
-        d_read += tl.dot(do, u_t, input_precision=PRECISION)
+        d_read += product(do, u_t, PRECISION)
         if inverse_ptr is not None:
-            d_erase -= tl.dot(dz, u_t, input_precision=PRECISION)
+            d_erase -= product(dz, u_t, PRECISION)
 
     tl.store(d_read_ptr + square, tl.where(j <= i, d_read, tl.trans(d_read)))
     if inverse_ptr is not None:
@@ -114,6 +114,6 @@ def wy_vjp(
         d_erase=None if inverse is None else plan.workspace(plan.chunk, plan.chunk),
     )
     tensors = (inverse, u, v, w, du, do, *gradients)
-    sizes = (*plan.tokens, plan.value_dim, plan.value_width)
+    sizes = (*plan.tokens, plan.value_pitch, plan.value_width)
     wy_vjp_kernel[(plan.chunks,)](*tensors, scale, *sizes, **plan.constants)
     return gradients
