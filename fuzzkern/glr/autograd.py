@@ -47,7 +47,15 @@ def gdn2(
         raise ValueError(f"k and v must have 4 dimensions, not {k.dim()} and {v.dim()}")
     bounds, valid = (None, None) if cu_seqlens is None else checked_bounds(cu_seqlens, k)
     plan = Plan.of(k, v, bounds)
-    _check(plan, {"q": q, "k": k, "v": v, "g": g, "b": b, "w": w, "initial_state": initial_state})
+    check_channels(plan)
+    keys, values, heads = plan.key_shape, plan.value_shape, plan.key_shape[:3]
+    check_tensor(plan, "q", q, keys)
+    check_tensor(plan, "k", k, keys)
+    check_tensor(plan, "v", v, values)
+    check_tensor(plan, "g", g, keys, heads)
+    check_tensor(plan, "b", b, keys, heads)
+    check_tensor(plan, "w", w, values, heads)
+    check_tensor(plan, "initial_state", initial_state, plan.state_shape)
     if initial_state is None:
         initial_state = v.new_zeros(plan.state_shape, dtype=torch.float32)
     if valid is not None:
@@ -72,24 +80,23 @@ def checked_bounds(cu_seqlens: Tensor, like: Tensor) -> tuple[Tensor, Tensor | N
     return safe_bounds(cu_seqlens, length)
 
 
-def _check(plan: Plan, tensors: dict[str, Tensor | None]) -> None:
+def check_channels(plan: Plan) -> None:
     if not (1 <= plan.key_dim <= MAX_CHANNELS and 1 <= plan.value_dim <= MAX_CHANNELS):
         raise ValueError(
             f"K and V must be from 1 to {MAX_CHANNELS}, not {plan.key_dim} and {plan.value_dim}"
         )
-    shapes = {"v": plan.value_shape, "w": plan.value_shape, "initial_state": plan.state_shape}
-    for name, tensor in tensors.items():
-        if tensor is None:
-            continue
-        shape = shapes.get(name, plan.key_shape)
-        allowed = [shape, shape[:3]] if name in ("g", "b", "w") else [shape]
-        if tensor.shape not in allowed:
-            wanted = " or ".join(map(str, allowed))
-            raise ValueError(f"{name} must have shape {wanted}, not {tuple(tensor.shape)}")
-        if tensor.dtype not in DTYPES:
-            raise TypeError(f"{name} must be float32, float16 or bfloat16, not {tensor.dtype}")
-        if tensor.device != plan.device:
-            raise ValueError(f"{name} is on {tensor.device}, but v is on {plan.device}")
+
+
+def check_tensor(plan: Plan, name: str, tensor: Tensor | None, *shapes: tuple[int, ...]) -> None:
+    if tensor is None:
+        return
+    if tensor.shape not in shapes:
+        wanted = " or ".join(map(str, shapes))
+        raise ValueError(f"{name} must have shape {wanted}, not {tuple(tensor.shape)}")
+    if tensor.dtype not in DTYPES:
+        raise TypeError(f"{name} must be float32, float16 or bfloat16, not {tensor.dtype}")
+    if tensor.device != plan.device:
+        raise ValueError(f"{name} is on {tensor.device}, but the values are on {plan.device}")
 
 
 def _per_channel(gate: Tensor | None, like: Tensor) -> Tensor | None:

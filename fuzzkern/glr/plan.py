@@ -30,10 +30,13 @@ PITCH = 16
 # dots that sum g, where it would meet a 0.
 LOG_DECAY_FLOOR = -1e4
 
+CHUNKS = (16, 64)
+
 
 def chunk_size(length: int) -> int:
     """64 rows are what tcgen05 needs. Short inputs get 16, so that they too cross chunks."""
-    return 16 if length <= 48 else 64
+    short, long = CHUNKS
+    return short if length <= 3 * short else long
 
 
 def _round_up(size: int, step: int) -> int:
@@ -49,6 +52,7 @@ class Plan:
     heads: int
     key_dim: int
     value_dim: int
+    chunk: int
     dtype: torch.dtype
     device: torch.device
     bounds: Tensor
@@ -59,7 +63,8 @@ class Plan:
         batch, length, heads, key_dim = k.shape
         if bounds is None:
             bounds = v.new_empty(0, dtype=torch.int64)
-        return cls(batch, length, heads, key_dim, v.shape[-1], v.dtype, v.device, bounds)
+        dims = (batch, length, heads, key_dim, v.shape[-1])
+        return cls(*dims, chunk_size(length), v.dtype, v.device, bounds)
 
     @property
     def sequences(self) -> int:
@@ -76,10 +81,6 @@ class Plan:
     @property
     def state_shape(self) -> tuple[int, ...]:
         return self.sequences, self.heads, self.key_dim, self.value_dim
-
-    @property
-    def chunk(self) -> int:
-        return chunk_size(self.length)
 
     @property
     def levels(self) -> int:

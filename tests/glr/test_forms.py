@@ -136,13 +136,13 @@ def test_an_absent_gate_is_a_neutral_one(absent, device):
 
 
 def test_without_b_an_infinite_state_stays_infinite(device):
-    case = draw((1, 20, 1, 3, 2), device)
+    case = draw((1, 20, 1, 3, 2), device, torch.float16)
     del case["b"]
     case["initial_state"][0, 0, 1, 1] = math.inf
     actual, expected = run(gdn2, case), in_float64(reference.recurrent, case)
     for name in ("o", "final"):
         assert expected[name].isinf().any()
-        torch.testing.assert_close(actual[name], expected[name].float())
+        torch.testing.assert_close(actual[name].double(), expected[name], rtol=0, atol=0.01)
 
 
 def test_one_gate_a_head_is_rounded_once(device):
