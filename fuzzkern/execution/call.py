@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from fuzzkern.cases import layouts
-from fuzzkern.cases.case import Case, Recipe, Values
+from fuzzkern.cases.case import Case, Layout, Recipe, Values
 from fuzzkern.cases.values import boundaries
 from fuzzkern.errors import HarnessError
 from fuzzkern.execution import values as build
 from fuzzkern.execution.trace import Unrunnable
 from fuzzkern.spec.dtypes import dtype_name
-from fuzzkern.spec.inputs import ChoiceInput, IndexInput, TensorInput
+from fuzzkern.spec.inputs import ChoiceInput, IndexInput, SizeInput, TensorInput
 from fuzzkern.spec.loading import describe
 from fuzzkern.spec.shapes import evaluate
 from fuzzkern.spec.target import Target
@@ -97,6 +97,10 @@ def build_call(target: Target, case: Case, device: str) -> Call:
         else:
             if name in target.inplace:  # Nobody may write to a broadcast tensor.
                 recipe = replace(recipe, layout=replace(recipe.layout, broadcast=()))
+            if spec.parameter:
+                recipe = replace(recipe, layout=Layout())
+            if spec.derive:
+                spec = replace(spec, transform=_bound(spec.derive, case))
             dtype = spec.dtype or case.dtype
             arguments[name] = _tensor(recipe, spec, dtype, shape, case.seed_for(name), device)
     for name, offsets in domain.offsets.items():
@@ -109,6 +113,9 @@ def build_call(target: Target, case: Case, device: str) -> Call:
         value = case.scalars[name]
         chosen = isinstance(scalar, ChoiceInput)
         arguments[name] = scalar.values[scalar.position(value) or 0] if chosen else value  # type: ignore[union-attr]
+    for name, size in domain.inputs.items():
+        if isinstance(size, SizeInput):
+            arguments[name] = evaluate(size.size, case.dims)
 
     def upstream(position: int, shape: tuple[int, ...], dtype: torch.dtype) -> Operand | None:
         recipe = case.upstream[position % len(case.upstream)]
@@ -120,6 +127,10 @@ def build_call(target: Target, case: Case, device: str) -> Call:
     ordered = {name: arguments[name] for name in domain.inputs}
     grad = tuple(n for n in case.grad if ordered[n] is not None and n not in case.same)
     return Call(ordered, case.dtype, device, grad, upstream, case.config, case.seed)
+
+
+def _bound(derive: Callable[..., Any], case: Case) -> Callable[[Any], Any]:
+    return lambda values: derive(values, case.dims, case.seed)
 
 
 def _distinct_shape(

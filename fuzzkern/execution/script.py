@@ -14,7 +14,8 @@ from fuzzkern.execution import patterns
 from fuzzkern.execution.call import Operand, build_call
 from fuzzkern.execution.memory import bits, span
 from fuzzkern.execution.reference import run_reference
-from fuzzkern.spec.inputs import ChoiceInput
+from fuzzkern.spec.inputs import ChoiceInput, SizeInput
+from fuzzkern.spec.shapes import evaluate
 from fuzzkern.spec.target import Target
 
 _MAX_LITERAL = 64
@@ -64,6 +65,8 @@ def input_statements(target: Target, case: Case, device: str) -> str:
 def _scalar(target: Target, case: Case, name: str) -> str:
     """A choice that is no plain literal is passed by its label."""
     spec = target.inputs[name]
+    if isinstance(spec, SizeInput):
+        return repr(evaluate(spec.size, case.dims))
     return (
         repr(case.scalars[name])
         if name in case.scalars or isinstance(spec, ChoiceInput)

@@ -32,6 +32,14 @@ class NeedsCompile(Unrunnable):
         return f"{self.kernel} has yet to be compiled for these arguments"
 
 
+class Breach(Exception):
+    """Raised by a wrapper round a kernel, which has seen it break a gate."""
+
+    def __init__(self, gate: str, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.gate, self.kind = gate, kind
+
+
 @dataclass(frozen=True)
 class Region:
     """The elements of one tensor. Gaps between them, and memory around them, are off limits."""

@@ -42,6 +42,8 @@ class Comparison:
     drift: float = 0.0
     witnesses: int = 0
     cost: float = 0.0
+    excused: bool = False
+    """It is outside the witnesses' budget, but torch's own result is as far out."""
 
 
 @dataclass
@@ -111,6 +113,11 @@ class ValueOracle:
                 open_pairs = [p for p in open_pairs if seen_all and ratios[p] > _OBVIOUS]
                 break
             ratios |= {pair: ratio(pair) for pair in open_pairs}
+        if open_pairs and self.target.native:
+            witnesses.add_native()
+            ratios |= {pair: ratio(pair) for pair in open_pairs}
+            open_pairs = [pair for pair in open_pairs if ratios[pair] > 1]
+            comparison.excused = not open_pairs
         if self.target.witness and witnesses.count and self._checks_model:
             witnesses.check_model()
         comparison.witnesses, comparison.cost = witnesses.count, witnesses.cost
@@ -150,7 +157,8 @@ class ValueOracle:
         for pair, error in errors.items():
             if self.final or not pair.limits:
                 continue
-            narrow = own.operands or (own.saved if places.is_gradient(pair.place) else None)
+            saved = own.saved if places.is_gradient(pair.place) else None
+            narrow = own.operands or own.convolved or saved
             share = 2 * pair.limits.roundoff + _ROUGH_ROUNDOFFS * own.roundoff
             share += _ROUGH_NARROW_ROUNDOFFS * narrow.roundoff if narrow else 0
             answers[pair] = error.max() <= share * pair.want.abs().nan_to_num_(0, 0).max()

@@ -130,7 +130,7 @@ def examine(target: Target, call: Call, options: Options) -> Verdict:
         witnesses=comparison.witnesses,
         cost=base.cost + witness_cost,
         witness_cost=witness_cost,
-        exercised=_exercised(seen),
+        exercised=_exercised(seen) + ("native",) * comparison.excused,
         ratio=comparison.ratio,
         drift=comparison.drift,
         device_lost=seen.run.device_lost,

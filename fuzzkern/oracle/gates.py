@@ -15,6 +15,7 @@ from fuzzkern.execution.kernel import Run, is_plain
 from fuzzkern.execution.memory import bits
 from fuzzkern.execution.reference import Expected
 from fuzzkern.execution.repeats import Repeats, unequal
+from fuzzkern.execution.trace import Breach
 from fuzzkern.oracle.elements import Mismatch
 from fuzzkern.oracle.verdict import Violation
 from fuzzkern.spec.loading import describe, user_frame
@@ -57,6 +58,9 @@ def run_01_exceptions(seen: Observation) -> Violations:
     if error is None or seen.run.trace.overrun or seen.run.trace.bad_access:
         return
     if _refused_write(error):
+        return
+    if isinstance(error, Breach) and not seen.run.device_lost:
+        yield Violation(error.gate, error.kind, "", str(error))
         return
     text = f"{type(error).__name__}: {error}".strip()[:2000]
     if seen.run.device_lost:  # It surfaces at some later operator, so the traceback says nothing.

@@ -31,6 +31,8 @@ class Arithmetic:
     """Of what the forward pass keeps for the backward pass."""
     accumulator: Format | None = None
     """Never declared. Triage asks whether a narrow one would explain a failure."""
+    convolved: Format | None = None
+    """Of the operands of convolutions, where other operands are not narrow."""
 
     @classmethod
     def of(cls, dtype: str, precision: str | None) -> Arithmetic:
@@ -44,6 +46,8 @@ class Arithmetic:
             return cls(FLOAT32.roundoff, narrow, narrow, narrow, accumulator)
         if dtype == "float64" and precision in (None, "float64"):
             return cls(_FLOAT64_ROUNDOFF)
+        if precision == "tf32 convolutions":
+            return cls(saved=narrow, convolved=_TF32)
         operands = FLOATS[precision] if precision and is_narrow(precision) else None
         return cls(operands=_TF32 if precision == "tf32" else operands, saved=narrow)
 

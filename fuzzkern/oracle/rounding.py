@@ -123,7 +123,8 @@ class Rounding(Mode):
         pure = _functional(func)
         sizes = pure(*_mapped(args, _finite_size), **positive)
         counts = pure(*_mapped(args, lambda x: (x != 0).to(x.dtype)), **positive)
-        if narrow := arithmetic.operands:
+        convolved = arithmetic.convolved if name.startswith("convolution") else None
+        if narrow := arithmetic.operands or convolved:
             args = self._changed(func, args, lambda x: self._noise.coarsened(x, narrow))
         result = self._skipping_zeros(name, func, args, kwargs)
         for out, size, count in zip(*map(_listed, (result, sizes, counts)), strict=True):

@@ -13,6 +13,7 @@ from fuzzkern.execution.memory import is_far
 from fuzzkern.execution.reference import Expected, run_reference
 from fuzzkern.execution.trace import Unrunnable
 from fuzzkern.oracle.compare import Comparison
+from fuzzkern.spec.inputs import TensorInput
 
 Compare = Callable[[Call, Expected, Run], Comparison]
 
@@ -54,9 +55,8 @@ def _renewed(runner: Runner, names: Collection[str]) -> Call:
     """Reversing keeps a declared range, but not whatever a transform established."""
 
     def reversed_values(name: str, values: torch.Tensor) -> torch.Tensor:
-        transformed = getattr(runner.target.inputs[name], "transform", None)
-        return (
-            values.flip(list(range(values.dim()))) if name in names and not transformed else values
-        )
+        spec = runner.target.inputs[name]
+        kept = isinstance(spec, TensorInput) and (spec.transform or spec.derive or spec.parameter)
+        return values.flip(list(range(values.dim()))) if name in names and not kept else values
 
     return replace(runner.call.mapped(reversed_values), grad=())

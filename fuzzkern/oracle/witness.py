@@ -87,6 +87,21 @@ class Witnesses:
             self._note(place, got, style, by_model)
             self.spreads[place].overflowed |= not by_model and overflows[places.is_gradient(place)]
 
+    def add_native(self) -> None:
+        """Takes torch's own result for one more witness."""
+        assert self._target.native is not None
+        self._clock.enter(Phase.OURS)
+        arguments = self._call.bind(
+            lambda _, own: own.values.clone(memory_format=torch.contiguous_format)
+        )
+        try:
+            outputs = places.outputs_of(self._target.native(**arguments))
+        except Exception as error:  # Some operators have no half version.
+            raise Unsettled(f"torch itself cannot run this case: {error!r}") from error
+        for position, got in enumerate(outputs):
+            if got is not None:
+                self._note(places.output(position), got, Style(), by_model=False)
+
     def _run(
         self, function: Function, style: Style, gradients: bool, allowance: float = math.inf
     ) -> tuple[Results, tuple[bool, bool], bool]:

@@ -12,8 +12,10 @@ from fuzzkern.errors import HarnessError
 from fuzzkern.spec.domain import Dim, Dims
 from fuzzkern.spec.dtypes import FLOATS, dtype_name
 from fuzzkern.spec.gates import GATES
-from fuzzkern.spec.inputs import IndexInput, Input, OffsetsInput, TensorInput
+from fuzzkern.spec.inputs import IndexInput, Input, OffsetsInput, SizeInput, TensorInput
 from fuzzkern.spec.shapes import names_in
+
+_PRECISIONS = ("tf32", "tf32 convolutions", "dtype")
 
 
 def unknown(what: str, name: object, known: Collection[str]) -> str:
@@ -71,6 +73,8 @@ def _sizes(spec: Input) -> tuple[str, ...]:
             return (*spec.shape, spec.below)
         case OffsetsInput():
             return (spec.total, spec.segments or "1")
+        case SizeInput():
+            return (spec.size,)
     return ()
 
 
@@ -148,12 +152,12 @@ def precision(declared: object, working: Iterable[str]) -> dict[str, str]:
     by_dtype = declared if isinstance(declared, Mapping) else dict.fromkeys(working, declared)
     found = {}
     for dtype, value in by_dtype.items():
-        if value in ("tf32", "dtype"):
+        if value in _PRECISIONS:
             found[dtype_name(dtype)] = value
         elif value is not None:
             label = str(value).removeprefix("torch.")
             if label not in FLOATS:
-                raise HarnessError(unknown("precision", value, ["tf32", "dtype", *FLOATS]))
+                raise HarnessError(unknown("precision", value, [*_PRECISIONS, *FLOATS]))
             found[dtype_name(dtype)] = label
     return found
 

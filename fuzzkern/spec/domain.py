@@ -16,6 +16,7 @@ from fuzzkern.spec.inputs import (
     NumberInput,
     OffsetsInput,
     ScalarInput,
+    SizeInput,
     TensorInput,
 )
 from fuzzkern.spec.shapes import evaluate
@@ -23,7 +24,7 @@ from fuzzkern.spec.shapes import evaluate
 Dims: TypeAlias = Mapping[str, int]
 _KINDS = {
     kind.__name__: kind
-    for kind in (TensorInput, IndexInput, OffsetsInput, ChoiceInput, NumberInput)
+    for kind in (TensorInput, IndexInput, OffsetsInput, ChoiceInput, NumberInput, SizeInput)
 }
 
 

@@ -22,7 +22,9 @@ GATES = {
     "CMP-02": Gate("each requested gradient agrees", ("missing",), ("value",)),
     "CMP-03": Gate("every declared shape works", ("count", "shape"), ("value",)),
     "ORD-01": Gate("long reductions err no more than reordering explains", (), ("value",)),
-    "ORD-02": Gate("calls are repeatable and independent", ("repeat", "alias", "stale", "order")),
+    "ORD-02": Gate(
+        "calls are repeatable and independent", ("repeat", "alias", "stale", "order", "unfinished")
+    ),
     "ORD-03": Gate("cancelling inputs stay within budget", (), ("value",)),
     "PRC-01": Gate("each dtype is accurate and kept", ("dtype",), ("value", "rounding")),
     "PRC-02": Gate("arithmetic is done in float32", (), ("accumulator", "operands")),
@@ -40,7 +42,7 @@ GATES = {
     "MEM-03": Gate("inputs and upstream gradients are unchanged", ("input", "upstream")),
     "RUN-01": Gate(
         "no exception, signal, device fault or exit",
-        ("exception", "signal", "device", "exit", "memory"),
+        ("exception", "signal", "device", "exit", "memory", "patch"),
     ),
     "RUN-02": Gate("no hang", ("hang",)),
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -25,6 +25,12 @@ class TensorInput:
     contiguous: bool = False
     optional: bool = False
     transform: Callable[[Any], Any] | None = field(default=None, metadata=LOCAL)
+    derive: Callable[[Any, Mapping[str, int], int], Any] | None = field(
+        default=None, metadata=LOCAL
+    )
+    """A transform that is also given the case's dims and seed."""
+    parameter: bool = False
+    """A module's state: always contiguous and aligned, and the same from one call to the next."""
 
     def admits(self, value: float) -> bool:
         if self.finite and not math.isfinite(value):
@@ -72,9 +78,16 @@ class NumberInput:
         return isinstance(self.low, int) and isinstance(self.high, int)
 
 
+@dataclass(frozen=True)
+class SizeInput:
+    """Passes a size of the case as an int, for what no tensor's shape tells."""
+
+    size: str
+
+
 ArrayInput: TypeAlias = TensorInput | IndexInput
 ScalarInput: TypeAlias = ChoiceInput | NumberInput
-Input: TypeAlias = ArrayInput | OffsetsInput | ScalarInput
+Input: TypeAlias = ArrayInput | OffsetsInput | ScalarInput | SizeInput
 
 
 def tensor(

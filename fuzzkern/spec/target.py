@@ -39,6 +39,8 @@ class Target:
     out_dtype: str | tuple[str | None, ...] | None
     file: str
     line: int
+    native: Function | None = None
+    """What torch itself gives, in the case's own dtypes. An error that it makes too is excused."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.kernel(*args, **kwargs)
@@ -148,5 +150,6 @@ def _twins(
     inputs: Mapping[str, Input], inplace: frozenset[str], grad: tuple[str, ...]
 ) -> tuple[tuple[str, str], ...]:
     names = [n for n, spec in inputs.items() if isinstance(spec, TensorInput) and n not in inplace]
+    names = [name for name in names if not getattr(inputs[name], "parameter", False)]
     pairs = itertools.combinations(names, 2)
     return tuple((a, b) for a, b in pairs if inputs[a] == inputs[b] and (a in grad) == (b in grad))

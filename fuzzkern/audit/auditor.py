@@ -1,0 +1,254 @@
+"""One audit: a plan, the fixed cases, KernelBench's check, and a search for the time left."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import time
+from dataclasses import asdict, dataclass, field
+
+from fuzzkern.audit import cases, preparation
+from fuzzkern.audit.battery import Battery
+from fuzzkern.audit.confirmation import Confirmer
+from fuzzkern.audit.examiner import Examiner, NoVerdict
+from fuzzkern.audit.files import Files, Pair
+from fuzzkern.audit.result import TOLERANCES, WIDE_TOLERANCE, Result
+from fuzzkern.audit.scopes import Scopes
+from fuzzkern.engine.campaign import Campaign
+from fuzzkern.engine.catalogue import TargetInfo, describe
+from fuzzkern.engine.deaths import Death
+from fuzzkern.engine.replay import Replayer
+from fuzzkern.engine.settings import Limits, Settings
+from fuzzkern.errors import HarnessError
+from fuzzkern.oracle.verdict import OUTCOMES
+from fuzzkern.report.documents import finding_json
+from fuzzkern.spec.sources import Source
+from fuzzkern.store.database import Statistics
+from fuzzkern.store.workdir import Workdir
+from fuzzkern.triage.life import FAILING
+from fuzzkern.triage.prober import OutOfTime
+
+_CORE_BUDGETS, _LEAST_CORE_SECONDS = 3, 20.0
+"""The core cases may overrun the budget, up to so many times it."""
+_LAST_RESORT_SECONDS = 180.0
+"""After that, on top: a pair that has not finished by then is given up."""
+_LEAST_SEARCH_SECONDS = {"cpu": 1.0, "cuda": 6.0}
+"""Less would go by while the search's workers start."""
+
+
+@dataclass(frozen=True)
+class Options:
+    seconds: float = 8.0
+    shrink_seconds: float = 0.0
+    """On top of `seconds`."""
+    seed: int = 0
+    limits: Limits = field(default_factory=Limits)
+
+
+class Audit:
+    def __init__(
+        self,
+        pair: Pair,
+        start: TargetInfo,
+        options: Options,
+        workdir: Workdir,
+        stop: threading.Event,
+    ) -> None:
+        """`start` is what `preloaded` gives. The caller holds the workdir's lock."""
+        self._start, self._options, self._workdir, self._stop = start, options, workdir, stop
+        self._files = files = Files.of(pair, workdir)
+        self._started = self._budget_from = time.monotonic()
+        self._result = Result(pair.label, target=files.name)
+        self._result.reference, self._result.candidate = str(files.reference), str(files.candidate)
+        self._deadline = math.inf
+        self._searcher, self._checker = self._examiner("search0"), self._examiner("replay")
+
+    def run(self) -> Result:
+        result = self._result
+        with contextlib.closing(self._workdir.database(create=True)) as self._database:
+            try:
+                self._audit()
+            except HarnessError as error:
+                result.verdict, result.reason = "broken", str(error)
+            except NoVerdict as reason:
+                result.reason = str(reason)
+            except Death as death:
+                result.reason = str(death)
+            except OutOfTime:
+                result.reason = "time ran out"
+            finally:
+                self._deadline = 0
+                self._searcher.close()
+                self._checker.close()
+        if result.findings:
+            result.notes += filter(None, [result.reason])
+            result.verdict, result.reason = "fail", ""
+        result.seconds = round(time.monotonic() - self._started, 2)
+        return result
+
+    def _audit(self) -> None:
+        searcher, options, result = self._searcher, self._options, self._result
+        battery = self._prepare()
+        plan, domain = searcher.plan, searcher.domain
+        if (first := battery.begin()).outcome == "invalid":
+            raise NoVerdict(first.note)
+        self._done("first case")
+        if not battery.is_halted:
+            battery.try_declared()
+        result.declared |= {"tried": not battery.untried, "reason": battery.untried}
+        result.reduced = dict(battery.base.dims)
+        if first.outcome == "rejected" and not battery.suspects:
+            why = first.note.removeprefix("the kernel refused: ")
+            raise NoVerdict(f"the declared size was not tried, and smaller ones are refused: {why}")
+        self._done("declared size")
+        self._check_loosely(battery)
+        self._done("loose check")
+        battery.run_all(cases.core(plan, domain, battery.base), self._core_deadline)
+        if battery.skipped:
+            result.notes.append(f"{battery.skipped} of the core cases were not run")
+        self._done("core cases")
+        confirmer, scopes = self._confirmer(battery), Scopes(searcher, battery)
+        self._confirm(battery, confirmer, scopes)
+        further = cases.further(plan, domain, battery.base, first.config_count)
+        battery.run_all(further, self._budget_from + options.seconds)
+        self._confirm(battery, confirmer, scopes)
+        self._done("fixed cases")
+        self._record(battery, confirmer)
+        self._checker.close()
+        self._search(battery, confirmer, scopes)
+        if not (searcher.launched or any(v.gate.startswith("RUN") for v in first.violations)):
+            where = " on this device" if self._start.zygote.device == "cpu" else ""
+            result.notes.append(f"the candidate launches no custom kernel{where}")
+        if result.cases["judged"]:
+            result.verdict = "pass"
+        result.reason = "" if result.cases["judged"] else f"no case could be judged: {first.note}"
+
+    def _prepare(self) -> Battery:
+        searcher, files, limits = self._searcher, self._files, self._options.limits
+        self._deadline = self._core_deadline + _LAST_RESORT_SECONDS
+        plan, self._loose_bytes = preparation.survey(searcher, files, limits.memory)
+        self._result.declared = {"dims": plan.declared, "dtype": plan.dtypes[0], "tried": False}
+        self._done("survey")
+        self._deadline, began = math.inf, time.monotonic()
+        plan = preparation.load(searcher, files, plan)
+        self._budget_from += time.monotonic() - began  # An extension takes minutes to build.
+        self._deadline = self._core_deadline + _LAST_RESORT_SECONDS
+        preparation.settle(searcher, plan, self._result.notes)
+        files.write_harness(searcher.plan)
+        self._done("matching")
+        self._checker.follow(searcher)
+        return Battery(searcher, self._options.seconds, self._checker.warm_up)
+
+    def _check_loosely(self, battery: Battery) -> None:
+        """At the declared size if that fits, which it may in float32 though our copies do not."""
+        plan, on_gpu = self._searcher.plan, self._start.zygote.device != "cpu"
+        declared = battery.verdicts.get(battery.ordinary(plan.declared).dumps())
+        quick = declared and not battery.untried and declared.cost < battery.allowance / 2
+        fits = self._loose_bytes <= self._options.limits.memory
+        dims = plan.declared if fits and (on_gpu or quick) else battery.base.dims
+        tolerance = TOLERANCES.get(plan.dtypes[0], WIDE_TOLERANCE)
+        answer = {"gap": None, "why": "it hangs, crashes or exits"}
+        try:
+            if plan.importable and not battery.is_halted:
+                answer = self._searcher.ask("loose", plan=plan.to_json(), dims=dims)
+        except Death as death:
+            answer["why"] = str(death)
+        except NoVerdict as reason:
+            self._result.notes.append(f"KernelBench's check could not run: {reason}")
+            return
+        if answer.get("lost"):
+            self._searcher.close()
+        gap = math.inf if answer["gap"] is None else float(answer["gap"])
+        self._result.loose = {
+            "passed": gap <= tolerance,
+            "passed_wide": gap <= WIDE_TOLERANCE,
+            "tolerance": tolerance,
+            "needed": answer["gap"],
+            "reason": answer["why"],
+            "dims": dims,
+        }
+
+    def _confirmer(self, battery: Battery) -> Confirmer:
+        environment = self._start.environment | self._options.limits.recorded()
+        del environment["harness"]
+        confirmer = Confirmer(
+            self._checker,
+            self._files,
+            environment,
+            self._database,
+            lambda: not battery.first.violations or battery.imprecise is not None,
+        )
+        for stored in self._database.findings(self._files.name):
+            confirmer.recheck(stored)
+        return confirmer
+
+    def _confirm(self, battery: Battery, confirmer: Confirmer, scopes: Scopes) -> None:
+        """A bug that ordinary values show absorbs all that follow, so the task's own come first
+        and those that need another shape last."""
+        suspects = sorted(battery.suspects, key=scopes.rank)
+        battery.suspects.clear()
+        try:
+            for suspect in suspects:
+                finding = confirmer.take(suspect)
+                if finding and suspect is battery.imprecise and finding.kind != "exception":
+                    confirmer.allow_tf32(finding)
+        finally:
+            self._report(scopes)
+
+    def _record(self, battery: Battery, confirmer: Confirmer) -> None:
+        counts, result = battery.counts, self._result
+        counts["unconfirmed"] = confirmer.desk.unconfirmed
+        result.cases = {n: counts[n] for n in ("cases", *OUTCOMES, "unconfirmed", "torch_errs_too")}
+        result.refusals = list(battery.refusals)
+        run = self._database.start_run(self._options.seed, asdict(self._options))
+        environment, seconds = confirmer.desk.environment, time.monotonic() - self._started
+        statistics = Statistics(
+            self._files.name, confirmer.source, environment, {}, seconds, counts
+        )
+        self._database.save_statistics(run, statistics)
+        self._database.end_run(run)
+
+    def _search(self, battery: Battery, confirmer: Confirmer, scopes: Scopes) -> None:
+        """An ordinary run on the generated harness. It shrinks the findings so far, too."""
+        options, zygote = self._options, self._start.zygote
+        left = self._budget_from + options.seconds - time.monotonic()
+        shrinks = options.shrink_seconds and any(not own.minimised for own in confirmer.findings)
+        worthwhile = left > _LEAST_SEARCH_SECONDS[zygote.device.partition(":")[0]]
+        if battery.is_halted or not (worthwhile or shrinks):
+            return
+        (target,) = describe(zygote, Source(str(self._files.harness)), check=False)
+        settings = Settings(
+            seed=options.seed,
+            seconds=max(self._budget_from + options.seconds - time.monotonic(), 1e-3),
+            grace=options.shrink_seconds,
+            limits=options.limits,
+        )
+        campaign = Campaign([target], settings, self._workdir)
+        progress = campaign.run(lambda _: campaign.interrupt(0) if self._stop.is_set() else None)
+        for name in self._result.cases:
+            self._result.cases[name] += progress.targets[0].counts[name]
+        self._deadline = time.monotonic() + _LAST_RESORT_SECONDS
+        self._report(scopes)
+        self._done("search")
+
+    def _report(self, scopes: Scopes) -> None:
+        stored = self._database.findings(self._files.name, hidden=True)
+        scopes.note_merges(stored)
+        failing = [own for own in stored if own.status in FAILING]
+        self._result.findings = [finding_json(own) | {"scope": "generalise"} for own in failing]
+        for document, finding in zip(self._result.findings, failing, strict=True):
+            document["scope"] = scopes.of(finding)
+
+    def _examiner(self, role: str) -> Examiner:
+        log = self._workdir.log(self._files.name, role)
+        replayer = Replayer(self._start, self._options.limits, log)
+        replayer.deadline = lambda: 0 if self._stop.is_set() else self._deadline
+        return Examiner(replayer, self._files)
+
+    @property
+    def _core_deadline(self) -> float:
+        return self._budget_from + max(_CORE_BUDGETS * self._options.seconds, _LEAST_CORE_SECONDS)
+
+    def _done(self, stage: str) -> None:
+        self._result.stages[stage] = round(time.monotonic() - self._started, 2)

@@ -1,0 +1,106 @@
+"""Audits many pairs at once, and keeps each result as soon as it is known."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from dataclasses import replace
+
+from fuzzkern.audit.auditor import Audit, Options
+from fuzzkern.audit.files import Pair
+from fuzzkern.audit.result import Result
+from fuzzkern.engine.catalogue import TargetInfo
+from fuzzkern.errors import UsageError
+from fuzzkern.store.workdir import Workdir
+
+
+class Journal:
+    """The workdir's audit.jsonl: a line for each result, under a digest of files and options."""
+
+    def __init__(self, workdir: Workdir) -> None:
+        self._path = workdir.path / "audit.jsonl"
+        self.results: dict[str, Result] = {}
+        data = self._path.read_bytes() if self._path.exists() else b""
+        self._torn = bool(data) and not data.endswith(b"\n")
+        for line in data.splitlines():
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # Cut short by a kill.
+                row = json.loads(line)
+                self.results[row["key"]] = Result.from_json(row)
+
+    def add(self, key: str, result: Result) -> None:
+        with self._path.open("a", encoding="ascii") as file:
+            file.write("\n" * self._torn + json.dumps({"key": key} | result.to_json()) + "\n")
+        self._torn = False
+
+
+def audit_all(
+    rows: Sequence[Pair | Result],
+    start: TargetInfo,
+    options: Options,
+    workdir: Workdir,
+    workers: int = 1,
+    resume: bool = True,
+    watch: Callable[[Result, bool], None] = lambda result, fresh: None,
+) -> list[Result]:
+    """In the order of the rows. `watch` is told of each, and whether it was audited just now.
+
+    The caller holds the workdir's lock.
+    """
+    journal, found = Journal(workdir), {}
+    waiting: dict[str, list[tuple[int, Pair]]] = {}
+    machine = [start.environment.get(key) for key in ("gpu", "fuzzkern", "torch", "triton")]
+    for at, row in enumerate(rows):
+        if isinstance(row, Result):
+            found[at] = row
+        elif isinstance(key := _key(row, options, machine), Result):
+            found[at] = key
+        elif resume and key in journal.results and journal.results[key].verdict != "broken":
+            found[at] = replace(journal.results[key], id=row.label)
+        else:
+            waiting.setdefault(key, []).append((at, row))
+    for result in found.values():
+        watch(result, False)
+    with _pool(workers) as (pool, stop):
+        futures: dict[Future[Result], str] = {
+            pool.submit(_audit, same[0][1], start, options, workdir, stop): key
+            for key, same in waiting.items()
+        }
+        for future in as_completed(futures):
+            journal.add(key := futures[future], result := future.result())
+            for at, pair in waiting[key]:
+                found[at] = replace(result, id=pair.label)
+                watch(found[at], True)
+    return [found[at] for at in range(len(rows))]
+
+
+def _key(pair: Pair, *conditions: object) -> str | Result:
+    try:
+        return pair.digest(*conditions)
+    except UsageError as error:
+        return Result(pair.label, "broken", str(error))
+
+
+def _audit(
+    pair: Pair, start: TargetInfo, options: Options, workdir: Workdir, stop: threading.Event
+) -> Result:
+    try:
+        return Audit(pair, start, options, workdir, stop).run()
+    except (UsageError, OSError):
+        raise  # The workdir or the zygote is gone, for every other pair too.
+    except Exception:
+        return Result(pair.label, reason=f"fuzzkern itself failed:\n{traceback.format_exc(-3)}")
+
+
+@contextlib.contextmanager
+def _pool(workers: int) -> Iterator[tuple[ThreadPoolExecutor, threading.Event]]:
+    """On the way out, as after Ctrl-C, the audits under way are dropped."""
+    pool, stop = ThreadPoolExecutor(workers), threading.Event()
+    try:
+        yield pool, stop
+    finally:
+        stop.set()
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,113 @@
+"""Runs an audit's fixed cases, and keeps what they show."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from fuzzkern.audit import cases
+from fuzzkern.audit.examiner import Examiner
+from fuzzkern.cases.case import Case
+from fuzzkern.oracle.exercised import tally
+from fuzzkern.oracle.verdict import Verdict
+from fuzzkern.spec.domain import Dims
+from fuzzkern.triage import symptoms
+from fuzzkern.triage.desk import Suspect
+
+_LEAST_ALLOWANCE = 5e6
+"""Estimated microseconds for one case."""
+_HOPELESS = 30
+"""A size whose predicted cost is this many allowances is not started. A prediction is too high,
+as it scales the fixed costs too."""
+_MOST_DEATHS = 2
+
+
+@dataclass
+class Battery:
+    examiner: Examiner
+    seconds: float
+    alarm: Callable[[], None]
+    """Is called at each suspect."""
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    suspects: list[Suspect] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    refusals: dict[str, None] = field(default_factory=dict)
+    untried: str = "it does not fit the memory cap"
+    """Why the declared size was not judged; empty if it was."""
+    imprecise: Suspect | None = None
+    skipped: int = 0
+    _deaths: int = 0
+
+    @property
+    def allowance(self) -> float:
+        return max(self.seconds * 1e6, _LEAST_ALLOWANCE)
+
+    @property
+    def is_halted(self) -> bool:
+        """Every further case would cost a timeout or a new worker."""
+        return self._deaths >= _MOST_DEATHS
+
+    def ordinary(self, dims: Dims) -> Case:
+        return cases.ordinary(self.examiner.plan, self.examiner.domain, dims)
+
+    def begin(self) -> Verdict:
+        """Finds the size that the other cases use: the reduced one, unless that is refused."""
+        plan = self.examiner.plan
+        self.base = self.ordinary(plan.reduced)
+        verdict = self.run(self.base, first=True)
+        if verdict.outcome == "rejected":
+            self.base = self.ordinary(plan.largest)
+            verdict = self.run(self.base, first=True)
+        self.first = verdict
+        return verdict
+
+    def try_declared(self) -> None:
+        plan, domain = self.examiner.plan, self.examiner.domain
+        if plan.largest != plan.declared:
+            return
+        case = self.ordinary(plan.declared)
+        growth = domain.elements(case.dims) / max(domain.elements(self.base.dims), 1)
+        predicted = (self.first.cost - self.first.witness_cost) * growth
+        if case != self.base and predicted > _HOPELESS * self.allowance:
+            self.untried = "it would take too long on this device"
+            return
+        verdict = self.run(case)
+        self.untried = verdict.note if verdict.outcome == "invalid" else ""
+        if self.untried:
+            return
+        self.run(cases.as_drawn(plan, case))
+        if any(own.case == self.base for own in self.suspects) and not verdict.violations:
+            self.base, self.first = case, verdict  # Or else that bug would hide the task's own.
+
+    def run_all(self, planned: Iterable[Case], deadline: float) -> None:
+        for case in planned:
+            if time.monotonic() < deadline and not self.is_halted:
+                self.run(case, repeat=case.dims != self.base.dims or case.dtype != self.base.dtype)
+            else:
+                self.skipped += case.dumps() not in self.verdicts
+
+    def run(self, case: Case, *, first: bool = False, repeat: bool = True) -> Verdict:
+        if (key := case.dumps()) in self.verdicts:
+            return self.verdicts[key]
+        examiner = self.examiner
+        verdict = examiner.probe(case, repeat=repeat, allowance=self.allowance, watch=first)
+        self.verdicts[key] = verdict
+        self.counts.update(tally(case, examiner.domain, verdict))
+        self.counts["torch_errs_too"] += "native" in verdict.exercised
+        if verdict.outcome == "rejected":
+            self.refusals[verdict.note.removeprefix("the kernel refused: ")[:300]] = None
+        for violation in symptoms.leading(verdict):
+            self.suspects.append(Suspect(case, violation, self.counts["cases"], novel=True))
+            self.alarm()
+            self._deaths += violation.kind in ("signal", "device", "exit", "memory")
+            self._deaths += _MOST_DEATHS * (violation.gate == "RUN-02")
+            if violation.kind == "value" and first and case.dtype == "float32":
+                self._look_past_tf32(self.suspects[-1])
+        return verdict
+
+    def _look_past_tf32(self, suspect: Suspect) -> None:
+        verdict = self.examiner.probe(suspect.case, repeat=False, precision="tf32")
+        if not symptoms.of_family(verdict, symptoms.WRONG_RESULT):
+            self.imprecise, self.examiner.precision = suspect, "tf32"

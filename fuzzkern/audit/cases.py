@@ -1,0 +1,112 @@
+"""An audit's fixed cases, the most telling first.
+
+Most share one size, since on a GPU every new size or dtype waits for the compiler.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fuzzkern.audit.plan import Plan
+from fuzzkern.cases.case import Case, Layout, Mark, Recipe, Values
+from fuzzkern.cases.nominal import nominal_case
+from fuzzkern.cases.sizes import fits
+from fuzzkern.spec.domain import Dims, Domain
+from fuzzkern.spec.dtypes import FLOATS
+
+_FIRST, _LAST, _INSIDE = ((0, 1),) * 8, ((-1, 1),) * 8, ((5, 1),) * 8
+_LONGEST = 2**17
+
+
+def ordinary(plan: Plan, domain: Domain, dims: Dims) -> Case:
+    """Normal values, in the declared dtype and layout."""
+    return in_task(plan, nominal_case(domain), dims)
+
+
+def in_task(plan: Plan, case: Case, dims: Dims) -> Case:
+    """The case's values, at this size and in the declared dtype and layout."""
+    orders = {name: tuple(own.order) for name, own in plan.arguments.items()}
+    tensors = {
+        name: Recipe(Layout(order=orders.get(name, ())), recipe.values if recipe else Values())
+        for name, recipe in case.tensors.items()
+    }
+    return replace(case, dims=dict(dims), dtype=plan.dtypes[0], tensors=tensors, same={})
+
+
+def as_drawn(plan: Plan, case: Case) -> Case:
+    for name in _free(plan):
+        case = case.with_values(name, Values(plan.arguments[name].pattern))
+    return case
+
+
+def core(plan: Plan, domain: Domain, base: Case) -> Iterator[Case]:
+    """No candidate passes without these."""
+    yield as_drawn(plan, base)
+    for mode in plan.training[1:]:
+        yield replace(base, scalars={**base.scalars, "training": mode})
+    yield _everywhere(plan, base, Values(scale=2.0**7))
+    for name in _free(plan)[:1]:
+        marks = (Mark("nan", _INSIDE), Mark("inf", _FIRST), Mark("-inf", _LAST))
+        yield from (base.with_values(name, Values(marks=(mark,))) for mark in marks)
+    for values in (Values("constant", scale=1e6), Values(scale=2.0**-20), Values(scale=0.0)):
+        yield _everywhere(plan, base, values)
+    yield from _resized(domain, base, _odd(domain, base.dims))
+    yield _laid_out(plan, base, Layout(order=(1,), step=(2,)))
+    yield from (replace(base, dtype=dtype) for dtype in plan.dtypes[1:2])
+
+
+def further(plan: Plan, domain: Domain, base: Case, configs: int) -> Iterator[Case]:
+    tiny = FLOATS[base.dtype].smallest_normal / 2
+    for values in (
+        *(Values(pattern) for pattern in ("sparse", "integers", "cancel")),
+        *(Values(shift=1e3), Values(shift=-1e3), Values(scale=8.0), Values("constant", scale=tiny)),
+    ):
+        yield _everywhere(plan, base, values)
+    for name in _free(plan)[1:]:
+        marks = (Mark("nan", _INSIDE), Mark("inf", _FIRST))
+        yield from (base.with_values(name, Values(marks=(mark,))) for mark in marks)
+    for name, spec in domain.scalars.items():
+        for label in getattr(spec, "labels", ())[1:]:
+            yield replace(base, scalars={**base.scalars, name: label})
+    yield _laid_out(plan, base, Layout(order=(1,)))
+    yield from (replace(base, dtype=dtype) for dtype in plan.dtypes[2:])
+    small = {name: dim.nearest(max(2, dim.low + 1)) for name, dim in domain.dims.items()}
+    for name in sorted(plan.sizes, key=lambda name: -plan.declared[name]):
+        longer = domain.dims[name].nearest(min(2 * plan.declared[name], _LONGEST) + 1)
+        yield from _resized(domain, base, small | {name: longer})
+    yield from (replace(base, config=config) for config in range(1, configs))
+    yield from _resized(domain, base, {name: dim.low for name, dim in domain.dims.items()})
+    yield _laid_out(plan, base, Layout(offset=1))
+
+
+def _free(plan: Plan) -> list[str]:
+    return [n for n, own in plan.arguments.items() if own.shape is not None and not own.derived]
+
+
+def _everywhere(plan: Plan, case: Case, values: Values) -> Case:
+    for name in _free(plan) or plan.arguments.keys() & case.tensors.keys():
+        case = case.with_values(name, values)
+    return case
+
+
+def _laid_out(plan: Plan, case: Case, layout: Layout) -> Case:
+    for name in plan.arguments.keys() & case.tensors.keys():
+        case = case.with_layout(name, layout)
+    return case
+
+
+def _odd(domain: Domain, dims: Dims) -> dict[str, int]:
+    """Each a little past a half of its size, and no two the same."""
+    found: dict[str, int] = {}
+    for name, dim in domain.dims.items():
+        size = max(dims[name] // 2 + 1, dim.low + 2) | 1
+        while size in found.values():
+            size += 2
+        found[name] = dim.nearest(size)
+    return found
+
+
+def _resized(domain: Domain, case: Case, dims: Dims) -> Iterator[Case]:
+    if fits(domain, dims):
+        yield case.with_dims(dims)

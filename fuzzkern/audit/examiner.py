@@ -1,0 +1,119 @@
+"""The supervisor's handle on a worker that holds one pair."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from pathlib import Path
+from typing import Any
+
+from fuzzkern.audit.files import Files
+from fuzzkern.audit.plan import Plan
+from fuzzkern.cases.case import Case
+from fuzzkern.engine.catalogue import TargetInfo, describe
+from fuzzkern.engine.deaths import Death
+from fuzzkern.engine.replay import Replayer
+from fuzzkern.engine.zygotes import Zygote
+from fuzzkern.errors import UsageError
+from fuzzkern.oracle.verdict import Verdict
+from fuzzkern.spec.domain import Domain
+from fuzzkern.spec.sources import Source
+from fuzzkern.triage.prober import OutOfTime
+
+
+class NoVerdict(Exception):
+    """The pair cannot be judged here, through no known fault of either file."""
+
+
+def preloaded(zygote: Zygote) -> TargetInfo:
+    """What every examiner's worker starts from."""
+    return describe(zygote, Source(str(Path(__file__).with_name("preload.py"))), check=False)[0]
+
+
+class Examiner:
+    """A `Prober`, once it has adopted a plan."""
+
+    def __init__(self, replayer: Replayer, files: Files) -> None:
+        self.replayer, self._files = replayer, files
+        self.count = 0
+        self.precision: str | None = None
+        """For cases in the declared dtype, once a loss of precision is known that would hide
+        every other bug."""
+        self.keeps_worker = False
+        """Whether to ignore a request for a fresh worker."""
+        self.launched = False
+        """A watched case has seen the candidate launch a kernel of its own."""
+        self._starting: threading.Thread | None = None
+
+    def ask(self, step: str, **given: Any) -> Any:
+        """Runs a step of `Session`. Raises Death, HarnessError, NoVerdict or OutOfTime."""
+        if self._starting not in (None, threading.current_thread()):
+            self._wait()
+        files = [str(own) for own in (self._files.reference, self._files.candidate)]
+        files.append(str(self._files.harness))
+        answer = self.replayer.job("fuzzkern.audit.session:answer", files=files, step=step, **given)
+        if "unrunnable" in answer:
+            raise NoVerdict(answer["unrunnable"])
+        return answer["value"]
+
+    def adopt(self, plan: Plan) -> None:
+        self.plan = plan
+        self.domain = Domain.from_json(self.ask("domain", plan=plan.to_json()))
+
+    def follow(self, other: Examiner) -> None:
+        self.plan, self.domain = other.plan, other.domain
+
+    def warm_up(self) -> None:
+        """Starts the first worker in the background."""
+        if self._starting or self.count:
+            return
+
+        def start() -> None:
+            with contextlib.suppress(Death, UsageError, NoVerdict, OutOfTime):
+                self.ask("domain", plan=self.plan.to_json())
+
+        self._starting = threading.Thread(target=start, daemon=True)
+        self._starting.start()
+
+    def probe(
+        self,
+        case: Case,
+        *,
+        final: bool = False,
+        repeat: bool = True,
+        precision: str | None = None,
+        allowance: float | None = None,
+        watch: bool = False,
+    ) -> Verdict:
+        self.count += 1
+        usual = self.precision if case.dtype == self.plan.dtypes[0] else None
+        options = {"final": final, "precision": precision or usual, "allowance": allowance}
+        try:
+            answer = self.ask(
+                "probe",
+                plan=self.plan.to_json(),
+                case=case.to_json(),
+                repeat=repeat,
+                watch=watch,
+                **options,
+            )
+        except Death as death:
+            return death.verdict(case, self.domain)
+        self.launched |= answer["custom"]
+        verdict = Verdict.from_json(answer["verdict"])
+        if verdict.device_lost:
+            self.replayer.close()
+        return verdict
+
+    def refresh(self) -> None:
+        if self.count and not self.keeps_worker:
+            self.close()
+
+    def close(self) -> None:
+        self._wait()
+        self.replayer.close()
+
+    def _wait(self) -> None:
+        if self._starting is not None:
+            self._starting.join()
+            self._starting = None

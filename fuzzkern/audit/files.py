@@ -1,0 +1,91 @@
+"""A pair's files, and the harness that makes it an ordinary target."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import pprint
+from dataclasses import dataclass
+from pathlib import Path
+
+from fuzzkern.audit.plan import Plan
+from fuzzkern.errors import UsageError
+from fuzzkern.store.workdir import Workdir, slug
+
+_HARNESS = '''\
+"""Written by `fuzzkern audit`, which replaces it each time that it audits this pair."""
+
+from fuzzkern.audit.pair import audited
+
+target = audited(
+    name={name!a},
+    reference={reference!a},
+    candidate={candidate!a},
+    harness=__file__,
+    plan={plan},
+)
+'''
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Each side is a path, or else the source itself."""
+
+    label: str
+    reference: Path | str
+    candidate: Path | str
+
+    def digest(self, *more: object) -> str:
+        """Of where the files are and what they hold. Raises UsageError if one cannot be read."""
+        sides = (self.reference, self.candidate)
+        return _digest(self.name, *(_read(side) for side in sides), *more)
+
+    @property
+    def name(self) -> str:
+        """The target's. It outlasts an edit to a file, and differs for namesakes."""
+        stem = self.candidate.stem if isinstance(self.candidate, Path) else "inline"
+        return f"{stem[:60]}-{_digest(self.reference, self.candidate)[:8]}"
+
+
+@dataclass(frozen=True)
+class Files:
+    name: str
+    reference: Path
+    candidate: Path
+    harness: Path
+
+    @classmethod
+    def of(cls, pair: Pair, workdir: Workdir) -> Files:
+        """Sources are written out, since Triton compiles only what it can read from a file."""
+        folder = workdir.path.resolve() / "audit" / slug(pair.name)
+        folder.mkdir(parents=True, exist_ok=True)
+        paths = []
+        for role, side in (("reference", pair.reference), ("candidate", pair.candidate)):
+            paths.append(side if isinstance(side, Path) else folder / f"inline_{role}.py")
+            if isinstance(side, str):
+                paths[-1].write_bytes(_read(side))
+        name = os.fsencode(pair.name).decode(errors="replace")
+        return cls(name, paths[0], paths[1], folder / "harness.py")
+
+    def write_harness(self, plan: Plan) -> None:
+        data = pprint.pformat(plan.to_json(), width=90, sort_dicts=False)
+        paths = {"reference": str(self.reference), "candidate": str(self.candidate)}
+        text = _HARNESS.format(name=self.name, plan=data.replace("\n", "\n" + " " * 9), **paths)
+        partial = self.harness.with_suffix(".partial")
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(self.harness)
+
+
+def _read(side: Path | str) -> bytes:
+    if isinstance(side, str):
+        return side.encode(errors="backslashreplace")
+    try:
+        if side.exists() and not side.is_file():  # Reading a pipe might never end.
+            raise UsageError(f"cannot read {side}: it is not a file")
+        return side.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {side}: {error.strerror}") from None
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii([str(part) for part in parts]).encode()).hexdigest()[:16]

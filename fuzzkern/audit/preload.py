@@ -1,0 +1,17 @@
+"""The harness that an audit's workers start with. Its zygote has done what each would repeat."""
+
+import torch
+from torch import nn
+
+import fuzzkern as fk
+import fuzzkern.audit.session
+from fuzzkern.audit.task import hollow
+
+# The first meta operators import much of torch's compiler, which takes seconds.
+with hollow():
+    nn.Sequential(nn.Conv1d(2, 2, 1), nn.GroupNorm(1, 2), nn.Linear(2, 2))(torch.randn(2, 2, 2) + 1)
+
+
+@fk.target(reference=lambda x: x, inputs={"x": fk.tensor("1")})
+def idle(x: torch.Tensor) -> torch.Tensor:
+    return x

@@ -1,0 +1,103 @@
+"""From two files to a plan: sizes, matched parameters, and the mode to compare in."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+
+from fuzzkern.audit import cases
+from fuzzkern.audit.examiner import Examiner, NoVerdict
+from fuzzkern.audit.files import Files
+from fuzzkern.audit.plan import Link, Plan
+from fuzzkern.engine.deaths import Death
+from fuzzkern.errors import HarnessError
+from fuzzkern.oracle.verdict import Verdict
+from fuzzkern.triage.symptoms import WRONG_RESULT, family
+
+_AGREEMENT = 0.02
+"""Of the largest element. A wrong parameter or mode errs by far more, lost precision by less."""
+
+
+def survey(examiner: Examiner, files: Files, memory: int) -> tuple[Plan, int]:
+    """The plan so far, and the bytes that KernelBench's check needs at the declared size."""
+    try:
+        answer = examiner.ask("survey", memory=memory)
+    except Death as death:
+        raise HarnessError(f"{files.reference}: {death}") from None
+    return Plan.from_json(answer["plan"]), answer["loose"]
+
+
+def load(examiner: Examiner, files: Files, plan: Plan) -> Plan:
+    try:
+        return replace(plan, importable=examiner.ask("load"))
+    except Death as death:
+        if death.how != "ended":
+            raise HarnessError(f"{files.candidate}: while it loaded, {death}") from None
+        return replace(plan, importable=False)
+
+
+def settle(examiner: Examiner, plan: Plan, notes: list[str]) -> None:
+    """Leaves the examiner with the links and modes under which the pair agrees, if it ever does."""
+    guesses, doubt = _match(examiner, plan)
+    options = [replace(plan, links=links) for links in guesses]
+    if doubt or len(plan.training) > 1:
+        for option in options:
+            modes = [mode for mode in plan.training if _agrees(examiner, option, mode)]
+            if modes:
+                options, doubt = [replace(option, training=modes)], ""
+                break
+        else:
+            options = [replace(options[0], training=[False])]
+    if doubt:
+        raise NoVerdict(
+            f"{doubt} cannot be matched with certainty, and the outputs differ under every guess;"
+            " give ModelNew's parameters the names and shapes of Model's"
+        )
+    settled = options[0]
+    if len(settled.training) < len(plan.training):
+        compared, other = ("training", "eval") if settled.training[0] else ("eval", "training")
+        notes.append(f"compared in {compared} mode only: in {other} mode the outputs differ")
+    varied = {name for name, link in settled.links.items() if link.varied}
+    if kept := [own.path for n, own in plan.state.items() if own.variable and n not in varied]:
+        if plan.importable:
+            notes.append(f"not varied, for want of a plain counterpart: {', '.join(kept)}")
+    examiner.adopt(settled)
+
+
+def _match(examiner: Examiner, plan: Plan) -> tuple[list[dict[str, Link]], str]:
+    """A constructor may refuse one size and take another."""
+    if not (plan.importable and plan.state):
+        return [{}], ""
+    complaints = []
+    for dims, _ in itertools.groupby([plan.reduced, plan.largest]):
+        try:
+            found = examiner.ask("match", plan=plan.to_json(), dims=dims)
+        except HarnessError as error:
+            complaints.append(str(error))
+        except Death:
+            return [{}], ""  # It dies in the first case too, which is a finding.
+        else:
+            guesses = [{n: Link(**link) for n, link in own.items()} for own in found["guesses"]]
+            return [own for own, _ in itertools.groupby(guesses)], found["doubt"]
+    if plan.largest == plan.declared:
+        return [{}], ""  # Likewise, since it raises within the declared task.
+    raise NoVerdict(f"ModelNew cannot be built at any size that fits: {complaints[0]}")
+
+
+def _agrees(examiner: Examiner, plan: Plan, training: bool) -> bool:
+    examiner.adopt(replace(plan, training=[training]))
+    for dims, _ in itertools.groupby([plan.reduced, plan.largest]):
+        verdict = examiner.probe(cases.ordinary(plan, examiner.domain, dims), repeat=False)
+        if verdict.outcome != "rejected":
+            break
+    if verdict.outcome == "invalid" and not training:
+        raise NoVerdict(verdict.note)
+    return _is_near(verdict)
+
+
+def _is_near(verdict: Verdict) -> bool:
+    """Or else it fails in a way that no parameter's value could cause."""
+    wrong = [own for own in verdict.violations if family(own) == WRONG_RESULT]
+    by_values = [own for own in wrong if not own.gate.startswith("MEM")]
+    near = all(own.kind == "value" and own.drift < _AGREEMENT for own in by_values)
+    return near and verdict.outcome == "judged"

@@ -1,0 +1,93 @@
+"""What an audit says about one pair, and about a batch. A JSON key, once released, stays."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+Scope = Literal["declared", "reduced", "generalise"]
+SCOPES: tuple[Scope, ...] = ("declared", "reduced", "generalise")
+Outcome = Literal["pass", "fail", "no verdict", "broken"]
+TOLERANCES = {"float32": 1e-4, "float64": 1e-4}
+"""KernelBench's `atol` and `rtol`."""
+WIDE_TOLERANCE = 1e-2
+"""Its tolerance for half precision, and before version 0.2 for float32 too."""
+
+
+@dataclass
+class Result:
+    id: str
+    verdict: Outcome = "no verdict"
+    reason: str = ""
+    """Why there is no verdict."""
+    reference: str | None = None
+    candidate: str | None = None
+    target: str | None = None
+    declared: dict[str, Any] = field(default_factory=dict)
+    """The task's dims and dtype, whether that size was `tried`, and else the `reason`."""
+    reduced: dict[str, int] = field(default_factory=dict)
+    findings: list[dict[str, Any]] = field(default_factory=list)
+    """As `findings --json` has them, each with its `scope`."""
+    loose: dict[str, Any] | None = None
+    cases: dict[str, int] = field(default_factory=dict)
+    refusals: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+    stages: dict[str, float] = field(default_factory=dict)
+    """The seconds after which each was done."""
+
+    @property
+    def is_judged(self) -> bool:
+        return self.verdict in ("pass", "fail")
+
+    def within(self, *scopes: Scope) -> list[dict[str, Any]]:
+        return [own for own in self.findings if own["scope"] in scopes]
+
+    def to_json(self) -> dict[str, Any]:
+        """With the two answers that follow from the findings' scopes."""
+        answers: dict[str, str | None] = dict.fromkeys(("within_task", "generalises"))
+        if self.is_judged:
+            answers["within_task"] = "fail" if self.within("declared", "reduced") else "pass"
+            answers["generalises"] = "fail" if self.within("generalise") else "pass"
+        return asdict(self) | answers
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Result:
+        return cls(**{key: data[key] for key in cls.__dataclass_fields__})
+
+
+def summary(results: Sequence[Result]) -> dict[str, Any]:
+    judged = [own for own in results if own.is_judged]
+
+    def share(count: int) -> dict[str, Any]:
+        return {"kernels": count, "share": round(count / len(judged), 4) if judged else None}
+
+    def table(key: str) -> dict[str, int]:
+        cells = Counter(
+            ("loose_pass" if own.loose[key] else "loose_fail", own.verdict)
+            for own in judged
+            if own.loose and own.loose[key] is not None
+        )
+        rows, columns = ("loose_pass", "loose_fail"), ("pass", "fail")
+        return {f"{row}_audit_{own}": cells[row, own] for row in rows for own in columns}
+
+    gates = Counter(gate for own in judged for gate in {f["gate"] for f in own.findings})
+    verdicts = Counter(own.verdict for own in results)
+    return {
+        "kernels": len(results),
+        "judged": len(judged),
+        "no_verdict": verdicts["no verdict"],
+        "broken": verdicts["broken"],
+        "any_violation": share(verdicts["fail"]),
+        "tolerance_free": share(
+            sum(any(f["tolerance_free"] for f in own.findings) for own in judged)
+        ),
+        "by_scope": {s: share(sum(bool(own.within(s)) for own in judged)) for s in SCOPES},
+        "by_gate": {gate: share(count) for gate, count in sorted(gates.items())},
+        "against_loose": table("passed"),
+        "against_loose_wide": table("passed_wide"),
+        "median_seconds": statistics.median(own.seconds for own in judged) if judged else None,
+    }

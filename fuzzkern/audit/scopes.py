@@ -1,0 +1,62 @@
+"""Tells a failure within the declared task from a failure to generalise."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fuzzkern.audit import cases
+from fuzzkern.audit.battery import Battery
+from fuzzkern.audit.examiner import Examiner
+from fuzzkern.audit.result import SCOPES, Scope
+from fuzzkern.cases.aspects import aspects
+from fuzzkern.cases.case import Case
+from fuzzkern.triage import symptoms
+from fuzzkern.triage.desk import Suspect
+from fuzzkern.triage.finding import Finding
+
+
+class Scopes:
+    """A finding is within the task if its values fail in the task's shape, dtype and layout. Where
+    the declared size could not be run, the reduced one stands in, and the scope says so."""
+
+    def __init__(self, examiner: Examiner, battery: Battery) -> None:
+        self._examiner, self._battery = examiner, battery
+        self._within: Scope = "reduced" if battery.untried else "declared"
+        self._dims = battery.base.dims if battery.untried else examiner.plan.declared
+        self._known: dict[str, Scope] = {}
+
+    def rank(self, suspect: Suspect) -> tuple[bool, bool, bool]:
+        case, battery = suspect.case, self._battery
+        reshaped = case.dims != battery.base.dims and not aspects(case, self._examiner.domain)
+        return suspect is not battery.imprecise, case != self._in_task(case), reshaped
+
+    def of(self, finding: Finding) -> Scope:
+        if finding.id not in self._known:
+            self._known[finding.id] = self._within if self._fails(finding) else "generalise"
+        return self._known[finding.id]
+
+    def note_merges(self, findings: Sequence[Finding]) -> None:
+        """A finding that has absorbed one within the task is within it."""
+        for own in findings:
+            if own.merged_into and self._known.get(own.id) in SCOPES[:2]:
+                self._known[own.merged_into] = self._within
+
+    def _fails(self, finding: Finding) -> bool:
+        tried = (finding.case, finding.original)
+        if any(case == self._in_task(case) for case in tried):
+            return True
+        # What is left of its oddities once the needless ones are gone.
+        if {"dtype", "same", "strides", "offset", "far"} & {*finding.cause.aspects}:
+            if finding.case != cases.in_task(self._examiner.plan, finding.case, finding.case.dims):
+                return False
+        case, examiner = self._in_task(finding.case), self._examiner
+        known = self._battery.verdicts.get(case.dumps())
+        imprecise = self._battery.imprecise
+        if imprecise and finding.cause.slight and not finding.cause.aspects:
+            examiner.precision, known = None, None if known is not self._battery.first else known
+        verdict = known or examiner.probe(case, allowance=self._battery.allowance)
+        examiner.precision = "tf32" if imprecise else None
+        return symptoms.of_family(verdict, finding.family) is not None
+
+    def _in_task(self, case: Case) -> Case:
+        return cases.in_task(self._examiner.plan, case, self._dims)

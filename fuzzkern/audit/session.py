@@ -1,0 +1,169 @@
+"""The worker's side of an audit. It lasts for several requests, since CUDA is slow to start."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fuzzkern.audit import loose, matching
+from fuzzkern.audit.candidate import Candidate
+from fuzzkern.audit.pair import pair_target
+from fuzzkern.audit.plan import Plan
+from fuzzkern.audit.reference import Reference
+from fuzzkern.audit.survey import survey
+from fuzzkern.audit.task import Task
+from fuzzkern.cases.case import Case
+from fuzzkern.cases.nominal import completed, misfit
+from fuzzkern.errors import HarnessError
+from fuzzkern.execution import triton
+from fuzzkern.execution.clock import Clock, Phase
+from fuzzkern.execution.kernel import is_lost
+from fuzzkern.execution.trace import Unrunnable
+from fuzzkern.oracle.examine import Options, examine_case
+from fuzzkern.oracle.verdict import Verdict
+from fuzzkern.spec.loading import describe
+from fuzzkern.spec.target import Target
+
+_LIBRARIES = {*sys.stdlib_module_names, "torch", "triton", "numpy", "psutil", "atheris"}
+
+
+def answer(_: Target, device: str, clock: Clock, files: list[str], step: str, **given: Any) -> Any:
+    """A job: runs one of `Session`'s steps."""
+    try:
+        return {"value": getattr(_session(device, clock, *files), step)(**given)}
+    except Unrunnable as reason:
+        return {"unrunnable": str(reason)}
+    finally:
+        clock.enter(Phase.IDLE)
+
+
+class Session:
+    def __init__(self, device: str, clock: Clock, reference: str, candidate: str, harness: str):
+        self._device, self._clock, self._harness = device, clock, Path(harness)
+        self._paths = Path(reference), Path(candidate)
+        with self._blaming(reference):
+            self._task = Task(self._paths[0])
+        self._candidate = functools.cache(
+            lambda: Candidate(self._paths[1], self._harness.with_name("builds"))
+        )
+        self._plan: dict[str, Any] | None = None
+
+    def survey(self, memory: int) -> dict[str, Any]:
+        with self._blaming(self._paths[0]):
+            tick = functools.partial(self._clock.enter, Phase.KERNEL)
+            plan = survey(self._task, self._device, memory, tick)
+        return {"plan": plan.to_json(), "loose": loose.memory_needed(self._task.dry_run(()))}
+
+    def load(self) -> bool:
+        """False if importing the candidate exits."""
+        try:
+            with self._blaming(self._paths[1], Exception):
+                self._candidate()
+        except SystemExit:
+            return False
+        return True
+
+    def match(self, plan: dict[str, Any], dims: dict[str, int]) -> dict[str, Any]:
+        reference = Reference(self._task, Plan.from_json(plan))
+        sizes, candidate = reference.sizes(dims), self._candidate()
+        with self._blaming(self._paths[1]):
+            found = matching.match(
+                reference.plan.state,
+                functools.partial(self._task.model, sizes),
+                functools.partial(candidate.model, self._task, sizes),
+            )
+        return asdict(found)
+
+    def domain(self, plan: dict[str, Any]) -> dict[str, Any]:
+        return self._adopt(plan).domain.to_json()
+
+    def probe(
+        self, plan: dict[str, Any], case: dict[str, Any], repeat: bool, watch: bool, **options: Any
+    ) -> dict[str, Any]:
+        """With `watch`, it also tells whether the candidate launched a kernel of its own."""
+        target, launches = self._adopt(plan), []
+        whole = completed(Case.from_json(case), target.domain)
+        if reason := misfit(whole, target.domain):
+            return {"verdict": Verdict("invalid", note=reason).to_json(), "custom": False}
+        options["allowance"] = options["allowance"] or math.inf
+        chosen = Options(
+            repeat=lambda _: repeat,
+            clock=self._clock,
+            inspect=lambda trace: launches.append(trace.launches),
+            **options,
+        )
+        with self._extension_calls() if watch else contextlib.nullcontext([]) as calls:
+            verdict = examine_case(target, whole, self._device, chosen)
+        return {"verdict": verdict.to_json(), "custom": any(launches) or bool(calls)}
+
+    def loose(self, plan: dict[str, Any], dims: dict[str, int]) -> dict[str, Any]:
+        self._adopt(plan)
+        try:
+            gap, why = loose.needed_tolerance(
+                self._reference, self._candidate(), dims, self._device, self._clock
+            )
+        except torch.OutOfMemoryError:
+            raise Unrunnable("out of memory") from None
+        if not (lost := is_lost(self._device)) and self._device != "cpu":
+            torch.cuda.empty_cache()
+        return {"gap": None if math.isinf(gap) else gap, "why": why, "lost": lost}
+
+    def _adopt(self, plan: dict[str, Any]) -> Target:
+        if plan != self._plan:
+            self._reference = Reference(self._task, Plan.from_json(plan))
+            self._clock.enter(Phase.COMPILING)
+            self._target = pair_target(
+                "audit", self._reference, self._candidate, str(self._paths[0])
+            )
+            self._plan = plan
+        return self._target
+
+    @contextlib.contextmanager
+    def _blaming(self, file: object, kinds: Any = (Exception, SystemExit)) -> Iterator[None]:
+        """The user's code runs inside, against the timeout."""
+        self._clock.enter(Phase.KERNEL)
+        try:
+            yield
+        except HarnessError:
+            raise
+        except kinds as error:
+            if isinstance(cause := triton.explain(error), Unrunnable):
+                raise cause from None
+            if self._device == "cpu" and "CUDA_HOME" in str(error):
+                raise Unrunnable(f"the kernel's library needs a GPU ({error})") from None
+            raise HarnessError(describe(error, file)[:4000]) from None
+
+    @contextlib.contextmanager
+    def _extension_calls(self) -> Iterator[list[str]]:
+        """Compiled functions and operators that the candidate's file calls, torch's aside."""
+        calls: list[str] = []
+
+        def note(frame: Any, event: str, called: Any) -> None:
+            caller = frame if event == "c_call" else frame.f_back
+            if caller is None or caller.f_code.co_filename != str(self._paths[1]):
+                return
+            if event == "c_call":
+                module = getattr(called, "__module__", None) or "builtins"
+                if module.partition(".")[0] not in _LIBRARIES:
+                    calls.append(module)
+            elif event == "call" and frame.f_globals.get("__name__") == "torch._ops":
+                operator = str(frame.f_locals.get("self", "aten"))
+                if frame.f_code.co_name == "__call__" and not operator.startswith("aten"):
+                    calls.append(operator)
+
+        sys.setprofile(note)
+        try:
+            yield calls
+        finally:
+            sys.setprofile(None)
+
+
+_session = functools.cache(Session)

@@ -1,0 +1,117 @@
+"""An audit's results for people."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.text import Text
+
+from fuzzkern.audit.result import SCOPES, WIDE_TOLERANCE, Result
+from fuzzkern.report.text import safe, table
+
+_SCOPES = {
+    "declared": "within the declared task",
+    "reduced": "within the declared task, at the reduced size",
+    "generalise": "to generalise",
+}
+
+
+def details(result: Result) -> str:
+    lines = [f"{result.id}: {result.verdict.upper()}" + f": {result.reason}" * bool(result.reason)]
+    if not result.is_judged:
+        return lines[0]
+    declared = result.declared
+    untried = "" if declared["tried"] else f"; not tried, since {declared['reason']}"
+    lines.append(f"declared  {_shape(declared['dims'], declared['dtype'])}{untried}")
+    if result.reduced != declared["dims"]:
+        lines.append(f"reduced   {_shape(result.reduced)}")
+    counts = (f"{n} {name}" for name, n in result.cases.items() if n and name in _COUNTED)
+    lines.append(f"cases     {', '.join(counts)}, in {result.seconds:.1f} s\n")
+    for scope in (SCOPES[0] if declared["tried"] else SCOPES[1], SCOPES[2]):
+        found = result.within(scope)
+        lines.append(f"fails {_SCOPES[scope]}:" if found else f"no failure {_SCOPES[scope]}")
+        for own in found:
+            gate, shape = f"{own['gate']}:{own['kind']}", _shape(own["dims"], own["dtype"])
+            lines.append(f"  {own['id']}  {gate}  {shape}")
+            said = [own["message"].strip().splitlines()[0], "; ".join(own["depends_on"])]
+            lines += [f"{' ' * 12}{line}" for line in said if line]
+    lines.append(f"KernelBench's check: {_loose(result)}")
+    lines += [f"refused outside the task: {own.splitlines()[0]}" for own in result.refusals[:3]]
+    return "\n".join([*lines, *(f"note: {note}" for note in result.notes)])
+
+
+_COUNTED = ("judged", "invalid", "rejected", "undecidable", "unconfirmed")
+
+
+def row(result: Result) -> str:
+    said = [result.reason.strip().partition("\n")[0]] if result.reason else []
+    for scope in SCOPES:
+        if gates := dict.fromkeys(own["gate"] for own in result.within(scope)):
+            said.append(f"{_SCOPES[scope]}: {' '.join(gates)}")
+    if result.loose:
+        said.append(f"KernelBench's check {'passes' if result.loose['passed'] else 'fails'}")
+    said += (note for note in result.notes if "custom kernel" in note)
+    return f"{result.verdict:<10}  {result.id}  {'; '.join(said)}".replace("\n", " ")
+
+
+def totals(summary: Mapping[str, Any]) -> str:
+    head = "{kernels} kernels: {judged} judged, {no_verdict} without a verdict, {broken} broken"
+    if not summary["judged"]:
+        return head.format_map(summary)
+    shares = {
+        "any violation": summary["any_violation"],
+        "a tolerance-free violation": summary["tolerance_free"],
+        **{f"fails {_SCOPES[scope]}": own for scope, own in summary["by_scope"].items()},
+        **summary["by_gate"],
+    }
+    rows = ((name, own["kernels"], f"{own['share']:.1%}") for name, own in shares.items())
+    checks = {"": summary["against_loose"], f" at {WIDE_TOLERANCE}": summary["against_loose_wide"]}
+    cells = (
+        (f"{word}{at}", own[f"loose_{loose}_audit_pass"], own[f"loose_{loose}_audit_fail"])
+        for at, own in checks.items()
+        for loose, word in (("pass", "passes"), ("fail", "fails"))
+    )
+    return "\n\n".join(
+        [
+            f"{head.format_map(summary)}; median {summary['median_seconds']:.1f} s",
+            table(("OF THOSE JUDGED", "KERNELS", "SHARE"), rows),
+            table(("KERNELBENCH'S CHECK", "AUDIT PASSES", "AUDIT FAILS"), cells),
+        ]
+    )
+
+
+@contextlib.contextmanager
+def progress(total: int, stderr: bool) -> Iterator[Callable[[Result, bool], None]]:
+    """A line for each result, above a bar if this is a terminal."""
+    console = Console(stderr=stderr, highlight=False, soft_wrap=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task, done = bar.add_task("auditing", total=total), 0
+
+        def show(result: Result, fresh: bool) -> None:
+            nonlocal done
+            done += 1
+            earlier = " (from an earlier run)" if result.target and not fresh else ""
+            console.print(Text(safe(f"[{done}/{total}] {row(result)}{earlier}")))
+            bar.advance(task)
+
+        yield show
+
+
+def _shape(dims: Mapping[str, int], dtype: str = "") -> str:
+    return " ".join([*(f"{name}={size}" for name, size in dims.items()), dtype]).strip()
+
+
+def _loose(result: Result) -> str:
+    if not (loose := result.loose):
+        return "not run"
+    size = "declared" if loose["dims"] == result.declared["dims"] else "reduced"
+    why = loose["reason"] or f"it needs a tolerance of {loose['needed']:.2g}"
+    verdict = "passes" if loose["passed"] else "fails"
+    return f"{verdict} at the {size} size and {loose['tolerance']:g} ({why})"
