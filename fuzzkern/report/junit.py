@@ -1,0 +1,74 @@
+"""JUnit XML: a suite for each target, with a test for each finding and for each other gate."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+from fuzzkern.report import text
+from fuzzkern.report.digest import Digest, Entry, Subject
+from fuzzkern.triage.life import FAILING
+
+_TOTALS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+
+
+def junit(digest: Digest) -> str:
+    root = Element("testsuites", name="fuzzkern")
+    subjects = {own.statistics.target: own for own in digest.subjects}
+    entries = defaultdict(list)
+    for entry in digest.entries:
+        entries[entry.finding.target].append(entry)
+    for target in sorted({*subjects, *entries}):
+        suite = _add(root, "testsuite", name=target, time="0")
+        for entry in entries[target]:
+            _add_finding(suite, entry, digest)
+        if target in subjects:
+            _add_gates(suite, subjects[target])
+        _count(suite, *_TOTALS)
+    _count(root, "tests", "failures", "errors")
+    ElementTree.indent(root)
+    document = ElementTree.tostring(root, encoding="unicode")
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{document}\n'
+
+
+def _add_finding(suite: Element, entry: Entry, digest: Digest) -> None:
+    finding = entry.finding
+    gate = f"{finding.gate}:{finding.kind}"
+    test = _add_test(suite, f"{finding.id} {gate}")
+    if finding.status in FAILING:
+        message = f"{digest.title(entry.group)}: {finding.violation.message}"
+        body = f"{text.explanation(finding)}\n\n{digest.command('repro', finding.id)}"
+        _add(test, "failure", body, message=message, type=gate)
+    elif finding.status != "fixed":
+        _add(test, "skipped", message=f"{finding.status}: {finding.note}")
+
+
+def _add_gates(suite: Element, subject: Subject) -> None:
+    statistics, gaps = subject.statistics, list(subject.gaps())
+    suite.attrib |= {"time": f"{statistics.seconds:.3f}", "timestamp": subject.started[:19]}
+    searched = _add_test(suite, "most cases are judged")
+    if not statistics.tested:
+        _add(searched, "error", message=gaps[0], type="not tested")
+    for gate, result in subject.gates.items():
+        if result.status != "fail":
+            test = _add_test(suite, gate)
+            if result.status != "pass":
+                _add(test, "skipped", message=f"{result.status}: {result.detail}")
+    _add(suite, "system-out", "\n".join([text.counts_line(statistics), *gaps]))
+
+
+def _add_test(suite: Element, name: str) -> Element:
+    return _add(suite, "testcase", name=name, classname=f"fuzzkern.{suite.get('name')}", time="0")
+
+
+def _add(parent: Element, tag: str, body: str = "", **attributes: str) -> Element:
+    """XML has no way to hold a control character or a lone surrogate, so they are written out."""
+    element = ElementTree.SubElement(parent, tag, {k: text.safe(v) for k, v in attributes.items()})
+    element.text = text.safe(body)
+    return element
+
+
+def _count(element: Element, *totals: str) -> None:
+    for total in totals:
+        element.set(total, str(sum(1 for _ in element.iter(_TOTALS[total]))))

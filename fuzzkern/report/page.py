@@ -1,0 +1,85 @@
+"""The HTML report: one file that asks the network for nothing."""
+
+from __future__ import annotations
+
+import base64
+import gzip
+import hashlib
+import json
+from datetime import UTC, datetime
+from importlib import resources
+
+import jinja2
+from markupsafe import Markup
+
+import fuzzkern
+from fuzzkern.oracle.verdict import OUTCOMES
+from fuzzkern.report import figures, text
+from fuzzkern.report.digest import GROUPS, NEWS, Digest
+from fuzzkern.spec.gates import GATES
+
+SHOWN = 50
+"""Findings of each group that are in the page as it opens. The details of the others are
+compressed, this many together, and unpacked when one is opened."""
+
+
+def html(digest: Digest) -> str:
+    templates = _templates()
+    templates.globals["digest"] = digest
+    details = templates.get_template("finding.html")
+    groups = {name: digest.group(name) for name in GROUPS}
+    later = [own for entries in groups.values() for own in entries[SHOWN:]]
+    packs = (
+        {own.finding.id: details.render(entry=own) for own in later[at : at + SHOWN]}
+        for at in range(0, len(later), SHOWN)
+    )
+    assets = {kind: _asset(f"page.{kind}") for kind in ("css", "js")}
+    return templates.get_template("page.html").render(
+        groups=groups,
+        packs=[_base64(gzip.compress(json.dumps(own).encode(), 6, mtime=0)) for own in packs],
+        pack_of={own.finding.id: at // SHOWN for at, own in enumerate(later)},
+        assets=assets,
+        hashes={k: _base64(hashlib.sha256(own.encode()).digest()) for k, own in assets.items()},
+        written=datetime.now(UTC).isoformat(),
+    )
+
+
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("fuzzkern.report"),
+        autoescape=True,
+        finalize=lambda value: value if isinstance(value, Markup) else text.safe(value),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    templates.filters |= {"moment": _moment, "duration": _duration}
+    templates.filters |= {"number": "{:,}".format, "brief": _brief}
+    templates.globals |= {"figures": figures, "text": text, "version": fuzzkern.__version__}
+    templates.globals |= {"GATES": GATES, "NEWS": NEWS, "OUTCOMES": OUTCOMES, "SHOWN": SHOWN}
+    return templates
+
+
+def _asset(name: str) -> Markup:
+    return Markup((resources.files("fuzzkern.report") / "templates" / name).read_text("utf-8"))
+
+
+def _base64(data: bytes) -> Markup:
+    return Markup(base64.b64encode(data).decode())
+
+
+def _moment(iso: str) -> str:
+    return f"{iso[:16].replace('T', ' ')} UTC"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def _brief(count: int) -> str:
+    if count < 10**4:
+        return str(count)
+    return f"{count // 1000}k" if count < 10**6 else f"{count / 1e6:.1f}M"
