@@ -11,7 +11,6 @@ from typing import Any
 from fuzzkern import worker
 from fuzzkern.engine.checkup import Check
 from fuzzkern.engine.deaths import Death
-from fuzzkern.engine.processes import Worker
 from fuzzkern.engine.settings import Limits
 from fuzzkern.engine.zygotes import Zygote, start_zygote
 from fuzzkern.errors import UsageError
@@ -21,54 +20,48 @@ _HARNESS = Source(str(Path(worker.__file__).with_name("checkup.py")))
 _DRIVER = Path("/proc/driver/nvidia/version")
 _LITTLE_MEMORY = 2 * 2**30
 _OTHER_TRITON = "install a Triton from 3.6 to 3.9, best the one that your torch was built with"
-_SICK = "look at nvidia-smi and the kernel's log for Xid errors, and at any failure above"
+_SICK = "mend any failure above first; on a GPU, look at nvidia-smi, and at dmesg for Xid errors"
 _TRIALS = {
-    "hooks": ("fuzzkern's hooks into Triton take effect", _OTHER_TRITON),
-    "launch": ("a Triton kernel ran, and agreed with its reference", _SICK),
-    "probes": ("masks give coverage, and a stray read is seen", _OTHER_TRITON),
+    "health": ("canary:check", "memory can be had, and torch's operators are right", _SICK),
+    "hooks": ("checkup:hooks", "fuzzkern's hooks into Triton take effect", _OTHER_TRITON),
+    "launch": ("checkup:launch", "a Triton kernel ran, and agreed with its reference", _SICK),
+    "probes": ("checkup:probes", "masks give coverage, and a stray read is seen", _OTHER_TRITON),
 }
 
 
 def check_devices(requested: str) -> list[Check]:
     """With "auto", every visible GPU, or else the CPU."""
-    checks, count = _check(requested)
-    others = [f"cuda:{index}" for index in range(1, count if requested == "auto" else 0)]
-    with ThreadPoolExecutor() as pool:
-        return checks + [own for more, _ in pool.map(_check, others) for own in more]
+    try:
+        with start_zygote(requested) as zygote, ThreadPoolExecutor() as pool:
+            each = pool.map(lambda name: check_device(zygote.on(name), requested), zygote.devices)
+            return [check for checks in each for check in checks]
+    except UsageError as error:
+        absent = "CUDA devices" in str(error)
+        advice = _why_no_gpu() if absent else "see that `python -c 'import torch, triton'` works"
+        return [Check(requested, "fail", _last_line(error), advice)]
 
 
-def check_zygote(zygote: Zygote, requested: str) -> tuple[list[Check], int]:
-    """Also gives the number of visible GPUs."""
+def check_device(zygote: Zygote, requested: str) -> list[Check]:
     name = zygote.device
     try:
-        survey = _job(zygote, "survey")
+        checks = [_described(name, _job(zygote, "checkup:survey"), requested)]
     except (Death, UsageError) as error:
-        return [Check(name, "fail", _last_line(error), _SICK)], 0
-    checks = [_described(name, survey, requested)]
-    for trial, (success, advice) in _TRIALS.items():
+        return [Check(name, "fail", _last_line(error), _SICK)]
+    for trial, (job, success, advice) in _TRIALS.items():
         try:
-            complaint = _job(zygote, trial)
+            complaint = _job(zygote, job)
         except (Death, UsageError) as error:
             complaint = _last_line(error)
         failed = Check(f"{name} {trial}", "fail", complaint, advice)
         checks.append(failed if complaint else Check(failed.name, "ok", success))
-    return checks, survey["count"]
-
-
-def _check(device: str) -> tuple[list[Check], int]:
-    try:
-        with start_zygote(device) as zygote:
-            return check_zygote(zygote, device)
-    except UsageError as error:
-        absent = "CUDA devices" in str(error)
-        advice = _why_no_gpu() if absent else "see that `python -c 'import torch, triton'` works"
-        return [Check(device, "fail", _last_line(error), advice)], 0
+    return checks
 
 
 def _job(zygote: Zygote, name: str) -> Any:
-    with contextlib.closing(Worker(zygote, _HARNESS, Limits(), None)) as own:
+    """In a worker of its own, so that one failure does not cause the next."""
+    with contextlib.closing(zygote.worker(_HARNESS, Limits(), None)) as own:
         own.load()
-        own.send("job", function=f"fuzzkern.worker.checkup:{name}", arguments={})
+        own.send("job", function=f"fuzzkern.worker.{name}", arguments={})
         return own.receive()["value"]
 
 

@@ -43,9 +43,9 @@ def double(x: torch.Tensor) -> torch.Tensor:
 def survey(target: Target, device: str, clock: Clock) -> dict[str, Any]:
     found: dict[str, Any] = {**devices.environment(device), "built_for": torch.version.cuda}
     if device == "cpu":
-        return found | {"count": 0}
+        return found
     free, total = torch.cuda.mem_get_info(device)
-    return found | {"count": torch.cuda.device_count(), "free": free, "total": total}
+    return found | {"free": free, "total": total}
 
 
 def hooks(target: Target, device: str, clock: Clock) -> str:

@@ -106,6 +106,7 @@ def test_databases(tmp_path):
         ("launch.Bounds = lambda *_: None", ["cpu hooks", "cpu probes"]),
         ("checkup.double.reference = lambda x: 3 * x", ["cpu launch"]),
         ("launch._run_programs = lambda *_: os.abort()", ["cpu hooks", "cpu launch", "cpu probes"]),
+        ("torch.Tensor.flip = lambda self, _: self + 1", ["cpu health"]),
         ("os.abort()", ["cpu"]),
     ],
 )
@@ -113,11 +114,11 @@ def test_broken_instrumentation(zygote, tmp_path, monkeypatch, sabotage, failing
     text = "from fuzzkern.execution.triton import launch\nfrom fuzzkern.worker import checkup\n"
     harness = write_harness(tmp_path, f"{text}double = checkup.double\n{sabotage}")
     monkeypatch.setattr(checkup_devices, "_HARNESS", Source(str(harness)))
-    checks, _ = checkup_devices.check_zygote(zygote, "cpu")
+    checks = checkup_devices.check_device(zygote, "cpu")
     assert [own.name for own in checks if own.status != "ok" and failed(own)] == failing
 
 
 def test_a_driver_without_a_gpu_is_no_quiet_night_on_the_cpu(zygote, monkeypatch):
     monkeypatch.setattr(checkup_devices, "_DRIVER", ROOT / "README.md")
-    checks, _ = checkup_devices.check_zygote(zygote, "auto")
+    checks = checkup_devices.check_device(zygote, "auto")
     assert "sees no GPU" in failed(checks[0])
