@@ -59,7 +59,8 @@ class Browser:
 
     def _receive(self):
         while b"\0" not in self._unread:
-            assert (more := self._process.stdout.read1()), "Chromium has ended"
+            more = self._process.stdout.read1()
+            assert more, "Chromium has ended"
             self._unread += more
         message, _, self._unread = self._unread.partition(b"\0")
         self.events.append(json.loads(message))
