@@ -14,7 +14,7 @@ INPUTS = ("q", "k", "v", "g", "b", "w", "initial_state")
 GATES = ("g", "b", "w")
 UPSTREAM = ("do", "d_final")
 # Relative norms. The half types lose their own rounding, and on a GPU that of tf32 dots.
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 8e-3}
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 5e-3}
 SHAPES = [
     (1, 1, 1, 1, 1),
     (1, 16, 1, 16, 16),
@@ -119,6 +119,14 @@ def test_half_precision(dtype, length, device):
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 def test_a_training_size(dtype, device):
     check(draw((1, 2048, 2, 128, 128), device, dtype))
+
+
+def test_tf32_products_do_not_shrink_the_results(device):
+    case = draw((1, 48, 1, 32, 32), device, torch.float16)
+    actual, expected = run(gdn2, case), in_float64(reference.recurrent, case)
+    for name, value in expected.items():
+        # One product of operands that are cut short loses 7e-4.
+        assert abs((actual[name] * value).sum() / value.square().sum() - 1) < 2e-4, name
 
 
 @pytest.mark.parametrize("strong", [-30.0, -1e4, -math.inf])
