@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
-from collections import Counter
+from dataclasses import asdict
 
 import click
 
@@ -16,7 +17,7 @@ from fuzzkern.errors import HarnessError
 from fuzzkern.report import documents, text
 from fuzzkern.spec.sources import Source, bundled, entry_points, resolve
 from fuzzkern.store.workdir import Workdir
-from fuzzkern.triage.finding import Finding
+from fuzzkern.triage.life import FAILING, STATUSES
 
 _unreached_option = click.option(
     "--unreached", is_flag=True, help="Also list kernel lines and mask states that never ran."
@@ -25,23 +26,42 @@ _unreached_option = click.option(
 
 @click.command()
 @click.option("--target", help="Only those of this target: a name, FILE.py or FILE.py:NAME.")
+@click.option(
+    "--status", type=click.Choice(STATUSES), multiple=True, help="Only these. Repeatable."
+)
+@click.option("--news", "only_news", is_flag=True, help="Only what the latest run changed.")
 @common.json_option
 @common.workdir_option
-def findings(target: str | None, as_json: bool, workdir: Workdir) -> None:
+def findings(
+    target: str | None, status: tuple[str, ...], only_news: bool, as_json: bool, workdir: Workdir
+) -> None:
     """List findings, tolerance-free ones first."""
+    gc.disable()  # It would take as long as all the rest, on thousands of findings.
     with contextlib.closing(workdir.database()) as database:
-        found = [own for own in database.findings() if not target or _is_from(own, target)]
+        found, news = database.summaries(), database.history.news()
+    for own in found:
+        own["news"] = news.get(own["id"])
+    if target:
+        path = os.path.realpath(target)
+        found = [own for own in found if _is_from(own["target"], own["source"], target, path)]
+    found = [
+        f for f in found if f["status"] in (status or STATUSES) and (f["news"] or not only_news)
+    ]
     if as_json:
-        say_json([documents.finding_json(finding) for finding in found])
+        say_json(found)
     else:
         scope = f"for {target} in {workdir.path}" if target else f"in {workdir.path}"
-        say(text.findings_table(found) if found else f"no findings {scope}")
+        say(
+            text.findings_table(found)
+            if found
+            else f"no {'such ' * bool(status or only_news)}findings {scope}"
+        )
 
 
-def _is_from(finding: Finding, typed: str) -> bool:
+def _is_from(name: str, source: str, typed: str, path: str) -> bool:
     """The harness need not exist any more."""
-    location, path = Source.parse(finding.source, finding.target).location, os.path.realpath(typed)
-    return typed in (finding.target, location) or path in (location, finding.source)
+    location = Source.parse(source, name).location
+    return typed in (name, location) or path in (location, source)
 
 
 @click.command()
@@ -54,12 +74,14 @@ def show(finding_id: str, unreached: bool, as_json: bool, workdir: Workdir) -> N
     with contextlib.closing(workdir.database()) as database:
         finding = database.finding(finding_id)
         statistics = database.statistics().get(finding.target)
+        events = database.history.events(finding.id)
     if as_json:
-        say_json(documents.finding_json(finding))
+        say_json(documents.finding_json(finding) | {"history": [asdict(own) for own in events]})
         return
     say(text.explanation(finding))
     for key, reason in statistics.waivers.items() if statistics else ():
         say(f"  {'waived':<10}  {key}: {reason}")
+    say("\n".join(["history", *text.history(events)]))
     if statistics and unreached:
         say("\n".join(text.unreached(statistics)))
 
@@ -72,7 +94,8 @@ def status(unreached: bool, as_json: bool, workdir: Workdir) -> None:
     """Show what has been fuzzed, over all runs."""
     with contextlib.closing(workdir.database()) as database:
         totals = database.statistics()
-        failing = Counter(own.target for own in database.findings() if own.status != "fixed")
+        tally = database.tally()
+    failing = {name: sum(tally[name, own] for own in FAILING) for name in totals}
     if as_json:
         by_name = {
             name: {**documents.statistics_json(own), "findings": failing[name]}

@@ -31,8 +31,9 @@ class Positive(click.FloatRange):
 
 def _workdir(context: click.Context, _: click.Parameter, given: Path | None) -> Workdir:
     """The option may stand before the command or after it."""
-    if context.get_parameter_source("workdir") != click.core.ParameterSource.COMMANDLINE:
-        if context.parent is not None:
+    typed = click.core.ParameterSource.COMMANDLINE
+    if context.parent and context.get_parameter_source("workdir") != typed:
+        if given is None or context.parent.get_parameter_source("workdir") == typed:
             return context.parent.params["workdir"]
     return Workdir((given or Path("crashes")).expanduser())
 
@@ -44,12 +45,14 @@ workdir_option = click.option(
     callback=_workdir,
     help="Holds the database, corpus and logs.  [default: $FUZZKERN_WORKDIR, or crashes]",
 )
-targets_option = click.option(
-    "--target",
-    "targets",
-    multiple=True,
-    required=True,
-    help="A bundled or entry-point name, FILE.py:NAME, FILE.py or a folder. Repeatable.",
+TARGET_HELP = "A bundled or entry-point name, FILE.py:NAME, FILE.py or a folder. Repeatable."
+targets_option = click.option("--target", "targets", multiple=True, required=True, help=TARGET_HELP)
+fail_on_option = click.option(
+    "--fail-on",
+    type=click.Choice(["any", "new"]),
+    default="any",
+    show_default=True,
+    help="Which findings make the exit code 1: any that fails, or one that is new or back.",
 )
 device_option = click.option(
     "--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N."
@@ -75,4 +78,8 @@ def say(text: object, err: bool = False) -> None:
 
 
 def say_json(document: object) -> None:
-    click.echo(json.dumps(document, indent=2))
+    """A list gets one line an item: with indents, 10,000 findings would take seconds."""
+    if isinstance(document, list) and document:
+        click.echo("[\n" + ",\n".join(map(json.dumps, document)) + "\n]")
+    else:
+        click.echo(json.dumps(document, indent=2))

@@ -15,6 +15,7 @@ import click
 import fuzzkern
 from fuzzkern import cli
 from fuzzkern.cli import common
+from fuzzkern.engine.homes import MachineTrouble
 from fuzzkern.errors import UsageError
 
 
@@ -24,6 +25,9 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except UsageError as error:
             common.say(f"error: {error}", err=True)
+        except MachineTrouble as trouble:
+            common.say(f"error: the machine is at fault, and not a kernel: {trouble}", err=True)
+            sys.exit(common.UNJUDGED)
         except sqlite3.Error as error:
             common.say(f"error: cannot use the workdir's fuzzkern.db: {error}", err=True)
         except BrokenPipeError:

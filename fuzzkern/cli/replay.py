@@ -12,8 +12,9 @@ import click
 
 from fuzzkern.cli import common
 from fuzzkern.cli.common import Positive, say
-from fuzzkern.engine.catalogue import TargetInfo, describe
+from fuzzkern.engine.catalogue import TargetInfo
 from fuzzkern.engine.clerk import Clerk, Deadlines, Records
+from fuzzkern.engine.recheck import find_harness
 from fuzzkern.engine.replay import Replayer
 from fuzzkern.engine.settings import Limits
 from fuzzkern.engine.sites import Site
@@ -50,12 +51,8 @@ def _replaying(
 ) -> Iterator[tuple[TargetInfo, Replayer]]:
     source = resolve(typed)[0] if typed else Source.parse(finding.source, finding.target)
     source = Source(source.location, source.name or finding.target)
-    try:
-        resolve(source.location)
-    except UsageError as error:
-        raise UsageError(f"{error}; if the harness has moved, name it with --target") from None
     with start_zygote(device) as zygote:
-        (target,) = describe(zygote, source, check=False)
+        target = find_harness(zygote, source)
         with contextlib.closing(Replayer(target, limits, None)) as replayer:
             yield target, replayer
 
@@ -63,6 +60,7 @@ def _replaying(
 def _outcome(finding: Finding, replayer: Replayer, target: TargetInfo) -> int:
     found, verdict = replay(finding, replayer)
     if found:
+        Site(target.zygote).vouch(replayer)
         say(f"{finding.id} still fails {finding.gate}: {found.message}")
         return common.FOUND
     if verdict.outcome in ("invalid", "undecidable"):
@@ -75,7 +73,7 @@ def _outcome(finding: Finding, replayer: Replayer, target: TargetInfo) -> int:
     if there != here:
         say(f"note: it was found on {there}, and this is {here}")
     elif finding.status != "fixed" and not verdict.violations:
-        say("the next run of its target will mark it fixed")
+        say("`fuzzkern recheck`, or the next run of its target, will mark it fixed")
     return common.CLEAN
 
 
@@ -99,7 +97,7 @@ def repro(
         finding = _load(workdir, finding_id)
         with _replaying(finding, typed, device, _limits(finding, timeout)) as (target, replayer):
             code = _outcome(finding, replayer, target)
-    except UsageError as error:
+    except Exception as error:
         if not bisect:
             raise
         say(f"error: {error}", err=True)
@@ -132,7 +130,7 @@ def minimize(
         if not replay(finding, replayer)[0]:
             say(f"{finding.id} does not fail here, so there is nothing to shrink")
             sys.exit(common.UNJUDGED)
-        records = Records(database.save, database.save_evidence, say, database.ids())
+        records = Records(database.save, database.save_evidence, say, database.ids(), {})
         clerk = Clerk(replayer, [Site(target.zygote)], Deadlines(each=seconds), records)
         for other in database.findings(finding.target):
             if other.id != finding.id and other.status != "fixed":

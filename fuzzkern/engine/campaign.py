@@ -54,7 +54,8 @@ class Campaign:
         self._hunts = [self._hunt(target) for target in targets]
         self._rota = Rota(self._hunts, settings)
         ids, seats = scribe.database.ids(), Seats(max(settings.workers, _FEWEST_SEATS))
-        records = Records(scribe.save, scribe.save_evidence, self.progress.warn, ids)
+        evidenced = None if settings.battery else scribe.database.evidenced()
+        records = Records(scribe.save, scribe.save_evidence, self.progress.warn, ids, evidenced)
         self._clerks = [
             Clerk(hunt.replayer(hunt.target, seats), self._sites, self._deadlines, records)
             for hunt in self._hunts

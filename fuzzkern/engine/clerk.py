@@ -7,14 +7,14 @@ import math
 import queue
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from fuzzkern.cases.case import Case
 from fuzzkern.engine.homes import MachineTrouble
 from fuzzkern.engine.processes import Interrupted
-from fuzzkern.engine.recheck import recheck
+from fuzzkern.engine.recheck import fresh_evidence, recheck
 from fuzzkern.engine.replay import Replayer
 from fuzzkern.engine.settings import Settings
 from fuzzkern.engine.sites import Site, likest
@@ -50,6 +50,8 @@ class Records:
     warn: Callable[[str], object]
     taken: set[str]
     """The ids in use."""
+    evidenced: Mapping[str, str] | None
+    """The kernel hash that each finding's evidence shows; None if no evidence is wanted."""
 
 
 class Clerk:
@@ -97,13 +99,22 @@ class Clerk:
 
     def minimise(self, finding: Finding) -> None:
         usual, cap = self._replayer.deadline, time.monotonic() + self._deadlines.each
+        before = dict(self.desk.findings)
         self._replayer.deadline = lambda: min(cap, self._deadlines.shrinking)
         try:
-            self.desk.minimise(finding)
-        except OutOfTime:
-            pass  # It resumes in the next run.
+            with contextlib.suppress(OutOfTime):  # It resumes in the next run.
+                self.desk.minimise(finding)
         finally:
             self._replayer.deadline = usual
+        # It may have been merged into another, whose case is then the one that changed.
+        for own in list(self.desk.findings.values()):
+            if own.id == finding.id or own.case != before[own.id].case:
+                self._gather(own)
+
+    def _gather(self, finding: Finding) -> None:
+        if self._records.evidenced is not None and finding.status != "waived":
+            if evidence := fresh_evidence(finding, self._replayer):
+                self._records.save_evidence(finding.id, evidence)
 
     def _on(self, gpu: str | None, task: Callable[[], None], first: str = "") -> bool:
         """Does the task on a device of that model, the site named `first` if it is well."""
@@ -159,10 +170,13 @@ class Clerk:
     def _recheck(self, finding: Finding) -> None:
         """Only a finding that still fails may absorb new suspects."""
         seen = recheck(finding, self._replayer)
-        if seen.result == "fails":
+        if seen.violation:
             if seen.finding.status == finding.status:
                 self.desk.findings[finding.id] = finding  # No news, so no need to vouch for it.
             self.desk.adopt(seen.finding)
+            shown = (self._records.evidenced or {}).get(finding.id)
+            if finding.minimised and shown != self.desk.environment.get("kernel"):
+                self._gather(replace(finding, violation=seen.violation))
         elif seen.finding.status != finding.status:
             self._records.save(seen.finding, self.desk.environment)
         elif seen.result == "unknown" and finding.status in FAILING:

@@ -29,7 +29,7 @@ _OWN_WORK_SECONDS = 120
 """For the reference, or one witness, and for loading a harness."""
 _COMPILE_SECONDS = 1200
 _COMPILERS = {"ninja", "nvcc", "ptxas", "cicc", "cc1", "cc1plus", "clang", "ld", "cmake"}
-_MAX_LOG_BYTES = 2**22
+MAX_LOG_BYTES = 2**22
 _STUCK_SECONDS = 30.0
 _WEAR_SECONDS = 5.0
 """What a worker holds between cases is the least that it held over this long."""
@@ -133,7 +133,7 @@ class Worker:
         if time.monotonic() - self._checked < _POLL_SECONDS:
             return
         self._checked = time.monotonic()
-        if os.fstat(self._log.fileno()).st_size > _MAX_LOG_BYTES:
+        if os.fstat(self._log.fileno()).st_size > MAX_LOG_BYTES:
             self._log_start = self._log.truncate(0)
         if self._baseline:
             if (resident := self._resident()) - self._baseline > self._limits.memory:

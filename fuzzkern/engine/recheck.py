@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from itertools import groupby
+from typing import Any, Literal
 
-from fuzzkern.engine.catalogue import TargetInfo
+from fuzzkern.engine.catalogue import TargetInfo, describe, describe_all
+from fuzzkern.engine.evidence import gather
+from fuzzkern.engine.homes import Home, MachineTrouble
 from fuzzkern.engine.replay import Replayer
 from fuzzkern.engine.settings import Limits
-from fuzzkern.oracle.verdict import Verdict
-from fuzzkern.spec.sources import Source
+from fuzzkern.engine.sites import Site
+from fuzzkern.errors import UsageError
+from fuzzkern.oracle.verdict import Verdict, Violation
+from fuzzkern.spec.sources import Source, resolve
+from fuzzkern.store.database import Database
 from fuzzkern.triage import life
 from fuzzkern.triage.finding import Finding
 from fuzzkern.triage.inquiry import replay
@@ -19,25 +27,85 @@ from fuzzkern.triage.inquiry import replay
 class Rechecked:
     finding: Finding
     """With its status from now on."""
-    result: Literal["fails", "passes", "unknown"]
+    was: str
+    result: Literal["fails", "passes", "unknown", "broken"]
+    """"broken" if its harness does not load."""
     detail: str = ""
+    violation: Violation | None = None
 
 
 def recheck(finding: Finding, replayer: Replayer) -> Rechecked:
-    target = replayer.target
+    target, was = replayer.target, finding.status
     found, verdict = replay(finding, replayer)
-    moved = replace(finding, source=str(target.source))
     waiver = replace(finding.violation, gate=finding.gate, kind=finding.kind).waiver(target.waive)
     if waiver and _is_its_harness(finding, target):
-        status = life.after(finding.status, "waived")
-        return Rechecked(replace(moved, status=status), "fails" if found else "passes", "waived")
-    if found:
-        status = life.after(finding.status, "open")
-        return Rechecked(replace(moved, status=status), "fails", found.message)
-    if doubt := _doubt(finding, verdict, target, replayer.limits):
-        return Rechecked(finding, "unknown", doubt)
-    status = "fixed" if finding.status in life.FAILING else finding.status
-    return Rechecked(replace(moved, status=status), "passes")
+        seen = "waived"
+    elif found:
+        seen = "open"
+    elif doubt := _doubt(finding, verdict, target, replayer.limits):
+        return Rechecked(finding, was, "unknown", doubt)
+    else:
+        seen = "fixed" if was in life.FAILING else was
+    now = replace(finding, source=str(target.source), status=life.after(was, seen))
+    return Rechecked(
+        now, was, "fails" if found else "passes", found.message if found else "", found
+    )
+
+
+def fresh_evidence(finding: Finding, replayer: Replayer) -> dict[str, Any]:
+    """Empty if time ran out."""
+    evidence = gather(replayer, finding)
+    return evidence and evidence | {"kernel": replayer.target.environment.get("kernel")}
+
+
+def recheck_all(
+    findings: Sequence[Finding], instead: Sequence[Source], home: Home, database: Database
+) -> Iterator[Rechecked]:
+    """Stores each result. Given harnesses to use `instead`, it leaves out other targets."""
+    given = {own.name: own for own in describe_all(home, instead)} if instead else {}
+    chosen = sorted(
+        (own for own in findings if own.target in given or not instead),
+        key=lambda own: (own.target, own.source),
+    )
+    for (name, source), group in groupby(chosen, lambda own: (own.target, own.source)):
+        try:
+            target = given.get(name) or find_harness(home, Source.parse(source, name))
+        except UsageError as error:
+            yield from (Rechecked(own, own.status, "broken", str(error)) for own in group)
+            continue
+        for finding in group:
+            limits = Limits.restored(finding.environment)
+            with contextlib.closing(Replayer(target, limits, None)) as replayer:
+                yield _recheck_and_store(finding, replayer, database)
+
+
+def find_harness(home: Home, source: Source) -> TargetInfo:
+    """That of a stored finding."""
+    try:
+        resolve(source.location)
+    except UsageError as error:
+        raise UsageError(f"{error}; if the harness has moved, name it with --target") from None
+    (target,) = describe(home, source, check=False)
+    return target
+
+
+def _recheck_and_store(finding: Finding, replayer: Replayer, database: Database) -> Rechecked:
+    seen, environment = recheck(finding, replayer), replayer.target.environment
+    if seen.violation:
+        try:
+            Site(replayer.target.zygote).vouch(replayer)
+        except MachineTrouble as trouble:
+            return Rechecked(
+                finding, finding.status, "unknown", f"the machine is at fault: {trouble}"
+            )
+        if evidence := fresh_evidence(replace(finding, violation=seen.violation), replayer):
+            database.save_evidence(finding.id, evidence)
+    if seen.violation or seen.finding.status != seen.was:
+        with database.transaction():  # A run may have shrunk it, or counted hits, meanwhile.
+            latest = database.finding(finding.id)
+            now = replace(latest, source=seen.finding.source, status=seen.finding.status)
+            database.save(now, environment)
+    return seen
 
 
 def _doubt(finding: Finding, verdict: Verdict, target: TargetInfo, limits: Limits) -> str:

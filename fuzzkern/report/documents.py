@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
+from fuzzkern.engine.recheck import Rechecked
 from fuzzkern.engine.verification import Verification
 from fuzzkern.oracle.verdict import OUTCOMES
 from fuzzkern.store import rows
@@ -14,6 +15,14 @@ from fuzzkern.triage.finding import Finding
 
 def finding_json(finding: Finding) -> dict[str, Any]:
     return rows.summary(rows.to_row(finding))
+
+
+def recheck_json(seen: Rechecked) -> dict[str, Any]:
+    return finding_json(seen.finding) | {
+        "was": seen.was,
+        "result": seen.result,
+        "detail": seen.detail,
+    }
 
 
 def statistics_json(statistics: Statistics) -> dict[str, Any]:

@@ -36,7 +36,7 @@ class Display:
     def update(self, progress: Progress) -> None:
         for warning in progress.warnings[self._warnings :]:
             self._print(f"warning: {warning}", "yellow")
-        self._warnings = len(progress.warnings)
+            self._warnings += 1
         self._announce(progress)
         every = _LINE_EVERY_SECONDS if progress.seconds < 600 else _SLOW_LINE_EVERY_SECONDS
         if progress.seconds - self._shown < (0.5 if self._live.is_started else every):
@@ -51,7 +51,9 @@ class Display:
     def _announce(self, progress: Progress) -> None:
         for gone in self._announced.keys() - progress.findings.keys():
             del self._announced[gone]
-            self._print(f"[{_clock(progress.seconds)}] {gone} is withdrawn: a known or waived bug")
+            self._print(
+                f"[{_clock(progress.seconds)}] {gone} is withdrawn: known, waived or ignored"
+            )
         for finding in progress.findings.values():
             if self._is_news(finding, progress):
                 first = "found" if finding.id in progress.new else "still fails:"

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
+from fuzzkern.engine.progress import Progress
+from fuzzkern.engine.recheck import Rechecked
 from fuzzkern.engine.verification import Verification
 from fuzzkern.oracle.verdict import OUTCOMES
+from fuzzkern.report.documents import finding_json
 from fuzzkern.spec.gates import GATES
 from fuzzkern.store.statistics import Statistics
 from fuzzkern.triage.finding import Finding
+from fuzzkern.triage.life import Event
 
 
 def safe(text: object) -> str:
@@ -25,7 +32,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def shape_of(finding: Finding) -> str:
-    return " ".join([*(f"{n}={size}" for n, size in finding.case.dims.items()), finding.case.dtype])
+    return _shape(finding.case.dims, finding.case.dtype)
+
+
+def _shape(dims: Mapping[str, int], dtype: str) -> str:
+    return " ".join([*(f"{name}={size}" for name, size in dims.items()), dtype])
 
 
 def headline(finding: Finding) -> str:
@@ -33,22 +44,60 @@ def headline(finding: Finding) -> str:
     return f"{finding.id}  {finding.target}  {gate}  {shape_of(finding)}"
 
 
-def findings_table(findings: Sequence[Finding]) -> str:
-    return table(
-        ("ID", "TARGET", "GATE", "STATUS", "HITS", "CASE", "DEPENDS ON"),
-        (
-            (
-                f.id,
-                f.target,
-                f"{f.gate}:{f.kind}",
-                status(f),
-                f.hits,
-                shape_of(f),
-                _depends(f)[:70],
-            )
-            for f in findings
-        ),
+def findings_table(summaries: Iterable[Mapping[str, Any]]) -> str:
+    """Of findings as JSON documents."""
+
+    def row(own: Mapping[str, Any]) -> tuple[object, ...]:
+        notes = [own["status"], *filter(None, [own.get("news")])]
+        notes += ["flaky {failed}/{runs}".format(**own["reproduced"])] if own["flaky"] else []
+        return (
+            *(own["id"], own["target"], f"{own['gate']}:{own['kind']}"),
+            ", ".join(dict.fromkeys(notes)),
+            own["hits"],
+            _shape(own["dims"], own["dtype"]),
+            _cause(own["id"], own["minimised"], own["depends_on"])[:70],
+        )
+
+    header = ("ID", "TARGET", "GATE", "STATUS", "HITS", "CASE", "DEPENDS ON")
+    return table(header, map(row, summaries))
+
+
+def run_summary(progress: Progress, workdir: Path) -> str:
+    lines = [line for own in progress.targets for line in (counts_line(own), *caveats(own))]
+    if progress.trouble:
+        lines.append(f"NOT TESTED to the end; the machine is at fault: {progress.trouble}")
+    lines += [f"fixed: {headline(own)}" for own in progress.fixed.values()]
+    if progress.ignored:
+        lines.append(f"ignored, and still failing: {', '.join(sorted(progress.ignored))}")
+    if not progress.findings:
+        return "\n".join([*lines, "no findings"])
+    ranked = sorted(
+        progress.findings.values(), key=lambda f: (f.id not in progress.new, not f.tolerance_free)
     )
+    news = {
+        f.id: "back" if f.status == "regressed" else "new" for f in ranked if f.id in progress.new
+    }
+    listing = findings_table(finding_json(own) | {"news": news.get(own.id)} for own in ranked)
+    option = "" if str(workdir) == "crashes" else f" --workdir {shlex.quote(str(workdir))}"
+    return "\n".join([*lines, "", listing, "", f"next: fuzzkern show {ranked[0].id}{option}"])
+
+
+def recheck_line(seen: Rechecked) -> str:
+    finding, name = seen.finding, f"{seen.finding.id}  {seen.finding.target}"
+    if seen.result in ("unknown", "broken"):
+        return f"{name}  stays {finding.status}, unchecked: {seen.detail}"
+    change = f"stays {seen.was}" if finding.status == seen.was else f"is now {finding.status}"
+    return f"{name}  {seen.result}, and {change}" + (f": {seen.detail}" if seen.detail else "")
+
+
+def history(events: Iterable[Event]) -> Iterator[str]:
+    for event in events:
+        commit, dirty = event.git_commit.partition("-")[::2]
+        code = f"commit {commit[:10]}{' with changes' * bool(dirty)}" if commit else ""
+        kernel = f"kernel {event.kernel}" if event.kernel else ""
+        parts = ("marked" if event.manual else "", event.device, code, kernel, event.note)
+        when = event.time[:16].replace("T", " ")
+        yield f"  {when} UTC  {event.status:<9}  {', '.join(filter(None, parts))}".rstrip()
 
 
 def facts(finding: Finding) -> dict[str, str]:
@@ -112,10 +161,12 @@ def caveats(statistics: Statistics) -> Iterator[str]:
         yield f"{name}: {missed} of {counts['arch_asked']} cases were not checked for --arch: {why}"
     if "error" in notes:
         yield f"{name}: some cases were skipped: {notes['error']}"
+    if counts["recycled"]:
+        yield f"{name}: {counts['recycled']} workers were replaced for leaking memory or handles"
     if counts["unconfirmed"]:
         yield f"{name}: {counts['unconfirmed']} suspects did not fail again in a fresh worker"
     if counts["unexamined"]:
-        yield f"{name}: time ran out on {counts['unexamined']} suspects; the next run starts there"
+        yield f"{name}: {counts['unexamined']} suspects are unexamined; the next run starts there"
     for key, reason in statistics.waivers.items():
         yield f"{name}: {key} is waived: {reason}"
 
@@ -146,6 +197,10 @@ def status(finding: Finding) -> str:
 
 
 def _depends(finding: Finding) -> str:
-    if not finding.minimised:
-        return f"not known yet; run `fuzzkern minimize {finding.id}`"
-    return "; ".join(finding.depends_on) or "nothing: ordinary inputs fail too"
+    return _cause(finding.id, finding.minimised, finding.depends_on)
+
+
+def _cause(name: str, minimised: bool, depends_on: Sequence[str]) -> str:
+    if not minimised:
+        return f"not known yet; run `fuzzkern minimize {name}`"
+    return "; ".join(depends_on) or "nothing: ordinary inputs fail too"

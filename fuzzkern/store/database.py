@@ -115,6 +115,11 @@ class Database:
         row = self.connection.execute(query, [finding_id]).fetchone()
         return json.loads(row[0]) if row else {}
 
+    def evidenced(self) -> dict[str, str]:
+        """For each finding that has evidence, the hash of the kernel that it shows."""
+        query = "SELECT finding, json_extract(data, '$.kernel') FROM evidence"
+        return {row[0]: row[1] for row in self.connection.execute(query)}
+
     def save_evidence(self, finding_id: str, evidence: Mapping[str, Any]) -> None:
         self.put("evidence", {"finding": finding_id, "data": json.dumps(evidence)})
 

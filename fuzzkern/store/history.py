@@ -31,9 +31,11 @@ class History:
         statement = "INSERT OR IGNORE INTO coverage VALUES (?, ?, ?, ?, ?, ?)"
         self._connection.execute(statement, (target, *sample))
 
-    def coverage(self, target: str) -> list[Sample]:
-        query = "SELECT * FROM coverage WHERE target = ? ORDER BY time"
-        return [Sample(*row[1:]) for row in self._connection.execute(query, [target])]
+    def coverage(self, target: str, run: int | None = None) -> list[Sample]:
+        query = (
+            "SELECT * FROM coverage WHERE target = ?1 AND (?2 IS NULL OR run = ?2) ORDER BY time"
+        )
+        return [Sample(*row[1:]) for row in self._connection.execute(query, [target, run])]
 
     def tonight(self) -> dict[str, str]:
         """For each target, the moment from which events are news: the start of its latest run."""

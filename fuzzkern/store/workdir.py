@@ -29,6 +29,10 @@ class Workdir:
     def __init__(self, path: Path) -> None:
         self.path = path
 
+    @property
+    def exists(self) -> bool:
+        return (self.path / "fuzzkern.db").is_file()
+
     def database(self, create: bool = False) -> Database:
         """Only `create` makes or migrates files, and is needed to write.
 
@@ -115,10 +119,12 @@ class Workdir:
     def add_to_corpus(self, target: str, case: str) -> bool:
         """Returns whether it is new."""
         (folder := self._corpus_folder(target)).mkdir(parents=True, exist_ok=True)
-        is_new = not (file := folder / f"{_digest(case)}.json").exists()
+        file = folder / f"{_digest(case)}.json"
+        if file.is_file() and file.read_bytes() == case.encode():
+            return False
         (partial := folder / "partial").write_text(case)
         partial.replace(file)
-        return is_new
+        return True
 
     def remove_from_corpus(self, target: str, case: str) -> None:
         """A file that a person added has another name, and stays."""

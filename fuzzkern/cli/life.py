@@ -1,0 +1,119 @@
+"""Commands that change how findings stand: `triage`, `recheck` and `merge`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import click
+
+from fuzzkern.cli import common
+from fuzzkern.cli.common import say
+from fuzzkern.engine.recheck import Rechecked, recheck_all
+from fuzzkern.engine.zygotes import start_zygote
+from fuzzkern.errors import UsageError
+from fuzzkern.report import documents, text
+from fuzzkern.spec.checks import unknown
+from fuzzkern.spec.sources import resolve
+from fuzzkern.store import merge as merging
+from fuzzkern.store.database import Database
+from fuzzkern.store.workdir import Workdir
+from fuzzkern.triage.life import FAILING, MARKS
+
+
+@contextlib.contextmanager
+def _writing(workdir: Workdir) -> Iterator[Database]:
+    """For short writes, which need no lock and can go between those of a run."""
+    with contextlib.closing(workdir.database(create=workdir.exists)) as database:
+        yield database
+
+
+@click.command()
+@click.argument("finding_id", metavar="ID")
+@click.argument("status", metavar=f"{{{'|'.join(MARKS)}}}")
+@click.option("--note", "--reason", "-m", default="", help="Why; shown in `show` and in reports.")
+@common.workdir_option
+def triage(finding_id: str, status: str, note: str, workdir: Workdir) -> None:
+    """Mark a finding. It works while a run is going."""
+    if status not in MARKS:
+        raise UsageError(unknown("status", status, MARKS))
+    with _writing(workdir) as database:
+        finding = database.finding(finding_id)
+        database.mark(finding.id, status, note)
+    say(f"{finding.id} was {finding.status}, and is now {status}")
+    if status == "ignored" and not note.strip():
+        say('warning: no reason is on record; give one with --note "..."', err=True)
+
+
+@click.command()
+@click.argument("finding_ids", metavar="[ID]...", nargs=-1)
+@click.option(
+    "--target",
+    "typed",
+    multiple=True,
+    help="Only the findings of this harness, which may have moved since. Repeatable.",
+)
+@common.device_option
+@common.fail_on_option
+@common.json_option
+@common.workdir_option
+def recheck(
+    finding_ids: tuple[str, ...],
+    typed: tuple[str, ...],
+    device: str,
+    fail_on: str,
+    as_json: bool,
+    workdir: Workdir,
+) -> None:
+    """Replay the stored findings on today's code, and mark those that are fixed or back."""
+    sources = [source for own in typed for source in resolve(own)]
+    results: list[Rechecked] = []
+    with _writing(workdir) as database, contextlib.ExitStack() as held:
+        findings = [database.finding(own) for own in finding_ids] or database.findings()
+        if findings:
+            zygote = held.enter_context(start_zygote(device))
+            for seen in recheck_all(findings, sources, zygote, database):
+                results.append(seen)
+                if not as_json:
+                    say(text.recheck_line(seen))
+    if as_json:
+        common.say_json([documents.recheck_json(own) for own in results])
+    elif not results:
+        say(f"no findings{' of those targets' * bool(typed)} in {workdir.path}")
+    sys.exit(_exit_code(results, fail_on))
+
+
+def _exit_code(results: Sequence[Rechecked], fail_on: str) -> int:
+    failing = [own for own in results if own.finding.status in FAILING]
+    if any(
+        own.result == "fails" and (fail_on == "any" or own.was != own.finding.status)
+        for own in failing
+    ):
+        return common.FOUND
+    if any(own.result == "broken" for own in failing):
+        return common.BROKEN
+    return common.UNJUDGED if any(own.result == "unknown" for own in failing) else common.CLEAN
+
+
+@click.command()
+@click.argument("others", metavar="WORKDIR...", nargs=-1, required=True, type=Path)
+@common.workdir_option
+def merge(others: tuple[Path, ...], workdir: Workdir) -> None:
+    """Add the findings, runs and corpora of other workdirs to this one. They are only read."""
+    sources = [Workdir(path.expanduser()) for path in others]
+    for source in sources:
+        if not source.exists:
+            raise UsageError(f"{source.path} is not a workdir: it has no fuzzkern.db")
+        source.database().close()
+    with workdir.locked():
+        for source in sources:
+            if source.path.samefile(workdir.path):
+                say(f"{source.path}: skipped, as it is the workdir itself")
+                continue
+            added, complaints = merging.merge(source, workdir)
+            for complaint in complaints:
+                say(f"warning: {complaint}", err=True)
+            said = ", ".join(f"{count} {what}" for what, count in added.items() if count)
+            say(f"{source.path}: {said or 'nothing new'}")

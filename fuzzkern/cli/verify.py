@@ -1,0 +1,58 @@
+"""The `verify` command."""
+
+from __future__ import annotations
+
+import sys
+
+import click
+
+from fuzzkern.cli import common
+from fuzzkern.cli.common import say
+from fuzzkern.engine.catalogue import describe_all
+from fuzzkern.engine.settings import Limits
+from fuzzkern.engine.verification import DRAWN_CASES, run_battery
+from fuzzkern.engine.zygotes import start_zygote
+from fuzzkern.report import documents, text
+from fuzzkern.spec.sources import resolve
+from fuzzkern.store.workdir import Workdir
+
+
+@click.command()
+@common.targets_option
+@common.device_option
+@click.option(
+    "--cases",
+    type=click.IntRange(min=0),
+    default=DRAWN_CASES,
+    show_default=True,
+    help="Seeded cases to run after the fixed ones.",
+)
+@common.timeout_option
+@common.arch_option
+@common.json_option
+@common.workdir_option
+def verify(
+    targets: tuple[str, ...],
+    device: str,
+    cases: int,
+    timeout: float,
+    arch: str,
+    as_json: bool,
+    workdir: Workdir,
+) -> None:
+    """Run a fixed battery, and give a result for each gate. Stores nothing."""
+    sources = [source for typed in targets for source in resolve(typed)]
+    with start_zygote(device) as zygote:
+        results = {
+            target.name: run_battery(target, cases, Limits(timeout, arch=arch))
+            for target in describe_all(zygote, sources)
+        }
+    if as_json:
+        common.say_json(
+            {"targets": {n: documents.verification_json(r) for n, r in results.items()}}
+        )
+    else:
+        say("\n\n".join(map(text.verification_table, results.values())))
+    if any(result.findings for result in results.values()):
+        sys.exit(common.FOUND)
+    sys.exit(common.CLEAN if all(own.passed for own in results.values()) else common.UNJUDGED)

@@ -1,0 +1,154 @@
+"""Adds one workdir to another. Doing so again changes nothing, and the first is only read."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections import Counter
+from dataclasses import replace
+
+from fuzzkern.store import rows
+from fuzzkern.store.connection import transaction
+from fuzzkern.store.database import Database
+from fuzzkern.store.workdir import Workdir
+from fuzzkern.triage import identity, life
+from fuzzkern.triage.finding import Finding
+from fuzzkern.triage.symptoms import WRONG_RESULT
+
+
+def merge(source: Workdir, into: Workdir) -> tuple[Counter[str], list[str]]:
+    """The caller holds the lock of `into`. Returns what was added, and what had to be skipped."""
+    added: Counter[str] = Counter()
+    with (
+        contextlib.closing(source.database()) as theirs,
+        contextlib.closing(into.database(create=True)) as ours,
+        transaction(theirs.connection, "DEFERRED"),  # One snapshot, even if a run is writing.
+        ours.transaction(),
+    ):
+        added["runs"] = _merge_runs(theirs, ours)
+        added += _Findings(theirs, ours).merge()
+        targets = [*theirs.statistics(), *(target for target, _ in theirs.tally())]
+    complaints = []
+    for target in dict.fromkeys(targets):
+        cases, skipped = source.corpus(target)
+        added["corpus entries"] += sum(into.add_to_corpus(target, case.dumps()) for case in cases)
+        complaints += skipped
+    return added, complaints
+
+
+def _merge_runs(theirs: Database, ours: Database) -> int:
+    """A run that was still going at an earlier merge is brought up to date."""
+    known = {row["uid"]: row["id"] for row in ours.connection.execute("SELECT id, uid FROM runs")}
+    before = len(known)
+    for run in map(dict, theirs.connection.execute("SELECT * FROM runs ORDER BY started")):
+        number = run.pop("id")
+        if run["uid"] not in known:
+            known[run["uid"]] = ours.put("runs", run)
+        own = known[run["uid"]]
+        ours.connection.execute(
+            "UPDATE runs SET ended = ?1 WHERE id = ?2 AND ended IS NULL AND ?1 IS NOT NULL",
+            [run["ended"], own],
+        )
+        for row in theirs.connection.execute("SELECT * FROM run_targets WHERE run = ?", [number]):
+            query = "SELECT 1 FROM run_targets WHERE run = ? AND target = ? AND seconds >= ?"
+            if not ours.connection.execute(query, [own, row["target"], row["seconds"]]).fetchone():
+                ours.put("run_targets", {**row, "run": own})
+            for sample in theirs.history.coverage(row["target"], number):
+                ours.history.add_sample(row["target"], sample._replace(run=own))
+    return len(known) - before
+
+
+class _Findings:
+    """A bug that both have found keeps our id. Theirs stays, as a duplicate that leads to it."""
+
+    def __init__(self, theirs: Database, ours: Database) -> None:
+        self._theirs, self._ours = theirs, ours
+        self._by_id = {own.id: own for own in ours.findings(hidden=True)}
+        self._rivals: dict[tuple[str, str], list[str]] = {}
+        for own in self._by_id.values():
+            if own.status not in life.HIDDEN:
+                self._rivals.setdefault((own.target, own.family), []).append(own.id)
+
+    def merge(self) -> Counter[str]:
+        added: Counter[str] = Counter()
+        theirs = self._theirs.findings(hidden=True)
+        echoes: Counter[str | None] = Counter()  # Hits that they had from us, by an earlier merge.
+        for own in theirs:
+            if own.merged_into and own.id in self._by_id and not self._by_id[own.id].merged_into:
+                echoes[own.merged_into] += own.hits
+        for finding in theirs:
+            renamed = replace(
+                finding,
+                id=self._name(finding.id, finding.target),
+                hits=finding.hits - echoes[finding.id],
+            )
+            if finding.merged_into:
+                renamed = replace(
+                    renamed, merged_into=self._name(finding.merged_into, finding.target)
+                )
+            if renamed.id not in self._by_id and finding.status not in life.HIDDEN:
+                twin = self._twin(renamed)
+                added["findings known under another id" if twin else "findings"] += 1
+                if twin:  # Its hits are handed on below.
+                    self._put(replace(renamed, status="duplicate", merged_into=twin.id, hits=0))
+            self._absorb(renamed, finding.id)
+        return added
+
+    def _name(self, name: str, target: str) -> str:
+        """Ids are short enough for two workdirs to give one to different targets."""
+        while name in self._by_id and self._by_id[name].target != target:
+            name = hashlib.sha256(f"{name} {target}".encode()).hexdigest()[:8]
+        return name
+
+    def _twin(self, finding: Finding) -> Finding | None:
+        """Among those that we had before: their own have been told apart already."""
+        for name in self._rivals.get((finding.target, finding.family), ()):
+            known = self._by_id[name]
+            comparable = known.minimised and finding.minimised
+            if (comparable or known.family != WRONG_RESULT) and identity.same_bug(
+                known, finding.cause, finding.case, finding.violation
+            ):
+                return known
+        return None
+
+    def _absorb(self, finding: Finding, their_id: str) -> None:
+        same = self._by_id.get(finding.id)
+        if finding.merged_into:  # Their kept finding carries its hits and its history.
+            if same is None:
+                self._put(finding)
+            return
+        kept = same or finding
+        while kept.merged_into:
+            kept = self._by_id[kept.merged_into]
+        further_hits = max(finding.hits - (same or finding).hits, 0)
+        if same and same is not kept:
+            self._put(replace(same, hits=same.hits + further_hits))
+        elif finding.minimised and not kept.minimised:
+            kept = replace(
+                finding, hits=kept.hits, first_seen=kept.first_seen, last_seen=kept.last_seen
+            )
+        for event in self._theirs.history.events(their_id):
+            if event.status != "duplicate":
+                self._ours.history.add(replace(event, finding=kept.id))
+        if not self._ours.evidence(kept.id) and kept.case == finding.case:
+            if evidence := self._theirs.evidence(their_id):
+                self._ours.save_evidence(kept.id, evidence)
+        first_seen = min(kept.first_seen, finding.first_seen)
+        last_seen = max(kept.last_seen, finding.last_seen)
+        kept = replace(
+            kept, hits=kept.hits + further_hits, first_seen=first_seen, last_seen=last_seen
+        )
+        self._put(self._settled(kept))
+
+    def _settled(self, finding: Finding) -> Finding:
+        """With the status that both histories lead to. Fixed on one box, it may fail on another."""
+        events = self._ours.history.events(finding.id)
+        status, note = life.outcome(events)
+        if status == "fixed" and finding.last_seen > events[-1].time:
+            self._ours.history.add(life.Event(finding.id, finding.last_seen, status := "regressed"))
+        return replace(finding, status=status or finding.status, note=note)
+
+    def _put(self, finding: Finding) -> None:
+        if self._by_id.get(finding.id) != finding:
+            self._by_id[finding.id] = finding
+            self._ours.put("findings", rows.to_row(finding))
