@@ -18,6 +18,7 @@ from fuzzkern.audit.scopes import Scopes
 from fuzzkern.engine.campaign import Campaign
 from fuzzkern.engine.catalogue import TargetInfo, describe
 from fuzzkern.engine.deaths import Death
+from fuzzkern.engine.homes import MachineTrouble
 from fuzzkern.engine.replay import Replayer
 from fuzzkern.engine.settings import Limits, Settings
 from fuzzkern.errors import HarnessError
@@ -71,10 +72,10 @@ class Audit:
                 self._audit()
             except HarnessError as error:
                 result.verdict, result.reason = "broken", str(error)
-            except NoVerdict as reason:
+            except (NoVerdict, Death) as reason:
                 result.reason = str(reason)
-            except Death as death:
-                result.reason = str(death)
+            except MachineTrouble as trouble:
+                result.reason = f"the machine is at fault: {trouble}"
             except OutOfTime:
                 result.reason = "time ran out"
             finally:
@@ -94,13 +95,15 @@ class Audit:
         if (first := battery.begin()).outcome == "invalid":
             raise NoVerdict(first.note)
         self._done("first case")
-        if not battery.is_halted:
-            battery.try_declared()
+        battery.try_declared()
         result.declared |= {"tried": not battery.untried, "reason": battery.untried}
         result.reduced = dict(battery.base.dims)
         if first.outcome == "rejected" and not battery.suspects:
             why = first.note.removeprefix("the kernel refused: ")
             raise NoVerdict(f"the declared size was not tried, and smaller ones are refused: {why}")
+        if battery.launches_nothing():
+            where = " on this device" if self._start.zygote.device == "cpu" else ""
+            result.notes.append(f"the candidate launches no custom kernel{where}")
         self._done("declared size")
         self._check_loosely(battery)
         self._done("loose check")
@@ -117,9 +120,6 @@ class Audit:
         self._record(battery, confirmer)
         self._checker.close()
         self._search(battery, confirmer, scopes)
-        if not (searcher.launched or any(v.gate.startswith("RUN") for v in first.violations)):
-            where = " on this device" if self._start.zygote.device == "cpu" else ""
-            result.notes.append(f"the candidate launches no custom kernel{where}")
         if result.cases["judged"]:
             result.verdict = "pass"
         result.reason = "" if result.cases["judged"] else f"no case could be judged: {first.note}"
@@ -134,7 +134,9 @@ class Audit:
         plan = preparation.load(searcher, files, plan)
         self._budget_from += time.monotonic() - began  # An extension takes minutes to build.
         self._deadline = self._core_deadline + _LAST_RESORT_SECONDS
-        preparation.settle(searcher, plan, self._result.notes)
+        on_cpu = self._start.zygote.device == "cpu"
+        interpreted = on_cpu and b"triton" in files.candidate.read_bytes()
+        preparation.settle(searcher, plan, interpreted, self._result.notes)
         files.write_harness(searcher.plan)
         self._done("matching")
         self._checker.follow(searcher)

@@ -58,7 +58,7 @@ def audit_all(
             found[at] = row
         elif isinstance(key := _key(row, options, machine), Result):
             found[at] = key
-        elif resume and key in journal.results and journal.results[key].verdict != "broken":
+        elif resume and key in journal.results and journal.results[key].is_judged:
             found[at] = replace(journal.results[key], id=row.label)
         else:
             waiting.setdefault(key, []).append((at, row))

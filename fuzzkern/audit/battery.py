@@ -63,11 +63,23 @@ class Battery:
         self.first = verdict
         return verdict
 
+    def launches_nothing(self) -> bool:
+        """Whether the candidate ran to its end on torch's operators alone."""
+        examiner, first = self.examiner, self.first
+        if first.outcome != "judged" or any(own.gate[:3] == "RUN" for own in first.violations):
+            return False
+        if not examiner.launched:
+            examiner.probe(self.base, repeat=False, watch=True)
+        return not examiner.launched
+
     def try_declared(self) -> None:
         plan, domain = self.examiner.plan, self.examiner.domain
         if plan.largest != plan.declared:
             return
         case = self.ordinary(plan.declared)
+        if self.is_halted:
+            self.untried = "" if case == self.base else "it hangs or crashes at the reduced size"
+            return
         growth = domain.elements(case.dims) / max(domain.elements(self.base.dims), 1)
         predicted = (self.first.cost - self.first.witness_cost) * growth
         if case != self.base and predicted > _HOPELESS * self.allowance:
@@ -92,7 +104,7 @@ class Battery:
         if (key := case.dumps()) in self.verdicts:
             return self.verdicts[key]
         examiner = self.examiner
-        verdict = examiner.probe(case, repeat=repeat, allowance=self.allowance, watch=first)
+        verdict = examiner.probe(case, repeat=repeat, allowance=self.allowance)
         self.verdicts[key] = verdict
         self.counts.update(tally(case, examiner.domain, verdict))
         self.counts["torch_errs_too"] += "native" in verdict.exercised

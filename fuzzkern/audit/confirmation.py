@@ -8,6 +8,7 @@ from dataclasses import replace
 from fuzzkern.audit.examiner import Examiner
 from fuzzkern.audit.files import Files
 from fuzzkern.cases.aspects import aspects
+from fuzzkern.engine.sites import Site
 from fuzzkern.spec.sources import Source
 from fuzzkern.store.database import Database
 from fuzzkern.triage import attribution, symptoms
@@ -35,6 +36,7 @@ class Confirmer:
         self._examiner, self._database, self._passes = examiner, database, passes
         self._environment, self._name = environment, files.name
         self.source = str(Source(str(files.harness), files.name))
+        self._unchecked = [Site(examiner.replayer.target.zygote)]
         self.imprecise: Finding | None = None
         """A finding that tf32 operands would cover. Later suspects are judged as if allowed."""
         self.desk = Desk(
@@ -97,4 +99,6 @@ class Confirmer:
         return replace(finding, gate=gate, kind=kind, cause=cause)
 
     def _save(self, finding: Finding) -> None:
+        if self._unchecked:  # Raises MachineTrouble if the device, not the kernel, is at fault.
+            self._unchecked.pop().vouch(self._examiner.replayer)
         self._database.save(finding, self._environment)

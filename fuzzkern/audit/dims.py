@@ -54,6 +54,8 @@ class Inference:
     def _size(self, first: int, taken: set[int]) -> Size | None:
         """A literal that the reference lets change only with equal ones is tied to those."""
         literals, value = self.task.literals, self.task.literals[first].value
+        if value == 1 and literals[first].name is None:
+            return None  # As in `rand(K, 1)`, which is a vector.
         alone = self.run(((first, 2 * value),))
         if alone.inputs and not self._is_size(alone, value):
             return None

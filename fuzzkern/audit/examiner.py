@@ -42,7 +42,7 @@ class Examiner:
         self.keeps_worker = False
         """Whether to ignore a request for a fresh worker."""
         self.launched = False
-        """A watched case has seen the candidate launch a kernel of its own."""
+        """A case has seen the candidate launch a kernel of its own."""
         self._starting: threading.Thread | None = None
 
     def ask(self, step: str, **given: Any) -> Any:
@@ -83,8 +83,10 @@ class Examiner:
         repeat: bool = True,
         precision: str | None = None,
         allowance: float | None = None,
+        arch: bool = False,
         watch: bool = False,
     ) -> Verdict:
+        """An audit names no further architecture, so `arch` changes nothing."""
         self.count += 1
         usual = self.precision if case.dtype == self.plan.dtypes[0] else None
         options = {"final": final, "precision": precision or usual, "allowance": allowance}

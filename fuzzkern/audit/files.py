@@ -10,8 +10,10 @@ from pathlib import Path
 
 from fuzzkern.audit.plan import Plan
 from fuzzkern.errors import UsageError
+from fuzzkern.files import read_at_most
 from fuzzkern.store.workdir import Workdir, slug
 
+_MOST_BYTES = 2**24
 _HARNESS = '''\
 """Written by `fuzzkern audit`, which replaces it each time that it audits this pair."""
 
@@ -80,9 +82,9 @@ def _read(side: Path | str) -> bytes:
     if isinstance(side, str):
         return side.encode(errors="backslashreplace")
     try:
-        if side.exists() and not side.is_file():  # Reading a pipe might never end.
-            raise UsageError(f"cannot read {side}: it is not a file")
-        return side.read_bytes()
+        return read_at_most(side, _MOST_BYTES)
+    except ValueError as error:
+        raise UsageError(f"cannot read {side}: {error}") from None
     except OSError as error:
         raise UsageError(f"cannot read {side}: {error.strerror}") from None
 

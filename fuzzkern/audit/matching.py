@@ -70,7 +70,9 @@ def match(
 ) -> Match:
     """The two functions build their model under a seed."""
     ours, theirs = _Side(reference), _Side(candidate)
-    sure = _by_values(ours, theirs)
+    equals = _by_values(ours, theirs)
+    sure = {path: own[0] for path, own in equals.items()}
+    theirs.read |= {path for own in equals.values() if len(own) > 1 for path, _ in own}
     left = [path for path in ours.tensors if path not in sure]
     free = [path for path in theirs.tensors if path not in {own for own, _ in sure.values()}]
     options, doubts = [], []
@@ -111,16 +113,15 @@ def _may_vary(state: State, path: str, ours: _Side, theirs: _Side, spare: set[st
     return state.variable and not (state.path in ours.read or path in theirs.read or folded)
 
 
-def _by_values(ours: _Side, theirs: _Side) -> dict[str, tuple[str, Form]]:
+def _by_values(ours: _Side, theirs: _Side) -> dict[str, list[tuple[str, Form]]]:
     """Random values that are equal under one seed leave no doubt, whatever their names."""
-    found: dict[str, tuple[str, Form]] = {}
+    found: dict[str, list[tuple[str, Form]]] = {}
     for path, other in itertools.product(ours.tensors, theirs.tensors):
-        if path in ours.random and path not in found and other in theirs.random:
+        if path in ours.random and other in theirs.random:
             a, b = ours.tensors[path], theirs.tensors[other]
-            # A Linear's weight and a matrix of the opposite shape can be the same draws.
             for form in _forms(a, b):
                 if torch.equal(in_form(a, form, b.shape), b):
-                    found.setdefault(path, (other, form))
+                    found.setdefault(path, []).append((other, form))
     return found
 
 

@@ -78,6 +78,8 @@ class Plan:
     """What torch's defaults allow in float32."""
     reduced: dict[str, int]
     """The size at which most cases run. It is the declared one, if that is small."""
+    smaller: dict[str, int]
+    """To take its place, for a kernel that is slow in Triton's interpreter."""
     largest: dict[str, int]
     """The nearest to the declared size that fits the memory cap."""
     elements: int

@@ -14,6 +14,8 @@ from fuzzkern.errors import HarnessError
 from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.triage.symptoms import WRONG_RESULT, family
 
+_QUICK = 1e5
+"""Estimated microseconds for a case."""
 _AGREEMENT = 0.02
 """Of the largest element. A wrong parameter or mode errs by far more, lost precision by less."""
 
@@ -36,9 +38,11 @@ def load(examiner: Examiner, files: Files, plan: Plan) -> Plan:
         return replace(plan, importable=False)
 
 
-def settle(examiner: Examiner, plan: Plan, notes: list[str]) -> None:
+def settle(examiner: Examiner, plan: Plan, interpreted: bool, notes: list[str]) -> None:
     """Leaves the examiner with the links and modes under which the pair agrees, if it ever does."""
     guesses, doubt = _match(examiner, plan)
+    if interpreted and _is_slow(examiner, replace(plan, links=guesses[0])):
+        plan = replace(plan, reduced=plan.smaller)
     options = [replace(plan, links=links) for links in guesses]
     if doubt or len(plan.training) > 1:
         for option in options:
@@ -82,6 +86,13 @@ def _match(examiner: Examiner, plan: Plan) -> tuple[list[dict[str, Link]], str]:
     if plan.largest == plan.declared:
         return [{}], ""  # Likewise, since it raises within the declared task.
     raise NoVerdict(f"ModelNew cannot be built at any size that fits: {complaints[0]}")
+
+
+def _is_slow(examiner: Examiner, plan: Plan) -> bool:
+    examiner.adopt(plan)
+    case = cases.ordinary(plan, examiner.domain, plan.reduced)
+    verdict = examiner.probe(case, repeat=False, allowance=_QUICK)
+    return verdict.outcome == "invalid" and verdict.cost > 0
 
 
 def _agrees(examiner: Examiner, plan: Plan, training: bool) -> bool:

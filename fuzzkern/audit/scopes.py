@@ -28,7 +28,8 @@ class Scopes:
     def rank(self, suspect: Suspect) -> tuple[bool, bool, bool]:
         case, battery = suspect.case, self._battery
         reshaped = case.dims != battery.base.dims and not aspects(case, self._examiner.domain)
-        return suspect is not battery.imprecise, case != self._in_task(case), reshaped
+        outside = case != self._in_task(case)
+        return suspect is not battery.imprecise, outside, outside and reshaped
 
     def of(self, finding: Finding) -> Scope:
         if finding.id not in self._known:

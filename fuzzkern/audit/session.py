@@ -88,7 +88,7 @@ class Session:
     def probe(
         self, plan: dict[str, Any], case: dict[str, Any], repeat: bool, watch: bool, **options: Any
     ) -> dict[str, Any]:
-        """With `watch`, it also tells whether the candidate launched a kernel of its own."""
+        """With `watch`, a call of an extension counts as a launch too; watching is slow."""
         target, launches = self._adopt(plan), []
         whole = completed(Case.from_json(case), target.domain)
         if reason := misfit(whole, target.domain):

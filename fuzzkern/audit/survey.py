@@ -23,6 +23,7 @@ from fuzzkern.spec.dtypes import DEFAULT_DTYPES, dtype_name
 
 _REDUCED = {"cpu": 2**15, "cuda": 2**20}
 """Elements. A GPU takes no longer over these than over a few, and they leave whole tiles."""
+_SMALLER = 2**11
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -40,19 +41,20 @@ def survey(task: Task, device: str, memory: int, tick: Callable[[], None]) -> Pl
     rungs: list[tuple[dict[str, int], int]] = []
     for dims, run in inference.ladder(sizes):
         rungs.append((dims, run.elements))
-        if run.elements <= min(most, _REDUCED["cpu"]):
+        if run.elements <= min(most, _SMALLER):
             break
     if (least := rungs[-1][1]) > most:
         raise Unrunnable(
             "the smallest size that could be inferred needs"
             f" {least * BYTES_PER_ELEMENT / 2**30:.2f} GB; raise --memory-gb"
         )
+    smaller = rungs[-1][0]
     largest, reduced = (
-        next(dims for dims, elements in rungs if elements <= limit)
-        for limit in (most, max(least, min(most, _REDUCED[device.partition(":")[0]])))
+        next((dims for dims, elements in rungs if elements <= min(limit, most)), smaller)
+        for limit in (most, _REDUCED[device.partition(":")[0]])
     )
     tick()
-    trial = _Trial(task, values_of(sizes, rungs[-1][0]))
+    trial = _Trial(task, values_of(sizes, smaller))
     floats = [own.dtype for own in declared.inputs if _is_float(own)]
     working = dtype_name(floats[0] if floats else torch.float32)
     arguments = {
@@ -71,6 +73,9 @@ def survey(task: Task, device: str, memory: int, tick: Callable[[], None]) -> Pl
     }
     dtypes = [working] if working == "float64" else [*dict.fromkeys([working, *DEFAULT_DTYPES])]
     outputs = {dtype: trial.output_dtypes(dtype, dtype == working) for dtype in dtypes}
+    for dtype in dtypes[1:] if device != "cpu" else ():  # A GPU has more half operators.
+        like = [dtype if own == working else own for own in outputs[working] or ()]
+        outputs[dtype] = outputs[dtype] or like
     dtypes = [dtype for dtype in dtypes if outputs[dtype] is not None]
     stated: list[str | None] = []
     for found in zip(*(outputs[dtype] or () for dtype in dtypes), strict=True):
@@ -79,7 +84,7 @@ def survey(task: Task, device: str, memory: int, tick: Callable[[], None]) -> Pl
         )
     precision = "tf32 convolutions" if declared.unfolded else None
     precision = "tf32" if torch.backends.cuda.matmul.allow_tf32 else precision
-    plan = Plan(sizes, arguments, state, dtypes, stated, precision, reduced, largest, most)
+    plan = Plan(sizes, arguments, state, dtypes, stated, precision, reduced, smaller, largest, most)
     return replace(plan, training=trial.modes, stateful=trial.stateful)
 
 

@@ -54,7 +54,7 @@ def row(result: Result) -> str:
             said.append(f"{_SCOPES[scope]}: {' '.join(gates)}")
     if result.loose:
         said.append(f"KernelBench's check {'passes' if result.loose['passed'] else 'fails'}")
-    said += (note for note in result.notes if "custom kernel" in note)
+    said += (note for note in result.notes if "custom kernel" in note or "core cases" in note)
     return f"{result.verdict:<10}  {result.id}  {'; '.join(said)}".replace("\n", " ")
 
 

@@ -230,7 +230,7 @@ class Rounding(Mode):
         return self._stored(result)
 
     def _stored(self, result: torch.Tensor) -> torch.Tensor:
-        if self._arithmetic.intermediates and not self._depth:
+        if self._arithmetic.intermediates:
             result.copy_(self._noise.coarsened(result, self._arithmetic.intermediates))
         return result
 

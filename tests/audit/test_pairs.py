@@ -1,0 +1,164 @@
+"""What is inferred from a pair, and what is and is not held against a candidate."""
+
+import pytest
+
+from fuzzkern.audit.survey import survey
+from fuzzkern.audit.task import Task
+from fuzzkern.engine.settings import Limits
+from tests.audit.pairs import candidate, found, reference
+
+HUGE = """
+batch, features, hidden = 2**20, 65536, 32768
+def get_inputs(): return [torch.rand(batch, features, device="cuda")]
+def get_init_inputs(): return [features, hidden]
+"""
+LAYERS = {
+    "options": "n, m",
+    "init": "self.linear, self.norm = nn.Linear(n, m), nn.LayerNorm(m)",
+    "forward": "return self.norm(self.linear(x))",
+    "sizes": HUGE,
+}
+RENAMED = """
+    self.beta, self.gamma = nn.Parameter(torch.zeros(m)), nn.Parameter(torch.ones(m))
+    self.b, self.w = nn.Parameter(torch.randn(m)), nn.Parameter(torch.randn(n, m))
+"""
+CHANNELS = """
+def get_inputs(): return [torch.randn(6, 16)]
+def get_init_inputs(): return [16]
+"""
+NORMED = {
+    "options": "n",
+    "init": "self.norm, self.drop = nn.BatchNorm1d(n), nn.Dropout(0.5)",
+    "forward": "return self.drop(self.norm(x))",
+}
+TRITON = """
+import triton, triton.language as tl
+@triton.jit
+def dot(a, b, c, N: tl.constexpr):
+    at = tl.arange(0, N)[:, None] * N + tl.arange(0, N)[None, :]
+    tl.store(c + at, tl.dot(tl.load(a + at), tl.load(b + at)))
+"""
+
+
+def plan_of(tmp_path, source):
+    (tmp_path / "reference.py").write_text(source)
+    return survey(Task(tmp_path / "reference.py"), "cpu", 2**31, lambda: None)
+
+
+def test_ties_come_from_names_arithmetic_and_the_reference(tmp_path):
+    sizes = """
+        batch = 64
+        side, kernel, groups = 512, 3, 8
+        def get_inputs(): return [torch.rand(batch, 64, side, 2 * side).cuda(), 0.5]
+        def get_init_inputs(): return [64, 128, kernel, groups]
+    """
+    init = "self.conv, self.norm = nn.Conv2d(n, m, k), nn.GroupNorm(g, m)"
+    forward = "return self.norm(self.conv(x)) * scale, x.argmax(1)"
+    source = reference(forward, sizes, options="n, m, k, g", init=init, inputs="x, scale")
+    plan = plan_of(tmp_path, source)
+    assert plan.declared == {"batch": 64, "side": 512, "size_64": 64, "size_128": 128}
+    assert plan.arguments["x"].shape == ["batch", "size_64", "side", "2*side"]
+    assert plan.state["conv_weight"].shape == ["size_128", "size_64", "3", "3"]
+    assert (plan.sizes["side"].low, plan.sizes["size_128"].step) == (3, 8)
+    assert (plan.outputs, plan.precision) == (["dtype", "int64"], "tf32 convolutions")
+    assert plan.arguments["scale"].shape is None
+
+
+def test_a_size_that_the_model_reads_from_a_global_stays_as_declared(tmp_path):
+    assert plan_of(tmp_path, reference("return x.view(-1, 1, width)[:, 0] + x")).declared == {
+        "rows": 8
+    }
+
+
+def test_terabytes_are_never_allocated_and_renamed_parameters_are_matched(audit):
+    forward = "return F.layer_norm(x @ self.w + self.b, self.b.shape, self.gamma, self.beta)"
+    result = audit(reference(**LAYERS), candidate(forward, options="n, m", init=RENAMED))
+    assert result.verdict == "pass", result
+    assert result.loose["passed"] and not result.declared["tried"]
+
+
+def test_a_parameter_that_starts_as_ones_is_not_to_be_ignored(audit):
+    forward = "return F.layer_norm(self.linear(x), self.norm.bias.shape, None, self.norm.bias)"
+    result = audit(reference(**LAYERS), candidate(forward, options="n, m", init=LAYERS["init"]))
+    assert found(result) == {"CMP-01:value reduced"}
+    assert result.loose["passed"]
+
+
+def test_what_a_constructor_computes_from_its_weights_is_not_blamed(audit):
+    init = LAYERS["init"] + "\nself.register_buffer('t', self.linear.weight.t().clone().detach())"
+    forward = "return self.norm((x @ self.t + self.linear.bias + self.linear(x)) / 2)"
+    result = audit(reference(**LAYERS), candidate(forward, options="n, m", init=init))
+    assert result.verdict == "pass", result
+    assert any("not varied" in note and "linear.weight" in note for note in result.notes)
+
+
+def test_parameters_that_cannot_be_matched_give_no_verdict(audit):
+    init = "self.packed = nn.Parameter(torch.randn(n + 1, m))"
+    forward = "return F.layer_norm(x @ self.packed[1:] + self.packed[0], self.packed.shape[1:])"
+    result = audit(reference(**LAYERS), candidate(forward, options="n, m", init=init))
+    assert (result.verdict, result.findings) == ("no verdict", [])
+    assert "linear.weight" in result.reason
+
+
+def test_batch_statistics_alone_are_compared_in_training_mode(audit):
+    forward = "return F.batch_norm(x, None, None, self.norm.weight, self.norm.bias, True)"
+    result = audit(reference(**NORMED, sizes=CHANNELS), candidate(**NORMED | {"forward": forward}))
+    assert result.verdict == "pass", result
+    assert any("training mode only" in note for note in result.notes)
+
+
+def test_triangles_and_labels_keep_their_structure(audit):
+    sizes = "n = 12\ndef get_inputs(): return [torch.rand(n, n).triu(), torch.randint(0, n, (n,))]"
+    result = audit(
+        reference("return x[at], x.sum()", sizes, inputs="x, at"),
+        candidate("return x.triu()[at], x.triu().sum()", inputs="x, at"),
+    )
+    assert result.verdict == "pass", result
+    assert result.cases["judged"] == result.cases["cases"]
+
+
+def test_a_wrong_tail_fails_to_generalise_and_a_refusal_does_not(audit):
+    forward = "y = x.relu()\ny[:, x.shape[1] // 16 * 16 :] = 0\nreturn y"
+    result = audit(reference(), candidate(forward))
+    assert found(result) == {"CMP-03:value generalise"}
+    assert (result.to_json()["within_task"], result.loose["passed"]) == ("pass", True)
+    result = audit(reference(), candidate(f"assert x.shape[1] % 16 == 0, 'whole tiles'\n{forward}"))
+    assert result.verdict == "pass"
+    assert "whole tiles" in result.refusals[0]
+
+
+@pytest.mark.parametrize(
+    ("failure", "gate"),
+    [("return x + 1", "CMP-03:value"), ("raise ValueError", "RUN-01:exception")],
+)
+def test_the_declared_size_is_tried_if_it_fits(audit, failure, gate):
+    sizes = "def get_inputs(): return [torch.rand(100, 500)]"
+    source = candidate(f"if x.shape == (100, 500):\n    {failure}\nreturn x.relu()")
+    result = audit(reference(sizes=sizes), source)
+    assert found(result) == {f"{gate} declared"}
+    assert not result.loose["passed"]
+
+
+def test_tf32_is_a_finding_where_torch_would_not_use_it(audit):
+    sizes = "def get_inputs(): return [torch.rand(16, 16), torch.rand(16, 16)]"
+    forward = """
+        assert a.shape == b.shape == (16, 16)
+        dot[(1,)](a.contiguous(), b.contiguous(), c := a.new_empty(16, 16), 16)
+        return c
+    """
+    source = candidate(forward, inputs="a, b", before=TRITON)
+    result = audit(reference("return a @ b", sizes, inputs="a, b"), source)
+    assert (found(result), result.notes) == ({"PRC-02:operands declared"}, [])
+    convolution = "return F.conv1d(b[None], a[:, :, None])[0]"
+    assert audit(reference(convolution, sizes, inputs="a, b"), source).verdict == "pass"
+
+
+def test_a_candidate_that_insists_on_a_gpu_cannot_be_judged_on_a_cpu(audit):
+    result = audit(reference(), candidate("assert x.is_cuda\nreturn x.relu()"))
+    assert result.verdict == "no verdict"
+    assert "needs a GPU" in result.reason
+
+
+def test_a_hang_is_a_finding(audit):
+    source = candidate("threading.Event().wait()")
+    assert found(audit(reference(), source, limits=Limits(timeout=2))) == {"RUN-02:hang declared"}
