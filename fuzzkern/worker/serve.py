@@ -32,8 +32,10 @@ from fuzzkern.oracle.witness import Witnesses
 from fuzzkern.spec.loading import describe, load
 from fuzzkern.spec.sources import Source
 from fuzzkern.spec.target import Target
+from fuzzkern.worker import elsewhere
 from fuzzkern.worker.board import Board
 from fuzzkern.worker.channel import Channel, Message
+from fuzzkern.worker.emulators import Emulator
 from fuzzkern.worker.provenance import provenance
 from fuzzkern.worker.search import Search
 
@@ -64,9 +66,11 @@ def serve(
         devices.activate(device)
         named = [own for own in loaded or () if source["name"] in (None, own.name)]
         targets = named or load(Source(source["location"], source["name"]))
+        archs = filter(None, source.get("arch", "").split(","))
+        emulators = [Emulator(arch, Source(source["location"], source["name"])) for arch in archs]
         channel.send("ready")
         while True:
-            _answer(channel.receive(), targets, device, channel, board)
+            _answer(channel.receive(), targets, device, channel, board, emulators)
     except EOFError:
         pass
     except HarnessError as error:
@@ -79,7 +83,12 @@ def serve(
 
 
 def _answer(
-    request: Message, targets: list[Target], device: str, channel: Channel, board: Board
+    request: Message,
+    targets: list[Target],
+    device: str,
+    channel: Channel,
+    board: Board,
+    emulators: list[Emulator],
 ) -> None:
     match request["kind"]:
         case "describe":
@@ -87,10 +96,14 @@ def _answer(
             for target in targets if request["check"] else ():
                 _check_reference(target, device, board)
             channel.send("targets", targets=[_description(own, device) for own in targets])
+        case "search" if emulators:
+            elsewhere.SearchElsewhere(emulators, targets[0], device, channel, board, request).run()
         case "search":
             Search(targets[0], device, channel, board, request).run()
         case "replay":
-            channel.send("verdict", verdict=_replay(targets[0], device, board, request).to_json())
+            asked = emulators if request.get("arch") else []
+            verdict = _replay(targets[0], device, board, request, asked)
+            channel.send("verdict", verdict=verdict.to_json())
         case "job":
             job = pkgutil.resolve_name(request["function"])
             channel.send("result", value=job(targets[0], device, board, **request["arguments"]))
@@ -101,7 +114,9 @@ def _answer(
             channel.send("script", text=input_statements(targets[0], case, device))
 
 
-def _replay(target: Target, device: str, board: Board, request: Message) -> Verdict:
+def _replay(
+    target: Target, device: str, board: Board, request: Message, emulators: list[Emulator]
+) -> Verdict:
     case = completed(Case.from_json(request["case"]), target.domain)
     if reason := misfit(case, target.domain):
         return Verdict("invalid", note=reason)
@@ -112,7 +127,11 @@ def _replay(target: Target, device: str, board: Board, request: Message) -> Verd
         allowance=request["allowance"] or float("inf"),
         clock=board,
     )
-    return examine_case(target, case, device, options)
+    verdict = examine_case(target, case, device, options)
+    if not emulators:
+        return verdict
+    answers = elsewhere.ask_all(emulators, target.name, board, case=case.to_json())
+    return elsewhere.combined(verdict, answers, target.waive)
 
 
 def _description(target: Target, device: str) -> dict[str, Any]:

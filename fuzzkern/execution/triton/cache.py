@@ -63,18 +63,25 @@ class Entry:
         self._src, self._target, self._options, self._variables = src, target, options, variables
         backend = triton.compiler.make_backend(target)
         text = get_cache_key(src, backend, backend.parse_options(dict(options)), variables)
-        self._key = hashlib.sha256(text.encode()).hexdigest()
-        self._folder = get_cache_manager(self._key)
+        self.key = hashlib.sha256(text.encode()).hexdigest()
+        self._folder = get_cache_manager(self.key)
 
     def failure(self) -> str:
         """Why an earlier compile, in any process, failed."""
-        attempt = self._folder.get_file(_ATTEMPT)
-        return Path(attempt).read_text() if attempt else ""
+        return self.note(_ATTEMPT)
+
+    def note(self, name: str) -> str:
+        """A file of ours beside the kernel's; empty if there is none."""
+        path = self._folder.get_file(name)
+        return Path(path).read_text() if path else ""
+
+    def put_note(self, name: str, text: str) -> None:
+        self._folder.put(text, name, binary=False)
 
     def admit(self) -> None:
         if not (current_trace().may_compile or self._is_settled()):
-            _refused[self._key] = self
-            raise NeedsCompile(self._src.name, self._key)
+            _refused[self.key] = self
+            raise NeedsCompile(self._src.name, self.key)
 
     def compile(self) -> Any:
         self.admit()
@@ -83,10 +90,10 @@ class Entry:
                 self._src, self._target, self._options, _env_vars=self._variables
             )
         except Exception as error:
-            self._folder.put(reason(error), _ATTEMPT, binary=False)
+            self.put_note(_ATTEMPT, reason(error))
             raise
-        if kernel.hash != self._key:  # A plug-in has added to Triton's key.
-            self._folder.put("", _ATTEMPT, binary=False)
+        if kernel.hash != self.key:  # A plug-in has added to Triton's key.
+            self.put_note(_ATTEMPT, "")
         return kernel
 
     def _is_settled(self) -> bool:

@@ -1,0 +1,158 @@
+"""Runs a target's launchers, forward and backward, for a GPU that is not there.
+
+Kernels are compiled and not run. If a launcher turns out to read what one of them writes, the call
+starts again with the launches so far interpreted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from fuzzkern.execution import places
+from fuzzkern.execution.call import Call, Operand
+from fuzzkern.execution.disguise import disguised
+from fuzzkern.execution.memory import Buffer, assign
+from fuzzkern.execution.trace import NeedsCompile, Overrun, Trace, Unrunnable
+from fuzzkern.execution.triton import offline, replica, tracing
+from fuzzkern.execution.triton.builds import Build
+from fuzzkern.execution.triton.grid import Grid
+from fuzzkern.execution.unknowns import Unknowns
+from fuzzkern.spec.loading import describe
+from fuzzkern.spec.target import Target
+
+_STEPS = 10**6
+"""For one interpreted launch: a quarter of a minute or so."""
+
+
+@dataclass
+class Rehearsal:
+    launches: list[list[Build]] = field(default_factory=list)
+    """For each, the builds that it had to choose from."""
+    guessed: list[list[Build]] = field(default_factory=list)
+    """Those that came after the launcher had read a value that is not known."""
+    failure: Build | Overrun | None = None
+    """The kernel that would not load, or the grid that was too large, if that ended the call."""
+    gap: str = ""
+    """Why the call could not be followed to its end."""
+
+
+class _NeedsValues(Unrunnable):
+    pass
+
+
+def rehearse(
+    target: Target, call: Call, how: offline.Launches, pause: Callable[[bool], None]
+) -> Rehearsal:
+    """`pause` brackets compiling and interpreting. Raises NeedsCompile if `how` forbids one."""
+    interpreted = 0
+    while True:
+        attempt = _Attempt(target, call, how, interpreted)
+        try:
+            return attempt.run(Trace(config=call.config, compiling=pause))
+        except _NeedsValues:
+            interpreted = max(attempt.count, 2 * interpreted)
+
+
+def placed(operand: Operand) -> torch.Tensor:
+    """With its strides and offset, and so the alignment that it would have on a GPU."""
+    tensor = Buffer("", operand.values, operand.strides, 0, operand.offset, slack=True).tensor
+    assign(tensor, operand.values)
+    return tensor
+
+
+class _Attempt:
+    def __init__(self, target: Target, call: Call, how: offline.Launches, interpreted: int) -> None:
+        """Interprets the first `interpreted` launches."""
+        self._target, self._call, self._interpreted = target, call, interpreted
+        self._launches = replace(how, execute=self._execute, seen=[], raised=[])
+        self._unknowns = Unknowns(self._on_read, zeroed=interpreted > 0)
+        self._read_only: set[torch.UntypedStorage] = set()
+        self._blind = ""
+        self._certain: int | None = None
+        self.count = 0
+
+    def run(self, trace: Trace) -> Rehearsal:
+        result = Rehearsal()
+        try:
+            with tracing(trace), offline.recording(self._launches):
+                self._forward_and_backward()
+        except (_NeedsValues, NeedsCompile):
+            raise
+        except (Exception, SystemExit, Unrunnable) as error:
+            if not isinstance(error, self._target.rejects):
+                result.failure = self._culprit(error, trace)
+                result.gap = "" if result.failure else self._explained(error)
+        seen = self._launches.seen
+        if self._certain is None:
+            return replace(result, launches=seen)
+        gap = f"a launcher reads values that are not known, since {self._blind}"
+        return Rehearsal(seen[: self._certain], seen[self._certain :], gap=gap)
+
+    def _forward_and_backward(self) -> None:
+        leaves: list[torch.Tensor] = []
+
+        def argument(name: str, operand: Operand) -> torch.Tensor:
+            tensor = self._place(name, operand)
+            if name not in self._call.grad:
+                return tensor
+            if name not in self._target.inplace:
+                leaves.append(tensor.requires_grad_())
+                return tensor
+            leaves.append(operand.values.detach().requires_grad_())
+            return tensor.copy_(leaves[-1])  # Autograd forbids updating a leaf in place.
+
+        arguments = self._call.bind(argument)
+        with disguised(), self._unknowns:
+            returned = places.outputs_of(self._target.kernel(**arguments))
+        outputs, gradients = [], []
+        for position, output in enumerate(returned if leaves else ()):
+            if isinstance(output, torch.Tensor) and output.requires_grad:
+                if upstream := self._call.gradient(position, output.shape, output.dtype):
+                    outputs.append(output)
+                    gradients.append(self._place(f"upstream.{position}", upstream))
+        if outputs:
+            with self._unknowns:
+                torch.autograd.grad(outputs, leaves, gradients, allow_unused=True)
+
+    def _place(self, name: str, operand: Operand) -> torch.Tensor:
+        tensor = placed(operand)
+        if not self._target.may_overwrite(name):
+            self._read_only.add(tensor.untyped_storage())
+        return tensor
+
+    def _execute(self, build: Build, grid: Grid, values: Sequence[Any]) -> None:
+        self.count += 1
+        tensors = list(replica.tensors_among(values))
+        if self.count <= self._interpreted and not self._unknowns.has_any(tensors):
+            if not (why_not := replica.interpret(build, grid, values, _STEPS)):
+                return
+            self._blind = self._blind or why_not
+        self._unknowns.add(own for own in tensors if own.untyped_storage() not in self._read_only)
+
+    def _on_read(self) -> None:
+        if self.count > self._interpreted:
+            raise _NeedsValues
+        if self._certain is None:
+            self._certain = len(self._launches.seen)
+
+    def _culprit(self, error: BaseException | None, trace: Trace) -> Build | Overrun | None:
+        """An error that the launcher caught and got over is none."""
+        while error is not None:
+            for raised, build in self._launches.raised:
+                if raised is error:
+                    return build
+            if trace.overrun and vars(error).get("fuzzkern_genuine"):
+                return trace.overrun
+            error = error.__cause__
+        return None
+
+    def _explained(self, error: BaseException) -> str:
+        if isinstance(error, Unrunnable):
+            return str(error)
+        if self.count > self._interpreted:
+            raise _NeedsValues  # An index that no kernel has written is out of range, say.
+        return describe(error, f"{self._target.file}:{self._target.line}")[:500]

@@ -1,0 +1,196 @@
+"""Triton as it behaves on a GPU that is not there: launches compile and load, but do not run."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import JITFunction
+
+from fuzzkern.execution.trace import NeedsCompile, Trace, Unrunnable
+from fuzzkern.execution.triton import autotune
+from fuzzkern.execution.triton.builds import Build
+from fuzzkern.execution.triton.current import current_trace, tracing
+from fuzzkern.execution.triton.grid import EMPTY, Grid, checked_grid
+from fuzzkern.spec.architectures import BLOCK_REGISTERS, WARP_SIZE, Architecture
+
+
+@dataclass
+class Launches:
+    """The caller sets the first group; launches fill the second."""
+
+    strict: bool = True
+    """Wait for each compile, and raise what the card would. Otherwise only start it."""
+    every_config: bool = False
+    may_compile: Callable[[Build], bool] = lambda build: True
+    execute: Callable[[Build, Grid, Sequence[Any]], None] = lambda build, grid, values: None
+
+    seen: list[list[Build]] = field(default_factory=list)
+    """For each launch, the builds that it had to choose from."""
+    raised: list[tuple[Exception, Build]] = field(default_factory=list)
+
+
+_current = Launches()
+
+
+@contextmanager
+def recording(launches: Launches) -> Iterator[Launches]:
+    global _current
+    outer, _current = _current, launches
+    try:
+        yield launches
+    finally:
+        _current = outer
+
+
+def install(architecture: Architecture) -> None:
+    """In a process of its own, in place of `hooks.install`."""
+    triton.runtime.driver.set_active(_driver(architecture))
+    do_compile = JITFunction._do_compile
+
+    def stand_in(src: Any, target: Any, options: dict[str, Any], _env_vars: Any = None) -> Any:
+        return _Kernel(Build(src, target, options, architecture))
+
+    def compile(function: Any, *args: Any, **kwargs: Any) -> Any:
+        function.compile = stand_in
+        return do_compile(function, *args, **kwargs)
+
+    JITFunction._do_compile = compile
+    Autotuner.run = _tune
+
+
+def self_test() -> None:
+    """So that a kernel is not blamed for a toolchain that lacks the architecture."""
+    with recording(Launches(strict=False)) as launches:
+        triton.jit(_nothing)[(1,)]()
+    if not launches.seen:
+        raise Unrunnable(f"fuzzkern cannot compile with no GPU in Triton {triton.__version__}")
+    if error := launches.seen[0][0].compile_error:
+        raise Unrunnable(f"Triton {triton.__version__} cannot compile an empty kernel: {error}")
+
+
+def _nothing() -> None:
+    pass
+
+
+def _driver(architecture: Architecture) -> Any:
+    major, minor = architecture.capability
+    properties = {
+        "max_shared_mem": architecture.shared_bytes,
+        "max_num_regs": BLOCK_REGISTERS,
+        "multiprocessor_count": architecture.multiprocessors,
+        "warpSize": WARP_SIZE,
+    }
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise Unrunnable("the launcher benchmarks, or loads a kernel that it compiled by hand")
+
+    return SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", 10 * major + minor, WARP_SIZE),
+        get_device_capability=lambda device=None: (major, minor),
+        get_current_device=lambda: 0,
+        set_current_device=lambda device: None,
+        get_current_stream=lambda device=None: 0,
+        get_active_torch_device=lambda: torch.device("cuda", 0),
+        get_device_interface=lambda: torch.cuda,
+        get_empty_cache_for_benchmark=refuse,
+        get_benchmarker=lambda: refuse,
+        launcher_cls=refuse,
+        utils=SimpleNamespace(get_device_properties=lambda device: dict(properties)),
+    )
+
+
+def _tune(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    """One launch, however many configs it tries."""
+    choices: list[Build] = []
+    position, count = 0, int(_current.every_config)
+    while position < count:
+        trace = Trace(config=position, compiling=current_trace().compiling)
+        with recording(Launches(strict=False)) as one, tracing(trace):
+            autotune.run(tuner, *args, **kwargs)
+        choices += (build for builds in one.seen for build in builds)
+        position, count = position + 1, trace.config_count
+    before = len(_current.seen)
+    try:
+        for build in choices if _current.strict else ():
+            if _stops_the_tuner(build):
+                _load(build)  # The real autotuner tries every config, and stops at this one.
+        return autotune.run(tuner, *args, **kwargs)
+    finally:
+        choices += (build for builds in _current.seen[before:] for build in builds)
+        _current.seen[before:] = [list(dict.fromkeys(choices))] if choices else []
+
+
+def _stops_the_tuner(build: Build) -> bool:
+    return not isinstance(build.exception(), (*autotune.SKIPPED, type(None)))
+
+
+def is_doomed(choices: Sequence[Build]) -> bool:
+    """Whether a launch with these builds to choose from fails."""
+    return all(build.exception() for build in choices) or any(map(_stops_the_tuner, choices))
+
+
+def _load(build: Build) -> None:
+    if not _current.may_compile(build):
+        raise NeedsCompile(build.name, build.entry.key)
+    _current.seen.append([build])
+    build.start()
+    if _current.strict and (error := build.exception()):
+        _current.raised.append((error, build))
+        raise error
+
+
+class _Kernel:
+    """What Triton and launchers use of a `CompiledKernel`."""
+
+    function = packed_metadata = None
+
+    def __init__(self, build: Build) -> None:
+        self._build, self.src, self.name, self.hash = build, build.src, build.name, build.entry.key
+
+    def launch_metadata(self, *args: Any) -> None:
+        return None
+
+    def run(self, x: int, y: int, z: int, *rest: Any) -> None:
+        self[x, y, z](*rest[6:])  # After the stream, the function, two metadata and two hooks.
+
+    def __getitem__(self, grid: Sequence[int]) -> Callable[..., None]:
+        def launch(*values: Any, stream: object = None) -> None:
+            _load(self._build)
+            if (size := checked_grid(grid, self.name, current_trace())) != EMPTY:
+                _current.execute(self._build, size, values)
+
+        return launch
+
+    def _init_handles(self) -> None:
+        _load(self._build)
+
+    @property
+    def n_regs(self) -> int:
+        return usage.registers if (usage := self._build.usage) else 0
+
+    @property
+    def n_spills(self) -> int:
+        return usage.spill_bytes // 4 if (usage := self._build.usage) else 0
+
+    @property
+    def metadata(self) -> Any:
+        return self._compiled.metadata
+
+    @property
+    def asm(self) -> Any:
+        return self._compiled.asm
+
+    @functools.cached_property
+    def _compiled(self) -> Any:
+        if self._build.usage is None:
+            _load(self._build)
+        return self._build.entry.compile()  # From the disk cache.

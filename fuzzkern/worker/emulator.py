@@ -1,0 +1,182 @@
+"""The process that stands in for a GPU of one architecture. `emulators.py` is its other end."""
+
+from __future__ import annotations
+
+import os
+import resource
+import signal
+import sys
+import warnings
+from collections.abc import Hashable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+from fuzzkern.cases.case import Case
+from fuzzkern.errors import UsageError
+from fuzzkern.execution import devices, disguise
+from fuzzkern.execution.call import Call, build_call
+from fuzzkern.execution.forks import end_with_parent
+from fuzzkern.execution.reference import run_reference
+from fuzzkern.execution.rehearsal import Rehearsal, rehearse
+from fuzzkern.execution.trace import NeedsCompile, Overrun, TooCostly, Unrunnable
+from fuzzkern.execution.triton import offline
+from fuzzkern.execution.triton.builds import Build
+from fuzzkern.execution.usage import Kernel
+from fuzzkern.oracle.verdict import Violation
+from fuzzkern.spec.architectures import ARCHITECTURES, Architecture
+from fuzzkern.spec.loading import load
+from fuzzkern.spec.sources import Source
+from fuzzkern.spec.target import Target
+from fuzzkern.worker import parcels
+from fuzzkern.worker.channel import Channel, Message
+from fuzzkern.worker.emulators import LAUNCHER_SECONDS, LOAD_SECONDS
+
+_REFERENCE_ALLOWANCE = 3e5
+_UNITS = {
+    "shared": "bytes of shared memory",
+    "tmem": "columns of tensor memory",
+    "threads": "threads in a block",
+    "registers": "registers in a block",
+    "grid": "blocks on one axis of its grid",
+}
+
+
+def main() -> None:
+    """Its arguments are the socket's descriptor and the architecture."""
+    end_with_parent()
+    channel, architecture = Channel(int(sys.argv[1])), ARCHITECTURES[sys.argv[2]]
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    warnings.simplefilter("ignore", UserWarning)
+    devices.activate("cpu")
+    offline.install(architecture)
+    disguise.install(architecture)
+    try:
+        request = channel.receive()
+        signal.alarm(LOAD_SECONDS)
+        offline.self_test()
+        with disguise.disguised():
+            targets = load(Source(request["location"], request["name"]))
+        stages = {target.name: _Stage(target, architecture) for target in targets}
+        answer: Any = {target.name: target.domain.to_json() for target in targets}
+        while True:
+            signal.alarm(0)
+            channel.send("answer", value=answer)
+            request = channel.receive()
+            signal.alarm(LAUNCHER_SECONDS)
+            answer = stages[request["target"]].answer(request)
+    except EOFError:
+        pass
+    except (UsageError, Unrunnable) as error:
+        channel.send("broken", message=str(error))
+    os._exit(0)
+
+
+def _pause(paused: bool) -> None:
+    signal.alarm(0 if paused else LAUNCHER_SECONDS)
+
+
+class _Stage:
+    def __init__(self, target: Target, architecture: Architecture) -> None:
+        self._target, self._on = target, architecture
+        self._outlines: set[Hashable] = set()
+
+    def answer(self, request: Message) -> dict[str, Any]:
+        try:
+            if "parcel" in request:
+                call = parcels.unpack(self._target, request["parcel"])
+            else:
+                call = build_call(self._target, Case.from_json(request["case"]), "cpu")
+            match request["kind"]:
+                case "check":
+                    return self._check(call, request.get("thrifty", False))
+                case "prepare":
+                    self._rehearse(call, strict=False, every_config=True)
+                    return {}
+                case _:
+                    return self._survey(call)
+        except NeedsCompile:
+            return {"deferred": True}
+        except (Unrunnable, UsageError) as reason:
+            return {"gap": str(reason)}
+
+    def _rehearse(self, call: Call, **how: Any) -> Rehearsal:
+        return rehearse(self._target, call, offline.Launches(**how), _pause)
+
+    def _check(self, call: Call, thrifty: bool) -> dict[str, Any]:
+        """A `thrifty` check puts off what differs from a compiled kernel only in small ways."""
+
+        def may_compile(build: Build) -> bool:
+            is_variant = build.outline in self._outlines
+            self._outlines.add(build.outline)
+            return build.is_started or not (thrifty and is_variant)
+
+        done = self._rehearse(call, may_compile=may_compile)
+        answer: dict[str, Any] = {"gap": done.gap, "launches": len(done.launches)}
+        if done.failure and self._is_valid(call):
+            answer["violation"] = asdict(self._violation(done.failure, done.launches))
+        return answer
+
+    def _survey(self, call: Call) -> dict[str, Any]:
+        done = self._rehearse(call, every_config=True)
+        launches, doomed = done.launches, []
+        if done.failure and not self._is_valid(call):
+            return {"gap": "the reference raises on it"}
+        if isinstance(done.failure, Overrun):
+            done.gap = self._violation(done.failure, launches).message
+        elif done.failure:  # Go on as if it had loaded, for the kernels that come after it.
+            later = self._rehearse(call, strict=False, every_config=True).launches
+            doomed = [launches[-1], *filter(offline.is_doomed, later[len(launches) :])]
+            launches = launches + later[len(launches) :]
+        fatal = {build for builds in doomed for build in builds}
+        kernels = (
+            *self._kernels(launches, fatal, False),
+            *self._kernels(done.guessed, set(), True),
+        )
+        return {"gap": done.gap, "kernels": [asdict(kernel) for kernel in kernels]}
+
+    def _kernels(
+        self, launches: list[list[Build]], fatal: set[Build], guessed: bool
+    ) -> Iterator[Kernel]:
+        for build in dict.fromkeys(build for builds in launches for build in builds):
+            problem = self._problem(build) if build.exception() else None
+            yield Kernel(
+                key=build.entry.key,
+                name=build.name,
+                location=build.location,
+                constants=build.constants,
+                num_warps=build.options["num_warps"],
+                num_stages=build.options["num_stages"],
+                usage=build.usage,
+                problem=problem,
+                skipped=problem is not None and build not in fatal and not guessed,
+                guessed=guessed,
+            )
+
+    def _is_valid(self, call: Call) -> bool:
+        """A case on which the reference raises is never a finding."""
+        try:
+            run_reference(self._target, call, _REFERENCE_ALLOWANCE)
+        except TooCostly:
+            pass
+        except Exception:
+            return False
+        return True
+
+    def _problem(self, failure: Build | Overrun) -> str:
+        over = failure if isinstance(failure, Overrun) else failure.overrun
+        if over:
+            return f"needs {over.required} {_UNITS[over.resource]}; the limit is {over.limit}"
+        assert isinstance(failure, Build)
+        return f"does not compile: {failure.compile_error}"
+
+    def _violation(self, failure: Build | Overrun, launches: list[list[Build]]) -> Violation:
+        if isinstance(failure, Overrun):
+            name, kind, location = failure.kernel, str(failure.resource), ""
+        else:
+            name, location = failure.name, failure.location
+            kind = failure.overrun.resource if failure.overrun else "compile"
+        message = f"on {self._on.name}, {name} {self._problem(failure)}"
+        tried = launches[-1] if isinstance(failure, Build) else []
+        if len(tried) > 1 and all(build.exception() for build in tried):
+            message += f" (none of its {len(tried)} autotune configs loads)"
+        return Violation("RES-02", kind, name, message, name, location)
