@@ -1,6 +1,6 @@
 """A coverage-guided differential fuzzer for GPU kernels. Importing it does not import torch."""
 
-from fuzzkern.api import check, verify
+from fuzzkern.api import check, fuzz, verify
 from fuzzkern.errors import HarnessError, UsageError
 from fuzzkern.spec.inputs import choice, gradient, indices, number, offsets, tensor
 from fuzzkern.spec.target import Target, target
@@ -12,6 +12,7 @@ __all__ = [
     "UsageError",
     "check",
     "choice",
+    "fuzz",
     "gradient",
     "indices",
     "number",

@@ -3,15 +3,62 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fuzzkern.errors import UsageError
-from fuzzkern.spec.sources import Source, resolve
+from fuzzkern.spec.architectures import architectures
+from fuzzkern.spec.homes import refuse_while_loading, sources_of
+from fuzzkern.spec.sources import Source
 from fuzzkern.spec.target import Target
 
 if TYPE_CHECKING:
+    from fuzzkern.engine.settings import Settings
     from fuzzkern.engine.verification import Verification
+    from fuzzkern.engine.zygotes import Zygote
+    from fuzzkern.report.outcome import Outcome
+    from fuzzkern.worker.single import Request
+
+
+def fuzz(
+    target: Target | str | os.PathLike[str],
+    seconds: float | None = None,
+    *,
+    cases: int | None = None,
+    seed: int | None = None,
+    device: str = "auto",
+    workdir: str | os.PathLike[str] | None = None,
+    workers: int = 1,
+    timeout: float = 10.0,
+    arch: str | Iterable[str] = (),
+    max_findings: int | None = None,
+) -> Outcome:
+    """Replays one target's stored findings and searches for more, as `fuzzkern run` does.
+
+    It stops after `seconds` or `cases`, or 10 seconds if neither is given. A finding does not
+    raise: call the outcome's `check`. The target must have a name at the top level of a file.
+    """
+    from fuzzkern.engine.brief import Budget, default_workdir
+    from fuzzkern.engine.zygotes import start_zygote
+
+    refuse_while_loading("fk.fuzz")
+    settings = Budget(seconds, cases, seed, workers, timeout, arch, max_findings).settings()
+    sources, folder = sources_of(target), Path(workdir or default_workdir(Path()))
+    with start_zygote(device) as zygote:
+        return fuzz_from(zygote, sources, settings, folder)
+
+
+def fuzz_from(zygote: Zygote, sources: list[Source], settings: Settings, folder: Path) -> Outcome:
+    """`fuzz`, for a caller that keeps one zygote for many targets."""
+    from fuzzkern.engine.brief import run_briefly
+    from fuzzkern.engine.catalogue import describe_all
+    from fuzzkern.report.outcome import Outcome
+
+    target = _only(describe_all(zygote, sources), ", ".join(map(str, sources)))
+    progress = run_briefly(target, settings, folder)
+    findings = sorted(progress.findings.values(), key=lambda own: not own.tolerance_free)
+    return Outcome(progress.targets[0], findings, settings.seed, folder, progress.warnings)
 
 
 def verify(
@@ -20,6 +67,7 @@ def verify(
     device: str = "auto",
     cases: int | None = None,
     timeout: float = 10.0,
+    arch: str | Iterable[str] = (),
 ) -> Verification:
     """Runs the fixed battery and `cases` seeded ones, in worker processes, on one target.
 
@@ -29,10 +77,12 @@ def verify(
     from fuzzkern.engine.settings import Limits
     from fuzzkern.engine.zygotes import start_zygote
 
+    refuse_while_loading("fk.verify")
+    sources, limits = sources_of(target), Limits(timeout, arch=",".join(architectures(arch or ())))
     with start_zygote(device) as zygote:
-        found = catalogue.describe_all(zygote, _sources(target))
+        found = catalogue.describe_all(zygote, sources)
         drawn = verification.DRAWN_CASES if cases is None else cases
-        return verification.run_battery(_only(found, target), drawn, Limits(timeout))
+        return verification.run_battery(_only(found, target), drawn, limits)
 
 
 def check(
@@ -45,12 +95,14 @@ def check(
     only: str | None = None,
     tries: int = 1,
     timeout: float = 10.0,
+    arch: str | Iterable[str] = (),
 ) -> None:
     """Puts one call through the gates, and raises AssertionError if it breaks one.
 
     Tensors keep their strides and offset when they go to the device. Those that require
     gradients have them checked, for the `upstream` gradients of the outputs. `only` names one
-    family of violations, as exported scripts do.
+    family of violations, as exported scripts do. With `arch`, its launches must also fit those
+    architectures.
     """
     from fuzzkern.execution.devices import prepare
     from fuzzkern.spec.loading import load
@@ -59,23 +111,43 @@ def check(
     def find() -> Target:
         if isinstance(target, Target):
             return target
-        return _only([own for source in _sources(target) for own in load(source)], target)
+        return _only([own for source in sources_of(target) for own in load(source)], target)
 
     request = Request(inputs, upstream, prepare(device), config, only, tries, timeout)
-    if problems := examine_apart(find, request):
+    archs = architectures(arch or ())
+    problems, gap = _check_elsewhere(target, archs, request) if archs else ([], "")
+    try:
+        problems = problems or examine_apart(find, request)
+    except UsageError:
+        # Compiling settles RES-02 even for a kernel that cannot run here, as Gluon cannot.
+        if not (archs and only and only.startswith("RES-02")):
+            raise
+    if problems:
         raise AssertionError("\n".join(problems))
+    if gap:
+        raise UsageError(f"this call cannot be judged for {', '.join(archs)}: {gap}")
 
 
-def _sources(target: Target | str | os.PathLike[str]) -> list[Source]:
-    if not isinstance(target, Target):
-        return resolve(os.fspath(target))
-    if not os.path.isfile(target.file):
-        raise UsageError(f"{target.name} must be defined in a file, so that workers can import it")
-    return [Source(os.path.realpath(target.file), target.name)]
+def _check_elsewhere(
+    target: Target | str | os.PathLike[str], archs: Sequence[str], request: Request
+) -> tuple[list[str], str]:
+    """One line for each violation, and why the call could not be followed to its end."""
+    from fuzzkern.engine.cache import own_cache
+    from fuzzkern.execution.clock import Clock
+    from fuzzkern.triage.symptoms import family
+    from fuzzkern.worker import elsewhere, parcels
+    from fuzzkern.worker.emulators import emulating
+
+    source = _only(sources_of(target), target)
+    with emulating(archs, source, own_cache()) as emulators:
+        name = _only(list(emulators[0].domains()), source)
+        answers = elsewhere.ask_all(emulators, name, Clock(), parcel=parcels.pack(request))
+    found = [own for own in elsewhere.violations_of(answers) if request.only in (None, family(own))]
+    return [f"{own.gate}:{own.kind} {own.message}" for own in found], elsewhere.gap_of(answers)
 
 
 def _only(found: Sequence[Any], asked: object) -> Any:
     if len(found) != 1:
-        names = ", ".join(own.name for own in found) or "none"
+        names = ", ".join(getattr(own, "name", None) or str(own) for own in found) or "none"
         raise UsageError(f"{asked} must name one target, as FILE.py:NAME; it has {names}")
     return found[0]

@@ -1,0 +1,50 @@
+"""What `fk.fuzz` returns, and what a failing pytest item prints."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fuzzkern.report import text
+from fuzzkern.store.statistics import Statistics
+from fuzzkern.triage.finding import Finding
+
+
+@dataclass(frozen=True, repr=False)
+class Outcome:
+    statistics: Statistics
+    findings: Sequence[Finding]
+    """Those that failed in this run, stored ones included and ignored ones left out."""
+    seed: int
+    workdir: Path
+    warnings: Sequence[str] = ()
+
+    @property
+    def passed(self) -> bool:
+        """No finding, and most cases could be judged."""
+        return not self.findings and self.statistics.tested and self.statistics.arch_tested
+
+    def check(self) -> None:
+        """Raises AssertionError, with each minimised case, unless the target passed."""
+        __tracebackhide__ = True
+        if not self.passed:
+            raise AssertionError(str(self))
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        told = "; ".join(map(text.headline, self.findings))
+        verdict = told or f"{self.statistics.target} {'passed' if self.passed else 'NOT TESTED'}"
+        return f"<Outcome {text.safe(verdict)}>"
+
+    def __str__(self) -> str:
+        parts = [text.explanation(finding) + "\n" for finding in self.findings]
+        parts += [*text.caveats(self.statistics), *self.warnings]
+        parts.append(f"{text.counts_line(self.statistics)}; seed {self.seed}")
+        if self.findings:
+            where = f"{self.findings[0].id} --workdir {shlex.quote(str(self.workdir))}"
+            parts.append(f"for a script with the inputs: fuzzkern export {where}")
+        return text.safe("\n".join(parts))
