@@ -105,6 +105,7 @@ def check(
     architectures.
     """
     from fuzzkern.execution.devices import prepare
+    from fuzzkern.report.text import safe
     from fuzzkern.spec.loading import load
     from fuzzkern.worker.single import Request, examine_apart
 
@@ -123,7 +124,7 @@ def check(
         if not (archs and only and only.startswith("RES-02")):
             raise
     if problems:
-        raise AssertionError("\n".join(problems))
+        raise AssertionError(safe("\n".join(problems)))
     if gap:
         raise UsageError(f"this call cannot be judged for {', '.join(archs)}: {gap}")
 
