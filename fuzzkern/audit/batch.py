@@ -91,8 +91,9 @@ def _audit(
         return Audit(pair, start, options, workdir, stop).run()
     except (UsageError, OSError):
         raise  # The workdir or the zygote is gone, for every other pair too.
-    except Exception:
-        return Result(pair.label, reason=f"fuzzkern itself failed:\n{traceback.format_exc(-3)}")
+    except Exception as error:
+        reason = f"fuzzkern itself failed: {error!r}\n{traceback.format_exc(-3)}"
+        return Result(pair.label, reason=reason)
 
 
 @contextlib.contextmanager

@@ -119,7 +119,9 @@ class Caller:
         with contextlib.ExitStack() as stack, candidate.watched(), torch.no_grad(), exact_torch():
             if plan.precision and device.type != "cpu":
                 stack.enter_context(_CudnnLayouts())
-            outputs = finished_outputs(lambda: modules.flattened(self._model(*arguments)), device)
+            outputs = finished_outputs(
+                lambda: modules.flattened(self._model(*arguments), device), device
+            )
         candidate.check_patches()
         return outputs
 

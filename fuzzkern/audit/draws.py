@@ -100,7 +100,7 @@ def derive(
     task: Task, sizes: Values, position: int, draw: int | None, values: torch.Tensor, seed: int
 ) -> torch.Tensor:
     """The input at this position. Its other draws come from the seed, the same for every input."""
-    task.scope(sizes)  # Whatever the file draws as it loads is not one of the draws.
+    task.scope(sizes, False)  # Whatever the file draws as it loads is not one of the draws.
     with seeded(seed), _Substitute(draw, values):
         inputs = task.inputs(sizes, "cpu")
     return tree_leaves(inputs)[position].detach().to(values.device)

@@ -50,7 +50,7 @@ def needed_tolerance(
         with torch.no_grad(), modules.Relocated(device):
             overwrites = any(own.overwritten for own in plan.arguments.values())
             copies = tree_map_only(torch.Tensor, torch.clone, inputs) if overwrites else inputs
-            wanted = modules.flattened(ours(*copies))
+            wanted = modules.flattened(ours(*copies), device)
         clock.enter(Phase.KERNEL)
         try:
             with triton.tracing(trace), candidate.watched(), torch.no_grad():
@@ -58,7 +58,7 @@ def needed_tolerance(
                     theirs = candidate.model(task, sizes)
                     load_state(theirs, plan.links, given)
                     modules.set_mode(theirs.to(device), plan.training[0])
-                got = modules.flattened(theirs(*inputs))
+                got = modules.flattened(theirs(*inputs), device)
             if device != "cpu":
                 torch.cuda.synchronize(device)
             clock.enter(Phase.OURS)

@@ -51,5 +51,5 @@ def _side(row: dict[str, Any], key: str, folder: Path) -> Path | str:
     if (location is None) == (source is None) or not isinstance(location or source, str):
         raise ValueError(f'give either "{key}", a path, or "{key}_source", as a string')
     if location is None or "\n" in location:
-        return source or location
+        return str(source or location)
     return (folder / Path(location).expanduser()).resolve()

@@ -76,10 +76,10 @@ def set_mode(model: nn.Module, training: bool) -> None:
             module.eval()
 
 
-def flattened(returned: Any) -> list[Any]:
+def flattened(returned: Any, device: str | torch.device) -> list[Any]:
     """Nested tuples, lists and dicts as one list, with numbers as tensors."""
     return [
-        torch.tensor(leaf) if isinstance(leaf, bool | int | float) else leaf
+        torch.tensor(leaf, device=device) if isinstance(leaf, bool | int | float) else leaf
         for leaf in tree_leaves(returned)
     ]
 

@@ -56,6 +56,8 @@ def _is_patch(owner: Any, key: str, old: Any, new: Any) -> bool:
     """Variables change and submodules appear in any run, and torch.compile patches torch."""
     if old is _MISSING and isinstance(owner, type):  # It may hide an inherited method.
         old = next((vars(base)[key] for base in owner.__mro__[1:] if key in vars(base)), None)
+    if isinstance(new, ModuleType) and new.__name__ == f"{owner.__name__}.{key}":
+        return False
     if _COMPILER.search(getattr(getattr(new, "__code__", None), "co_filename", "")):
         return False
     is_code = callable(old) or isinstance(old, ModuleType) or hasattr(old, "__get__")

@@ -102,7 +102,7 @@ class Plan:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Plan:
         kinds = {"sizes": Size, "arguments": Argument, "state": State, "links": Link}
-        nested = {
+        nested: dict[str, Any] = {
             key: {name: kind(**own) for name, own in data[key].items()}
             for key, kind in kinds.items()
         }

@@ -108,4 +108,4 @@ class Reference:
                 stack.enter_context(modules.Relocated(device, wide))
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float64 if wide else torch.float32)
-            return modules.flattened(model(*arguments))
+            return modules.flattened(model(*arguments), device)

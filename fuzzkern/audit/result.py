@@ -66,7 +66,7 @@ def summary(results: Sequence[Result]) -> dict[str, Any]:
         return {"kernels": count, "share": round(count / len(judged), 4) if judged else None}
 
     def table(key: str) -> dict[str, int]:
-        cells = Counter(
+        cells: Counter[tuple[str, str]] = Counter(
             ("loose_pass" if own.loose[key] else "loose_fail", own.verdict)
             for own in judged
             if own.loose and own.loose[key] is not None

@@ -100,7 +100,8 @@ class Session:
             inspect=lambda trace: launches.append(trace.launches),
             **options,
         )
-        with self._extension_calls() if watch else contextlib.nullcontext([]) as calls:
+        with contextlib.ExitStack() as stack:
+            calls = stack.enter_context(self._extension_calls()) if watch else []
             verdict = examine_case(target, whole, self._device, chosen)
         return {"verdict": verdict.to_json(), "custom": any(launches) or bool(calls)}
 

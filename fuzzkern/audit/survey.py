@@ -164,7 +164,7 @@ class _Trial:
         before = {key: own.detach().clone() for key, own in given.items() if torch.is_tensor(own)}
         try:
             with modules.seeded(seed), modules.Relocated("cpu"), torch.no_grad():
-                outputs = modules.flattened(model(*inputs))
+                outputs = modules.flattened(model(*inputs), "cpu")
         except Exception:
             if not training:
                 raise

@@ -88,7 +88,7 @@ def hollow(run: DryRun | None = None) -> Iterator[None]:
 class Task:
     def __init__(self, path: Path) -> None:
         # The model comes from the file as written: a global that it reads is part of the task.
-        with Relocated("cpu"):
+        with Relocated("cpu"), seeded(SEED):
             self.module = modules.import_file(path, MODULE)
         self.model_class = modules.required(self.module, "Model")
         modules.required(self.module, "get_inputs")
@@ -98,12 +98,14 @@ class Task:
         self.template = functools.lru_cache(8)(self._template)
         self.dry_run = functools.lru_cache(512)(self._dry_run)
 
-    def _scope(self, values: Values) -> dict[str, Any]:
-        with hollow():
+    def _scope(self, values: Values, dry: bool) -> dict[str, Any]:
+        if not values:
+            return vars(self.module)
+        with hollow() if dry else Relocated("cpu"), seeded(SEED):
             return self._file.run(dict(values))
 
     def inputs(self, values: Values, device: str) -> list[Any]:
-        scope = self.scope(values) if values else vars(self.module)
+        scope = self.scope(values, device == "meta")
         with torch.device(device), Relocated(device):
             drawn = scope["get_inputs"]()
         return list(drawn) if isinstance(drawn, list | tuple) else [drawn]
@@ -113,8 +115,8 @@ class Task:
         with hollow():
             return self.inputs(values, "meta")
 
-    def init_inputs(self, values: Values) -> list[Any]:
-        scope = self.scope(values) if values else vars(self.module)
+    def init_inputs(self, values: Values, dry: bool = False) -> list[Any]:
+        scope = self.scope(values, dry)
         with seeded(SEED):
             return list(scope.get("get_init_inputs", list)() or ())
 
@@ -130,10 +132,10 @@ class Task:
         try:
             with hollow(run), torch.no_grad():
                 given = self.inputs(values, "meta")
-                model = self.model_class(*self.init_inputs(values))
+                model = self.model_class(*self.init_inputs(values, dry=True))
                 run.inputs, run.state = tree_leaves(given), modules.tensors_of(model)
                 modules.set_mode(model, training=False)
-                run.outputs = modules.flattened(model(*given))
+                run.outputs = modules.flattened(model(*given), "meta")
         except Exception as error:
             needs_data = isinstance(error, NotImplementedError)
             if not (run.inputs and (needs_data or any(s in str(error) for s in _NEEDS_DATA))):

@@ -63,7 +63,7 @@ def _late_threads() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _late_streams(device: torch.device) -> Iterator[None]:
-    """Every way of switching streams from Python ends in `_cuda_setStream`."""
+    """`torch.cuda.stream` and `torch.cuda.set_stream` both end in `_cuda_setStream`."""
     if device.type == "cpu":
         yield
         return

@@ -34,7 +34,7 @@ def listed(values: Any) -> tuple[Any, ...]:
 def name(given: object) -> str:
     if not isinstance(given, str) or not given:
         raise HarnessError("the target needs a name: pass name=...")
-    return given
+    return given.encode(errors="backslashreplace").decode()  # SQLite takes no lone surrogate.
 
 
 def dim(key: str, values: object) -> Dim:

@@ -2,7 +2,12 @@
 
 import textwrap
 
-HEADER = "import os, sys, threading\nimport torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
+HEADER = """
+import os, sys, threading
+import torch
+import torch.nn.functional as F
+from torch import nn
+"""
 MODEL = """
 class {name}(nn.Module):
     def __init__(self{options}):
