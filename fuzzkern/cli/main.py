@@ -17,6 +17,7 @@ from fuzzkern import cli
 from fuzzkern.cli import common
 from fuzzkern.engine.homes import MachineTrouble
 from fuzzkern.errors import UsageError
+from fuzzkern.report.text import safe
 
 
 class _Commands(click.Group):
@@ -36,7 +37,10 @@ class _Commands(click.Group):
             common.say(f"error: {error}", err=True)
         except KeyboardInterrupt:
             sys.exit(130)  # click would exit with 1, which means a finding.
-        except (click.ClickException, click.exceptions.Exit):
+        except click.ClickException as error:
+            vars(error)["message"] = safe(error.message)  # Some repeat what was typed, as it is.
+            raise
+        except click.exceptions.Exit:
             raise
         except Exception:
             common.say(traceback.format_exc(), err=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sqlite3
 import uuid
 from collections import Counter
@@ -134,7 +135,7 @@ class Database:
         row = {
             k: json.dumps(v) if isinstance(v, Mapping) else v for k, v in vars(statistics).items()
         }
-        self.put("run_targets", {"run": run, **row})
+        self.put("run_targets", {"run": run, **row, "source": rows.storable(statistics.source)})
 
     def ran_on_gpu(self, target: str) -> bool:
         query = "SELECT 1 FROM run_totals WHERE target = ? AND gpu IS NOT NULL"
@@ -157,5 +158,6 @@ class Database:
     def _described(self, run: int, target: str) -> Statistics:
         query = "SELECT * FROM run_targets WHERE run = ? AND target = ?"
         row = self.connection.execute(query, [run, target]).fetchone()
-        plain = {key: row[key] for key in ("target", "source", "features", "corpus")}
+        plain = {key: row[key] for key in ("target", "features", "corpus")}
+        plain["source"] = os.fsdecode(row["source"])
         return Statistics(**plain, **{key: json.loads(row[key]) for key in _MAPPINGS})

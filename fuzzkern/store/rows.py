@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -15,14 +16,23 @@ from fuzzkern.triage.life import Event
 from fuzzkern.triage.rules import Condition, ShapeRule
 
 _AS_IS = (
-    *("id", "target", "source", "gate", "kind", "status", "merged_into"),
+    *("id", "target", "gate", "kind", "status", "merged_into"),
     *("hits", "found_at_case", "first_seen", "last_seen", "note"),
 )
+
+
+def storable(path: str) -> str | bytes:
+    """SQLite's text has to be UTF-8, and a path need not be. `os.fsdecode` is the inverse."""
+    try:
+        return path.encode().decode()
+    except UnicodeEncodeError:
+        return os.fsencode(path)
 
 
 def to_row(finding: Finding) -> dict[str, Any]:
     return {
         **{name: getattr(finding, name) for name in _AS_IS},
+        "source": storable(finding.source),
         "minimised": finding.minimised,
         "tolerance_free": finding.tolerance_free,
         "reproduced": json.dumps(finding.reproduced),
@@ -39,6 +49,7 @@ def from_row(row: Mapping[str, Any]) -> Finding:
     failed, runs = json.loads(row["reproduced"])
     return Finding(
         **{name: row[name] for name in _AS_IS},
+        source=os.fsdecode(row["source"]),
         minimised=bool(row["minimised"]),
         reproduced=(failed, runs),
         violation=Violation(**json.loads(row["violation"])),
@@ -75,7 +86,7 @@ def summary(row: Mapping[str, Any]) -> dict[str, Any]:
         "flaky": failed < runs,
         "reproduced": {"failed": failed, "runs": runs},
         "case": case,
-        "source": row["source"],
+        "source": os.fsdecode(row["source"]),
         "environment": environment,
         "first_seen": row["first_seen"],
         "last_seen": row["last_seen"],

@@ -235,6 +235,6 @@ class Desk:
 
     def _new_id(self, inquiry: Inquiry) -> str:
         text = f"{self.target} {inquiry.family} {inquiry.case.dumps()}"
-        while self.taken(name := hashlib.sha256(text.encode()).hexdigest()[:8]):
+        while self.taken(name := hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]):
             text += "+"
         return name
