@@ -24,7 +24,6 @@ from fuzzkern.engine.settings import Limits, Settings
 from fuzzkern.errors import HarnessError
 from fuzzkern.oracle.verdict import OUTCOMES
 from fuzzkern.report.documents import finding_json
-from fuzzkern.spec.sources import Source
 from fuzzkern.store.database import Statistics
 from fuzzkern.store.workdir import Workdir
 from fuzzkern.triage.life import FAILING
@@ -138,6 +137,9 @@ class Audit:
         interpreted = on_cpu and b"triton" in files.candidate.read_bytes()
         preparation.settle(searcher, plan, interpreted, self._result.notes)
         files.write_harness(searcher.plan)
+        machine = {k: v for k, v in self._start.environment.items() if k != "commit"}
+        code = searcher.ask("provenance", plan=searcher.plan.to_json())
+        self._environment = machine | code | limits.recorded()
         self._done("matching")
         self._checker.follow(searcher)
         return Battery(searcher, self._options.seconds, self._checker.warm_up)
@@ -172,12 +174,10 @@ class Audit:
         }
 
     def _confirmer(self, battery: Battery) -> Confirmer:
-        environment = self._start.environment | self._options.limits.recorded()
-        del environment["harness"]
         confirmer = Confirmer(
             self._checker,
             self._files,
-            environment,
+            self._environment,
             self._database,
             lambda: not battery.first.violations or battery.imprecise is not None,
         )
@@ -219,7 +219,7 @@ class Audit:
         worthwhile = left > _LEAST_SEARCH_SECONDS[zygote.device.partition(":")[0]]
         if battery.is_halted or not (worthwhile or shrinks):
             return
-        (target,) = describe(zygote, Source(str(self._files.harness)), check=False)
+        (target,) = describe(zygote, self._files.source, check=False)
         settings = Settings(
             seed=options.seed,
             seconds=max(self._budget_from + options.seconds - time.monotonic(), 1e-3),

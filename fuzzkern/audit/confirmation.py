@@ -9,7 +9,6 @@ from fuzzkern.audit.examiner import Examiner
 from fuzzkern.audit.files import Files
 from fuzzkern.cases.aspects import aspects
 from fuzzkern.engine.sites import Site
-from fuzzkern.spec.sources import Source
 from fuzzkern.store.database import Database
 from fuzzkern.triage import attribution, symptoms
 from fuzzkern.triage.desk import Desk, Suspect
@@ -35,7 +34,7 @@ class Confirmer:
         """`passes`: whether the ordinary case does."""
         self._examiner, self._database, self._passes = examiner, database, passes
         self._environment, self._name = environment, files.name
-        self.source = str(Source(str(files.harness), files.name))
+        self.source = str(files.source)
         self._unchecked = [Site(examiner.replayer.target.zygote)]
         self.imprecise: Finding | None = None
         """A finding that tf32 operands would cover. Later suspects are judged as if allowed."""

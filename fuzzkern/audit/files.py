@@ -11,6 +11,7 @@ from pathlib import Path
 from fuzzkern.audit.plan import Plan
 from fuzzkern.errors import UsageError
 from fuzzkern.files import read_at_most
+from fuzzkern.spec.sources import Source
 from fuzzkern.store.workdir import Workdir, slug
 
 _MOST_BYTES = 2**24
@@ -68,6 +69,10 @@ class Files:
                 paths[-1].write_bytes(_read(side))
         name = os.fsencode(pair.name).decode(errors="replace")
         return cls(name, paths[0], paths[1], folder / "harness.py")
+
+    @property
+    def source(self) -> Source:
+        return Source(str(self.harness), self.name)
 
     def write_harness(self, plan: Plan) -> None:
         data = pprint.pformat(plan.to_json(), width=90, sort_dicts=False)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import linecache
+import re
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -20,7 +22,7 @@ from fuzzkern.cases import layouts
 from fuzzkern.cases.case import Layout
 from fuzzkern.errors import HarnessError
 from fuzzkern.execution import triton
-from fuzzkern.execution.trace import Breach
+from fuzzkern.execution.trace import Breach, Unrunnable
 from fuzzkern.execution.triton.current import current_trace, flush
 from fuzzkern.oracle.gates import is_out_of_memory
 from fuzzkern.spec.domain import Dims
@@ -67,6 +69,8 @@ def pair_target(
         try:
             return caller.call(load(), given, dtype)
         except Exception as error:
+            if reference.device(given).type == "cpu" and _asks_for_a_gpu(error):
+                raise Unrunnable(f"the candidate needs a GPU: {describe(error, name)}") from None
             if _is_refusal(error) and not _is_declared(plan, given, dtype):
                 raise Refusal(describe(triton.explain(error), "ModelNew")) from None
             raise
@@ -139,6 +143,14 @@ def _weights(values: torch.Tensor) -> torch.Tensor:
 
 def _variance(values: torch.Tensor) -> torch.Tensor:
     return values.abs() + 0.125
+
+
+def _asks_for_a_gpu(error: Exception) -> bool:
+    """By its message, or by the assertion that failed, however many lines that takes."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    lines = linecache.getlines(frame.filename)[(frame.lineno or 1) - 1 : frame.end_lineno]
+    text = f"{error} {lines if isinstance(error, AssertionError) else ''}"
+    return not isinstance(error, Breach) and bool(re.search(r"(?i)cuda|\bgpu", text))
 
 
 def _is_refusal(error: Exception) -> bool:

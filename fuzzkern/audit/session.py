@@ -31,6 +31,7 @@ from fuzzkern.oracle.examine import Options, examine_case
 from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.spec.loading import describe
 from fuzzkern.spec.target import Target
+from fuzzkern.worker.provenance import provenance
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "triton", "numpy", "psutil", "atheris"}
 
@@ -85,6 +86,9 @@ class Session:
     def domain(self, plan: dict[str, Any]) -> dict[str, Any]:
         return self._adopt(plan).domain.to_json()
 
+    def provenance(self, plan: dict[str, Any]) -> dict[str, str]:
+        return provenance(self._adopt(plan))
+
     def probe(
         self, plan: dict[str, Any], case: dict[str, Any], repeat: bool, watch: bool, **options: Any
     ) -> dict[str, Any]:
@@ -122,7 +126,7 @@ class Session:
             self._reference = Reference(self._task, Plan.from_json(plan))
             self._clock.enter(Phase.COMPILING)
             self._target = pair_target(
-                "audit", self._reference, self._candidate, str(self._paths[0])
+                "audit", self._reference, self._candidate, str(self._harness)
             )
             self._plan = plan
         return self._target
