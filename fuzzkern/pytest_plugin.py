@@ -41,7 +41,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("fuzzkern", "fuzzing the fuzzkern targets in test files")
     for name, (kind, meaning) in _SETTINGS.items():
         group.addoption(f"--fuzzkern-{name}", type=kind, metavar=name.upper(), help=meaning)
-        parser.addini(f"fuzzkern_{name}", meaning)
+        # A TOML file holds real numbers, which pytest refuses unless told to expect them.
+        is_number = kind in (int, float) and pytest.version_tuple[:2] >= (8, 4)
+        ini_type: Any = kind.__name__ if is_number else None
+        parser.addini(f"fuzzkern_{name}", meaning, ini_type, default=None)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -100,6 +103,8 @@ class TargetItem(pytest.Function):
     def _fuzz(self) -> Outcome:
         from fuzzkern.engine.brief import Budget, default_workdir
 
+        if any(mark.name == "parametrize" for mark in self.own_markers):
+            raise UsageError("a target takes no parameters; vary them with fk.choice in its inputs")
         given = self._settings()
         device = given.pop("device", "auto")
         workdir = given.pop("workdir", default_workdir(self.config.rootpath))
@@ -130,9 +135,9 @@ class TargetItem(pytest.Function):
 def _ini(config: pytest.Config, name: str) -> Any:
     key = f"fuzzkern_{name}"
     try:
-        text = str(config.getini(key))
-        value = _SETTINGS[name][0](text) if text else None
-    except (TypeError, ValueError) as error:
+        given = config.getini(key)
+        value = None if given in (None, "") else _SETTINGS[name][0](given)
+    except (TypeError, ValueError, pytest.UsageError) as error:
         raise UsageError(f"{key} in pytest's configuration: {error}") from None
     return config.rootpath / value.expanduser() if isinstance(value, Path) else value
 

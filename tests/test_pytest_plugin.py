@@ -16,7 +16,7 @@ from fuzzkern.store.workdir import Workdir
 from tests.support import ROOT, write_harness, write_row_sum
 
 PROJECT = {
-    "pytest.ini": "[pytest]\nfuzzkern_cases = 40\nfuzzkern_seed = 1\nfuzzkern_device = cpu\n",
+    "pytest.toml": "[pytest]\nfuzzkern_cases = 40\nfuzzkern_seed = 1\nfuzzkern_device = 'cpu'\n",
     "conftest.py": "WIDEST = 64\n",
     "suite/__init__.py": "",
     "suite/helpers.py": """

@@ -36,8 +36,12 @@ class Survey:
 
     def add(self, kernel: Kernel, case: Case) -> None:
         known = self.kernels.get(kernel.key)
-        if not known or (kernel.guessed, kernel.skipped) < (known[0].guessed, known[0].skipped):
+        if not known or _mildness(kernel) < _mildness(known[0]):
             self.kernels[kernel.key] = kernel, case
+
+
+def _mildness(kernel: Kernel) -> tuple[bool, ...]:
+    return kernel.guessed, kernel.problem is None, kernel.skipped
 
 
 def survey(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
+from fuzzkern.execution.trace import Unrunnable
 from fuzzkern.spec.architectures import BLOCK_REGISTERS, MOST_THREADS, WARP_SIZE, Architecture
 
 _GPU = torch.device("cuda", 0)
@@ -33,6 +35,8 @@ class _Disguise(TorchFunctionMode):
             return _ANSWERS[func]
         if func in (_Tensor.cuda, _Tensor.pin_memory):
             return args[0]
+        if torch.is_autocast_enabled("cuda") and _name(func) in _autocast_operators():
+            raise Unrunnable(f"autocast would choose the dtype of {_name(func)} on a GPU only")
         if func is torch.device:
             return func(*args, **kwargs)
         if func in (_Tensor.to, torch._C._nn._parse_to):
@@ -41,6 +45,16 @@ class _Disguise(TorchFunctionMode):
             kwargs["device"] = "cpu"
         kwargs.pop("pin_memory", None)
         return func(*args, **kwargs)
+
+
+def _name(func: Any) -> str:
+    return getattr(func, "__name__", "").strip("_").partition(".")[0]
+
+
+@functools.cache
+def _autocast_operators() -> set[str]:
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
+    return {name.partition("::")[2].partition(".")[0] for name in registered}
 
 
 def _is_gpu(device: object) -> bool:
@@ -111,6 +125,8 @@ def install(architecture: Architecture) -> None:
         setattr(torch.cuda, name, _answering(answer))
     for name, base in (("Stream", torch.Stream), ("Event", torch.Event)):
         setattr(torch.cuda, name, type(name, (_Queue, base), {}))
+    for name in ("range_push", "range_pop", "mark"):
+        setattr(torch.cuda.nvtx, name, _answering(0))
     torch.version.cuda = torch.version.cuda or "12.8"
 
     # torch takes a mode off while it handles a call, and `autograd.grad` is one call.

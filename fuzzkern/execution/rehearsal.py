@@ -16,7 +16,7 @@ from fuzzkern.execution import places
 from fuzzkern.execution.call import Call, Operand
 from fuzzkern.execution.disguise import disguised
 from fuzzkern.execution.memory import Buffer, assign
-from fuzzkern.execution.trace import NeedsCompile, Overrun, Trace, Unrunnable
+from fuzzkern.execution.trace import NeedsCompile, Trace, Unrunnable
 from fuzzkern.execution.triton import offline, replica, tracing
 from fuzzkern.execution.triton.builds import Build
 from fuzzkern.execution.triton.grid import Grid
@@ -34,8 +34,8 @@ class Rehearsal:
     """For each, the builds that it had to choose from."""
     guessed: list[list[Build]] = field(default_factory=list)
     """Those that came after the launcher had read a value that is not known."""
-    failure: Build | Overrun | None = None
-    """The kernel that would not load, or the grid that was too large, if that ended the call."""
+    failure: offline.Failure | None = None
+    """If that is what ended the call."""
     gap: str = ""
     """Why the call could not be followed to its end."""
 
@@ -84,7 +84,7 @@ class _Attempt:
             raise
         except (Exception, SystemExit, Unrunnable) as error:
             if not isinstance(error, self._target.rejects):
-                result.failure = self._culprit(error, trace)
+                result.failure = self._culprit(error)
                 result.gap = "" if result.failure else self._explained(error)
         seen = self._launches.seen
         if self._certain is None:
@@ -126,11 +126,12 @@ class _Attempt:
 
     def _execute(self, build: Build, grid: Grid, values: Sequence[Any]) -> None:
         self.count += 1
-        tensors = list(replica.tensors_among(values))
-        if self.count <= self._interpreted and not self._unknowns.has_any(tensors):
+        is_known = not self._unknowns.has_any(replica.tensors_among(values))
+        if self.count <= self._interpreted and is_known:
             if not (why_not := replica.interpret(build, grid, values, _STEPS)):
                 return
             self._blind = self._blind or why_not
+        tensors = replica.tensors_among([own for own in values if not build.spares(own)])
         self._unknowns.add(own for own in tensors if own.untyped_storage() not in self._read_only)
 
     def _on_read(self) -> None:
@@ -139,14 +140,12 @@ class _Attempt:
         if self._certain is None:
             self._certain = len(self._launches.seen)
 
-    def _culprit(self, error: BaseException | None, trace: Trace) -> Build | Overrun | None:
+    def _culprit(self, error: BaseException | None) -> offline.Failure | None:
         """An error that the launcher caught and got over is none."""
         while error is not None:
-            for raised, build in self._launches.raised:
+            for raised, failure in self._launches.raised:
                 if raised is error:
-                    return build
-            if trace.overrun and vars(error).get("fuzzkern_genuine"):
-                return trace.overrun
+                    return failure
             error = error.__cause__
         return None
 

@@ -104,11 +104,10 @@ class SearchElsewhere(Search):
         return verdict
 
     def _report(self, own: _Waiting, answers: Answers) -> None:
-        if not (gap := gap_of(answers)):
+        # A launcher that raises on the device too has been followed as far as it goes.
+        if not (gap := gap_of(answers)) or any(v.gate == "RUN-01" for v in own.violations):
             self._board.count(["arch_checked"])
-        elif own.violations:  # It stops on the device too, for a reason that is being reported.
-            self._board.count(["arch_checked"] * any(v.gate == "RUN-01" for v in own.violations))
-        if gap and "arch" not in self._noted and not own.violations:
+        elif "arch" not in self._noted:
             self._noted.add("arch")
             self._channel.send("note", outcome="arch", text=gap[:500])
         found = violations_of(answers, own.violations)

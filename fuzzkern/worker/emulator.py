@@ -7,7 +7,7 @@ import resource
 import signal
 import sys
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import asdict
 from typing import Any
 
@@ -23,7 +23,7 @@ from fuzzkern.execution.triton import offline
 from fuzzkern.execution.triton.builds import Build
 from fuzzkern.execution.usage import Kernel
 from fuzzkern.oracle.verdict import Violation
-from fuzzkern.spec.architectures import ARCHITECTURES, Architecture
+from fuzzkern.spec.architectures import ARCHITECTURES
 from fuzzkern.spec.loading import load
 from fuzzkern.spec.sources import Source
 from fuzzkern.spec.target import Target
@@ -56,7 +56,7 @@ def main() -> None:
         offline.self_test()
         with disguise.disguised():
             targets = load(Source(request["location"], request["name"]))
-        stages = {target.name: _Stage(target, architecture) for target in targets}
+        stages = {target.name: _Stage(target) for target in targets}
         answer: Any = {target.name: target.domain.to_json() for target in targets}
         while True:
             signal.alarm(0)
@@ -76,8 +76,8 @@ def _pause(paused: bool) -> None:
 
 
 class _Stage:
-    def __init__(self, target: Target, architecture: Architecture) -> None:
-        self._target, self._on = target, architecture
+    def __init__(self, target: Target) -> None:
+        self._target = target
         self._outlines: set[Hashable] = set()
 
     def answer(self, request: Message) -> dict[str, Any]:
@@ -113,44 +113,27 @@ class _Stage:
         done = self._rehearse(call, may_compile=may_compile)
         answer: dict[str, Any] = {"gap": done.gap, "launches": len(done.launches)}
         if done.failure and self._is_valid(call):
-            answer["violation"] = asdict(self._violation(done.failure, done.launches))
+            answer["violation"] = asdict(_violation(done.failure, done.launches[-1]))
         return answer
 
     def _survey(self, call: Call) -> dict[str, Any]:
         done = self._rehearse(call, every_config=True)
         launches, doomed = done.launches, []
-        if done.failure and not self._is_valid(call):
-            return {"gap": "the reference raises on it"}
-        if isinstance(done.failure, Overrun):
-            done.gap = self._violation(done.failure, launches).message
-        elif done.failure:  # Go on as if it had loaded, for the kernels that come after it.
-            later = self._rehearse(call, strict=False, every_config=True).launches
-            doomed = [launches[-1], *filter(offline.is_doomed, later[len(launches) :])]
-            launches = launches + later[len(launches) :]
+        if done.failure:
+            if not self._is_valid(call):
+                return {"gap": "the reference raises on it"}
+            # Go on as if it had loaded, for the kernels that come after it.
+            later = self._rehearse(call, strict=False, every_config=True).launches[len(launches) :]
+            launches, doomed = launches + later, [launches[-1], *filter(offline.is_doomed, later)]
         fatal = {build for builds in doomed for build in builds}
-        kernels = (
-            *self._kernels(launches, fatal, False),
-            *self._kernels(done.guessed, set(), True),
-        )
-        return {"gap": done.gap, "kernels": [asdict(kernel) for kernel in kernels]}
-
-    def _kernels(
-        self, launches: list[list[Build]], fatal: set[Build], guessed: bool
-    ) -> Iterator[Kernel]:
-        for build in dict.fromkeys(build for builds in launches for build in builds):
-            problem = self._problem(build) if build.exception() else None
-            yield Kernel(
-                key=build.entry.key,
-                name=build.name,
-                location=build.location,
-                constants=build.constants,
-                num_warps=build.options["num_warps"],
-                num_stages=build.options["num_stages"],
-                usage=build.usage,
-                problem=problem,
-                skipped=problem is not None and build not in fatal and not guessed,
-                guessed=guessed,
-            )
+        overruns = dict([done.failure] if done.failure else [])  # A grid is no part of a build.
+        kernels = []
+        for guessed, listed in ((False, launches), (True, done.guessed)):
+            for build in dict.fromkeys(build for builds in listed for build in builds):
+                problem = _problem(build, overruns.get(build, build.overrun))
+                skipped = problem is not None and build not in fatal and not guessed
+                kernels.append(asdict(_kernel(build, problem, skipped, guessed)))
+        return {"gap": done.gap, "kernels": kernels}
 
     def _is_valid(self, call: Call) -> bool:
         """A case on which the reference raises is never a finding."""
@@ -162,21 +145,32 @@ class _Stage:
             return False
         return True
 
-    def _problem(self, failure: Build | Overrun) -> str:
-        over = failure if isinstance(failure, Overrun) else failure.overrun
-        if over:
-            return f"needs {over.required} {_UNITS[over.resource]}; the limit is {over.limit}"
-        assert isinstance(failure, Build)
-        return f"does not compile: {failure.compile_error}"
 
-    def _violation(self, failure: Build | Overrun, launches: list[list[Build]]) -> Violation:
-        if isinstance(failure, Overrun):
-            name, kind, location = failure.kernel, str(failure.resource), ""
-        else:
-            name, location = failure.name, failure.location
-            kind = failure.overrun.resource if failure.overrun else "compile"
-        message = f"on {self._on.name}, {name} {self._problem(failure)}"
-        tried = launches[-1] if isinstance(failure, Build) else []
-        if len(tried) > 1 and all(build.exception() for build in tried):
-            message += f" (none of its {len(tried)} autotune configs loads)"
-        return Violation("RES-02", kind, name, message, name, location)
+def _kernel(build: Build, problem: str | None, skipped: bool, guessed: bool) -> Kernel:
+    return Kernel(
+        key=build.entry.key,
+        name=build.name,
+        location=build.location,
+        constants=build.constants,
+        num_warps=build.options["num_warps"],
+        num_stages=build.options["num_stages"],
+        usage=build.usage,
+        problem=problem,
+        skipped=skipped,
+        guessed=guessed,
+    )
+
+
+def _problem(build: Build, over: Overrun | None) -> str | None:
+    if over:
+        return f"needs {over.required} {_UNITS[over.resource]}; the limit is {over.limit}"
+    return None if build.usage else f"does not compile: {build.compile_error}"
+
+
+def _violation(failure: offline.Failure, choices: list[Build]) -> Violation:
+    build, over = failure
+    message = f"on {build.on.name}, {build.name} {_problem(build, over)}"
+    if len(choices) > 1 and all(own.exception() for own in choices):
+        message += f" (none of its {len(choices)} autotune configs loads)"
+    kind = over.resource if over else "compile"
+    return Violation("RES-02", kind, build.name, message, build.name, build.location)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -13,13 +14,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from fuzzkern.errors import HarnessError
 from fuzzkern.spec.sources import Source
-from fuzzkern.worker.channel import Channel
+from fuzzkern.worker.channel import Channel, Message
 
 LOAD_SECONDS = 600
 LAUNCHER_SECONDS = 120
 """For a launcher's own code on the CPU, between one compile and the next."""
+_CASE_BYTES = 2 * 2**30
+"""What a launcher allocates on a GPU is host memory here."""
+_MOST_DEATHS = 5
+"""In a row. Each costs seconds, and a harness that does this will go on doing it."""
+_POLL_SECONDS = 0.05
 _LAUNCH = "import sys; sys.path[:0] = sys.argv[3:]; import fuzzkern.worker.emulator as e; e.main()"
 _ENVIRONMENT = {
     "TRITON_INTERPRET": "0",
@@ -41,6 +49,8 @@ class Emulator:
         self._process: subprocess.Popen[bytes] | None = None
         self._domains: dict[str, Any] | None = None
         self._broken = ""
+        self._deaths = 0
+        self._most_resident = math.inf
 
     def start(self) -> None:
         """Returns at once."""
@@ -60,6 +70,7 @@ class Emulator:
                 env=environment,
             )
         self._channel, self._domains = Channel(ours.detach()), None
+        self._most_resident = math.inf
 
     def domains(self) -> dict[str, Any]:
         """Each target's, as JSON. Raises HarnessError if the harness does not load there."""
@@ -68,9 +79,10 @@ class Emulator:
             try:
                 source = self._source
                 self._domains = self._exchange("load", location=source.location, name=source.name)
+                self._most_resident = self._resident() + _CASE_BYTES
             except HarnessError as error:
                 self._broken = f"{error} (while loading the harness for {self.arch})"
-        if self._domains is None:
+        if self._domains is None or self._broken:
             raise HarnessError(self._broken)
         return self._domains
 
@@ -79,9 +91,13 @@ class Emulator:
         try:
             self.domains()
             self._output.truncate(0)
-            return self._exchange(kind, target=target, **fields)
+            answer = self._exchange(kind, target=target, **fields)
         except HarnessError as error:
+            self._deaths += 1
+            self._broken = str(error) if self._deaths >= _MOST_DEATHS else self._broken
             return {"gap": str(error)}
+        self._deaths = 0
+        return answer
 
     def close(self) -> None:
         if self._process is not None:
@@ -94,13 +110,26 @@ class Emulator:
     def _exchange(self, kind: str, **fields: Any) -> Any:
         try:
             self._channel.send(kind, **fields)
-            answer = self._channel.receive()
+            answer = self._receive()
         except (EOFError, OSError):
             answer = {"message": self._last_words()}
         if "value" in answer:
             return answer["value"]
         self.close()
         raise HarnessError(answer["message"])
+
+    def _receive(self) -> Message:
+        while not self._channel.connection.poll(_POLL_SECONDS):
+            if self._resident() > self._most_resident:
+                return {"message": f"the launcher takes over {_CASE_BYTES >> 30} GB of memory"}
+        return self._channel.receive()
+
+    def _resident(self) -> int:
+        assert self._process is not None
+        try:
+            return psutil.Process(self._process.pid).memory_info().rss
+        except psutil.Error:
+            return 0
 
     def _last_words(self) -> str:
         assert self._process is not None

@@ -17,6 +17,7 @@ from collections.abc import Hashable
 from dataclasses import asdict
 from typing import Any
 
+import torch
 import triton
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
@@ -29,13 +30,19 @@ from fuzzkern.execution.triton.timing import untimed
 from fuzzkern.execution.usage import Usage
 from fuzzkern.spec.architectures import WARP_SIZE, Architecture
 
-_USAGE = "fuzzkern-usage-1.json"
+_USAGE = "fuzzkern-usage-2.json"
 _COMPILE_SECONDS = 900
 _MOST_AT_ONCE = 16
 _CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGFPE, signal.SIGILL)
 _FRONT_END = (CompileTimeAssertionFailure, CompilationError)
 _RESOURCES = {"shared": "shared memory", "tmem": "tensor memory"}
 _DIAGNOSTIC = re.compile(r"(?:error\s*:|fatal\s*:|ERROR:|Assertion) *(.{1,200})")
+_INDEX_TYPES = {torch.int32: "i32", torch.int64: "i64"}
+# Operations that write global memory, or after which a pointer's type no longer tells its tensor.
+_WRITES = re.compile(
+    r"(?:tt|ttng)\.\w*(?:store|atomic|scatter|_reduce|to_global|ptr_to_int|inline_asm|extern).*"
+    r"|tt\.bitcast.*!tt\.ptr.*"
+)
 
 _running: deque[Build] = deque()
 
@@ -93,7 +100,7 @@ class Build:
             self._finish()
         if "limit" in self._outcome:
             raise Unrunnable(f"compiling {self.name} for {self.on.name}: {self._outcome['limit']}")
-        return None if "error" in self._outcome else Usage(**self._outcome)
+        return None if "error" in self._outcome else Usage(**self._outcome["usage"])
 
     @property
     def overrun(self) -> Overrun | None:
@@ -102,6 +109,11 @@ class Build:
     @property
     def compile_error(self) -> str | None:
         return None if self.usage else self._outcome["error"]
+
+    def spares(self, value: Any) -> bool:
+        """Whether an argument is a table of indices that the kernel can only read."""
+        name = isinstance(value, torch.Tensor) and _INDEX_TYPES.get(value.dtype)
+        return bool(name and self.usage and name in self._outcome["spared"])
 
     def exception(self) -> Exception | None:
         """What a launch would raise on the real card."""
@@ -139,7 +151,7 @@ class Build:
             types = [kind.__name__ for kind in type(error).__mro__]
             return {"error": cache.reason(error), "types": types}
         try:
-            outcome = asdict(_measure(kernel))
+            outcome = {"usage": asdict(_measure(kernel)), "spared": _spared(kernel)}
             self.entry.put_note(_USAGE, json.dumps(outcome))
         except (OSError, subprocess.CalledProcessError, KeyError) as error:
             return {"limit": f"its binary cannot be read: {error!r}"}
@@ -156,6 +168,13 @@ def _plain(value: Any) -> Any:
 def _was_killed(error: Exception) -> bool:
     """For want of memory, as a rule."""
     return isinstance(error, PTXASError) and f"error code -{signal.SIGKILL:d}\n" in str(error)
+
+
+def _spared(kernel: Any) -> list[str]:
+    if "ttgir" not in kernel.asm:
+        return []
+    writes = "\n".join(_WRITES.findall(kernel.asm["ttgir"]))
+    return [name for name in _INDEX_TYPES.values() if not re.search(rf"{name}[>,]", writes)]
 
 
 def _measure(kernel: Any) -> Usage:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -15,12 +15,20 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from fuzzkern.execution.trace import NeedsCompile, Trace, Unrunnable
+from fuzzkern.execution.trace import NeedsCompile, Overrun, Trace, Unrunnable
 from fuzzkern.execution.triton import autotune
 from fuzzkern.execution.triton.builds import Build
 from fuzzkern.execution.triton.current import current_trace, tracing
 from fuzzkern.execution.triton.grid import EMPTY, Grid, checked_grid
 from fuzzkern.spec.architectures import BLOCK_REGISTERS, WARP_SIZE, Architecture
+
+
+class Failure(NamedTuple):
+    """A launch that the card would refuse."""
+
+    build: Build
+    overrun: Overrun | None
+    """None if it does not compile."""
 
 
 @dataclass
@@ -31,11 +39,12 @@ class Launches:
     """Wait for each compile, and raise what the card would. Otherwise only start it."""
     every_config: bool = False
     may_compile: Callable[[Build], bool] = lambda build: True
-    execute: Callable[[Build, Grid, Sequence[Any]], None] = lambda build, grid, values: None
+    execute: Callable[[Build, Grid, Sequence[Any]], None] | None = None
+    """Without it, kernels are only loaded."""
 
     seen: list[list[Build]] = field(default_factory=list)
     """For each launch, the builds that it had to choose from."""
-    raised: list[tuple[Exception, Build]] = field(default_factory=list)
+    raised: list[tuple[Exception, Failure]] = field(default_factory=list)
 
 
 _current = Launches()
@@ -144,7 +153,7 @@ def _load(build: Build) -> None:
     _current.seen.append([build])
     build.start()
     if _current.strict and (error := build.exception()):
-        _current.raised.append((error, build))
+        _current.raised.append((error, Failure(build, build.overrun)))
         raise error
 
 
@@ -165,7 +174,14 @@ class _Kernel:
     def __getitem__(self, grid: Sequence[int]) -> Callable[..., None]:
         def launch(*values: Any, stream: object = None) -> None:
             _load(self._build)
-            if (size := checked_grid(grid, self.name, current_trace())) != EMPTY:
+            if _current.execute is None:
+                return
+            try:
+                size = checked_grid(grid, self.name, trace := Trace())
+            except RuntimeError as error:
+                _current.raised.append((error, Failure(self._build, trace.overrun)))
+                raise
+            if size != EMPTY:
                 _current.execute(self._build, size, values)
 
         return launch

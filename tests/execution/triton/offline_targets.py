@@ -49,9 +49,9 @@ def descriptor_kernel(source, y):
     tl.store(y + tl.arange(0, 64), source.load([0]))
 
 
-def copy(x, block, kernel=copy_kernel):
+def copy(x, block, kernel=copy_kernel, grid=(1,)):
     y = torch.empty(x.shape, dtype=x.dtype, device=x.device)
-    kernel[(1,)](x, y, len(x), block)
+    kernel[grid](x, y, len(x), block)
     return y
 
 
@@ -108,6 +108,22 @@ def guessing(x):
     return copy(x, 64 if copy(x, 2, gluon_kernel).any() else 1024)
 
 
+@gluon.jit
+def lookup_kernel(table, y):
+    gl.store(y, gl.load(table).to(gl.float32))
+
+
+def looking_up(x):
+    """Gluon cannot be interpreted, but this kernel cannot have changed its table."""
+    lookup_kernel[(1,)](table := torch.tensor([128], device=x.device), torch.empty_like(x))
+    return copy(x, int(table))
+
+
+def autocasting(x):
+    with torch.autocast("cuda", torch.bfloat16):
+        return copy(x @ torch.eye(len(x), device=x.device), 1024)
+
+
 def describing(x):
     descriptor_kernel[(1,)](TensorDescriptor.from_tensor(x, [64]), y := torch.empty_like(x))
     return y
@@ -120,6 +136,9 @@ one_config_too_large = copying(tuned(512, 2), name="one_config_too_large")
 all_configs_too_large = copying(tuned(512, 1024), name="all_configs_too_large")
 fallback = copying(falling_back, name="fallback")
 guess = copying(guessing, name="guess")
+lookup = copying(looking_up, name="lookup")
+autocast = copying(autocasting, name="autocast")
 descriptor = copying(describing, name="descriptor")
 uncompilable = copying(lambda x: copy(copy(x, 1024), 64), name="uncompilable")
+tall_grid = copying(lambda x: copy(x, 64, grid=(1, 2**16)), name="tall_grid")
 no_kernel = copying(lambda x: x.clone(), name="no_kernel")

@@ -3,20 +3,25 @@
 from dataclasses import replace
 
 import pytest
+import torch
+from triton.compiler import CompiledKernel
 
 from fuzzkern.cases.case import Case
 from fuzzkern.cases.nominal import nominal_case
 from fuzzkern.engine.cache import own_cache
 from fuzzkern.engine.survey import survey
 from fuzzkern.errors import UsageError
+from fuzzkern.execution import places
+from fuzzkern.execution.call import build_call
 from fuzzkern.execution.usage import Kernel, Usage
 from fuzzkern.report.resources import resources_caveats, resources_json, resources_text
 from fuzzkern.spec.architectures import ARCHITECTURES, architectures
 from fuzzkern.spec.domain import Domain
+from fuzzkern.spec.loading import load
 from fuzzkern.spec.sources import Source
 from fuzzkern.store.workdir import Workdir
 from fuzzkern.worker.emulators import emulating
-from tests.support import ROOT
+from tests.support import ROOT, case_of
 
 HERE = ROOT / "tests" / "execution" / "triton"
 
@@ -38,10 +43,12 @@ def fate(row):
         ("by_device", [(128, "within_limits")] * 2),  # One for each dtype.
         ("staged", [("within_limits",), (256, "within_limits")]),
         ("operator", [("within_limits",), (64, "within_limits")]),
+        ("lookup", [("within_limits",), (128, "within_limits")]),
         ("descriptor", [("within_limits",)]),
         ("one_config_too_large", [(512, "skipped"), (2, "within_limits")]),
         ("all_configs_too_large", [(512, "fails"), (1024, "fails")]),
         ("fallback", [(512, "skipped"), (64, "within_limits")]),
+        ("tall_grid", [(64, "fails")]),
         ("uncompilable", [(1024, "fails"), (64, "within_limits")]),
     ],
 )
@@ -58,10 +65,11 @@ def test_problems_are_told_with_their_circumstances(surveys):
     assert "too wide" in told
 
 
-def test_what_follows_from_unknown_values_is_no_failure_and_no_pass(surveys):
+def test_what_cannot_be_emulated_is_no_failure_and_no_pass(surveys):
     assert fate(resources_json([surveys["guess"]])[-1]) == (1024, "guessed")
     assert "is Gluon" in surveys["guess"].gaps[0]
     assert not surveys["guess"].tested
+    assert (surveys["autocast"].kernels, "autocast" in surveys["autocast"].gaps[0]) == ({}, True)
     assert not surveys["no_kernel"].tested
 
 
@@ -87,6 +95,43 @@ def test_the_glr_kernels_use_blackwells_tensor_cores_and_fit():
         usages = [own.usage for own in kernels if stage in own.name]
         assert usages, stage
         assert all(own.mma == "tcgen05.mma" and 0 < own.tmem_columns <= 512 for own in usages)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("location", "dtype", "dims"),
+    [
+        (str(HERE / "planted_tmem.py"), "float16", {"N": 128}),
+        ("glr_bwd", "bfloat16", {"K": 64, "V": 64}),
+    ],
+)
+def test_the_figures_are_those_that_the_card_reports(location, dtype, dims, monkeypatch, tmp_path):
+    arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
+    if arch not in ARCHITECTURES:
+        pytest.skip(f"no limits are listed for {arch}")
+    loaded, load_handles = {}, CompiledKernel._init_handles
+
+    def noting(kernel):
+        load_handles(kernel)
+        loaded[kernel.hash] = kernel.n_regs, 4 * kernel.n_spills, kernel.metadata.shared
+
+    monkeypatch.setattr(CompiledKernel, "_init_handles", noting)
+    (target,) = load(Source(location))
+    case = case_of(target, dims, dtype=dtype)
+    call = build_call(target, case, "cuda:0")
+    inputs = call.bind(lambda name, own: own.values.clone().requires_grad_(name in call.grad))
+    outputs = [own for own in places.outputs_of(target(**inputs)) if own.requires_grad]
+    if outputs:
+        torch.autograd.backward(outputs, [torch.ones_like(own) for own in outputs])
+
+    with emulating([arch], Source(location), tmp_path) as (emulator,):
+        answer = emulator.ask("survey", target.name, case=case.to_json())
+    usages = {own["key"]: Usage(**own["usage"]) for own in answer["kernels"]}
+    assert usages
+    for key, own in usages.items():
+        assert loaded[key] == (own.registers, own.spill_bytes, own.shared_bytes)
+    limit = torch.cuda.get_device_properties(0).shared_memory_per_block_optin
+    assert ARCHITECTURES[arch].shared_bytes == limit
 
 
 @pytest.mark.parametrize(
