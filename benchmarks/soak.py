@@ -31,12 +31,15 @@ def family_megabytes(supervisor):
     return supervisor.memory_info().rss / 2**20, total / 2**20, len(children)
 
 
-def device_megabytes():
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+def device_megabytes(supervisor):
+    """Of its own processes only."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    own = {str(child.pid) for child in supervisor.children(recursive=True)}
     try:
-        return sum(map(int, subprocess.run(query, capture_output=True).stdout.split()))
+        lines = subprocess.run(query, capture_output=True, text=True).stdout.splitlines()
     except FileNotFoundError:
         return 0
+    return sum(int(used) for pid, _, used in (line.partition(", ") for line in lines) if pid in own)
 
 
 def megabytes(folder):
@@ -57,8 +60,10 @@ def soak(options, others, workdir, cache):
     with subprocess.Popen(command, env=environment) as run, contextlib.suppress(psutil.Error):
         while run.poll() is None:
             if Workdir(workdir).exists:
-                family = family_megabytes(psutil.Process(run.pid))
-                samples.append((*family, device_megabytes(), megabytes(workdir), megabytes(cache)))
+                family = family_megabytes(supervisor := psutil.Process(run.pid))
+                samples.append(
+                    (*family, device_megabytes(supervisor), megabytes(workdir), megabytes(cache))
+                )
             time.sleep(SAMPLE_SECONDS)
     print(f"\nexit {run.returncode}; {processor()}; the median of each of {PARTS} equal parts")
     names = ("supervisor MB", "workers MB", "processes", "device MB", "workdir MB", "cache MB")
