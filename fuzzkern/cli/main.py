@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
 import os
-import pkgutil
 import sqlite3
 import sys
 import traceback
@@ -13,8 +11,19 @@ from typing import Any
 import click
 
 import fuzzkern
-from fuzzkern import cli
-from fuzzkern.cli import common
+from fuzzkern.cli import (
+    audit,
+    browse,
+    common,
+    doctor,
+    init,
+    life,
+    replay,
+    report,
+    resources,
+    run,
+    verify,
+)
 from fuzzkern.engine.homes import MachineTrouble
 from fuzzkern.errors import UsageError
 from fuzzkern.report.text import safe
@@ -58,9 +67,11 @@ def main(workdir: object) -> None:
     """
 
 
-# Every command that a module of this package defines. Those modules must be quick to import.
-for module in pkgutil.iter_modules(cli.__path__):
-    if module.name != "main":
-        for member in vars(importlib.import_module(f"{cli.__name__}.{module.name}")).values():
-            if isinstance(member, click.Command):
-                main.add_command(member)
+for command in (
+    *(run.run, verify.verify, audit.audit, resources.resources),
+    *(browse.findings, browse.show, browse.status, browse.targets, report.report),
+    *(replay.repro, replay.minimize, replay.export),
+    *(life.triage, life.recheck, life.merge),
+    *(init.init, doctor.doctor),
+):
+    main.add_command(command)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 from collections.abc import Mapping
@@ -63,9 +64,9 @@ def from_row(row: Mapping[str, Any]) -> Finding:
 
 def summary(row: Mapping[str, Any]) -> dict[str, Any]:
     """The finding as `findings --json` gives it. A key, once released, stays."""
-    # One call parses them several times as quickly as five.
-    texts = ("minimal_case", "violation", "reproduced", "depends_on", "environment")
-    case, violation, (failed, runs), depends_on, environment = json.loads(
+    # One call parses them about twice as quickly as four.
+    texts = ("minimal_case", "violation", "reproduced", "depends_on")
+    case, violation, (failed, runs), depends_on = json.loads(
         f"[{','.join([row[name] for name in texts])}]"
     )
     return {
@@ -87,11 +88,17 @@ def summary(row: Mapping[str, Any]) -> dict[str, Any]:
         "reproduced": {"failed": failed, "runs": runs},
         "case": case,
         "source": os.fsdecode(row["source"]),
-        "environment": environment,
+        "environment": dict(_environment(row["environment"])),
         "first_seen": row["first_seen"],
         "last_seen": row["last_seen"],
         "note": row["note"],
     }
+
+
+@functools.lru_cache
+def _environment(text: str) -> Mapping[str, str]:
+    """Most findings share theirs."""
+    return json.loads(text)
 
 
 def event(finding_id: str, status: str, environment: Mapping[str, str]) -> Event:

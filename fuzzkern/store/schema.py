@@ -55,6 +55,8 @@ MIGRATIONS = (
     ALTER TABLE run_targets ADD COLUMN inapplicable TEXT NOT NULL DEFAULT '{}';
     ALTER TABLE run_targets ADD COLUMN worker_seconds REAL NOT NULL DEFAULT 0;
     UPDATE run_targets SET worker_seconds = seconds;
+    CREATE INDEX findings_by_rank ON findings
+        (status = 'fixed', status = 'ignored', NOT tolerance_free, target, found_at_case, id);
     ALTER TABLE runs ADD COLUMN uid TEXT NOT NULL DEFAULT '';
     UPDATE runs SET uid = started || ' ' || seed || ' ' || id;
     CREATE TABLE events (
