@@ -104,7 +104,7 @@ def status(unreached: bool, as_json: bool, workdir: Workdir) -> None:
         say_json({"targets": by_name})
         return
     for name, own in totals.items():
-        say("\n".join([f"{text.counts_line(own)}; {failing[name]} findings", *text.caveats(own)]))
+        say("\n".join([f"{text.counts_line(own)}; findings: {failing[name]}", *text.caveats(own)]))
         if unreached:
             say("\n".join(text.unreached(own)))
     if not totals:

@@ -51,12 +51,12 @@ def load(context: click.Context, _: click.Parameter, path: Path | None) -> list[
     return entries
 
 
-def _keys(table: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, Any]:
+def _keys(table: Mapping[str, Any], known: Mapping[str, Any], what: str = "key") -> dict[str, Any]:
     """A key may be spelt as its flag is, with hyphens."""
     given = {key.replace("-", "_"): value for key, value in table.items()}
     for key in given:
         if key not in known:
-            raise ValueError(unknown("key", key, known))
+            raise ValueError(unknown(what, key, known))
     return given
 
 
@@ -75,7 +75,7 @@ def _value(option: click.Parameter, value: Any) -> Any:
 
 def _entry(given: Any, folder: Path) -> Entry:
     table = given if isinstance(given, dict) else {"target": given}
-    own = _keys(table, {field.name: field for field in fields(Entry)})
+    own = _keys(table, {field.name: field for field in fields(Entry)}, "key in a target's table:")
     if not isinstance(typed := own.pop("target", None), str):
         raise ValueError(f'each of targets must be a string or {{target = "..."}}, not {given!r}')
     for key, value in own.items():
@@ -83,7 +83,9 @@ def _entry(given: Any, folder: Path) -> Entry:
             raise ValueError(f"the {key} of {typed} must be a positive number, not {value!r}")
     is_name = typed in bundled() or typed in entry_points()
     beside = folder / Path(typed).expanduser()
-    is_path = not is_name and (".py" in typed or "/" in typed or beside.is_dir())
+    is_path = not is_name and (
+        ".py" in typed or "/" in typed or beside.is_dir() or Path(typed).is_dir()
+    )
     return Entry(str(beside) if typed and is_path else typed, **own)
 
 

@@ -26,7 +26,8 @@ from fuzzkern.triage.life import FAILING, MARKS
 @contextlib.contextmanager
 def _writing(workdir: Workdir) -> Iterator[Database]:
     """For short writes, which need no lock and can go between those of a run."""
-    with contextlib.closing(workdir.database(create=workdir.exists)) as database:
+    workdir.require()
+    with contextlib.closing(workdir.database(create=True)) as database:
         yield database
 
 
@@ -104,8 +105,7 @@ def merge(others: tuple[Path, ...], workdir: Workdir) -> None:
     """Add the findings, runs and corpora of other workdirs to this one. They are only read."""
     sources = [Workdir(path.expanduser()) for path in others]
     for source in sources:
-        if not source.exists:
-            raise UsageError(f"{source.path} is not a workdir: it has no fuzzkern.db")
+        source.require()
         source.database().close()
     with workdir.locked():
         for source in sources:

@@ -97,12 +97,13 @@ def run(**given: Any) -> None:
     with options.workdir.locked(), start_fleet(options.device, options.ray) as fleet:
         skipped: list[HarnessError] | None = [] if options.keep_going else None
         targets = describe_all(fleet.homes[0], entries, skipped)
-        for error in (broken := [*broken, *(skipped or ())]):
-            say(f"warning: the run goes on without this harness: {error}", err=True)
         settings = _with_entries(_settings(options, seconds, fleet), targets, entries)
         campaign = Campaign(targets, settings, options.workdir, fleet.homes)
+        for error in (broken := [*broken, *(skipped or ())]):
+            campaign.progress.warn(f"the run goes on without this harness: {error}")
         names, where = ", ".join(own.name for own in targets), _where(targets[0], fleet, settings)
-        say(f"fuzzing {names} on {where}, seed {settings.seed}")
+        endless = not (seconds or options.cases or options.max_findings)
+        say(f"fuzzing {names} on {where}, seed {settings.seed}" + ", until stopped" * endless)
         try:
             progress = _follow(campaign, settings)
         finally:
@@ -127,6 +128,8 @@ def _entries(options: _Options, broken: list[UsageError]) -> dict[Source, config
     listed = [config.Entry(typed) for typed in options.targets] or options.config
     if not listed:
         raise click.UsageError("give --target, or a --config that lists targets")
+    if toml := next((typed for typed in options.targets if typed.endswith(".toml")), None):
+        raise click.UsageError(f"{toml} is no harness; did you mean --config?")
     entries: dict[Source, config.Entry] = {}
     for entry in listed:
         try:

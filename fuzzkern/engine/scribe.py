@@ -22,6 +22,7 @@ from fuzzkern.store.workdir import Workdir
 from fuzzkern.triage.finding import Finding
 from fuzzkern.triage.life import FAILING
 
+_MOST_WARNINGS = 100
 _SAMPLE_SECONDS = 600.0
 """Of search, between two points of coverage. They are closer early on, and while it grows."""
 
@@ -76,6 +77,8 @@ class Scribe:
                 if own != self._saved.get(own.target):
                     self.database.save_statistics(self._run, own)
                 self._sample(own, last)
+            warnings = [*self._progress.warnings[:_MOST_WARNINGS], str(self.failure or "")]
+            self.database.history.add_warnings(self._run, filter(None, warnings))
             if last:
                 self.database.end_run(self._run)
         for name, status in statuses.items():

@@ -87,6 +87,8 @@ class Digest:
     entries: Sequence[Entry]
     """By group, and ranked within each."""
     subjects: Sequence[Subject]
+    warnings: Sequence[str]
+    """Those of the runs reported on: a harness that was skipped, a GPU that fell sick."""
 
     def group(self, name: str) -> list[Entry]:
         return [own for own in self.entries if own.group == name]
@@ -115,8 +117,10 @@ def read(database: Database, workdir: Path, since: str | None, only: str | None)
             _subject(database, own, since or starts[name], by_target[name])
             for name, own in ({} if only else database.statistics()).items()
         ]
+        runs = sorted({run for own in subjects for run in own.runs}, reverse=True)
+        warnings = dict.fromkeys(own for run in runs for own in history.warnings(run))
     entries.sort(key=lambda own: list(GROUPS).index(own.group))
-    return Digest(workdir.absolute(), since, entries, subjects)
+    return Digest(workdir.absolute(), since, entries, subjects, list(warnings))
 
 
 def _rest(finding: Finding) -> str:

@@ -26,6 +26,11 @@ def junit(digest: Digest) -> str:
         if target in subjects:
             _add_gates(suite, subjects[target])
         _count(suite, *_TOTALS)
+    if digest.warnings:
+        suite = _add(root, "testsuite", name="fuzzkern's warnings", time="0")
+        for warning in digest.warnings:
+            _add(_add_test(suite, warning.partition("\n")[0][:200]), "skipped", message=warning)
+        _count(suite, *_TOTALS)
     _count(root, "tests", "failures", "errors")
     ElementTree.indent(root)
     document = ElementTree.tostring(root, encoding="unicode")

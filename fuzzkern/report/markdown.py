@@ -33,7 +33,8 @@ def summary(digest: Digest) -> str:
             parts += [f"## {digest.title(name)}: {len(entries)}", "\n".join(lines)]
     counts = [text.counts_line(own.statistics) for own in digest.subjects]
     gaps = [line for own in digest.subjects for line in own.gaps()]
-    for title, lines in (("Targets", counts), ("Waived or not tested", gaps)):
+    sections = {"Warnings": digest.warnings, "Targets": counts, "Waived or not tested": gaps}
+    for title, lines in sections.items():
         parts += [f"## {title}", _fence("\n".join(lines))] if lines else []
     return "\n\n".join(filter(None, parts)) + "\n"
 

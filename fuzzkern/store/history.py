@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from datetime import datetime, timedelta
 
@@ -36,6 +36,14 @@ class History:
             "SELECT * FROM coverage WHERE target = ?1 AND (?2 IS NULL OR run = ?2) ORDER BY time"
         )
         return [Sample(*row[1:]) for row in self._connection.execute(query, [target, run])]
+
+    def add_warnings(self, run: int, texts: Iterable[str]) -> None:
+        rows = ((run, own[:2000].encode(errors="backslashreplace").decode()) for own in texts)
+        self._connection.executemany("INSERT OR IGNORE INTO warnings VALUES (?, ?)", rows)
+
+    def warnings(self, run: int) -> list[str]:
+        query = "SELECT text FROM warnings WHERE run = ? ORDER BY rowid"
+        return [row[0] for row in self._connection.execute(query, [run])]
 
     def tonight(self) -> dict[str, str]:
         """For each target, the moment from which events are news: the start of its latest run."""

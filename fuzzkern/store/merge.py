@@ -45,6 +45,7 @@ def _merge_runs(theirs: Database, ours: Database) -> int:
         if run["uid"] not in known:
             known[run["uid"]] = ours.put("runs", run)
         own = known[run["uid"]]
+        ours.history.add_warnings(own, theirs.history.warnings(number))
         ours.connection.execute(
             "UPDATE runs SET ended = ?1 WHERE id = ?2 AND ended IS NULL AND ?1 IS NOT NULL",
             [run["ended"], own],

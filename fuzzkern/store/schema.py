@@ -86,6 +86,11 @@ MIGRATIONS = (
         features INTEGER NOT NULL,
         PRIMARY KEY (target, run, time)
     );
+    CREATE TABLE warnings (
+        run INTEGER NOT NULL REFERENCES runs (id),
+        text TEXT NOT NULL,
+        PRIMARY KEY (run, text)
+    );
     CREATE VIEW failing AS
         SELECT id, target, gate, kind, status, tolerance_free, hits,
             json_extract(minimal_case, '$.dims') AS dims,

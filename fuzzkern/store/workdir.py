@@ -33,6 +33,11 @@ class Workdir:
     def exists(self) -> bool:
         return (self.path / "fuzzkern.db").is_file()
 
+    def require(self) -> None:
+        """For commands that would otherwise report a mistyped path as clean."""
+        if not self.exists:
+            raise UsageError(f"{self.path} is not a workdir: it has no fuzzkern.db")
+
     def database(self, create: bool = False) -> Database:
         """Only `create` makes or migrates files, and is needed to write.
 
