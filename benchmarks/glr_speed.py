@@ -2,7 +2,7 @@
 
 python -m benchmarks.glr_speed [--jobs 16]
 
-Needs the `fla` extra. Exits with 1 if our backward takes over twice the time of theirs, or if time
+Needs the `fla-core` extra. Exits with 1 if our backward takes over twice as long, or if time
 or memory grows faster than the length.
 """
 

@@ -109,6 +109,8 @@ def check(
     from fuzzkern.spec.loading import load
     from fuzzkern.worker.single import Request, examine_apart
 
+    refuse_while_loading("fk.check")
+
     def find() -> Target:
         if isinstance(target, Target):
             return target

@@ -14,7 +14,7 @@ def operator(module: str, name: str) -> Operator:
     try:
         found = getattr(importlib.import_module(f"fla.ops.{module}"), name)
     except ModuleNotFoundError as error:
-        needs = "needs flash-linear-attention 0.6 or later: pip install 'fuzzkern[fla]'"
+        needs = "needs flash-linear-attention 0.6 or later: pip install 'fuzzkern[fla-core]'"
         raise ImportError(f"{needs} ({error})") from None
     return partial(found, output_final_state=True)
 

@@ -143,6 +143,14 @@ def test_a_script_that_fuzzes_itself_on_import_is_told_why_it_cannot(fuzz, tmp_p
         fuzz(write_harness(tmp_path, "fk.fuzz(__file__, seconds=0)"), cases=1)
 
 
+def test_a_harness_cannot_start_fuzzkern_through_another_program(fuzz, tmp_path):
+    # On another target, so that nothing would recur even if the guard failed.
+    command = [sys.executable, "-m", "fuzzkern", "targets", "--target", "demo_softmax"]
+    source = f"import subprocess\nraise ValueError(subprocess.run({command}, stderr=-1).stderr)"
+    with pytest.raises(fk.HarnessError, match="from one of its own workers"):
+        fuzz(write_harness(tmp_path, source), cases=1)
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

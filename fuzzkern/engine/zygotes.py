@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -21,6 +20,7 @@ from fuzzkern.engine.settings import Limits
 from fuzzkern.errors import UsageError
 from fuzzkern.execution.devices import check_name
 from fuzzkern.spec.sources import Source
+from fuzzkern.worker.lineage import environment_for
 from fuzzkern.worker.zygote import WORKER
 
 _LAUNCH = "import sys; sys.path[:0] = sys.argv[3:]; import fuzzkern.worker.zygote as z; z.main()"
@@ -88,8 +88,7 @@ class _Root:
         self._process.wait()
 
     def _environment(self) -> dict[str, str]:
-        # A fixed hash seed keeps the order of sets, and so a seeded run, the same each time.
-        environment = {"PYTHONHASHSEED": "0", **os.environ, "PYTHONUNBUFFERED": "1"}
+        environment = environment_for("zygote") | {"PYTHONUNBUFFERED": "1"}
         environment |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         environment |= {"CUDA_VISIBLE_DEVICES": ""} if self._device == "cpu" else {}
         environment |= {"TRITON_CACHE_DIR": str(cache)} if (cache := own_cache()) else {}

@@ -19,6 +19,7 @@ import psutil
 from fuzzkern.errors import HarnessError
 from fuzzkern.spec.sources import Source
 from fuzzkern.worker.channel import Channel, Message
+from fuzzkern.worker.lineage import environment_for
 
 LOAD_SECONDS = 600
 LAUNCHER_SECONDS = 120
@@ -56,7 +57,7 @@ class Emulator:
         """Returns at once."""
         if self._process is not None or self._broken:
             return
-        environment = {"PYTHONHASHSEED": "0", **os.environ, **_ENVIRONMENT}
+        environment = environment_for("emulator") | _ENVIRONMENT
         environment |= {"TRITON_CACHE_DIR": str(self._cache)} if self._cache else {}
         ours, theirs = socket.socketpair()
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115

@@ -19,7 +19,7 @@ OURS = [f"glr_{name}" for name in ("linear_attention", "ssd", "gla", "gated_delt
 THEIRS = [f"fla_{name}" for name in ("gdn2", "kda", "gated_delta", "gla")]
 needs_fla = pytest.mark.skipif(
     importlib.util.find_spec("fla") is None,
-    reason="needs flash-linear-attention: pip install 'fuzzkern[fla]'",
+    reason="needs flash-linear-attention: pip install 'fuzzkern[fla-core]'",
 )
 each_target = pytest.mark.parametrize(
     "name", [*OURS, "glr_rg_lru", *(pytest.param(name, marks=needs_fla) for name in THEIRS)]
