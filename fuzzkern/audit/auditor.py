@@ -31,6 +31,10 @@ from fuzzkern.triage.prober import OutOfTime
 
 _CORE_BUDGETS, _LEAST_CORE_SECONDS = 3, 20.0
 """The core cases may overrun the budget, up to so many times it."""
+_COMPILED_CASES_SECONDS = 5.0
+"""Even if the first compile has used that up, since most core cases need no other."""
+_BUDGETS_FOR_A_PASS = 2
+"""For the further fixed cases, while nothing has been found."""
 _LAST_RESORT_SECONDS = 180.0
 """After that, on top: a pair that has not finished by then is given up."""
 _LEAST_SEARCH_SECONDS = {"cpu": 1.0, "cuda": 6.0}
@@ -106,14 +110,16 @@ class Audit:
         self._done("declared size")
         self._check_loosely(battery)
         self._done("loose check")
-        battery.run_all(cases.core(plan, domain, battery.base), self._core_deadline)
+        deadline = max(self._core_deadline, time.monotonic() + _COMPILED_CASES_SECONDS)
+        battery.run_all(cases.core(plan, domain, battery.base), deadline)
         if battery.skipped:
             result.notes.append(f"{battery.skipped} of the core cases were not run")
         self._done("core cases")
         confirmer, scopes = self._confirmer(battery), Scopes(searcher, battery)
         self._confirm(battery, confirmer, scopes)
         further = cases.further(plan, domain, battery.base, first.config_count)
-        battery.run_all(further, self._budget_from + options.seconds)
+        budgets = 1 if confirmer.findings else _BUDGETS_FOR_A_PASS
+        battery.run_all(further, self._budget_from + budgets * options.seconds)
         self._confirm(battery, confirmer, scopes)
         self._done("fixed cases")
         self._record(battery, confirmer)

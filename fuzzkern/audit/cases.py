@@ -51,13 +51,18 @@ def core(plan: Plan, domain: Domain, base: Case) -> Iterator[Case]:
         yield from (base.with_values(name, Values(marks=(mark,))) for mark in marks)
     for values in (Values("constant", scale=1e6), Values(scale=2.0**-20), Values(scale=0.0)):
         yield _everywhere(plan, base, values)
+    for name in _free(plan)[:1]:  # Alone, since a sum of many is a normal number.
+        lone = Mark(repr(_subnormal(base)), _INSIDE)
+        yield _everywhere(plan, base, Values(scale=0.0)).with_values(
+            name, Values(scale=0.0, marks=(lone,))
+        )
     yield from _resized(domain, base, _odd(domain, base.dims))
     yield _laid_out(plan, base, Layout(order=(1,), step=(2,)))
     yield from (replace(base, dtype=dtype) for dtype in plan.dtypes[1:2])
 
 
 def further(plan: Plan, domain: Domain, base: Case, configs: int) -> Iterator[Case]:
-    tiny = FLOATS[base.dtype].smallest_normal / 2
+    tiny = _subnormal(base)
     for values in (
         *(Values(pattern) for pattern in ("sparse", "integers", "cancel")),
         *(Values(shift=1e3), Values(shift=-1e3), Values(scale=8.0), Values("constant", scale=tiny)),
@@ -69,15 +74,19 @@ def further(plan: Plan, domain: Domain, base: Case, configs: int) -> Iterator[Ca
     for name, spec in domain.scalars.items():
         for label in getattr(spec, "labels", ())[1:]:
             yield replace(base, scalars={**base.scalars, name: label})
-    yield _laid_out(plan, base, Layout(order=(1,)))
-    yield from (replace(base, dtype=dtype) for dtype in plan.dtypes[2:])
     small = {name: dim.nearest(max(2, dim.low + 1)) for name, dim in domain.dims.items()}
     for name in sorted(plan.sizes, key=lambda name: -plan.declared[name]):
         longer = domain.dims[name].nearest(min(2 * plan.declared[name], _LONGEST) + 1)
         yield from _resized(domain, base, small | {name: longer})
+    yield _laid_out(plan, base, Layout(order=(1,)))
+    yield from (replace(base, dtype=dtype) for dtype in plan.dtypes[2:])
     yield from (replace(base, config=config) for config in range(1, configs))
     yield from _resized(domain, base, {name: dim.low for name, dim in domain.dims.items()})
     yield _laid_out(plan, base, Layout(offset=1))
+
+
+def _subnormal(case: Case) -> float:
+    return FLOATS[case.dtype].smallest_normal / 2
 
 
 def _free(plan: Plan) -> list[str]:

@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from fuzzkern.audit.cases import ordinary
 from fuzzkern.audit.files import Files
 from fuzzkern.audit.plan import Plan
 from fuzzkern.cases.case import Case
@@ -70,7 +71,8 @@ class Examiner:
 
         def start() -> None:
             with contextlib.suppress(Death, UsageError, NoVerdict, OutOfTime):
-                self.ask("domain", plan=self.plan.to_json())
+                case = ordinary(self.plan, self.domain, self.plan.reduced).to_json()
+                self.ask("warm_up", plan=self.plan.to_json(), case=case)
 
         self._starting = threading.Thread(target=start, daemon=True)
         self._starting.start()

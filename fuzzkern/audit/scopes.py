@@ -10,6 +10,7 @@ from fuzzkern.audit.examiner import Examiner
 from fuzzkern.audit.result import SCOPES, Scope
 from fuzzkern.cases.aspects import aspects
 from fuzzkern.cases.case import Case
+from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.triage import symptoms
 from fuzzkern.triage.desk import Suspect
 from fuzzkern.triage.finding import Finding
@@ -17,7 +18,7 @@ from fuzzkern.triage.finding import Finding
 
 class Scopes:
     """A finding is within the task if its values fail in the task's shape, dtype and layout. Where
-    the declared size could not be run, the reduced one stands in, and the scope says so."""
+    the declared size could not be judged, the reduced one stands in, and the scope says so."""
 
     def __init__(self, examiner: Examiner, battery: Battery) -> None:
         self._examiner, self._battery = examiner, battery
@@ -33,31 +34,40 @@ class Scopes:
 
     def of(self, finding: Finding) -> Scope:
         if finding.id not in self._known:
-            self._known[finding.id] = self._within if self._fails(finding) else "generalise"
+            self._known[finding.id] = self._scope(finding)
         return self._known[finding.id]
 
     def note_merges(self, findings: Sequence[Finding]) -> None:
         """A finding that has absorbed one within the task is within it."""
         for own in findings:
             if own.merged_into and self._known.get(own.id) in SCOPES[:2]:
-                self._known[own.merged_into] = self._within
+                if self._known.get(own.merged_into) != "declared":
+                    self._known[own.merged_into] = self._known[own.id]
 
-    def _fails(self, finding: Finding) -> bool:
+    def _scope(self, finding: Finding) -> Scope:
         tried = (finding.case, finding.original)
         if any(case == self._in_task(case) for case in tried):
-            return True
+            return self._within
         # What is left of its oddities once the needless ones are gone.
         if {"dtype", "same", "strides", "offset", "far"} & {*finding.cause.aspects}:
             if finding.case != cases.in_task(self._examiner.plan, finding.case, finding.case.dims):
-                return False
-        case, examiner = self._in_task(finding.case), self._examiner
+                return "generalise"
+        verdict = self._judge(finding, self._in_task(finding.case))
+        if verdict.outcome in ("invalid", "undecidable") and self._within == "declared":
+            reduced = cases.in_task(self._examiner.plan, finding.case, self._battery.base.dims)
+            fails = symptoms.of_family(self._judge(finding, reduced), finding.family)
+            return "reduced" if fails else "generalise"
+        return self._within if symptoms.of_family(verdict, finding.family) else "generalise"
+
+    def _judge(self, finding: Finding, case: Case) -> Verdict:
+        examiner = self._examiner
         known = self._battery.verdicts.get(case.dumps())
         imprecise = self._battery.imprecise
         if imprecise and finding.cause.slight and not finding.cause.aspects:
             examiner.precision, known = None, None if known is not self._battery.first else known
         verdict = known or examiner.probe(case, allowance=self._battery.allowance)
         examiner.precision = "tf32" if imprecise else None
-        return symptoms.of_family(verdict, finding.family) is not None
+        return verdict
 
     def _in_task(self, case: Case) -> Case:
         return cases.in_task(self._examiner.plan, case, self._dims)

@@ -24,8 +24,11 @@ from fuzzkern.cases.case import Case
 from fuzzkern.cases.nominal import completed, misfit
 from fuzzkern.errors import HarnessError
 from fuzzkern.execution import triton
+from fuzzkern.execution.call import build_call
 from fuzzkern.execution.clock import Clock, Phase
+from fuzzkern.execution.jobs import gauge_for
 from fuzzkern.execution.kernel import is_lost
+from fuzzkern.execution.reference import run_reference
 from fuzzkern.execution.trace import Unrunnable
 from fuzzkern.oracle.examine import Options, examine_case
 from fuzzkern.oracle.verdict import Verdict
@@ -88,6 +91,17 @@ class Session:
 
     def provenance(self, plan: dict[str, Any]) -> dict[str, str]:
         return provenance(self._adopt(plan))
+
+    def warm_up(self, plan: dict[str, Any], case: dict[str, Any]) -> None:
+        """Loads the device's libraries, with no call of the candidate."""
+        target = self._adopt(plan)
+        if self._device != "cpu":
+            gauge_for(self._device)
+            with contextlib.suppress(Exception):  # The case itself will show it.
+                whole = completed(Case.from_json(case), target.domain)
+                call = build_call(target, whole, self._device)
+                self._clock.enter(Phase.OURS)
+                run_reference(target, call, math.inf)
 
     def probe(
         self, plan: dict[str, Any], case: dict[str, Any], repeat: bool, watch: bool, **options: Any

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _MAPPINGS = ("environment", "waivers", "notes", "kernels", "unreached", "inapplicable")
 _RANKED = """
     SELECT * FROM findings
-    WHERE (?1 IS NULL OR target = ?1) AND (?2 OR status NOT IN ('duplicate', 'waived'))
+    WHERE target = coalesce(?, target) AND (? OR status NOT IN ('duplicate', 'waived'))
     ORDER BY status = 'fixed', status = 'ignored', NOT tolerance_free, target, found_at_case, id
 """
 
@@ -96,9 +96,9 @@ class Database:
 
     def finding(self, prefix: str) -> Finding:
         """By its id or the start of it. A merged finding's id leads to the one that was kept."""
-        query = "SELECT * FROM findings WHERE id >= ?1 AND id < ?1 || char(1114111) LIMIT 2"
+        query = "SELECT * FROM findings WHERE id >= :id AND id < :id || char(1114111) LIMIT 2"
         usable = prefix and prefix.isprintable()
-        matches = self.connection.execute(query, [prefix]).fetchall() if usable else []
+        matches = self.connection.execute(query, {"id": prefix}).fetchall() if usable else []
         if len(matches) != 1:
             problem = "more than one finding starts with" if matches else "no finding"
             raise UsageError(

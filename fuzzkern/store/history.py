@@ -32,9 +32,7 @@ class History:
         self._connection.execute(statement, (target, *sample))
 
     def coverage(self, target: str, run: int | None = None) -> list[Sample]:
-        query = (
-            "SELECT * FROM coverage WHERE target = ?1 AND (?2 IS NULL OR run = ?2) ORDER BY time"
-        )
+        query = "SELECT * FROM coverage WHERE target = ? AND run = coalesce(?, run) ORDER BY time"
         return [Sample(*row[1:]) for row in self._connection.execute(query, [target, run])]
 
     def add_warnings(self, run: int, texts: Iterable[str]) -> None:

@@ -47,7 +47,7 @@ def _merge_runs(theirs: Database, ours: Database) -> int:
         own = known[run["uid"]]
         ours.history.add_warnings(own, theirs.history.warnings(number))
         ours.connection.execute(
-            "UPDATE runs SET ended = ?1 WHERE id = ?2 AND ended IS NULL AND ?1 IS NOT NULL",
+            "UPDATE runs SET ended = ? WHERE id = ? AND ended IS NULL",
             [run["ended"], own],
         )
         for row in theirs.connection.execute("SELECT * FROM run_targets WHERE run = ?", [number]):

@@ -72,7 +72,8 @@ SIDE_STREAM = """
 """
 INLINE = """
 from torch.utils.cpp_extension import load_inline
-extension = load_inline("relu_extension", {cpp!r}, {cuda!r}, ["relu"], no_implicit_headers=True)
+extension = load_inline("relu_extension", {cpp!r}, {cuda!r},
+                        functions=["relu"], no_implicit_headers=True)
 """
 CUDA = """
 #include <ATen/ATen.h>

@@ -60,9 +60,9 @@ def place(tmp_path_factory):
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "900"}
     with subprocess.Popen(command, stdout=theirs, stderr=theirs, cwd=ROOT, env=environment) as run:
         os.close(theirs)
-        with open(ours, "rb", 0) as screen, (folder / "screen").open("wb") as copy:
-            with contextlib.suppress(OSError):  # How a terminal says that it was closed.
-                copy.writelines(screen)
+        closed = contextlib.suppress(OSError)  # How a terminal says that it was closed.
+        with open(ours, "rb", 0) as screen, (folder / "screen").open("wb") as copy, closed:
+            copy.writelines(screen)
     assert run.returncode == 2, (folder / "screen").read_bytes()
     return folder
 

@@ -43,10 +43,11 @@ def test_systemd_has_no_complaint(tmp_path):
 @pytest.mark.parametrize("unit", SERVICES)
 def test_each_command_parses_and_nothing_hides_the_gpu(unit):
     assert settings(unit, "Type") == ["notify"] and settings(unit, "WatchdogSec")
-    assert settings(unit, "SuccessExitStatus") == ["1"]
+    assert settings(unit, "SuccessExitStatus") == ["1 143"]
     for key in ("PrivateDevices", "Device.*", "ProtectClock", "MemoryDenyWriteExecute"):
         assert not settings(unit, key)
-    assert len(lines := commands(unit, r"Exec\w+")) >= 2
+    lines = commands(unit, r"Exec\w+")
+    assert len(lines) >= 2
     for name, *arguments in lines:
         main.commands[name].make_context(name, arguments)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import hashlib
+import os
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
@@ -79,16 +81,17 @@ class Entry:
         self._folder.put(text, name, binary=False)
 
     def admit(self) -> None:
-        if not (current_trace().may_compile or self._is_settled()):
+        if not (current_trace().may_compile or self.is_settled()):
             _refused[self.key] = self
             raise NeedsCompile(self._src.name, self.key)
 
     def compile(self) -> Any:
         self.admit()
         try:
-            kernel = triton.compiler.compile(
-                self._src, self._target, self._options, _env_vars=self._variables
-            )
+            with self._alone():
+                kernel = triton.compiler.compile(
+                    self._src, self._target, self._options, _env_vars=self._variables
+                )
         except Exception as error:
             self.put_note(_ATTEMPT, reason(error))
             raise
@@ -96,7 +99,17 @@ class Entry:
             self.put_note(_ATTEMPT, "")
         return kernel
 
-    def _is_settled(self) -> bool:
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        """A process that wants what another is compiling waits for it, and leaves its core free."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError, AttributeError):  # A cache that is no folder.
+                folder = os.open(self._folder.cache_dir, os.O_RDONLY)
+                stack.callback(os.close, folder)
+                fcntl.flock(folder, fcntl.LOCK_EX)
+            yield
+
+    def is_settled(self) -> bool:
         metadata = f"{self._src.name[:_LONGEST_NAME]}.json"
         compiled = metadata in (self._folder.get_group(metadata) or ())
         return compiled or self._folder.get_file(_ATTEMPT) is not None

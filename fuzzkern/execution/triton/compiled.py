@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from triton.compiler.compiler import CompiledKernel
+from triton.runtime import build
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
@@ -16,6 +17,7 @@ from fuzzkern.execution.triton import cache, specialisation
 from fuzzkern.execution.triton.current import current_trace
 from fuzzkern.execution.triton.grid import EMPTY, checked_grid
 from fuzzkern.execution.triton.probes import launch as probes
+from fuzzkern.execution.triton.probes import twin
 from fuzzkern.execution.triton.timing import untimed
 
 _RESOURCES: dict[str, Literal["shared", "tmem", "threads", "registers"]] = {
@@ -37,6 +39,19 @@ def install() -> None:
     JITFunction._do_compile = untimed(_through_our_cache(JITFunction._do_compile))
     CompiledKernel._init_handles = _untimed_first_load(CompiledKernel._init_handles)
     JITFunction.run = _traced(JITFunction.run)
+    build._build = _quick_launchers(build._build)
+
+
+def _quick_launchers(run_cc: Callable[..., str]) -> Callable[..., str]:
+    """Triton 3.6 builds a launcher in C for each signature, and -O3 doubles the time that takes."""
+
+    @functools.wraps(run_cc)
+    def quick(name: str, *args: Any, **kwargs: Any) -> str:
+        if name == "__triton_launcher" and len(args) == 6:
+            args = (*args[:-1], [*args[-1], "-O1"])
+        return run_cc(name, *args, **kwargs)
+
+    return quick
 
 
 def _untimed_first_load(load: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -54,7 +69,7 @@ def _untimed_first_load(load: Callable[[Any], None]) -> Callable[[Any], None]:
 def _through_our_cache(do_compile: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(do_compile)
     def compile(function: Any, key: str, *args: Any, **kwargs: Any) -> Any:
-        function.compile = cache.compile
+        function.compile = twin.compile_both if current_trace().probed else cache.compile
         with cache.remembering_refusal((function, key)):
             return do_compile(function, key, *args, **kwargs)
 

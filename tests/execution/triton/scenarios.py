@@ -7,6 +7,7 @@ none can fault a device even if the probes miss it.
 import contextlib
 import dataclasses
 import json
+import runpy
 import sys
 import tempfile
 from pathlib import Path
@@ -237,11 +238,37 @@ def compile_elsewhere(device):
     return seen
 
 
+MOVABLE = """
+import triton, triton.language as tl
+
+@triton.jit
+def overrun(out, n):
+    tl.store(out + n + tl.arange(0, 4), 1.0)
+"""
+
+
+def share_twins(device):
+    """After each launch: the binaries in the cache, and the folder that the stray is blamed on."""
+    seen = {"binaries": [], "blamed": []}
+    with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = folder
+        for place, n in (("first", 16), ("first", 15), ("second", 16)):
+            (file := Path(folder, place, "kernel.py")).parent.mkdir(exist_ok=True)
+            file.write_text(MOVABLE)
+            kernel = runpy.run_path(str(file), run_name="movable")["overrun"]
+            with tracing(trace := Trace(probed=True)):
+                kernel[(1,)](torch.zeros(16, device=device), n)
+            seen["binaries"].append(len([*Path(folder).glob("*/*.cubin")]))
+            seen["blamed"].append(Path(trace.bad_access.file).parent.name)
+    return seen
+
+
 def compiled(device):
     return {
         "probed": observe(CORRECT | STRAY | SUPPRESSED | UNCHECKED, device, True),
         "plain": observe(CORRECT | UNCHECKED, device, False),
         "elsewhere": compile_elsewhere(device),
+        "shared": share_twins(device),
     }
 
 

@@ -171,6 +171,8 @@ class Program:
                 return used[0].reshape(result_type(text)[0])
             case "addptr":
                 return used[0] + used[1].astype(np.int64) * pointee(text).itemsize
+            case "minui":
+                return min(used, key=lambda value: value.astype(np.uint64))
             case "cmpi":
                 predicate = text.split()[0].rstrip(",")
                 sides = [v.astype(f"u{v.itemsize}") if predicate[0] == "u" else v for v in used]

@@ -77,13 +77,12 @@ def test_a_stray_access_is_named_and_suppressed(seen, name):
     assert expected["bad"] is not None
     assert probed["bad"] == expected["bad"]
     assert probed["guards intact"]
-    assert probed["values"] == expected["values"]
 
 
-def test_a_suppressed_load_does_not_read(seen):
+def test_a_suppressed_load_reads_no_lane(seen):
     read = seen["probed"]["wide over-read"]
     assert (read["bad"]["access"], read["bad"]["offset"]) == ("read", 11)
-    assert read["values"]["out"] == [*range(1, 12), 1, 1]
+    assert read["values"]["out"] == [*range(1, 9), 1, 1, 1, 1, 1]
 
 
 def test_an_offset_that_leads_to_another_tensor_is_no_finding(seen):
@@ -110,6 +109,10 @@ def test_compiling_can_be_left_to_another_process(seen, name, outcomes):
     assert key == again
     assert len(key) == 64
     assert rest == outcomes
+
+
+def test_one_twin_serves_every_alignment_and_a_checkout_that_has_moved(seen):
+    assert seen["shared"] == {"binaries": [2, 3, 3], "blamed": ["first", "first", "second"]}
 
 
 def test_possible_features_include_those_of_called_functions():

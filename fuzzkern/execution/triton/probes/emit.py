@@ -9,8 +9,6 @@ from typing import Any
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
 
-from fuzzkern.execution.triton.probes.layout import NO_ADDRESS
-
 
 def width(pointers: Any) -> int:
     """Bytes in the element that each points to."""
@@ -66,26 +64,29 @@ class Emitter:
         """An index into `MASKS`."""
         return self.subtract(self._fold(self.call(tl.where, mask, 1, 2), self.builder.create_or), 1)
 
-    def inside(self, pointers: Any, start: Any, size: Any) -> Any:
-        """Which of `pointers` have their whole element within `size` bytes from `start`."""
+    def outlier(self, pointers: Any, mask: Any, start: Any, size: Any) -> tuple[Any, Any]:
+        """Whether a lane's element leaves the `size` bytes from `start`, and if so its address.
+
+        Counted from the end and without sign, the addresses inside are the greatest of all. So one
+        minimum answers for the block, and the compiler's time goes by the instructions a lane.
+        """
         room = self.call(tl.maximum, self.subtract(size, width(pointers) - 1), self.wide(0))
-        # Unsigned, so that an address below the start is a huge offset.
-        offsets = self.semantic.cast(self.subtract(pointers, start), tl.uint64)
-        return self.semantic.less_than(offsets, self.semantic.cast(room, tl.uint64))
+        end = self.add(start, room)
+        distances = self.call(tl.where, mask, self.subtract(pointers, end), self.wide(-1))
+        least = self._fold(distances, self.builder.create_minui)
+        first_inside = self.subtract(0, self.call(tl.maximum, room, self.wide(1)))
+        unsigned = (self.semantic.cast(own, tl.uint64) for own in (least, first_inside))
+        return self.semantic.less_than(*unsigned), self.add(end, least)
 
-    def lowest(self, pointers: Any, among: Any) -> Any:
-        addresses = self.call(tl.where, among, self.wide(pointers), self.wide(NO_ADDRESS))
-        return self._fold(addresses, self.builder.create_minsi)
-
-    def record(self, stray: Any, launch: Any, access: int, pointer: int, address: Any) -> None:
-        """Fill in the `Stray`, if there is an address and no program has done so before."""
-        with self._only_if(self.semantic.not_equal(address, self.wide(NO_ADDRESS))):
-            claim = self.pointer(stray, 0, tl.int64)
+    def record(self, strays: Any, at: Any, launch: Any, about: Sequence[Any]) -> None:
+        """Fill in the `Stray` at this address, unless a program has done so before."""
+        with self._only_if(strays):
+            claim = self.pointer(at, 0, tl.int64)
             holder = self.call(tl.atomic_cas, claim, self.wide(0), launch, sem="relaxed")
             with self._only_if(self.semantic.equal(holder, self.wide(0))):
                 program = [self.call(tl.program_id, axis) for axis in range(3)]
-                for word, value in enumerate((access, pointer, address, *program), start=1):
-                    self.call(tl.store, self.pointer(stray, 8 * word, tl.int64), self.wide(value))
+                for word, value in enumerate((*about, *program), start=1):
+                    self.call(tl.store, self.pointer(at, 8 * word, tl.int64), self.wide(value))
 
     def _fold(self, values: Any, combine: Callable[[Any, Any], Any]) -> Any:
         if not values.type.is_block():

@@ -105,7 +105,7 @@ class _Generator(CodeGenerator):
         return self.emit.placeholder(PLACEHOLDER + name, [], tl.int64)
 
     def guard(self, access: str, pointers: Any, mask: Any) -> Any:
-        """`mask`, less the lanes that are out of bounds."""
+        """`mask`, or no lane at all if one of them is out of bounds."""
         semantic, probes = self.emit.semantic, self.probes
         mask = semantic.to_tensor(True) if mask is None else mask
         pointers, mask = semantic.broadcast_impl_value(pointers, mask)
@@ -203,7 +203,7 @@ class _Semantic(TritonSemantic):
         return access(*args[:position], mask, *args[position + 1 :], **kwargs)
 
     def atomic_cas(self, pointers: Any, expected: Any, new: Any, *args: Any) -> Any:
-        """It takes no mask, so a bad lane goes to the decoy, and leaves that as it was."""
+        """It takes no mask, so a stray access goes to the decoy, and leaves that as it was."""
         generator, emit = self._generator, self._generator.emit
         allowed = generator.guard("write", pointers, None)
         decoy = emit.add(generator.parameter("stray"), DECOY)

@@ -31,10 +31,9 @@ def link(module: Any, probes: Probes, pointer_count: int) -> None:
         lanes = kind.with_element_ty(tl.int1) if kind.is_block() else tl.int1
         mask = tl.tensor(operation.get_operand(1), lanes)
         emit.builder.set_insertion_point_after(operation)
-        inside = emit.inside(addresses, *extents[2 * origin : 2 * origin + 2])
-        lowest = emit.lowest(addresses, emit.semantic.and_(mask, emit.semantic.not_(inside)))
-        emit.record(named["stray"], named["launch"], access, origin, lowest)
-        return emit.semantic.and_(mask, inside).handle
+        strays, address = emit.outlier(addresses, mask, *extents[2 * origin : 2 * origin + 2])
+        emit.record(strays, named["stray"], named["launch"], (access, origin, address))
+        return emit.semantic.and_(mask, emit.semantic.not_(strays)).handle
 
     operations = _inlined(module, probes.kernel.function_name)
     origins = Origins(operations)

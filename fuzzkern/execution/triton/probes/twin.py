@@ -1,10 +1,13 @@
-"""Compiling a kernel's twin: the same specialisation, with probes and more parameters."""
+"""Compiling a kernel's twin: the same types and constants, with probes and more parameters."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
+import gc
 import hashlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +15,20 @@ from typing import Any
 
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.compiler.compiler import ASTSource
+from triton.runtime import driver
 
+from fuzzkern.execution.forks import Fork, ForkDied
 from fuzzkern.execution.triton import cache, sites, source
+from fuzzkern.execution.triton.current import current_trace
 from fuzzkern.execution.triton.probes.generator import Probes, probing
 from fuzzkern.execution.triton.probes.layout import PARAMETERS
 from fuzzkern.execution.triton.probes.link import link
 from fuzzkern.execution.triton.timing import untimed
 
 TreePath = tuple[int, ...]
+
+_FORK_SECONDS = 120
+"""After this the worker compiles the twin itself, under its own watch."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,39 +52,86 @@ def twin_of(plain: Any) -> Twin | str:
     return plain.fuzzkern_twin
 
 
+def compile_both(src: Any, target: Any, options: dict[str, Any], _env_vars: Any = None) -> Any:
+    """`cache.compile`, while a fork puts the twin in the disk cache on another core."""
+
+    def in_fork() -> None:
+        gc.disable()  # A finaliser might call CUDA, which does not survive a fork.
+        kernel = entry.compile()
+        driver.active.launcher_cls(kernel.src, kernel.metadata)
+
+    fork = None
+    with contextlib.suppress(Exception):  # `twin_of` meets the same trouble, and tells of it.
+        has_room = current_trace().may_compile and len(os.sched_getaffinity(0)) > 1
+        if has_room and not _obstacle(src.fn, options):
+            if not (entry := entry_of(src, target, options)[0]).is_settled():
+                fork = Fork(in_fork, _FORK_SECONDS)
+    try:
+        return cache.compile(src, target, options, _env_vars)
+    finally:
+        if fork:
+            with contextlib.suppress(ForkDied):
+                fork.result()
+
+
+def _obstacle(function: Any, options: dict[str, Any]) -> str:
+    if function.is_gluon():
+        return "Gluon kernels take no probes"
+    if options.get("num_ctas", 1) > 1:
+        return "a program that spans several blocks takes no probes"
+    return ""
+
+
 @untimed
 def _build(plain: Any) -> Twin | str:
     function = plain.src.fn
-    if function.is_gluon():
-        return "Gluon kernels take no probes"
-    if plain.metadata.num_ctas > 1:
-        return "a program that spans several blocks takes no probes"
-    src = _Source(plain.src)
+    if obstacle := _obstacle(function, getattr(plain, "fuzzkern_options", {})):
+        return obstacle
+    entry, pointers = entry_of(plain.src, plain.metadata.target, plain.fuzzkern_options)
+    if failure := entry.failure():
+        return failure
+    kernel = entry.compile()
+    kernel._init_handles()
+    saved, home = kernel.metadata, function.fn.__code__.co_filename
+    accesses = [
+        (access, width, _moved(file, saved.fuzzkern_home[0], home), line)
+        for access, width, file, line in saved.fuzzkern_accesses
+    ]
+    return Twin(function.__name__, kernel, saved.fuzzkern_features, accesses, pointers)
+
+
+def entry_of(
+    plain: Any, target: Any, options: dict[str, Any]
+) -> tuple[cache.Entry, list[tuple[str, TreePath]]]:
+    """The twin's place in the cache, and its pointers, given what the kernel is compiled from."""
+    src = _Source(plain)
     # Triton hashes these before it compiles and saves them in the kernel's metadata afterwards, so
     # the lists, empty until then, come back from the disk cache filled.
     notes = {
         **get_cache_invalidating_env_vars(),
         "fuzzkern_version": _version(),
-        "fuzzkern_source": [function.fn.__code__.co_filename, len(function.raw_src)],
+        "fuzzkern_lines": len(plain.fn.raw_src),
+        "fuzzkern_home": src.home,
         "fuzzkern_features": src.probes.features,
         "fuzzkern_accesses": src.probes.accesses,
     }
     # Pipelining is slow to compile, and can abort the process on a loop with branches inside.
-    options = {**plain.fuzzkern_options, "num_stages": 1}
-    entry = cache.Entry(src, plain.metadata.target, options, notes)
-    if failure := entry.failure():
-        return failure
-    kernel = entry.compile()
-    kernel._init_handles()
-    saved = kernel.metadata
-    return Twin(
-        function.__name__, kernel, saved.fuzzkern_features, saved.fuzzkern_accesses, src.pointers
-    )
+    return cache.Entry(src, target, {**options, "num_stages": 1}, notes), src.pointers
+
+
+def _moved(file: str, old: str, new: str) -> str:
+    """Where a file is now, if the kernel's own was `old` when compiled and is `new` here."""
+    if old in (file, new):
+        return new if file == old else file
+    beside = os.path.relpath(file, os.path.dirname(old))
+    moved = os.path.normpath(os.path.join(os.path.dirname(new), beside))
+    return moved if os.path.exists(moved) else file
 
 
 class _Source(ASTSource):
     def __init__(self, plain: Any) -> None:
         self.probes = Probes()
+        self.home: list[str] = []
         self.pointers = [
             (name, path)
             for position, (name, kind) in enumerate(plain.signature.items())
@@ -86,9 +142,11 @@ class _Source(ASTSource):
         # The compiled function has a parameter for each name here, whether or not its source does.
         function = copy.copy(plain.fn)
         function.arg_names = [*function.arg_names, *added]
-        super().__init__(function, plain.signature | added, plain.constants, plain.attrs)
+        # It is told nothing of alignment, so it serves all the kernels that differ only in that.
+        super().__init__(function, plain.signature | added, plain.constants)
 
     def make_ir(self, *args: Any, **kwargs: Any) -> Any:
+        self.home.append(self.fn.fn.__code__.co_filename)
         with probing(self.probes):
             module = super().make_ir(*args, **kwargs)
         link(module, self.probes, len(self.pointers))
