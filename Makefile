@@ -10,7 +10,7 @@ run: setup
 	$(BIN)/fuzzkern run --target glr_bwd --minutes 1
 
 test: setup
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

@@ -139,7 +139,10 @@ def main():
     parser.add_argument(
         "--jobs", type=int, default=len(os.sched_getaffinity(0)), help="0: no compiling ahead"
     )
-    jobs = parser.parse_args().jobs
+    parser.add_argument("--tune-ms", type=float, default=100, help="for each of their configs")
+    options = parser.parse_args()
+    jobs, repeat = options.jobs, options.tune_ms
+    triton.testing.do_bench = partial(triton.testing.do_bench, warmup=repeat / 4, rep=repeat)
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
     if jobs:

@@ -198,7 +198,7 @@ class Audit:
         battery.suspects.clear()
         try:
             for suspect in suspects:
-                finding = confirmer.take(suspect)
+                finding = confirmer.take(suspect, within_tf32=suspect is battery.imprecise)
                 if finding and suspect is battery.imprecise and finding.kind != "exception":
                     confirmer.allow_tf32(finding)
         finally:

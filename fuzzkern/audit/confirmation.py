@@ -64,7 +64,7 @@ class Confirmer:
             if not crashed and stored.environment.get("gpu") == self._environment.get("gpu"):
                 self._database.save(replace(stored, status="fixed"), self._environment)
 
-    def take(self, suspect: Suspect) -> Finding | None:
+    def take(self, suspect: Suspect, within_tf32: bool) -> Finding | None:
         """Returns the finding that the suspect is, or is put down to."""
         finding = self.desk.take(suspect, hurried=True)
         if finding is None:
@@ -72,14 +72,14 @@ class Confirmer:
         if finding.family == symptoms.STATEFUL and finding.kind in ("stale", "alias"):
             self._examiner.keeps_worker = False
         if finding.family == symptoms.WRONG_RESULT:
-            self.desk.adopt(finding := self._attributed(finding))
+            self.desk.adopt(finding := self._attributed(finding, within_tf32))
         return finding
 
     def allow_tf32(self, finding: Finding) -> None:
         self.imprecise = self.desk.findings.pop(finding.id)
         self._examiner.precision = "tf32"
 
-    def _attributed(self, finding: Finding) -> Finding:
+    def _attributed(self, finding: Finding, within_tf32: bool) -> Finding:
         """The case has one oddity at most, so its gate can be told before it is shrunk."""
         examiner, case, violation = self._examiner, finding.case, finding.violation
         slight = violation.kind == "value" and violation.drift < _SLIGHT
@@ -94,7 +94,10 @@ class Confirmer:
             elif slight or cause.aspects:
                 inquiry = Inquiry(examiner.domain, examiner, case, violation)
                 inquiry.attempt(case, same_symptom=False)
-                gate, kind = attribution.attribute(inquiry, cause)
+                if within_tf32 and attribution.rounds_operands(inquiry):
+                    gate, kind = "PRC-02", "operands"
+                else:
+                    gate, kind = attribution.attribute(inquiry, cause)
         return replace(finding, gate=gate, kind=kind, cause=cause)
 
     def _save(self, finding: Finding) -> None:

@@ -6,10 +6,11 @@ They fill Triton's disk cache, from which the search worker loads the next such 
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from fuzzkern.cases.case import Case
@@ -33,6 +34,35 @@ class ColdCase:
     replayer: Callable[[], Replayer]
     """Makes one that can run it."""
     judged: Callable[[Case, Verdict], None]
+
+
+@contextlib.contextmanager
+def compiling_ahead(
+    replayer: Callable[[], Replayer], cases: Iterable[Case], workers: int
+) -> Iterator[None]:
+    """Runs cases like those that a search will get to, and drops their verdicts.
+
+    They stop at the first failure, lest each of them crash or hang on the same bug.
+    """
+    waiting, over = deque(cases), threading.Event()
+
+    def work() -> None:
+        troubles = (IndexError, OutOfTime, MachineTrouble, UsageError)
+        with contextlib.closing(replayer()) as own, contextlib.suppress(*troubles):
+            own.deadline = lambda: 0 if over.is_set() else math.inf
+            while not over.is_set():
+                if own.probe(waiting.popleft(), repeat=False, allowance=_ALLOWANCE).violations:
+                    over.set()
+
+    threads = [threading.Thread(target=work, daemon=True) for _ in range(workers)]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        for thread in threads:
+            thread.join()
 
 
 class ColdCases:

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import os
+import random
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from fuzzkern.cases import mutate
 from fuzzkern.cases.battery import battery
+from fuzzkern.cases.case import Case
 from fuzzkern.engine.campaign import Campaign
 from fuzzkern.engine.catalogue import TargetInfo
+from fuzzkern.engine.compilers import compiling_ahead
+from fuzzkern.engine.fleet import Fleet
+from fuzzkern.engine.replay import Replayer
 from fuzzkern.engine.settings import Limits, Settings
+from fuzzkern.spec.domain import Domain
 from fuzzkern.spec.gates import GATES
 from fuzzkern.store.statistics import Statistics
 from fuzzkern.store.workdir import Workdir
@@ -45,11 +54,24 @@ class Verification:
 def run_battery(target: TargetInfo, drawn: int, limits: Limits) -> Verification:
     fixed = len({case.dumps() for case in battery(target.domain)})
     settings = Settings(cases=fixed + drawn, repeat_share=1.0, battery=True, limits=limits)
-    with tempfile.TemporaryDirectory(prefix="fuzzkern-") as folder:
+    spare = Fleet([target.zygote], len(os.sched_getaffinity(0))).compilers
+    replayer = partial(Replayer, target, replace(limits, arch=""), None)
+    with (
+        tempfile.TemporaryDirectory(prefix="fuzzkern-") as folder,
+        compiling_ahead(replayer, _varied(target.domain, drawn) if spare else (), spare),
+    ):
         progress = Campaign([target], settings, Workdir(Path(folder))).run()
     statistics, findings = progress.targets[0], list(progress.findings.values())
     gates = {gate: gate_result(gate, statistics, findings) for gate in GATES}
     return Verification(statistics, gates, findings)
+
+
+def _varied(domain: Domain, drawn: int) -> list[Case]:
+    """One case for each size and dtype, which is what most kernels are compiled anew for."""
+    at = mutate.Context(domain, random.Random(0))
+    cases = [*battery(domain), *(mutate.fresh(at) for _ in range(drawn // 4))]
+    kinds = {(str(own.dims), own.dtype): own for own in reversed(cases) if not own.is_far}
+    return [own for own in cases if kinds.get((str(own.dims), own.dtype)) is own]
 
 
 def gate_result(gate: str, statistics: Statistics, findings: Sequence[Finding]) -> GateResult:

@@ -34,8 +34,8 @@ def summary(digest: Digest) -> str:
     counts = [text.counts_line(own.statistics) for own in digest.subjects]
     gaps = [line for own in digest.subjects for line in own.gaps()]
     sections = {"Warnings": digest.warnings, "Targets": counts, "Waived or not tested": gaps}
-    for title, lines in sections.items():
-        parts += [f"## {title}", _fence("\n".join(lines))] if lines else []
+    for title, said in sections.items():
+        parts += [f"## {title}", _fence("\n".join(said))] if said else []
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

@@ -46,7 +46,7 @@ def attribute(inquiry: Inquiry, cause: Cause) -> tuple[str, str]:
     if cause.primary in ("plain", "values") and (cause.slight or cause.aspects):
         if _cancels(inquiry):
             return "ORD-03", "value"
-        if not narrow and _rounds_operands(inquiry):
+        if not narrow and rounds_operands(inquiry):
             return "PRC-02", "operands"
         if _only_when_many_add_up(inquiry):
             return "ORD-01", "value"
@@ -89,7 +89,7 @@ def _cancels(inquiry: Inquiry) -> bool:
     return far > 5 * max(worst(Values(shift=3.0)), worst(Values(scale=3000.0)))
 
 
-def _rounds_operands(inquiry: Inquiry) -> bool:
+def rounds_operands(inquiry: Inquiry) -> bool:
     """Gone once the inputs have so few bits that tf32 or bfloat16 holds them exactly."""
     if inquiry.fails(inquiry.case, "bfloat16"):
         return False

@@ -162,3 +162,8 @@ def test_a_candidate_that_insists_on_a_gpu_cannot_be_judged_on_a_cpu(audit):
 def test_a_hang_is_a_finding(audit):
     source = candidate("threading.Event().wait()")
     assert found(audit(reference(), source, limits=Limits(timeout=2))) == {"RUN-02:hang declared"}
+
+
+def test_a_lone_subnormal_that_is_flushed_is_found(audit):
+    source = candidate("return torch.where(x.abs() < 1.1e-38, 0, x.relu())")
+    assert "EXC-02:flushed declared" in found(audit(reference(), source))
