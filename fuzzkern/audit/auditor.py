@@ -24,7 +24,7 @@ from fuzzkern.engine.settings import Limits, Settings
 from fuzzkern.errors import HarnessError
 from fuzzkern.oracle.verdict import OUTCOMES
 from fuzzkern.report.documents import finding_json
-from fuzzkern.store.database import Statistics
+from fuzzkern.store.database import Database, Statistics
 from fuzzkern.store.workdir import Workdir
 from fuzzkern.triage.life import FAILING
 from fuzzkern.triage.prober import OutOfTime
@@ -48,6 +48,10 @@ class Options:
     """On top of `seconds`."""
     seed: int = 0
     limits: Limits = field(default_factory=Limits)
+
+
+def ignored_findings(database: Database, target: str) -> list[str]:
+    return [own.id for own in database.findings(target) if own.status == "ignored"]
 
 
 class Audit:
@@ -85,6 +89,8 @@ class Audit:
                 self._deadline = 0
                 self._searcher.close()
                 self._checker.close()
+            ignored = ignored_findings(self._database, self._files.name)
+        result.notes += [f"ignored findings: {', '.join(ignored)}"] * bool(ignored)
         if result.findings:
             result.notes += filter(None, [result.reason])
             result.verdict, result.reason = "fail", ""
@@ -99,9 +105,10 @@ class Audit:
             raise NoVerdict(first.note)
         self._done("first case")
         battery.try_declared()
+        battery.find_footing()
         result.declared |= {"tried": not battery.untried, "reason": battery.untried}
         result.reduced = dict(battery.base.dims)
-        if first.outcome == "rejected" and not battery.suspects:
+        if (first := battery.first).outcome == "rejected" and not battery.suspects:
             why = first.note.removeprefix("the kernel refused: ")
             raise NoVerdict(f"the declared size was not tried, and smaller ones are refused: {why}")
         if battery.launches_nothing():
@@ -207,7 +214,8 @@ class Audit:
     def _record(self, battery: Battery, confirmer: Confirmer) -> None:
         counts, result = battery.counts, self._result
         counts["unconfirmed"] = confirmer.desk.unconfirmed
-        result.cases = {n: counts[n] for n in ("cases", *OUTCOMES, "unconfirmed", "torch_errs_too")}
+        names = ("cases", *OUTCOMES, "unconfirmed", "torch_errs_too", "sound_outside")
+        result.cases = {name: counts[name] for name in names}
         result.refusals = list(battery.refusals)
         run = self._database.start_run(self._options.seed, asdict(self._options))
         environment, seconds = confirmer.desk.environment, time.monotonic() - self._started

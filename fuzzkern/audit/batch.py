@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import replace
 
-from fuzzkern.audit.auditor import Audit, Options
+from fuzzkern.audit.auditor import Audit, Options, ignored_findings
 from fuzzkern.audit.files import Pair
 from fuzzkern.audit.result import Result
 from fuzzkern.engine.catalogue import TargetInfo
@@ -53,10 +53,12 @@ def audit_all(
     journal, found = Journal(workdir), {}
     waiting: dict[str, list[tuple[int, Pair]]] = {}
     machine = [start.environment.get(key) for key in ("gpu", "fuzzkern", "torch", "triton")]
+    with contextlib.closing(workdir.database(create=True)) as database:
+        ignored = {o.name: ignored_findings(database, o.name) for o in rows if isinstance(o, Pair)}
     for at, row in enumerate(rows):
         if isinstance(row, Result):
             found[at] = row
-        elif isinstance(key := _key(row, options, machine), Result):
+        elif isinstance(key := _key(row, options, machine, ignored[row.name]), Result):
             found[at] = key
         elif resume and key in journal.results and journal.results[key].is_judged:
             found[at] = replace(journal.results[key], id=row.label)

@@ -93,6 +93,27 @@ class Battery:
         if any(own.case == self.base for own in self.suspects) and not verdict.violations:
             self.base, self.first = case, verdict  # Or else that bug would hide the task's own.
 
+    def find_footing(self) -> None:
+        """If only reducing a dim makes the candidate fail, the other cases keep it as declared."""
+        examiner, base = self.examiner, self.base.dims
+        is_wrong = self.first.violations and not self.imprecise
+        if not self.untried or self.is_halted or not (is_wrong or self.first.outcome == "rejected"):
+            return
+        for name, dims in cases.sections(examiner.plan, examiner.domain, base):
+            if self._passes(dims) and not self._passes(dims | {name: base[name]}):
+                self.base = self.ordinary(dims)
+                self.first = self.run(self.base, first=True)
+                return
+
+    def _passes(self, dims: Dims) -> bool:
+        """With tf32 allowed, since that is a matter of its own."""
+        case = self.ordinary(dims)
+        precision = "tf32" if case.dtype == "float32" else None
+        verdict = self.examiner.probe(
+            case, repeat=False, precision=precision, allowance=self.allowance
+        )
+        return verdict.outcome == "judged" and not verdict.violations
+
     def run_all(self, planned: Iterable[Case], deadline: float) -> None:
         for case in planned:
             if time.monotonic() < deadline and not self.is_halted:
@@ -107,6 +128,10 @@ class Battery:
         verdict = examiner.probe(case, repeat=repeat, allowance=self.allowance)
         self.verdicts[key] = verdict
         self.counts.update(tally(case, examiner.domain, verdict))
+        is_outside = case != cases.in_task(examiner.plan, case, self.base.dims)
+        is_outside &= case != cases.in_task(examiner.plan, case, examiner.plan.declared)
+        is_sound = verdict.outcome in ("judged", "rejected") and not verdict.violations
+        self.counts["sound_outside"] += is_outside and is_sound
         self.counts["torch_errs_too"] += "native" in verdict.exercised
         if verdict.outcome == "rejected":
             self.refusals[verdict.note.removeprefix("the kernel refused: ")[:300]] = None

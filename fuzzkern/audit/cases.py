@@ -17,6 +17,7 @@ from fuzzkern.spec.dtypes import FLOATS
 
 _FIRST, _LAST, _INSIDE = ((0, 1),) * 8, ((-1, 1),) * 8, ((5, 1),) * 8
 _LONGEST = 2**17
+_SECTION_ELEMENTS = 2**21
 
 
 def ordinary(plan: Plan, domain: Domain, dims: Dims) -> Case:
@@ -38,6 +39,20 @@ def as_drawn(plan: Plan, case: Case) -> Case:
     for name in _free(plan):
         case = case.with_values(name, Values(plan.arguments[name].pattern))
     return case
+
+
+def sections(plan: Plan, domain: Domain, base: Dims) -> Iterator[tuple[str, dict[str, int]]]:
+    """Each dim that was reduced, and sizes at which it is as declared and the others make room."""
+    for name in sorted(plan.sizes, key=lambda name: -plan.declared[name]):
+        dims = {**base, name: plan.declared[name]}
+        while domain.elements(dims) > _SECTION_ELEMENTS:
+            halves = {n: domain.dims[n].nearest(max(size // 2, 2)) for n, size in dims.items()}
+            if not (larger := [n for n in dims if n != name and halves[n] < dims[n]]):
+                break
+            largest = max(larger, key=dims.__getitem__)
+            dims[largest] = halves[largest]
+        if base[name] != dims[name] and domain.elements(dims) <= 2 * _SECTION_ELEMENTS:
+            yield name, dims
 
 
 def core(plan: Plan, domain: Domain, base: Case) -> Iterator[Case]:
@@ -65,7 +80,8 @@ def further(plan: Plan, domain: Domain, base: Case, configs: int) -> Iterator[Ca
     tiny = _subnormal(base)
     for values in (
         *(Values(pattern) for pattern in ("sparse", "integers", "cancel")),
-        *(Values(shift=1e3), Values(shift=-1e3), Values(scale=8.0), Values("constant", scale=tiny)),
+        *(Values(scale=2.0**power) for power in (-4, 3, -10, 13)),
+        *(Values(shift=1e3), Values(shift=-1e3), Values("constant", scale=tiny)),
     ):
         yield _everywhere(plan, base, values)
     for name in _free(plan)[1:]:
@@ -74,6 +90,7 @@ def further(plan: Plan, domain: Domain, base: Case, configs: int) -> Iterator[Ca
     for name, spec in domain.scalars.items():
         for label in getattr(spec, "labels", ())[1:]:
             yield replace(base, scalars={**base.scalars, name: label})
+    yield from (base.with_dims(dims) for _, dims in sections(plan, domain, base.dims))
     small = {name: dim.nearest(max(2, dim.low + 1)) for name, dim in domain.dims.items()}
     for name in sorted(plan.sizes, key=lambda name: -plan.declared[name]):
         longer = domain.dims[name].nearest(min(2 * plan.declared[name], _LONGEST) + 1)
@@ -83,6 +100,17 @@ def further(plan: Plan, domain: Domain, base: Case, configs: int) -> Iterator[Ca
     yield from (replace(base, config=config) for config in range(1, configs))
     yield from _resized(domain, base, {name: dim.low for name, dim in domain.dims.items()})
     yield _laid_out(plan, base, Layout(offset=1))
+
+
+def rescaled(plan: Plan, case: Case) -> Iterator[Case]:
+    """The greatest and the least of many values lie further apart than those of a few."""
+    for factor in (1 / 4, 4):
+        scaled = case
+        for name in _free(plan):
+            if recipe := case.tensors.get(name):
+                values = replace(recipe.values, scale=recipe.values.scale * factor)
+                scaled = scaled.with_values(name, values)
+        yield scaled
 
 
 def _subnormal(case: Case) -> float:

@@ -14,6 +14,7 @@ from fuzzkern.execution.modes import Mode
 
 _UNIFORM = {"rand", "rand_like", "uniform_"}
 _NORMAL = {"randn", "randn_like", "normal", "normal_"}
+_FILLS = {"zeros", "ones", "full", "zeros_like", "ones_like", "full_like"}
 _AFFINE = {"add", "sub", "rsub", "mul", "div", "neg"}
 _COPIES = {"_to_copy", "clone", "_unsafe_view"}
 
@@ -22,7 +23,7 @@ _COPIES = {"_to_copy", "clone", "_unsafe_view"}
 class Origin:
     draws: frozenset[int] = frozenset()
     plain: bool = False
-    """It is one floating draw, scaled and shifted at most."""
+    """It is one floating draw, scaled and shifted at most, or one value throughout."""
 
 
 class _Follower(Mode):
@@ -42,6 +43,8 @@ class _Follower(Mode):
         if _is_draw(func):
             origin = Origin(frozenset([len(self.draws)]), name in _UNIFORM | _NORMAL)
             self.draws.append((name, result.shape))
+        elif name in _FILLS:
+            origin = Origin(plain=True)
         else:
             large = [own for own in given if own.dim()] or given
             simple = name.removesuffix("_") in _AFFINE | _COPIES and len(large) == 1
@@ -71,7 +74,8 @@ def describe_inputs(task: Task) -> dict[int, dict[str, Any]]:
         if origins[at].plain and tensor.is_floating_point() and not shared:
             found[at] = {"pattern": "uniform" if uniform else "normal"}
         else:
-            found[at] = {"derived": True, "draw": alike[0] if alike and not shared else None}
+            draw = alike[0] if alike and not shared else None
+            found[at] = {"derived": True, "draw": draw, "constant": not draws}
     return found
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import pprint
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,15 +40,19 @@ class Pair:
     candidate: Path | str
 
     def digest(self, *more: object) -> str:
-        """Of where the files are and what they hold. Raises UsageError if one cannot be read."""
-        sides = (self.reference, self.candidate)
+        """Of the files, and those beside them that they import. Raises UsageError if one cannot
+        be read."""
+        sides = [self.reference, self.candidate]
+        for side in sides:
+            sides += [own for own in _neighbours(side) if own not in sides]
         return _digest(self.name, *(_read(side) for side in sides), *more)
 
     @property
     def name(self) -> str:
         """The target's. It outlasts an edit to a file, and differs for namesakes."""
         stem = self.candidate.stem if isinstance(self.candidate, Path) else "inline"
-        return f"{stem[:60]}-{_digest(self.reference, self.candidate)[:8]}"
+        name = f"{stem[:60]}-{_digest(self.reference, self.candidate)[:8]}"
+        return os.fsencode(name).decode(errors="replace")
 
 
 @dataclass(frozen=True)
@@ -67,8 +72,7 @@ class Files:
             paths.append(side if isinstance(side, Path) else folder / f"inline_{role}.py")
             if isinstance(side, str):
                 paths[-1].write_bytes(_read(side))
-        name = os.fsencode(pair.name).decode(errors="replace")
-        return cls(name, paths[0], paths[1], folder / "harness.py")
+        return cls(pair.name, paths[0], paths[1], folder / "harness.py")
 
     @property
     def source(self) -> Source:
@@ -81,6 +85,14 @@ class Files:
         partial = self.harness.with_suffix(".partial")
         partial.write_text(text, encoding="utf-8")
         partial.replace(self.harness)
+
+
+def _neighbours(side: Path | str) -> list[Path]:
+    if isinstance(side, str):
+        return []
+    lines = re.findall(rb"(?m)^\s*(?:from|import)\s(.*)", _read(side))
+    names = (own.decode() for own in re.findall(rb"\w{1,100}", b" ".join(lines)))
+    return [path for name in names if (path := side.with_name(f"{name}.py")).is_file()]
 
 
 def _read(side: Path | str) -> bytes:

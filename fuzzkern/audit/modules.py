@@ -78,10 +78,14 @@ def set_mode(model: nn.Module, training: bool) -> None:
 
 def flattened(returned: Any, device: str | torch.device) -> list[Any]:
     """Nested tuples, lists and dicts as one list, with numbers as tensors."""
-    return [
-        torch.tensor(leaf, device=device) if isinstance(leaf, bool | int | float) else leaf
-        for leaf in tree_leaves(returned)
-    ]
+    found = []
+    for leaf in tree_leaves(returned, is_leaf=lambda own: isinstance(own, dict)):
+        if isinstance(leaf, dict):  # Equal dicts may differ in their order.
+            found += flattened([leaf[key] for key in sorted(leaf, key=str)], device)
+        else:
+            is_number = isinstance(leaf, bool | int | float)
+            found.append(torch.tensor(leaf, device=device) if is_number else leaf)
+    return found
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+_OURS = re.compile(r"fuzzkern(\..*|_reference)?")
 _TORCH = re.compile(
     r"torch(\.(_C|cuda|fft|linalg|special|testing|nn|nn\.(functional|modules\..*)))?"
 )
@@ -24,7 +25,7 @@ class Watch:
     def __init__(self) -> None:
         owners: dict[Any, str] = {torch.Tensor: "torch.Tensor"}
         for name, module in list(sys.modules.items()):
-            if name.startswith(("fuzzkern.", "fuzzkern_reference")) or _TORCH.fullmatch(name):
+            if _OURS.fullmatch(name) or _TORCH.fullmatch(name):
                 owners[module] = name
                 for key, kind in vars(module).items():
                     if isinstance(kind, type) and kind.__module__ == name != "torch._C":

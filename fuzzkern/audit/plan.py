@@ -40,6 +40,8 @@ class Argument:
     """It has a structure or a range, such as a triangle or class labels, which has to be kept."""
     draw: int | None = None
     """For a derived one: the random draw of `get_inputs` that the fuzzer's values replace."""
+    constant: bool = False
+    """A derived one that has nothing random in it, and so is never varied."""
     overwritten: bool = False
     """The reference changes it."""
 

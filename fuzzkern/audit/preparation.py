@@ -65,6 +65,8 @@ def settle(examiner: Examiner, plan: Plan, interpreted: bool, notes: list[str]) 
     if kept := [own.path for n, own in plan.state.items() if own.variable and n not in varied]:
         if plan.importable:
             notes.append(f"not varied, for want of a plain counterpart: {', '.join(kept)}")
+    if same := [name for name, own in plan.arguments.items() if own.constant]:
+        notes.append(f"not varied, since get_inputs draws nothing for it: {', '.join(same)}")
     examiner.adopt(settled)
 
 

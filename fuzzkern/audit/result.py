@@ -51,7 +51,9 @@ class Result:
         answers: dict[str, str | None] = dict.fromkeys(("within_task", "generalises"))
         if self.is_judged:
             answers["within_task"] = "fail" if self.within("declared", "reduced") else "pass"
-            answers["generalises"] = "fail" if self.within("generalise") else "pass"
+            is_shown = self.verdict == "pass" or self.cases.get("sound_outside")
+            passes = "pass" if is_shown else None
+            answers["generalises"] = "fail" if self.within("generalise") else passes
         return asdict(self) | answers
 
     @classmethod

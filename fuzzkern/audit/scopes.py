@@ -57,7 +57,27 @@ class Scopes:
             reduced = cases.in_task(self._examiner.plan, finding.case, self._battery.base.dims)
             fails = symptoms.of_family(self._judge(finding, reduced), finding.family)
             return "reduced" if fails else "generalise"
-        return self._within if symptoms.of_family(verdict, finding.family) else "generalise"
+        if symptoms.of_family(verdict, finding.family) or self._fails_nearby(finding):
+            return self._within
+        return "generalise"
+
+    def _fails_nearby(self, finding: Finding) -> bool:
+        """With a dim as declared that the reduced size cuts short, or with rescaled values."""
+        plan, domain = self._examiner.plan, self._examiner.domain
+
+        def fails(case: Case) -> bool:
+            return symptoms.of_family(self._judge(finding, case), finding.family) is not None
+
+        for name, dims in cases.sections(plan, domain, self._dims):
+            if finding.case.dims[name] > self._dims[name]:
+                long = cases.in_task(plan, finding.case, dims)
+                if fails(long) and not fails(long.with_dims({name: self._dims[name]})):
+                    return True
+        # Beside a bug that is known to be within the task, this would prove nothing.
+        is_alone = set(self._known.values()) <= {"generalise"}
+        if finding.violation.kind != "value" or not is_alone or self._battery.imprecise:
+            return False
+        return any(map(fails, cases.rescaled(plan, self._in_task(finding.case))))
 
     def _judge(self, finding: Finding, case: Case) -> Verdict:
         examiner = self._examiner

@@ -33,6 +33,9 @@ def details(result: Result) -> str:
     lines.append(f"cases     {', '.join(counts)}, in {result.seconds:.1f} s\n")
     for scope in (SCOPES[0] if declared["tried"] else SCOPES[1], SCOPES[2]):
         found = result.within(scope)
+        if scope == "generalise" and result.to_json()["generalises"] is None:
+            lines.append("not known to generalise: no case outside the task passed")
+            continue
         lines.append(f"fails {_SCOPES[scope]}:" if found else f"no failure {_SCOPES[scope]}")
         for own in found:
             gate, shape = f"{own['gate']}:{own['kind']}", _shape(own["dims"], own["dtype"])
@@ -54,7 +57,7 @@ def row(result: Result) -> str:
             said.append(f"{_SCOPES[scope]}: {' '.join(gates)}")
     if result.loose:
         said.append(f"KernelBench's check {'passes' if result.loose['passed'] else 'fails'}")
-    said += (note for note in result.notes if "custom kernel" in note or "core cases" in note)
+    said += (note.partition("\n")[0] for note in result.notes)
     return f"{result.verdict:<10}  {result.id}  {'; '.join(said)}".replace("\n", " ")
 
 

@@ -131,7 +131,12 @@ class ValueOracle:
                 excused = kind == "value" and pair.place in kinks
                 if not excused and (found := pair.mismatch(kind, wrong & where, budget(pair))):
                     comparison.mismatches.append(found)
-        if flushed := subnormals.mismatch(self.target, self.call, suspects, witnesses):
+        flushed = subnormals.mismatch(self.target, self.call, suspects, witnesses)
+        if flushed and self.target.native:
+            witnesses.add_native()
+            flushed = subnormals.mismatch(self.target, self.call, suspects, witnesses)
+            comparison.excused |= not flushed
+        if flushed:
             others = (
                 m for m in comparison.mismatches if (m.place, m.kind) != (flushed.place, "value")
             )

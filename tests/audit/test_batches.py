@@ -8,6 +8,7 @@ import pytest
 
 from fuzzkern.audit.auditor import Options
 from fuzzkern.audit.batch import audit_all
+from fuzzkern.audit.files import Pair
 from fuzzkern.audit.manifest import read_manifest
 from fuzzkern.audit.result import summary
 from fuzzkern.audit.text import totals
@@ -95,3 +96,12 @@ def test_a_finding_of_the_command_is_an_ordinary_one(cli, tmp_path):
 def test_wrong_usage_is_told_at_once(cli, tmp_path):
     assert "cannot read" in cli("audit", tmp_path / "a.py", tmp_path / "b.py", code=2)
     assert "CANDIDATE.py" in cli("audit", tmp_path / "a.py", code=2)
+
+
+def test_a_pair_is_audited_again_once_a_module_that_it_imports_has_changed(tmp_path):
+    (tmp_path / "kernel.py").write_text("import torch\nfrom helper import relu\n")
+    pair, digests = Pair("pair", reference(), tmp_path / "kernel.py"), set()
+    for body in ("x.relu()", "x * 0"):
+        (tmp_path / "helper.py").write_text(f"def relu(x): return {body}\n")
+        digests.add(pair.digest())
+    assert len(digests) == 2

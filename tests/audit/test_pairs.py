@@ -167,3 +167,33 @@ def test_a_hang_is_a_finding(audit):
 def test_a_lone_subnormal_that_is_flushed_is_found(audit):
     source = candidate("return torch.where(x.abs() < 1.1e-38, 0, x.relu())")
     assert "EXC-02:flushed declared" in found(audit(reference(), source))
+
+
+WIDE = "rows, width = 4096, 393216\ndef get_inputs(): return [torch.rand(rows, width)]\n"
+
+
+@pytest.mark.parametrize(
+    ("forward", "within_task"),
+    [("return x.sum(1) / 393216", "pass"), ("return x[:, :65536].sum(1) / x.shape[1]", "fail")],
+)
+def test_a_size_that_does_not_fit_is_judged_one_dim_at_a_time(audit, forward, within_task):
+    result = audit(reference("return x.mean(1)", WIDE), candidate(forward), seconds=4)
+    assert (result.verdict, result.to_json()["within_task"]) == ("fail", within_task), result
+
+
+def test_an_input_of_zeros_is_varied(audit):
+    sizes = "def get_inputs(): return [torch.rand(4, 8), torch.zeros(4, 8), torch.arange(3)]"
+    pair = {"inputs": "x, y, unused"}
+    result = audit(reference("return x + y", sizes, **pair), candidate("return x + 0", **pair))
+    assert "CMP-01:value declared" in found(result)
+    assert any(note.endswith("nothing for it: unused") for note in result.notes)
+
+
+def test_the_order_of_a_dict_is_no_finding(audit):
+    ours, theirs = "return {'a': -x, 'b': x + 1}", "return {'b': x + 1, 'a': -x}"
+    assert audit(reference(ours), candidate(theirs)).verdict == "pass"
+
+
+def test_a_candidate_that_never_returns_is_not_said_to_generalise(audit):
+    said = audit(reference(), candidate("os._exit(0)")).to_json()
+    assert (said["within_task"], said["generalises"]) == ("fail", None)
