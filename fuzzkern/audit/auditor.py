@@ -203,12 +203,19 @@ class Audit:
         and those that need another shape last."""
         suspects = sorted(battery.suspects, key=scopes.rank)
         battery.suspects.clear()
+        patience = self._core_seconds if confirmer.findings else math.inf
+        usual, self._deadline = self._deadline, min(self._deadline, time.monotonic() + patience)
         try:
             for suspect in suspects:
                 finding = confirmer.take(suspect, within_tf32=suspect is battery.imprecise)
                 if finding and suspect is battery.imprecise and finding.kind != "exception":
                     confirmer.allow_tf32(finding)
+        except OutOfTime:
+            if not confirmer.findings:
+                raise
+            self._result.notes.append("time ran out before every suspect was confirmed")
         finally:
+            self._deadline = usual
             self._report(scopes)
 
     def _record(self, battery: Battery, confirmer: Confirmer) -> None:
@@ -263,8 +270,12 @@ class Audit:
         return Examiner(replayer, self._files)
 
     @property
+    def _core_seconds(self) -> float:
+        return max(_CORE_BUDGETS * self._options.seconds, _LEAST_CORE_SECONDS)
+
+    @property
     def _core_deadline(self) -> float:
-        return self._budget_from + max(_CORE_BUDGETS * self._options.seconds, _LEAST_CORE_SECONDS)
+        return self._budget_from + self._core_seconds
 
     def _done(self, stage: str) -> None:
         self._result.stages[stage] = round(time.monotonic() - self._started, 2)

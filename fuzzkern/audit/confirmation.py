@@ -17,6 +17,8 @@ from fuzzkern.triage.inquiry import Inquiry, replay
 from fuzzkern.triage.life import FAILING
 
 _SLIGHT = 0.03
+_ROUNDING = 0.003
+"""Of the largest element: more than tf32 explains."""
 
 
 class Confirmer:
@@ -89,7 +91,7 @@ class Confirmer:
         if (gate, kind) == ("CMP-01", "value"):
             if "dtype" in cause.aspects:
                 gate = "PRC-01"
-            elif cause.by_shape and not slight:
+            elif cause.by_shape and not (slight and violation.drift < _ROUNDING):
                 gate = "CMP-03"
             elif slight or cause.aspects:
                 inquiry = Inquiry(examiner.domain, examiner, case, violation)

@@ -93,6 +93,7 @@ class Inquiry:
                 # Rounding does not come and go, so more replays would clear a value again.
                 if verdict.violations or (self.violation.ratio or math.inf) < 10:
                     break
+                most = min(most, max(runs, _STEADY)) if verdict.cost > 10 * _COSTLY else most
         self.allow_for((failed, runs))
         return failed, runs
 
