@@ -64,7 +64,8 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--warm", type=float, default=60, help="seconds on the sound kernels")
-    parser.add_argument("--jobs", type=int, default=1, help="each gets two cores")
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--cores", type=int, default=3, help="for each job")
     parser.add_argument("--keep", type=Path, help="a folder for each run's workdir and output")
     options = parser.parse_args()
     if unknown := set(options.names) - {fault.name for fault in FAULTS}:
@@ -74,7 +75,7 @@ def main():
 
     cores = len(os.sched_getaffinity(0))
     print(f"{processor()}, {cores} cores, --device {options.device}, --jobs {options.jobs}\n")
-    with jobs(options.jobs, cores_each=2) as pool:
+    with jobs(options.jobs, cores_each=options.cores) as pool:
         seeds = range(max(options.jobs, len(targets)) if options.warm else 0)
         controls = [
             pool.submit(first_finding, targets[n % len(targets)], options.warm, options, seed=n)
