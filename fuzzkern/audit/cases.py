@@ -72,6 +72,7 @@ def core(plan: Plan, domain: Domain, base: Case) -> Iterator[Case]:
             name, Values(scale=0.0, marks=(lone,))
         )
     yield from _resized(domain, base, _odd(domain, base.dims))
+    yield from _resized(domain, base, _odd(domain, dict.fromkeys(base.dims, 1)))
     yield _laid_out(plan, base, Layout(order=(1,), step=(2,)))
     yield from (replace(base, dtype=dtype) for dtype in plan.dtypes[1:2])
 

@@ -31,6 +31,7 @@ _WITNESS_ALLOWANCE, _REFERENCES_A_ROUND = 1.5e6, 100
 round of styles, unless it was a fast reference that ran."""
 _ROUGH_ROUNDOFFS, _ROUGH_NARROW_ROUNDOFFS = 1024, 16
 _CHECK_MODEL_EVERY = 8
+_FEW, _FLAT = 0.01, 16.0
 
 
 @dataclass
@@ -113,6 +114,17 @@ class ValueOracle:
                 open_pairs = [p for p in open_pairs if seen_all and ratios[p] > _OBVIOUS]
                 break
             ratios |= {pair: ratio(pair) for pair in open_pairs}
+
+        def may_be_a_threshold(pair: Pair) -> bool:
+            """Few elements are wrong, or their budget is far too small to be a product's."""
+            share = (errors[pair] > budget(pair)).double().mean()
+            return bool(share < _FEW) or ratios[pair] > _FLAT
+
+        narrow = self._arithmetic.operands or self._arithmetic.convolved
+        if narrow and not self.target.witness and any(map(may_be_a_threshold, open_pairs)):
+            witnesses.add_leaning(any(places.is_gradient(pair.place) for pair in open_pairs))
+            ratios |= {pair: ratio(pair) for pair in open_pairs}
+            open_pairs = [pair for pair in open_pairs if ratios[pair] > 1]
         if open_pairs and self.target.native:
             witnesses.add_native()
             ratios |= {pair: ratio(pair) for pair in open_pairs}

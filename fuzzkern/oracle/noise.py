@@ -65,6 +65,8 @@ class Style:
     """Underflow gives zero, and so does a sum that cancels to less than its own error."""
     strong_zero: bool = False
     """A zero factor that a kernel could skip also wipes out NaN and Inf."""
+    lean: int = 0
+    """Narrow operands move every sum this way by its typical error, instead of at random."""
 
 
 STYLES = (
@@ -77,6 +79,8 @@ STYLES = (
     Style(gain=MARGIN),
     Style(flush=True),
 )
+LEANING = (Style(gain=MARGIN, lean=1), Style(gain=MARGIN, lean=-1))
+"""Random cuts cross a threshold by chance, and among many elements that leaves some uncrossed."""
 
 
 class Noise:

@@ -18,6 +18,8 @@ from fuzzkern.spec.dtypes import FLOATS, dtype_name
 
 _NEAR_OVERFLOW = FLOAT32.largest / 4
 Rule = Callable[["Rounding", Any, tuple, dict], Any]
+_CUT_SPREAD = 0.6
+"""The standard deviation of a product of two cut operands, in units of their roundoff."""
 
 
 class Rounding(Mode):
@@ -124,15 +126,22 @@ class Rounding(Mode):
         sizes = pure(*_mapped(args, _finite_size), **positive)
         counts = pure(*_mapped(args, lambda x: (x != 0).to(x.dtype)), **positive)
         convolved = arithmetic.convolved if name.startswith("convolution") else None
-        if narrow := arithmetic.operands or convolved:
+        narrow, style, squares = arithmetic.operands or convolved, self._noise.style, sizes
+        if narrow and style.lean:
+            squares = pure(*_mapped(args, lambda x: _finite_size(x).square()), **positive)
+        elif narrow:
             args = self._changed(func, args, lambda x: self._noise.coarsened(x, narrow))
         result = self._skipping_zeros(name, func, args, kwargs)
-        for out, size, count in zip(*map(_listed, (result, sizes, counts)), strict=True):
+        each = zip(*map(_listed, (result, sizes, counts, squares)), strict=True)
+        for out, size, count, square in each:
             if not _is_float(out) or not out.numel():
                 continue
             terms = max(args[0].numel() / out.numel(), 1) if name in operators.AVERAGES else 1
             size, count = size.abs(), count.abs() * terms
             self._watch(size * terms if terms > 1 else size)
+            if narrow and style.lean:
+                typical = (square.abs() / terms).sqrt() * (_CUT_SPREAD * narrow.roundoff)
+                out += typical.nan_to_num(0, 0) * (style.lean * style.gain)
             roundoff = (arithmetic.accumulator or arithmetic).roundoff
             error = size * (1 + count / 8) * roundoff + count * FLOAT32.smallest_step
             if self._noise.style.flush:  # Each term may have underflowed on its own.

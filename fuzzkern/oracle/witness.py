@@ -18,7 +18,7 @@ from fuzzkern.execution.call import Call, Operand
 from fuzzkern.execution.clock import Clock, Phase
 from fuzzkern.execution.reference import Evaluation, Expected
 from fuzzkern.execution.trace import TooCostly
-from fuzzkern.oracle.noise import MARGIN, STYLES, Arithmetic, Noise, Style
+from fuzzkern.oracle.noise import LEANING, MARGIN, STYLES, Arithmetic, Noise, Style
 from fuzzkern.oracle.rounding import Rounding
 from fuzzkern.spec.dtypes import FLOATS, Format, dtype_name, is_narrow
 from fuzzkern.spec.loading import describe
@@ -86,6 +86,17 @@ class Witnesses:
         for place, got in results.items():
             self._note(place, got, style, by_model)
             self.spreads[place].overflowed |= not by_model and overflows[places.is_gradient(place)]
+
+    def add_leaning(self, gradients: bool) -> None:
+        """Two more, which between them cross every threshold that narrow operands could."""
+        for style in LEANING:
+            self._clock.enter(Phase.OURS)
+            try:
+                results = self._run(self._target.reference, style, gradients)[0]
+            except Exception as error:
+                raise Unsettled(f"the reference raised under rounding noise: {error!r}") from error
+            for place, got in results.items():
+                self._note(place, got, style, by_model=False)
 
     def add_native(self) -> None:
         """Takes torch's own result for one more witness."""

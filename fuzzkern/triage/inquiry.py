@@ -93,9 +93,18 @@ class Inquiry:
                 # Rounding does not come and go, so more replays would clear a value again.
                 if verdict.violations or (self.violation.ratio or math.inf) < 10:
                     break
+                if runs == 1 and self._is_a_short_cuts_doing():
+                    break
                 most = min(most, max(runs, _STEADY)) if verdict.cost > 10 * _COSTLY else most
         self.allow_for((failed, runs))
         return failed, runs
+
+    def _is_a_short_cuts_doing(self) -> bool:
+        """The search's quicker judgement blames the very same result again, so it is no race."""
+        if self.violation.kind != "value":
+            return False
+        quick = self.prober.probe(self.case, repeat=False)
+        return any(own.message == self.violation.message for own in quick.violations)
 
     def allow_for(self, reproduced: tuple[int, int]) -> None:
         failed, runs = reproduced

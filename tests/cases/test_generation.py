@@ -12,6 +12,7 @@ from fuzzkern.cases.layouts import strides
 from fuzzkern.cases.nominal import completed, misfit
 from fuzzkern.cases.pace import Pace
 from fuzzkern.cases.seeds import seed_cases
+from fuzzkern.errors import HarnessError
 from fuzzkern.spec.loading import load
 from fuzzkern.spec.sources import Source, shipped
 
@@ -108,7 +109,12 @@ def test_a_bad_number_in_a_case_is_named(scale):
 
 @pytest.mark.parametrize("name", [path.stem for path in shipped("seeds").glob("*.json")])
 def test_bundled_seeds_fit_their_targets(name):
-    (target,) = load(Source(name))
+    try:
+        (target,) = load(Source(name))
+    except HarnessError as error:
+        if not isinstance(error.__cause__, ImportError) or name.startswith(("glr", "demo")):
+            raise
+        pytest.skip(str(error.__cause__))
     seeds = seed_cases(Source(name))
     assert seeds
     assert not any(misfit(completed(seed, target.domain), target.domain) for seed in seeds)

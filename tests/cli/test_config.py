@@ -57,7 +57,8 @@ def test_a_service_runs_from_its_config_and_tells_systemd(tmp_path, monkeypatch)
         command = [sys.executable, "-m", "fuzzkern", "run", "--config", config, "--minutes", "5"]
         done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
         said = [systemd.recv(200, socket.MSG_DONTWAIT) for _ in range(2)]
-    assert done.returncode == 2 and "no_such_module" in done.stderr and "gone.py" in done.stderr
+    assert done.returncode == 2 and "gone.py" in done.stderr
+    assert "no_such_module" in done.stdout
     assert "row_sum: 10 cases" in done.stdout and "no findings" in done.stdout
     assert said[0] == b"READY=1" and said[1].startswith(b"WATCHDOG=1")
     stored = sqlite3.connect(tmp_path / "state" / "fuzzkern.db").execute(

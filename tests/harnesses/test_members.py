@@ -6,8 +6,6 @@ import sys
 import pytest
 import torch
 
-from fuzzkern.cases.nominal import completed, misfit
-from fuzzkern.cases.seeds import seed_cases
 from fuzzkern.errors import HarnessError
 from fuzzkern.execution.call import build_call
 from fuzzkern.execution.reference import Evaluation, run_reference
@@ -35,14 +33,6 @@ def test_an_ordinary_case_passes(name, cuts, device):
     assert (verdict.outcome, verdict.violations) == ("judged", ())
 
 
-@each_target
-def test_the_seeds_fit(name):
-    (target,) = load(Source(name))
-    seeds = [completed(seed, target.domain) for seed in seed_cases(Source(name))]
-    assert seeds
-    assert not any(misfit(seed, target.domain) for seed in seeds)
-
-
 @pytest.mark.parametrize("name", OURS[1:])
 def test_the_witness_for_cumulative_decays_equals_each_reference(name):
     (target,) = load(Source(name))
@@ -57,7 +47,7 @@ def test_the_witness_for_cumulative_decays_equals_each_reference(name):
 @pytest.mark.parametrize(
     ("name", "package", "advice"),
     [
-        *((name, "fla", r"pip install 'fuzzkern\[fla\]'") for name in THEIRS),
+        *((name, "fla", r"pip install 'fuzzkern\[fla-core\]'") for name in THEIRS),
         ("lethe_gdn2", "lethe", "github.com/RishiShah99/lethe"),
     ],
 )

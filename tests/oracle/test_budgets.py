@@ -142,3 +142,19 @@ def test_an_operator_gets_a_budget_that_is_neither_empty_nor_boundless(name):
     for values in ({}, {"shift": 3.0}, {"pattern": "wide"}, {"pattern": "cancel", "scale": 2.0}):
         assert broken(right, with_values(right, **values)) == []
     assert broken(on_rows(lambda x: operator(x) * 1.01, operator, n=48)) == ["CMP-01:value"]
+
+
+@pytest.mark.parametrize(("bits", "gates"), [(13, []), (18, ["CMP-01:value"])])
+def test_tf32_may_carry_any_of_many_sums_across_a_relu_and_fewer_bits_may_not(bits, gates):
+    def cut(x):
+        return (x.view(torch.int32) & -(1 << bits)).view(torch.float32)
+
+    @fk.target(
+        reference=lambda a, b: (a @ b).relu(),
+        inputs={"a": fk.tensor("512 32"), "b": fk.tensor("32 1024")},
+        precision="tf32",
+    )
+    def product(a, b):
+        return (cut(a) @ cut(b)).relu()
+
+    assert broken(product) == gates
