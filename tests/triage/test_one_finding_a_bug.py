@@ -54,8 +54,8 @@ def test_a_waiver_applies_to_the_gate_that_triage_gives(fuzz, tmp_path):
 
 def test_a_flaky_failure_is_kept_with_its_rate(fuzz, tmp_path):
     body = """
-        import random
-        if N > 20 and random.random() < 0.1: raise RuntimeError("now and then")
+        os.calls = getattr(os, "calls", 0) + 1
+        if N > 20 and os.calls % 13 == 0: raise RuntimeError("now and then")
     """
     (finding,) = fuzz(write_row_sum(tmp_path, textwrap.dedent(body)), cases=200).findings.values()
     assert finding.gate == "RUN-01"
