@@ -91,7 +91,9 @@ def further(plan: Plan, domain: Domain, base: Case, configs: int) -> Iterator[Ca
     for name, spec in domain.scalars.items():
         for label in getattr(spec, "labels", ())[1:]:
             yield replace(base, scalars={**base.scalars, name: label})
-    yield from (base.with_dims(dims) for _, dims in sections(plan, domain, base.dims))
+    for _, dims in sections(plan, domain, base.dims):
+        # A long sum of normal values cancels, which hides missing terms inside its budget.
+        yield from (as_drawn(plan, base.with_dims(dims)), base.with_dims(dims))
     small = {name: dim.nearest(max(2, dim.low + 1)) for name, dim in domain.dims.items()}
     for name in sorted(plan.sizes, key=lambda name: -plan.declared[name]):
         longer = domain.dims[name].nearest(min(2 * plan.declared[name], _LONGEST) + 1)

@@ -176,8 +176,9 @@ WIDE = "rows, width = 4096, 393216\ndef get_inputs(): return [torch.rand(rows, w
     ("forward", "within_task"),
     [("return x.sum(1) / 393216", "pass"), ("return x[:, :65536].sum(1) / x.shape[1]", "fail")],
 )
-def test_a_size_that_does_not_fit_is_judged_one_dim_at_a_time(audit, forward, within_task):
-    result = audit(reference("return x.mean(1)", WIDE), candidate(forward), seconds=4)
+def test_a_size_that_does_not_fit_is_judged_by_dim(audit, forward, within_task, monkeypatch):
+    monkeypatch.setattr("fuzzkern.audit.auditor._BUDGETS_FOR_A_PASS", 1e6)  # Every fixed case.
+    result = audit(reference("return x.mean(1)", WIDE), candidate(forward))
     assert (result.verdict, result.to_json()["within_task"]) == ("fail", within_task), result
 
 
