@@ -17,7 +17,7 @@ from fuzzkern.execution.reference import Expected
 from fuzzkern.execution.trace import TooCostly
 from fuzzkern.oracle import subnormals
 from fuzzkern.oracle.elements import Mismatch, Pair
-from fuzzkern.oracle.noise import MARGIN, STYLES, Arithmetic
+from fuzzkern.oracle.noise import LEANING, MARGIN, RECOMPUTING, STYLES, Arithmetic
 from fuzzkern.oracle.witness import MODEL_TURNS, Unsettled, Witnesses
 from fuzzkern.spec.gates import GATES
 from fuzzkern.spec.target import Target
@@ -120,15 +120,31 @@ class ValueOracle:
             share = (errors[pair] > budget(pair)).double().mean()
             return bool(share < _FEW) or ratios[pair] > _FLAT
 
+        def still_open() -> list[Pair]:
+            ratios.update({pair: ratio(pair) for pair in open_pairs})
+            return [pair for pair in open_pairs if ratios[pair] > 1]
+
+        def worst_gradient() -> float:
+            return max((ratios[p] for p in open_pairs if places.is_gradient(p.place)), default=0)
+
+        if open_pairs:
+            witnesses.add_held()
+            open_pairs = still_open()
         narrow = self._arithmetic.operands or self._arithmetic.convolved
         if narrow and not self.target.witness and any(map(may_be_a_threshold, open_pairs)):
-            witnesses.add_leaning(any(places.is_gradient(pair.place) for pair in open_pairs))
-            ratios |= {pair: ratio(pair) for pair in open_pairs}
-            open_pairs = [pair for pair in open_pairs if ratios[pair] > 1]
+            for style in LEANING:
+                witnesses.add_extra(style, gradients=worst_gradient() > 0)
+            open_pairs = still_open()
+        before = worst_gradient()
+        for turn, style in enumerate(() if self.target.witness else RECOMPUTING):
+            hopeless = turn >= 2 and worst_gradient() > max(before / 2, _FLAT)
+            if not worst_gradient() or (hopeless and not self.final):
+                break
+            witnesses.add_extra(style, gradients=True)
+            open_pairs = still_open()
         if open_pairs and self.target.native:
             witnesses.add_native()
-            ratios |= {pair: ratio(pair) for pair in open_pairs}
-            open_pairs = [pair for pair in open_pairs if ratios[pair] > 1]
+            open_pairs = still_open()
             comparison.excused = not open_pairs
         if self.target.witness and witnesses.count and self._checks_model:
             witnesses.check_model()

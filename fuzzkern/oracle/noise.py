@@ -67,6 +67,8 @@ class Style:
     """A zero factor that a kernel could skip also wipes out NaN and Inf."""
     lean: int = 0
     """Narrow operands move every sum this way by its typical error, instead of at random."""
+    recomputes: bool = False
+    """A value that is used twice may be computed twice, with two errors."""
 
 
 STYLES = (
@@ -81,6 +83,10 @@ STYLES = (
 )
 LEANING = (Style(gain=MARGIN, lean=1), Style(gain=MARGIN, lean=-1))
 """Random cuts cross a threshold by chance, and among many elements that leaves some uncrossed."""
+RECOMPUTING = tuple(
+    Style(gain, sign, recomputes=True)
+    for gain, sign in ((1, 1), (MARGIN, 0), (MARGIN, 1), (1, -1), *[(1, 0)] * 4)
+)
 
 
 class Noise:
@@ -109,7 +115,8 @@ class Noise:
         factor = self._rng.uniform(1, 2)
         scaled = (wide * factor).contiguous()
         cut = (scaled.view(torch.int64) & -(1 << 53 - narrow.bits)).view(torch.float64)
-        error = (scaled - cut) / factor + wide.clamp(-narrow.smallest_step, narrow.smallest_step)
+        step = 2 * narrow.smallest_step
+        error = (scaled - cut + (scaled / step).frac() * step) / factor
         # Half, because a cut errs twice as much as rounding to nearest does.
         return (wide - error.nan_to_num(0, 0, 0) * (self.style.gain / 2)).to(values.dtype)
 

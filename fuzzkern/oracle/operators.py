@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -49,9 +51,8 @@ FUNCTIONS = _names("""
 GROWING = _names("exp exp2 expm1 sinh cosh mul prod cumprod")
 """An infinite result from finite arguments is an overflow here, and never a pole."""
 
-PRODUCTS = _names("""
-    mm bmm mv dot vdot addmm addmv addbmm baddbmm _trilinear convolution convolution_backward
-""")
+MATRIX_PRODUCTS = _names("mm bmm mv dot vdot addmm addmv baddbmm")
+PRODUCTS = MATRIX_PRODUCTS | _names("addbmm _trilinear convolution convolution_backward")
 AVERAGES = _names("""
     mean avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d avg_pool2d_backward
     avg_pool3d_backward _adaptive_avg_pool2d_backward
@@ -69,6 +70,14 @@ SUMS = (
 """Linear in each floating argument, so that absolute arguments give the sum of absolute terms."""
 
 CHAINS = _names("prod cumprod")
+SOFTMAXES = _names("_softmax _log_softmax")
+
+MAKING_WHOLE = _names("round floor ceil trunc")
+KEEPING_WHOLE = ADDITIONS | _names("""
+    _to_copy _unsafe_view abs clamp clamp_max clamp_min clone masked_fill maximum minimum mul
+    nan_to_num neg where
+""")
+"""Whole numbers in, whole numbers out."""
 
 Axes = list[int] | None
 
@@ -101,3 +110,31 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "silu": lambda x: x * x.sigmoid(),
 }
 """For operators that torch itself decomposes into a primitive with no rule, or into an overflow."""
+
+
+def name_of(func: Any) -> str:
+    return func._opname.removesuffix("_")
+
+
+@functools.cache
+def functional(func: Any) -> Any:
+    """The form of an operator that writes to none of its arguments."""
+    if not func._schema.is_mutable:
+        return func
+    return getattr(
+        getattr(torch.ops.aten, name_of(func), None), func._overloadname, None
+    ) or getattr(torch.ops.aten, name_of(func), None)
+
+
+def is_float(value: Any) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def mapped(args: tuple, change: Callable[[torch.Tensor], torch.Tensor]) -> tuple:
+    return tuple(change(value) if is_float(value) else value for value in args)
+
+
+def finite_size(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return abs(value) if math.isfinite(value) else 0.0
+    return value.abs().nan_to_num_(0, 0, 0) if value.is_floating_point() else value.double().abs()

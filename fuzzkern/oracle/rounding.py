@@ -13,7 +13,9 @@ from torch._decomp import decomposition_table
 from fuzzkern.execution.modes import Mode
 from fuzzkern.execution.trace import TooCostly
 from fuzzkern.oracle import operators
+from fuzzkern.oracle.integers import WholeNumbers
 from fuzzkern.oracle.noise import FLOAT32, Arithmetic, Noise
+from fuzzkern.oracle.operators import finite_size, functional, is_float, mapped, name_of
 from fuzzkern.spec.dtypes import FLOATS, dtype_name
 
 _NEAR_OVERFLOW = FLOAT32.largest / 4
@@ -28,9 +30,10 @@ class Rounding(Mode):
     def __init__(self, arithmetic: Arithmetic, noise: Noise, inputs: Iterable[Any], dtype: str):
         super().__init__()
         self._arithmetic, self._noise, self._dtype = arithmetic, noise, dtype
-        self._inputs = {_storage(value) for value in inputs if _is_float(value)}
+        self._inputs = {_storage(value) for value in inputs if is_float(value)}
         self._peaks: list[torch.Tensor] = []
         self._depth = 0
+        self._whole = WholeNumbers()
         self.operators = 0
         self.most_operators = math.inf
         self.backward = False
@@ -44,6 +47,13 @@ class Rounding(Mode):
     def is_input(self, tensor: torch.Tensor) -> bool:
         return _storage(tensor) in self._inputs
 
+    def restored(self, saved: torch.Tensor) -> torch.Tensor:
+        """A tensor of the forward pass, as the backward pass may see it."""
+        narrow = self._arithmetic.saved
+        if not narrow or not saved.is_floating_point() or self.is_input(saved):
+            return saved
+        return self._noise.coarsened(saved, narrow)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         rule, kwargs = _rule(func), kwargs or {}
         self.operators += rule is not None
@@ -53,52 +63,63 @@ class Rounding(Mode):
             raise TooCostly("the witnesses are too slow at this size")
         if rule is not Rounding._exact and any(map(_is_complex, args)):
             rule = Rounding._unknown
-        result = rule(self, func, args, kwargs)
-        for tensor in filter(_is_float, _listed(result)):
+        whole = self._whole.are_made_by(func, args, kwargs)
+        result = rule(self, func, self._whole.snapped(func, args, kwargs), kwargs)
+        self._whole.note(result, whole)
+        for tensor in filter(is_float, _listed(result)):
             self.narrow |= tensor.dtype is not torch.float64
         return result
 
     def _exact(self, func: Any, args: tuple, kwargs: dict) -> Any:
         """A kernel holds a Python number in float32, and may compare in the working dtype."""
         if self._noise.style.gain >= 1 and self._dtype != "float64":
-            compares = _name(func) in operators.COMPARISONS and self._noise.style.flush
+            compares = name_of(func) in operators.COMPARISONS and self._noise.style.flush
             dtype = self._dtype if compares and self._dtype in FLOATS else "float32"
-            args = tuple(_held(a, dtype) if isinstance(a, float) else a for a in args)
+            args = tuple(held_in(a, dtype) if isinstance(a, float) else a for a in args)
         return func(*args, **kwargs)
 
     def _unstable(self, func: Any, args: tuple, kwargs: dict) -> Any:
         values = args[0]
         if values.dtype is torch.float64 and not kwargs.get("stable"):
-            nudge = (_finite_size(values) * 2.0**-48 + 2.0**-200) * self._noise.scatter(values)
+            nudge = (finite_size(values) * 2.0**-48 + 2.0**-200) * self._noise.scatter(values)
             args = (values + nudge, *args[1:])
         return func(*args, **kwargs)
 
     def _addition(self, func: Any, args: tuple, kwargs: dict) -> Any:
-        if not any(map(_is_float, args)):
+        if not any(map(is_float, args)):
             return self._one_rounding(func, args, kwargs)
-        size = _finite_size(args[0]) + _finite_size(args[1]) * abs(kwargs.get("alpha", 1))
+        size = finite_size(args[0]) + finite_size(args[1]) * abs(kwargs.get("alpha", 1))
         result = func(*args, **kwargs)
         self._watch(size)
         return self._perturbed(result, size * self._arithmetic.roundoff, cancels=True)
 
     def _one_rounding(self, func: Any, args: tuple, kwargs: dict) -> Any:
-        name = _name(func)
+        name = name_of(func)
         finite = _all_finite(args) if name in operators.GROWING - {"mul"} else None
-        zero = self._zero_factor(name, args)
+        zero, share = self._zero_factor(name, args), self._inexact(name, args)
         result = func(*args, **kwargs)
-        if not _is_float(result) or kwargs.get("rounding_mode"):
+        if not is_float(result) or kwargs.get("rounding_mode"):
             return result
         if name == "lift_fresh":
             result = result.clone()
         if zero is not None:
             result.masked_fill_(zero, 0)
-        size = _finite_size(result)
+        size = finite_size(result)
         # An overflow inside torch's decomposition of an operator is not the reference's.
         if not self._depth or name in ("mul", "pow", "div"):
             self._watch(
                 size if finite is None else size.masked_fill(finite & result.isinf(), 1e300)
             )
-        return self._perturbed(result, size * self._arithmetic.roundoff)
+        return self._perturbed(result, size * (share * self._arithmetic.roundoff))
+
+    def _inexact(self, name: str, args: tuple) -> Any:
+        """False where it scales by a given power of two, so that a quantiser's ties are judged."""
+        factor = args[1] if name in ("mul", "div") else None
+        if isinstance(factor, int | float):
+            return abs(math.frexp(factor)[0]) != 0.5
+        if name == "div" and is_float(factor) and self.is_input(factor):
+            return torch.frexp(factor).mantissa.abs() != 0.5
+        return True
 
     def _zero_factor(self, name: str, args: tuple) -> torch.Tensor | None:
         """Where autograd multiplies by a zero that a closed form would never multiply by."""
@@ -108,33 +129,33 @@ class Rounding(Mode):
         return functools.reduce(torch.logical_or, factors) if factors else None
 
     def _function(self, func: Any, args: tuple, kwargs: dict) -> Any:
-        exponent = args[1] if _name(func) == "pow" else None
+        exponent = args[1] if name_of(func) == "pow" else None
         result = self._one_rounding(func, self._jittered(func, args), kwargs)
-        if isinstance(exponent, float) and not exponent.is_integer() and _is_float(result):
+        if isinstance(exponent, float) and not exponent.is_integer() and is_float(result):
             # The exponent is rounded too, and x^y is often computed as exp(y log x).
-            size = _finite_size(result * result.abs().log())
+            size = finite_size(result * result.abs().log())
             self._perturbed(result, size * self._arithmetic.roundoff)
         return result
 
     def _sum(self, func: Any, args: tuple, kwargs: dict) -> Any:
-        name, arithmetic = _name(func), self._arithmetic
-        if not any(map(_is_float, args)):
+        name, arithmetic = name_of(func), self._arithmetic
+        if not any(map(is_float, args)):
             return func(*args, **kwargs)
         positive = {key: abs(v) if key in ("alpha", "beta") else v for key, v in kwargs.items()}
         positive.pop("out", None)
-        pure = _functional(func)
-        sizes = pure(*_mapped(args, _finite_size), **positive)
-        counts = pure(*_mapped(args, lambda x: (x != 0).to(x.dtype)), **positive)
+        pure = functional(func)
+        sizes = pure(*mapped(args, finite_size), **positive)
+        counts = pure(*mapped(args, lambda x: (x != 0).to(x.dtype)), **positive)
         convolved = arithmetic.convolved if name.startswith("convolution") else None
         narrow, style, squares = arithmetic.operands or convolved, self._noise.style, sizes
         if narrow and style.lean:
-            squares = pure(*_mapped(args, lambda x: _finite_size(x).square()), **positive)
+            squares = pure(*mapped(args, lambda x: finite_size(x).square()), **positive)
         elif narrow:
             args = self._changed(func, args, lambda x: self._noise.coarsened(x, narrow))
         result = self._skipping_zeros(name, func, args, kwargs)
         each = zip(*map(_listed, (result, sizes, counts, squares)), strict=True)
         for out, size, count, square in each:
-            if not _is_float(out) or not out.numel():
+            if not is_float(out) or not out.numel():
                 continue
             terms = max(args[0].numel() / out.numel(), 1) if name in operators.AVERAGES else 1
             size, count = size.abs(), count.abs() * terms
@@ -153,25 +174,25 @@ class Rounding(Mode):
         """A blocked kernel skips what a mask zeroes; the reference multiplies NaN by it."""
         if not (self._noise.style.strong_zero and name in ("mm", "bmm")):
             return func(*args, **kwargs)
-        finite = _mapped(args, lambda x: x.nan_to_num(0, 0, 0))
-        bad = _mapped(args, lambda x: (~x.isfinite()).to(x.dtype))
-        used = _mapped(args, lambda x: ((x != 0) | self.is_input(x)).to(x.dtype))
+        finite = mapped(args, lambda x: x.nan_to_num(0, 0, 0))
+        bad = mapped(args, lambda x: (~x.isfinite()).to(x.dtype))
+        used = mapped(args, lambda x: ((x != 0) | self.is_input(x)).to(x.dtype))
         reached = func(bad[0], used[1]) + func(used[0], bad[1]) > 0
         return torch.where(reached, func(*args), func(*finite))
 
     def _chain(self, func: Any, args: tuple, kwargs: dict) -> Any:
         """A product's partial products depend on the order, so any of them may be out of range."""
         values = args[0]
-        if not _is_float(values) or not values.numel():
+        if not is_float(values) or not values.numel():
             return func(*args, **kwargs)
-        pure, size = _functional(func), values.abs().nan_to_num(1, 1, 1)
+        pure, size = functional(func), values.abs().nan_to_num(1, 1, 1)
         self._watch(pure(size.clamp(min=1), *args[1:], **kwargs).nan_to_num())
         least = pure(size.clamp(max=1), *args[1:], **kwargs)
         result = func(*args, **kwargs)
         length = values.shape[args[1]] if len(args) > 1 and values.dim() else values.numel()
         lost = (least < FLOAT32.smallest_normal).double()
         relative = self._arithmetic.roundoff * (1 + length / 8) + lost
-        return self._perturbed(result, _finite_size(result) * relative)
+        return self._perturbed(result, finite_size(result) * relative)
 
     def _fused(self, func: Any, args: tuple, kwargs: dict) -> Any:
         """The real operator's result, overwritten with its decomposition's under this mode."""
@@ -187,10 +208,23 @@ class Rounding(Mode):
             return self._unknown(func, args, kwargs)
         result = func(*args, **kwargs)
         for out, part in zip(_listed(result), _listed(parts), strict=False):
-            if _is_float(out) and _is_float(part) and out.numel() == part.numel():
-                out.copy_(part.reshape(out.shape))
-                self._stored(out)
+            if is_float(out) and is_float(part) and out.numel() == part.numel():
+                self._overwrite(out, part)
         return result
+
+    def _overwrite(self, out: torch.Tensor, part: torch.Tensor) -> None:
+        self._stored(out.copy_(part.reshape(out.shape)))
+
+    def _softmax(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        """A kernel may add the maximum and the log of the sum into one float32 number."""
+        (x, dim), result = args[:2], self._fused(func, args, kwargs)
+        if not x.numel():
+            return result
+        peak = x.amax(dim, keepdim=True)
+        rest = finite_size((x - peak).logsumexp(dim, keepdim=True))
+        error = rest.minimum(finite_size(peak) * self._arithmetic.roundoff)
+        error = error * self._noise.unit(error)
+        return result.add_(error) if "log" in name_of(func) else result.mul_(1 + error)
 
     def _unknown(self, func: Any, args: tuple, kwargs: dict) -> Any:
         """Any element may be a sum along the longest axis of terms as large as the largest."""
@@ -199,14 +233,14 @@ class Rounding(Mode):
         pointwise = torch.Tag.pointwise in func.tags
         length = max((max(a.shape, default=1) for a in floats), default=1)
         for own in _listed(result):
-            if not floats or not (_is_float(own) or _is_complex(own)) or not own.numel():
+            if not floats or not (is_float(own) or _is_complex(own)) or not own.numel():
                 continue
-            out, size = _real([own])[0], _finite_size(own.abs())
+            out, size = _real([own])[0], finite_size(own.abs())
             size = size if pointwise else size.max()
             size = (size.unsqueeze(-1) if own.is_complex() else size).expand(out.shape)
             self._watch(size)
             for given in () if pointwise else floats:
-                self._watch(_finite_size(given).square() * length)
+                self._watch(finite_size(given).square() * length)
             growth = 4 if pointwise else 4 + length / 8
             self._perturbed(out, size * growth * self._arithmetic.roundoff)
         return result
@@ -219,18 +253,18 @@ class Rounding(Mode):
 
     def _changed(self, func: Any, args: tuple, change: Callable[..., torch.Tensor]) -> tuple:
         """Changed copies of the arguments, except that one updated in place stays itself."""
-        changed = _mapped(args, change)
-        if not (func._opname.endswith("_") and _is_float(args[0])):
+        changed = mapped(args, change)
+        if not (func._opname.endswith("_") and is_float(args[0])):
             return changed
         return (
-            args[0] if _name(func) in operators.SUMS else args[0].copy_(changed[0]),
+            args[0] if name_of(func) in operators.SUMS else args[0].copy_(changed[0]),
             *changed[1:],
         )
 
     def _perturbed(self, result: Any, error: torch.Tensor, cancels: bool = False) -> Any:
         style, size = self._noise.style, result.abs()
         if result.dtype is not torch.float64:
-            error = error + _finite_size(result) * FLOATS[dtype_name(result.dtype)].roundoff
+            error = error + finite_size(result) * FLOATS[dtype_name(result.dtype)].roundoff
         error = error + size.clamp(max=FLOAT32.smallest_step).nan_to_num()
         result.add_(error * self._noise.unit(result))
         if style.flush:
@@ -250,7 +284,7 @@ class Rounding(Mode):
 
 @functools.cache
 def _rule(func: Any) -> Rule | None:
-    name = _name(func)
+    name = name_of(func)
     for names, rule in (
         (operators.WELL_CONDITIONED, Rounding._one_rounding),
         (operators.EXACT, Rounding._exact),
@@ -259,6 +293,7 @@ def _rule(func: Any) -> Rule | None:
         (operators.FUNCTIONS, Rounding._function),
         (operators.SUMS, Rounding._sum),
         (operators.CHAINS, Rounding._chain),
+        (operators.SOFTMAXES, Rounding._softmax),
     ):
         if name in names and (name, func._overloadname) not in _ACCUMULATING:
             return rule
@@ -272,31 +307,18 @@ _ACCUMULATING = {("scatter", "reduce"), ("scatter", "value_reduce")}
 
 
 def _decomposition(func: Any) -> Callable[..., Any] | None:
-    return operators.DECOMPOSITIONS.get(_name(func)) or decomposition_table.get(_functional(func))
-
-
-def _name(func: Any) -> str:
-    return func._opname.removesuffix("_")
-
-
-@functools.cache
-def _functional(func: Any) -> Any:
-    """The form of an operator that writes to none of its arguments."""
-    if not func._schema.is_mutable:
-        return func
-    return getattr(getattr(torch.ops.aten, _name(func), None), func._overloadname, None) or getattr(
-        torch.ops.aten, _name(func), None
+    """Autograd takes composite operators apart, except for those inside a decomposition."""
+    listed = operators.DECOMPOSITIONS.get(name_of(func)) or decomposition_table.get(
+        functional(func)
     )
+    composite = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    return listed or (func.decompose if composite else None)
 
 
 @functools.lru_cache(maxsize=256)
-def _held(number: float, dtype: str) -> float:
+def held_in(number: float, dtype: str) -> float:
     held = torch.tensor(number, dtype=torch.float64).to(getattr(torch, dtype)).item()
     return held if math.isfinite(held) else number
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
 def _is_complex(value: Any) -> bool:
@@ -305,22 +327,12 @@ def _is_complex(value: Any) -> bool:
 
 def _real(values: Iterable[Any]) -> list[torch.Tensor]:
     """The floating tensors among them, with a complex one as pairs of reals."""
-    kept = (own for own in values if _is_float(own) or _is_complex(own))
+    kept = (own for own in values if is_float(own) or _is_complex(own))
     return [torch.view_as_real(own.resolve_conj()) if own.is_complex() else own for own in kept]
 
 
 def _listed(result: Any) -> Any:
     return result if isinstance(result, tuple | list) else (result,)
-
-
-def _mapped(args: tuple, change: Callable[[torch.Tensor], torch.Tensor]) -> tuple:
-    return tuple(change(value) if _is_float(value) else value for value in args)
-
-
-def _finite_size(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return abs(value) if math.isfinite(value) else 0.0
-    return value.abs().nan_to_num_(0, 0, 0) if value.is_floating_point() else value.double().abs()
 
 
 def _all_finite(args: tuple) -> torch.Tensor:

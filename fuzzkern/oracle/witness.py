@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_map_only
 
 from fuzzkern.errors import HarnessError
 from fuzzkern.execution import places
@@ -18,8 +19,10 @@ from fuzzkern.execution.call import Call, Operand
 from fuzzkern.execution.clock import Clock, Phase
 from fuzzkern.execution.reference import Evaluation, Expected
 from fuzzkern.execution.trace import TooCostly
-from fuzzkern.oracle.noise import LEANING, MARGIN, STYLES, Arithmetic, Noise, Style
-from fuzzkern.oracle.rounding import Rounding
+from fuzzkern.oracle.noise import MARGIN, STYLES, Arithmetic, Noise, Style
+from fuzzkern.oracle.operators import finite_size, is_float
+from fuzzkern.oracle.recomputing import Recomputing
+from fuzzkern.oracle.rounding import Rounding, held_in
 from fuzzkern.spec.dtypes import FLOATS, Format, dtype_name, is_narrow
 from fuzzkern.spec.loading import describe
 from fuzzkern.spec.target import Function, Target
@@ -29,6 +32,7 @@ MODEL_TURNS = len(STYLES)
 _REFERENCE_TURNS = 2
 _OPERATOR_COST = 150.0
 """Estimated microseconds, with the noise."""
+_HELD_SHARE = 2.0**-10
 
 
 @dataclass
@@ -50,6 +54,7 @@ class Witnesses:
         self._arithmetic, self._clock = arithmetic, clock
         self.count = 0
         self.cost = 0.0
+        self._extras = 0
         self._turns = {False: 0, True: 0}
         self.spreads = {
             place: Spread(*torch.zeros((2, *want.shape), dtype=torch.float64, device=want.device))
@@ -87,16 +92,39 @@ class Witnesses:
             self._note(place, got, style, by_model)
             self.spreads[place].overflowed |= not by_model and overflows[places.is_gradient(place)]
 
-    def add_leaning(self, gradients: bool) -> None:
-        """Two more, which between them cross every threshold that narrow operands could."""
-        for style in LEANING:
-            self._clock.enter(Phase.OURS)
-            try:
-                results = self._run(self._target.reference, style, gradients)[0]
-            except Exception as error:
-                raise Unsettled(f"the reference raised under rounding noise: {error!r}") from error
-            for place, got in results.items():
-                self._note(place, got, style, by_model=False)
+    def add_extra(self, style: Style, gradients: bool) -> None:
+        """Runs the reference in a style that is kept for errors that the others leave open."""
+        self._clock.enter(Phase.OURS)
+        self._extras += 1
+        try:
+            results, overflows, _ = self._run(self._target.reference, style, gradients)
+        except Exception as error:
+            raise Unsettled(f"the reference raised under rounding noise: {error!r}") from error
+        for place, got in results.items():
+            self._note(place, got, style, by_model=False)
+            if style.recomputes and places.is_gradient(place):
+                self.spreads[place].overflowed |= overflows[True]
+
+    def add_held(self) -> None:
+        """The reference on scalars as a kernel holds them: 1 - 0.999 is off by 200 roundoffs."""
+        evaluation = Evaluation(self._target, self._call)
+        scalars = {n: v for n, v in evaluation.arguments.items() if type(v) in (float, tuple, list)}
+        held = tree_map_only(float, partial(held_in, dtype="float32"), scalars)
+        if self._call.dtype == "float64" or held == scalars:
+            return
+        self._clock.enter(Phase.OURS)
+        evaluation.arguments |= held
+        try:
+            results = evaluation.forward(self._target.reference)
+            results |= evaluation.backward(self._expected.dtypes)
+        except Exception:  # The reference takes the scalar for a key or a count.
+            return
+        for place, want in self._expected.results.items():
+            if is_float(got := results.get(place)) and got.shape == want.shape and want.numel():
+                # A larger change is another branch, or a digit that the kernel needed to keep.
+                if finite_size(got - want).max() <= _HELD_SHARE * finite_size(want).max():
+                    sound = got.isfinite() & want.isfinite()
+                    self._note(place, got.where(sound, want), Style(), by_model=False)
 
     def add_native(self) -> None:
         """Takes torch's own result for one more witness."""
@@ -116,19 +144,18 @@ class Witnesses:
     def _run(
         self, function: Function, style: Style, gradients: bool, allowance: float = math.inf
     ) -> tuple[Results, tuple[bool, bool], bool]:
-        evaluation, noise = Evaluation(self._target, self._call), Noise(style, self.count)
-        rounding = Rounding(
-            self._arithmetic, noise, evaluation.arguments.values(), self._call.dtype
+        evaluation, noise = (
+            Evaluation(self._target, self._call),
+            Noise(style, self.count + self._extras),
         )
+        mode = Recomputing if style.recomputes else Rounding
+        rounding = mode(self._arithmetic, noise, evaluation.arguments.values(), self._call.dtype)
         self._round_each_use(evaluation.arguments, noise)
         rounding.most_operators = (allowance - self.cost) / _OPERATOR_COST
 
         def unpack(saved: torch.Tensor) -> torch.Tensor:
-            narrow = self._arithmetic.saved
-            if not narrow or not saved.is_floating_point() or rounding.is_input(saved):
-                return saved
             with torch._C._DisableTorchDispatch():
-                return noise.coarsened(saved, narrow)
+                return rounding.restored(saved)
 
         @contextlib.contextmanager
         def noisy() -> Iterator[None]:

@@ -1,0 +1,134 @@
+"""Rounding in which an error does not cancel just because one value is used twice.
+
+Autograd keeps softmax's result and feeds one product to both sides of a difference. FlashAttention
+computes each of those a second time, by another route, and gets another error.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fuzzkern.oracle import operators
+from fuzzkern.oracle.noise import Arithmetic, Noise
+from fuzzkern.oracle.operators import finite_size, functional, is_float, mapped, name_of
+from fuzzkern.oracle.rounding import Rounding
+
+_REDUCTIONS = frozenset({"sum", "mean"})
+_PASSING = operators.EXACT | operators.WELL_CONDITIONED | operators.FUNCTIONS | operators.ADDITIONS
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """How far a second computation of a tensor could be from the first."""
+
+    size: torch.Tensor
+    origin: int
+    """The earliest product or addition that it stems from."""
+    summed: bool = False
+    """It passes through one sum only, or it would grow without bound along a recurrence."""
+
+
+class Recomputing(Rounding):
+    """Follows the error of each product and addition as far as the next product. It is drawn afresh
+    for a saved tensor, and where two uses of one value are added in the backward pass."""
+
+    def __init__(self, arithmetic: Arithmetic, noise: Noise, inputs: Iterable[Any], dtype: str):
+        super().__init__(arithmetic, noise, inputs, dtype)
+        self._doubts = WeakIdKeyDictionary()
+
+    def restored(self, saved: torch.Tensor) -> torch.Tensor:
+        doubt, kept = self._doubt(saved), super().restored(saved)
+        if doubt is not None:
+            kept = kept + doubt.size * self._noise.unit(saved)
+            self._set(kept, Doubt(doubt.size, doubt.origin))
+        return kept
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs, doubt, twice = name_of(func), kwargs or {}, None, None
+        if func.is_view or name == "_unsafe_view" or "out" in kwargs:
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        if name in operators.MATRIX_PRODUCTS and any(map(is_float, args)):
+            doubt = self._of_product(functional(func), args, kwargs)
+        elif name in _PASSING or name in _REDUCTIONS:
+            doubt, twice = self._passed_on(func, args, kwargs)
+        if name in operators.ADDITIONS and any(map(is_float, args)):
+            own = (finite_size(args[0]) + finite_size(args[1])) * self._arithmetic.roundoff
+            doubt = _joined([Doubt(own, self.operators), *([doubt] if doubt else [])])
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if twice is not None and self.backward:
+            result.add_(twice * self._noise.unit(result))
+        if doubt is not None or func._schema.is_mutable:
+            self._set(result, doubt)
+        return result
+
+    def _overwrite(self, out: torch.Tensor, part: torch.Tensor) -> None:
+        super()._overwrite(out, part)
+        if doubt := self._doubt(part):
+            self._set(out, Doubt(doubt.size.reshape(out.shape), doubt.origin))
+
+    def _of_product(self, func: Any, args: tuple, kwargs: dict) -> Doubt:
+        arithmetic = self._arithmetic
+        sizes = func(*mapped(args, finite_size), **kwargs).abs()
+        size = sizes * ((1 + args[-2].shape[-1] / 8) * arithmetic.roundoff)
+        # In the backward pass the other route goes by the saved output, which is narrow.
+        formats = (arithmetic.operands, arithmetic.saved if self.backward else None)
+        if narrow := max((own.roundoff for own in formats if own), default=0):
+            squares = func(*mapped(args, lambda x: finite_size(x).square()), **kwargs)
+            size += (squares.abs().sqrt() + finite_size(func(*args, **kwargs))) * narrow
+        return Doubt(size, self.operators)
+
+    def _passed_on(
+        self, func: Any, args: tuple, kwargs: dict
+    ) -> tuple[Doubt | None, torch.Tensor | None]:
+        """The result's doubt, and the part of it that came by both terms of an addition."""
+        name = name_of(func)
+        sums = name in _REDUCTIONS
+        doubts = {i: self._doubt(value) for i, value in enumerate(args)}
+        doubted = {i: own for i, own in doubts.items() if own and not (sums and own.summed)}
+        pure, gain = functional(func), self._noise.style.gain
+        if not doubted or pure is None or not is_float(plain := pure(*args, **kwargs)):
+            return None, None
+        effects = []
+        for i, own in doubted.items():
+            moved = pure(*args[:i], args[i] + own.size * gain, *args[i + 1 :], **kwargs)
+            size = (moved - plain).abs().nan_to_num(0) / gain
+            effects.append(Doubt(size.where(plain.isfinite(), 0), own.origin, own.summed or sums))
+        if len(effects) != 2 or effects[0].origin != effects[1].origin:
+            return _joined(effects), None
+        if name not in operators.ADDITIONS:
+            return effects[0] if name == "div" else _joined(effects), None
+        twice = torch.minimum(effects[0].size, effects[1].size)
+        return Doubt(twice, effects[0].origin, all(own.summed for own in effects)), twice
+
+    def _doubt(self, value: Any) -> Doubt | None:
+        whole = self._doubts.get(value.untyped_storage()) if _is_tracked(value) else None
+        if whole is None:
+            return None
+        size = whole.size.as_strided(value.shape, value.stride(), value.storage_offset())
+        return Doubt(size, whole.origin, whole.summed)
+
+    def _set(self, result: Any, doubt: Doubt | None) -> None:
+        """Laid out as the result's storage is, so that every view finds its part."""
+        if not _is_tracked(result):
+            return
+        storage = result.untyped_storage()
+        if doubt is None or storage.nbytes() != result.nbytes:
+            self._doubts.pop(storage, None)
+            return
+        size = torch.empty_like(result).copy_(doubt.size)
+        self._doubts[storage] = Doubt(size, doubt.origin, doubt.summed)
+
+
+def _is_tracked(value: Any) -> bool:
+    return is_float(value) and value.dtype is torch.float64 and value.layout is torch.strided
+
+
+def _joined(doubts: list[Doubt]) -> Doubt:
+    size = functools.reduce(torch.add, (own.size for own in doubts))
+    return Doubt(size, min(own.origin for own in doubts), any(own.summed for own in doubts))
