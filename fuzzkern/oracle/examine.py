@@ -130,6 +130,7 @@ def examine(target: Target, call: Call, options: Options) -> Verdict:
         witnesses=comparison.witnesses,
         cost=base.cost + witness_cost,
         witness_cost=witness_cost,
+        proof_cost=comparison.cost - witness_cost,
         exercised=_exercised(seen) + ("native",) * comparison.excused,
         ratio=comparison.ratio,
         drift=comparison.drift,

@@ -58,6 +58,8 @@ class Verdict:
     cost: float = 0.0
     witness_cost: float = 0.0
     """A part of `cost`."""
+    proof_cost: float = 0.0
+    """What a wrong value's witnesses cost. It is no part of `cost`, lest a search shun bugs."""
     witnesses: int = 0
     output_shapes: tuple[tuple[int, ...], ...] = ()
     config_count: int = 1

@@ -111,7 +111,7 @@ def facts(finding: Finding) -> dict[str, str]:
         "at": finding.violation.location,
         "case": " ".join([shape_of(finding), *(f"{name}={value!r}" for name, value in scalars)]),
         "depends on": _depends(finding),
-        "hint": _HINTS.get(f"{finding.gate}:{finding.kind}", ""),
+        "hint": _hint(finding),
         "seen": f"{times}, first at case {finding.found_at_case};"
         " fails {} of {} replays".format(*finding.reproduced),
         "on": f"{own.get('gpu', 'CPU')}, torch {own.get('torch')}, Triton {own.get('triton')}",
@@ -134,6 +134,12 @@ _HINTS = {
     "PRC-02:operands": 'operands seem rounded, as tf32 does; if meant, say precision="tf32"',
     "ORD-02:repeat": 'if atomic additions are meant, say waive={"ORD-02:repeat": "the reason"}',
 }
+
+
+def _hint(finding: Finding) -> str:
+    slight = finding.cause.slight and finding.kind == "value" and finding.gate != "LAY-01"
+    other = "it may be lost precision; if the kernel's formula is meant, give that as the witness"
+    return _HINTS.get(f"{finding.gate}:{finding.kind}", other if slight else "")
 
 
 def counts_line(statistics: Statistics) -> str:

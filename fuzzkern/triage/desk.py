@@ -17,6 +17,9 @@ from fuzzkern.triage.finding import Finding
 from fuzzkern.triage.inquiry import Inquiry
 from fuzzkern.triage.prober import OutOfTime, Prober
 
+_GROSS = (0.3, 1e3)
+"""An error as large as the result. Past that the result is about zero, so any error dwarfs it."""
+
 
 @dataclass(frozen=True)
 class Suspect:
@@ -57,6 +60,10 @@ class Desk:
             if same_family and known.family != symptoms.WRONG_RESULT:
                 return known, True
             if identity.accounts_for(known, case, violation):
+                return known, True
+            if same_family and identity.same_site(known, violation):
+                if known.cause.aspects and {*known.cause.aspects} - {*own}:
+                    continue  # It may be a plainer way to the same fault.
                 return known, True
             if identity.might_account_for(known, own, case, violation):
                 likely = known
@@ -200,6 +207,9 @@ class Desk:
                     finding, case=inquiry.case, violation=inquiry.violation, reproduced=reproduced
                 )
                 break
+        # One wrong element in a corner looks slight if its random values happen to be small.
+        if gate == "CMP-03" and _GROSS[0] < finding.violation.drift < _GROSS[1]:
+            cause = replace(cause, slight=False)
         return replace(finding, gate=gate, kind=kind, cause=cause, depends_on=said, minimised=True)
 
     def _settle(self, finding: Finding) -> Finding:

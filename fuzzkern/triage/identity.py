@@ -10,8 +10,8 @@ from fuzzkern.triage.symptoms import WRONG_RESULT, family
 
 _FAR_WORSE = 30
 _GROSS = 0.03
-_TILING = ("config", "dtype", "scalar")
-"""Aspects that can change a kernel's tile size, and so the shapes at which a tail bug shows."""
+_TILING = ("config", "cuts", "dtype", "scalar")
+"""Aspects that can change how work is cut into tiles, and so the shapes at which a bug shows."""
 _MAGNIFYING = {"dtype", "values", "scalar", "subnormal"}
 
 
@@ -23,6 +23,11 @@ def accounts_for(known: Finding, case: Case, violation: Violation) -> bool:
     if cause.rule is None or not cause.rule.holds(case.dims):
         return False
     return not (cause.slight and not cause.by_shape) and _reaches(known, violation)
+
+
+def same_site(known: Finding, violation: Violation) -> bool:
+    """Whether both stray in memory at one line of the kernel."""
+    return bool(violation.site) and violation.site == known.violation.site
 
 
 def is_echo(known: Finding, violation: Violation) -> bool:
@@ -60,7 +65,7 @@ def same_bug(known: Finding, cause: Cause, case: Case, violation: Violation) -> 
         return False
     if known.family != WRONG_RESULT:
         return True
-    if violation.site and violation.site == known.violation.site:
+    if same_site(known, violation):
         return True
     if known.violation.backward != violation.backward:
         return False
@@ -77,7 +82,8 @@ def same_bug(known: Finding, cause: Cause, case: Case, violation: Violation) -> 
     plain, odd = (theirs, cause) if theirs.primary == "plain" else (cause, theirs)
     odd_violation, odd_case = (violation, case) if odd is cause else (known.violation, known.case)
     if odd.primary in _TILING and odd.by_shape and plain.by_shape and not odd.slight:
-        return plain.rule is None or any(c.modulus for c in plain.rule.conditions.values())
+        conditions = plain.rule.conditions.values() if plain.rule else ()
+        return len(conditions) != 1 or any(own.modulus for own in conditions)
     if odd.primary in ("values", "scalar", "subnormal", "nonfinite"):
         # Odd values may only have made the plain bug's error visible.
         if plain.slight:
@@ -93,6 +99,9 @@ def _same_plain_bug(known: Finding, cause: Cause, case: Case, violation: Violati
     if theirs.slight and not cause.slight and stands_out(violation, (), known):
         return not cause.by_shape or (theirs.by_shape and theirs.rule is None)
     if theirs.rule is None or cause.rule is None:
+        return True
+    # A rule is learned one dim at a time, so a bug in M * N has many, one for each corner.
+    if len(theirs.rule.conditions.keys() & cause.rule.conditions.keys()) > 1:
         return True
     return theirs.rule.holds(case.dims) or cause.rule.holds(known.case.dims)
 

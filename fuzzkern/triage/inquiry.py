@@ -87,7 +87,7 @@ class Inquiry:
             if found := symptoms.of_family(verdict, self.family):
                 failed += 1
                 self.violation, self.verdict = found, verdict
-                steady = 1 if verdict.cost > _COSTLY else steady
+                steady = 1 if max(verdict.cost, verdict.proof_cost / 10) > _COSTLY else steady
             elif not failed:
                 self.verdict = verdict
                 # Rounding does not come and go, so more replays would clear a value again.

@@ -51,7 +51,9 @@ def _aspect(aspect: str, name: str, case: Case, domain: Domain, configs: Mapping
         case "strides" | "offset" | "far":
             return f"{name} {' and '.join(_layout(case.recipes()[name].layout))}"
         case "subnormal" | "nonfinite" | "values":
-            return f"{name} {', '.join(_values(case.recipes()[name].values))}"
+            bounds = getattr(domain.arrays.get(name, domain.upstream), "range", None)
+            reach = max(map(abs, bounds)) if bounds else math.inf
+            return f"{name} {', '.join(_values(case.recipes()[name].values, reach))}"
         case "config":
             chosen = "; ".join(f"{kernel}: {config}" for kernel, config in configs.items())
             return f"autotune config {name}" + (f" ({chosen})" if chosen else "")
@@ -83,7 +85,8 @@ def _layout(layout: Layout) -> Iterator[str]:
             yield text
 
 
-def _values(values: Values) -> Iterator[str]:
+def _values(values: Values, reach: float) -> Iterator[str]:
+    """Values beyond `reach` are folded back into the range."""
     if values.pattern != "normal":
         yield f"in the {values.pattern!r} pattern"
     if values.tied:
@@ -91,9 +94,10 @@ def _values(values: Values) -> Iterator[str]:
     if values.bits:
         yield "with many equal values"
     if values.scale != 1:
-        yield f"of size {values.scale:.3g}"
+        yield f"of size {values.scale:.3g}" if abs(values.scale) <= reach else "all over its range"
     if values.shift:
-        yield f"with a mean of {values.shift:.3g}"
+        folded = abs(values.shift) > reach
+        yield "shifted within its range" if folded else f"with a mean of {values.shift:.3g}"
     yield from map(_mark, values.marks)
 
 

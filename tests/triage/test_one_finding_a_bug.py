@@ -2,7 +2,11 @@ import textwrap
 
 import pytest
 
-from tests.support import write_harness, write_row_sum
+import fuzzkern as fk
+from fuzzkern.cases.case import Values
+from fuzzkern.triage.finding import Cause
+from fuzzkern.triage.words import depends_on
+from tests.support import case_of, write_harness, write_row_sum
 
 BUGS = {
     "wide": ("CMP-03", "if N > 1024: y = y - x[:, 1024:].float().sum(-1)"),
@@ -90,3 +94,23 @@ def test_an_ordinary_scalar_is_not_rounded_into_a_cause(fuzz, tmp_path):
     """
     (finding,) = fuzz(write_harness(tmp_path, text), cases=10).findings.values()
     assert finding.depends_on == ()
+
+
+def test_a_bug_with_two_corners_is_one_finding(fuzz, tmp_path):
+    text = """
+        @fk.target(reference=lambda x: x.clone(), dims={"G": (1, 8), "S": [32, 48, 64, 96]},
+                   inputs={"x": fk.tensor("G S", finite=True)}, nominal={"G": 4, "S": 32})
+        def groups(x): return x + (x.numel() > 180 and x.shape[1] % 32 != 0 or x.shape[0] > 2
+                                   and x.shape[1] == 96)
+    """
+    assert len(fuzz(write_harness(tmp_path, text), cases=200).findings) == 1
+
+
+def test_a_size_beyond_the_declared_range_is_not_named():
+    inputs = {"x": fk.tensor("4", range=(-10, 10))}
+    target = fk.target(reference=lambda x: x, inputs=inputs, name="t")(lambda x: x)
+    said = [
+        depends_on(case_of(target).with_values("x", Values(scale=s)), target.domain, Cause(), {})
+        for s in (8.0, 1e15)
+    ]
+    assert said == [("x of size 8",), ("x all over its range",)]
