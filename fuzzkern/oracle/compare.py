@@ -14,24 +14,16 @@ from fuzzkern.execution import places
 from fuzzkern.execution.call import Call, Operand
 from fuzzkern.execution.clock import Clock
 from fuzzkern.execution.reference import Expected
-from fuzzkern.execution.trace import TooCostly
 from fuzzkern.oracle import subnormals
 from fuzzkern.oracle.elements import Mismatch, Pair
-from fuzzkern.oracle.noise import LEANING, MARGIN, RECOMPUTING, STYLES, Arithmetic
-from fuzzkern.oracle.witness import MODEL_TURNS, Unsettled, Witnesses
+from fuzzkern.oracle.hearing import Hearing
+from fuzzkern.oracle.noise import Arithmetic
+from fuzzkern.oracle.witness import Unsettled, Witnesses
 from fuzzkern.spec.gates import GATES
 from fuzzkern.spec.target import Target
 
-_MOST_WITNESSES = 4 * len(STYLES)
-"""A threshold that noise crosses half the time is then missed about once in a billion."""
-_OBVIOUS = 2.0
-"""An error this many times its budget makes a suspect after one round of styles."""
-_WITNESS_ALLOWANCE, _REFERENCES_A_ROUND = 1.5e6, 100
-"""What a search's witnesses may cost for one case: estimated microseconds, and on top of them a
-round of styles, unless it was a fast reference that ran."""
 _ROUGH_ROUNDOFFS, _ROUGH_NARROW_ROUNDOFFS = 1024, 16
 _CHECK_MODEL_EVERY = 8
-_FEW, _FLAT = 0.01, 16.0
 
 
 @dataclass
@@ -91,73 +83,33 @@ class ValueOracle:
         errors = {pair: self._judged_error(pair) for pair in suspects}
         comparison.drift = max(pair.drift(error) for pair, error in errors.items())
 
-        def budget(pair: Pair) -> torch.Tensor:
-            return pair.tolerance + MARGIN * witnesses.spreads[pair.place].deviation
-
-        def ratio(pair: Pair) -> float:
-            if witnesses.spreads[pair.place].overflowed:
-                return 0.0
-            return float((errors[pair] / budget(pair)).nan_to_num(0, 1e30).max())
-
         rough = self._roughly_right(errors)
-        ratios = {pair: ratio(pair) for pair in suspects if not (self.lenient and pair in rough)}
-        allowance = _WITNESS_ALLOWANCE + _REFERENCES_A_ROUND * self.expected.cost
-        while (open_pairs := [pair for pair in ratios if ratios[pair] > 1]) and not self._enough(
-            witnesses.count, max(ratios.values())
-        ):
-            seen_all = witnesses.count >= len(STYLES)
-            may_stop = not self.final and (seen_all or rough.issuperset(open_pairs))
-            backward = any(places.is_gradient(pair.place) for pair in open_pairs)
-            try:
-                witnesses.add(backward, allowance if may_stop else math.inf)
-            except TooCostly:
-                open_pairs = [p for p in open_pairs if seen_all and ratios[p] > _OBVIOUS]
-                break
-            ratios |= {pair: ratio(pair) for pair in open_pairs}
-
-        def may_be_a_threshold(pair: Pair) -> bool:
-            """Few elements are wrong, or their budget is far too small to be a product's."""
-            share = (errors[pair] > budget(pair)).double().mean()
-            return bool(share < _FEW) or ratios[pair] > _FLAT
-
-        def still_open() -> list[Pair]:
-            ratios.update({pair: ratio(pair) for pair in open_pairs})
-            return [pair for pair in open_pairs if ratios[pair] > 1]
-
-        def worst_gradient() -> float:
-            return max((ratios[p] for p in open_pairs if places.is_gradient(p.place)), default=0)
-
-        if open_pairs:
-            witnesses.add_held()
-            open_pairs = still_open()
-        narrow = self._arithmetic.operands or self._arithmetic.convolved
-        if narrow and not self.target.witness and any(map(may_be_a_threshold, open_pairs)):
-            for style in LEANING:
-                witnesses.add_extra(style, gradients=worst_gradient() > 0)
-            open_pairs = still_open()
-        before = worst_gradient()
-        for turn, style in enumerate(() if self.target.witness else RECOMPUTING):
-            hopeless = turn >= 2 and worst_gradient() > max(before / 2, _FLAT)
-            if not worst_gradient() or (hopeless and not self.final):
-                break
-            witnesses.add_extra(style, gradients=True)
-            open_pairs = still_open()
-        if open_pairs and self.target.native:
+        heard = {pair: own for pair, own in errors.items() if not (self.lenient and pair in rough)}
+        hearing = Hearing(witnesses, heard, self.final, self.expected.cost)
+        hearing.call_ordinary(rough, has_model=bool(self.target.witness))
+        hearing.call_held()
+        hearing.call_for_ties()
+        if not self.target.witness:
+            if self._arithmetic.operands or self._arithmetic.convolved:
+                hearing.call_leaning()
+            hearing.call_recomputing()
+        if hearing.open and self.target.native:
             witnesses.add_native()
-            open_pairs = still_open()
-            comparison.excused = not open_pairs
+            hearing.update()
+            comparison.excused = not hearing.open
         if self.target.witness and witnesses.count and self._checks_model:
             witnesses.check_model()
         comparison.witnesses, comparison.cost = witnesses.count, witnesses.cost
-        comparison.ratio = max([comparison.ratio, *ratios.values()])
+        comparison.ratio = max([comparison.ratio, *hearing.ratios.values()])
 
-        gradients = {p.place: budget(p) for p in open_pairs if places.is_gradient(p.place)}
+        budgets = {pair: hearing.budget(pair) for pair in hearing.open}
+        gradients = {p.place: own for p, own in budgets.items() if places.is_gradient(p.place)}
         kinks = witnesses.kinks(gradients) if gradients else set()
-        for pair in open_pairs:
-            wrong = errors[pair] > budget(pair)
+        for pair, budget in budgets.items():
+            wrong = hearing.wrong(pair)
             for kind, where in pair.kinds(self._tainted(pair.place)).items():
                 excused = kind == "value" and pair.place in kinks
-                if not excused and (found := pair.mismatch(kind, wrong & where, budget(pair))):
+                if not excused and (found := pair.mismatch(kind, wrong & where, budget)):
                     comparison.mismatches.append(found)
         flushed = subnormals.mismatch(self.target, self.call, suspects, witnesses)
         if flushed and self.target.native:
@@ -174,14 +126,9 @@ class ValueOracle:
             return
         spreads = [witnesses.spreads[pair.place] for pair in suspects]
         if len(suspects) == results and all(s.overflowed for s in spreads):
-            comparison.undecidable = "an intermediate of the reference nears float32's maximum"
+            comparison.undecidable = "an intermediate of the reference nears its format's maximum"
         elif len(suspects) == results and all(s.deviation.isinf().all() for s in spreads):
             comparison.undecidable = "rounding decides where NaN and Inf are"
-
-    def _enough(self, witnesses: int, ratio: float) -> bool:
-        one_round = MODEL_TURNS + 2 if self.target.witness else len(STYLES)
-        obvious = not self.final and witnesses >= one_round and ratio > _OBVIOUS
-        return obvious or witnesses >= _MOST_WITNESSES
 
     def _roughly_right(self, errors: Mapping[Pair, torch.Tensor]) -> set[Pair]:
         """Those whose errors are all small beside their largest element. It waits for the device

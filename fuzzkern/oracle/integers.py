@@ -1,7 +1,8 @@
-"""Knows which floating tensors hold whole numbers, whatever noise has been added to them.
+"""Arithmetic on whole numbers, which is exact until a kernel folds it into a product.
 
-Otherwise `(x.round() + 3).to(torch.int8)` would be cut to the integer below in every other witness,
-and no quantiser with a zero point could be judged.
+With noise, `(x.round() + 3).to(torch.int8)` would be cut to the integer below in every other
+witness, and no quantiser could be judged. Without any, `q * s - z * s` could not pass for
+`(q - z) * s`.
 """
 
 from __future__ import annotations
@@ -9,48 +10,54 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
-from fuzzkern.oracle.operators import KEEPING_WHOLE, MAKING_WHOLE, is_float, mapped, name_of
+from fuzzkern.oracle.operators import (
+    ADDITIONS,
+    KEEPING_WHOLE,
+    MAKING_WHOLE,
+    finite_size,
+    is_float,
+    name_of,
+)
+from fuzzkern.oracle.shadows import Shadows
 
 
 class WholeNumbers:
     def __init__(self) -> None:
-        self._storages = WeakIdKeyDictionary()
+        self._terms: Shadows[None] = Shadows()
+        """For each whole result: the size of its terms if it is a sum, and otherwise zero."""
+        self.rounds = False
+        """Whether anything has been rounded to a whole number."""
 
-    def snapped(self, func: Any, args: tuple, kwargs: dict) -> tuple:
-        """The arguments, less their noise if `func` is about to cut them to integers."""
-        if not self._storages:
-            return args
+    def terms(self, func: Any, args: tuple, kwargs: dict) -> torch.Tensor | None:
+        """What to note for the result, or None if that is not known to be whole."""
         name = name_of(func)
-        dtype = args[0].dtype if name == "copy" else name == "_to_copy" and kwargs.get("dtype")
-        if not dtype or dtype.is_floating_point:
-            return args
-        return mapped(args, lambda x: x.round() if self._has(x) else x)
+        if name in MAKING_WHOLE and not kwargs.get("decimals"):
+            self.rounds = True
+            return torch.zeros(())
+        if name not in KEEPING_WHOLE:
+            return None
+        known = [self._terms.get(own) for own in args]
+        if not any(known) and (name not in ADDITIONS or any(map(is_float, args))):
+            return None
+        unknown = (own for own, found in zip(args, known, strict=True) if not found)
+        if not all(map(_is_whole, (*unknown, *kwargs.values()))):
+            return None
+        if name in ADDITIONS:
+            return torch.as_tensor(finite_size(args[0]) + finite_size(args[1]))
+        return known[0][0] if name == "_to_copy" and known[0] else torch.zeros(())
 
-    def are_made_by(self, func: Any, args: tuple, kwargs: dict) -> bool:
-        name = name_of(func)
-        if name in MAKING_WHOLE:
-            return not kwargs.get("decimals")
-        if not (self._storages and name in KEEPING_WHOLE and any(map(self._has, args))):
-            return False
-        return all(self._has(own) or _is_whole(own) for own in (*args, *kwargs.values()))
+    def note(self, result: Any, terms: torch.Tensor | None) -> None:
+        if terms is not None and is_float(result) and result.dtype is torch.float64:
+            result.round_()
+        self._terms.set(result, terms, None)
 
-    def note(self, result: Any, whole: bool) -> None:
-        if not (whole or self._storages) or not _has_storage(result):
-            return
-        storage = result.untyped_storage()
-        if not whole:
-            self._storages.pop(storage, None)
-        elif storage.nbytes() == result.nbytes:
-            self._storages[storage] = True
-
-    def _has(self, value: Any) -> bool:
-        return _has_storage(value) and value.untyped_storage() in self._storages
-
-
-def _has_storage(value: Any) -> bool:
-    return is_float(value) and value.layout is torch.strided
+    def folded(self, args: tuple) -> torch.Tensor | None:
+        """The size of a product's terms, were it multiplied out."""
+        for own, other in (args, args[::-1]):
+            if known := self._terms.get(own):
+                return known[0] * finite_size(other)
+        return None
 
 
 def _is_whole(value: Any) -> bool:

@@ -43,7 +43,7 @@ WELL_CONDITIONED = _names(
 
 FUNCTIONS = _names("""
     exp exp2 expm1 log log2 log10 log1p pow sin cos tan asin acos atan atan2 sinh cosh tanh asinh
-    acosh atanh erf erfc erfinv sigmoid softplus logaddexp logaddexp2 xlogy hypot lgamma digamma
+    acosh atanh erf erfc erfinv sigmoid softplus logaddexp2 xlogy hypot lgamma digamma
     fmod remainder
 """)
 """Pointwise, and approximated: right for an argument that is off by one rounding."""
@@ -74,7 +74,7 @@ SOFTMAXES = _names("_softmax _log_softmax")
 
 MAKING_WHOLE = _names("round floor ceil trunc")
 KEEPING_WHOLE = ADDITIONS | _names("""
-    _to_copy _unsafe_view abs clamp clamp_max clamp_min clone masked_fill maximum minimum mul
+    _to_copy abs clamp clamp_max clamp_min clone masked_fill maximum minimum mul
     nan_to_num neg where
 """)
 """Whole numbers in, whole numbers out."""
@@ -107,6 +107,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "std": lambda *args, **options: _variance(*args, **options).sqrt(),
     "var_mean": _variance_and_mean,
     "linalg_vector_norm": _vector_norm,
+    "logaddexp": lambda a, b: torch.stack(torch.broadcast_tensors(a, b)).logsumexp(0),
     "silu": lambda x: x * x.sigmoid(),
 }
 """For operators that torch itself decomposes into a primitive with no rule, or into an overflow."""
@@ -124,6 +125,10 @@ def functional(func: Any) -> Any:
     return getattr(
         getattr(torch.ops.aten, name_of(func), None), func._overloadname, None
     ) or getattr(torch.ops.aten, name_of(func), None)
+
+
+def is_view(func: Any) -> bool:
+    return func.is_view or func._opname == "_unsafe_view"
 
 
 def is_float(value: Any) -> TypeGuard[torch.Tensor]:

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fuzzkern.oracle import operators
 from fuzzkern.oracle.noise import Arithmetic, Noise
 from fuzzkern.oracle.operators import finite_size, functional, is_float, mapped, name_of
 from fuzzkern.oracle.rounding import Rounding
+from fuzzkern.oracle.shadows import Shadows
 
 _REDUCTIONS = frozenset({"sum", "mean"})
 _PASSING = operators.EXACT | operators.WELL_CONDITIONED | operators.FUNCTIONS | operators.ADDITIONS
@@ -40,7 +40,7 @@ class Recomputing(Rounding):
 
     def __init__(self, arithmetic: Arithmetic, noise: Noise, inputs: Iterable[Any], dtype: str):
         super().__init__(arithmetic, noise, inputs, dtype)
-        self._doubts = WeakIdKeyDictionary()
+        self._doubts: Shadows[tuple[int, bool]] = Shadows()
 
     def restored(self, saved: torch.Tensor) -> torch.Tensor:
         doubt, kept = self._doubt(saved), super().restored(saved)
@@ -51,7 +51,7 @@ class Recomputing(Rounding):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs, doubt, twice = name_of(func), kwargs or {}, None, None
-        if func.is_view or name == "_unsafe_view" or "out" in kwargs:
+        if operators.is_view(func) or "out" in kwargs:
             return super().__torch_dispatch__(func, types, args, kwargs)
         if name in operators.MATRIX_PRODUCTS and any(map(is_float, args)):
             doubt = self._of_product(functional(func), args, kwargs)
@@ -107,26 +107,14 @@ class Recomputing(Rounding):
         return Doubt(twice, effects[0].origin, all(own.summed for own in effects)), twice
 
     def _doubt(self, value: Any) -> Doubt | None:
-        whole = self._doubts.get(value.untyped_storage()) if _is_tracked(value) else None
-        if whole is None:
-            return None
-        size = whole.size.as_strided(value.shape, value.stride(), value.storage_offset())
-        return Doubt(size, whole.origin, whole.summed)
+        found = self._doubts.get(value)
+        return found and Doubt(found[0], *found[1])
 
     def _set(self, result: Any, doubt: Doubt | None) -> None:
-        """Laid out as the result's storage is, so that every view finds its part."""
-        if not _is_tracked(result):
-            return
-        storage = result.untyped_storage()
-        if doubt is None or storage.nbytes() != result.nbytes:
-            self._doubts.pop(storage, None)
-            return
-        size = torch.empty_like(result).copy_(doubt.size)
-        self._doubts[storage] = Doubt(size, doubt.origin, doubt.summed)
-
-
-def _is_tracked(value: Any) -> bool:
-    return is_float(value) and value.dtype is torch.float64 and value.layout is torch.strided
+        if doubt and is_float(result) and result.dtype is torch.float64:
+            self._doubts.set(result, doubt.size, (doubt.origin, doubt.summed))
+        else:
+            self._doubts.set(result, None, (0, False))
 
 
 def _joined(doubts: list[Doubt]) -> Doubt:

@@ -16,7 +16,7 @@ from fuzzkern.oracle import operators
 from fuzzkern.oracle.integers import WholeNumbers
 from fuzzkern.oracle.noise import FLOAT32, Arithmetic, Noise
 from fuzzkern.oracle.operators import finite_size, functional, is_float, mapped, name_of
-from fuzzkern.spec.dtypes import FLOATS, dtype_name
+from fuzzkern.spec.dtypes import FLOATS, Format, dtype_name
 
 _NEAR_OVERFLOW = FLOAT32.largest / 4
 Rule = Callable[["Rounding", Any, tuple, dict], Any]
@@ -33,7 +33,7 @@ class Rounding(Mode):
         self._inputs = {_storage(value) for value in inputs if is_float(value)}
         self._peaks: list[torch.Tensor] = []
         self._depth = 0
-        self._whole = WholeNumbers()
+        self.whole = WholeNumbers()
         self.operators = 0
         self.most_operators = math.inf
         self.backward = False
@@ -63,9 +63,10 @@ class Rounding(Mode):
             raise TooCostly("the witnesses are too slow at this size")
         if rule is not Rounding._exact and any(map(_is_complex, args)):
             rule = Rounding._unknown
-        whole = self._whole.are_made_by(func, args, kwargs)
-        result = rule(self, func, self._whole.snapped(func, args, kwargs), kwargs)
-        self._whole.note(result, whole)
+        terms = self.whole.terms(func, args, kwargs)
+        result = rule(self, func, args, kwargs)
+        if not operators.is_view(func):
+            self.whole.note(result, terms)
         for tensor in filter(is_float, _listed(result)):
             self.narrow |= tensor.dtype is not torch.float64
         return result
@@ -97,6 +98,7 @@ class Rounding(Mode):
         name = name_of(func)
         finite = _all_finite(args) if name in operators.GROWING - {"mul"} else None
         zero, share = self._zero_factor(name, args), self._inexact(name, args)
+        folded = self.whole.folded(args) if name == "mul" else None
         result = func(*args, **kwargs)
         if not is_float(result) or kwargs.get("rounding_mode"):
             return result
@@ -110,6 +112,7 @@ class Rounding(Mode):
             self._watch(
                 size if finite is None else size.masked_fill(finite & result.isinf(), 1e300)
             )
+        size = size if folded is None else size.maximum(folded)
         return self._perturbed(result, size * (share * self._arithmetic.roundoff))
 
     def _inexact(self, name: str, args: tuple) -> Any:
@@ -148,6 +151,9 @@ class Rounding(Mode):
         counts = pure(*mapped(args, lambda x: (x != 0).to(x.dtype)), **positive)
         convolved = arithmetic.convolved if name.startswith("convolution") else None
         narrow, style, squares = arithmetic.operands or convolved, self._noise.style, sizes
+        if narrow and name in operators.PRODUCTS:
+            for own in args:
+                self._watch_narrow(own, narrow)
         if narrow and style.lean:
             squares = pure(*mapped(args, lambda x: finite_size(x).square()), **positive)
         elif narrow:
@@ -160,6 +166,8 @@ class Rounding(Mode):
             terms = max(args[0].numel() / out.numel(), 1) if name in operators.AVERAGES else 1
             size, count = size.abs(), count.abs() * terms
             self._watch(size * terms if terms > 1 else size)
+            if narrow and self.backward and name in operators.PRODUCTS:
+                self._watch_narrow(out, narrow)  # The next operand, before autograd scales it.
             if narrow and style.lean:
                 typical = (square.abs() / terms).sqrt() * (_CUT_SPREAD * narrow.roundoff)
                 out += typical.nan_to_num(0, 0) * (style.lean * style.gain)
@@ -276,6 +284,11 @@ class Rounding(Mode):
         if self._arithmetic.intermediates:
             result.copy_(self._noise.coarsened(result, self._arithmetic.intermediates))
         return result
+
+    def _watch_narrow(self, operand: Any, narrow: Format) -> None:
+        """A computed operand that a declared format cannot hold is an overflow of the reference."""
+        if is_float(operand) and not self.is_input(operand):
+            self._watch(finite_size(operand) * (FLOAT32.largest / narrow.largest))
 
     def _watch(self, size: torch.Tensor) -> None:
         if size.numel() and self._dtype != "float64":

@@ -54,6 +54,8 @@ class Witnesses:
         self._arithmetic, self._clock = arithmetic, clock
         self.count = 0
         self.cost = 0.0
+        self.rounds = False
+        """Whether the reference rounds to whole numbers."""
         self._extras = 0
         self._turns = {False: 0, True: 0}
         self.spreads = {
@@ -169,6 +171,7 @@ class Witnesses:
             rounding.backward = True
             results |= evaluation.backward(self._expected.dtypes, noisy)
         self.cost += rounding.operators * _OPERATOR_COST
+        self.rounds |= rounding.whole.rounds
         return results, (forward_overflowed, rounding.overflowed()), rounding.narrow
 
     def _round_each_use(self, arguments: dict[str, Any], noise: Noise) -> None:

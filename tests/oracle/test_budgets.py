@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 import fuzzkern as fk
 from fuzzkern.cases.case import Mark, Recipe, Values
-from fuzzkern.oracle import compare
+from fuzzkern.oracle import hearing
 from fuzzkern.oracle.examine import Options, examine_case
 from tests.support import broken, case_of, verdict_on
 
@@ -79,8 +79,8 @@ def test_a_lenient_search_passes_only_what_is_roughly_right(factor, lenient, str
 
 
 def test_a_search_gives_up_on_slow_witnesses_without_losing_a_failure(monkeypatch):
-    monkeypatch.setattr(compare, "_WITNESS_ALLOWANCE", 0)
-    monkeypatch.setattr(compare, "_REFERENCES_A_ROUND", 0)
+    monkeypatch.setattr(hearing, "_WITNESS_ALLOWANCE", 0)
+    monkeypatch.setattr(hearing, "_REFERENCES_A_ROUND", 0)
 
     def outcome(factor, final):
         target = on_rows(lambda x: x * factor, lambda x: x * 1, n=8, witness=lambda x: 1 * x)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import fuzzkern as fk
 from fuzzkern.cases.case import Recipe, Values
-from fuzzkern.oracle import compare
+from fuzzkern.oracle import hearing
 from tests.quality.controls._flash import FlashAttention, scores
 from tests.support import broken, case_of
 
@@ -49,7 +49,7 @@ def test_flash_attentions_backward_passes(monkeypatch, reference, dtype, values)
     target = attention(lambda q, k, v: FlashAttention.apply(q, k, v), ATTENTIONS[reference])
     case = with_values(target, dtype, **values)
     assert broken(target, case) == []
-    monkeypatch.setattr(compare, "RECOMPUTING", ())
+    monkeypatch.setattr(hearing, "RECOMPUTING", ())
     assert "CMP-02:value" in broken(target, case)
 
 
@@ -113,7 +113,53 @@ def test_a_quantisers_ties_are_judged_where_the_scaling_is_exact(zero_point, sca
 
 def test_a_zero_point_hides_no_wrong_integer():
     def quantiser(rounding):
-        return lambda x: (rounding(x.abs() / 0.3) + 3.0).clamp(0, 255).to(torch.uint8)
+        return lambda x: (rounding(x.abs() / 0.3).t() + 3.0).flip(0).to(torch.uint8)
 
     assert broken(on_rows(quantiser(torch.round), quantiser(torch.round))) == []
     assert broken(on_rows(quantiser(torch.floor), quantiser(torch.round))) == ["CMP-01:value"]
+
+
+@pytest.mark.parametrize(("error", "expected"), [(0, []), (1e-4, ["CMP-01:value"])])
+def test_a_zero_point_may_be_folded_into_a_bias(error, expected):
+    def kernel(x, q):
+        return (q + 200) * x - 202 * x * (1 + error)
+
+    def reference(x, q):
+        return ((q + 200) - 202).to(x.dtype) * x
+
+    assert broken(on_rows(kernel, reference, q=fk.indices("M N", below=4))) == expected
+
+
+def test_logaddexp_errs_as_logsumexp_does():
+    def kernel(x):
+        return ((x - 0.7).exp() + (-x - 0.7).exp()).log()
+
+    target = on_rows(kernel, lambda x: torch.logaddexp(x - 0.7, -x - 0.7))
+    assert broken(target, with_values(target, x={"scale": 0.1})) == []
+
+
+def test_an_operand_may_overflow_its_declared_format_but_an_accumulator_may_not():
+    def target(kernel, reference):
+        inputs = {"x": fk.tensor("8 8")}
+        return fk.target(reference=reference, inputs=inputs, precision="dtype", name="t")(kernel)
+
+    def squared_first(x):
+        return x.square() @ (x / 2**14)
+
+    def summed_first(x):
+        return (x @ x) / 2**14
+
+    for function, expected in ((squared_first, []), (summed_first, ["EXC-01:minted"])):
+        own = target(function, function)
+        assert broken(own, with_values(own, "float16", x={"scale": 200.0})) == expected
+
+
+def test_two_ties_may_fall_different_ways(monkeypatch):
+    def reference(x):
+        scale = 2 * x.abs() / 255
+        return ((x / scale).round() - (x / scale).round()).clamp(min=0).to(torch.int8)
+
+    target = on_rows(lambda x: torch.ones_like(x, dtype=torch.int8), reference)
+    assert broken(target) == []
+    monkeypatch.setattr(hearing, "_TIE_WITNESSES", 0)
+    assert broken(target) == ["CMP-01:value"]

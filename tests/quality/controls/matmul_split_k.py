@@ -1,4 +1,7 @@
-"""A matrix product in four slices of K, added from the last to the first."""
+"""A matrix product in four slices of K, added from the last to the first.
+
+The operands are made contiguous: cuBLAS and MKL overflow int32 on strides past 2^31 elements.
+"""
 
 import fuzzkern as fk
 
@@ -15,5 +18,5 @@ def reference(a, b):
     nominal={"M": 16, "K": 128, "N": 16},
 )
 def matmul_split_k(a, b):
-    slices = zip(a.float().chunk(4, 1), b.float().chunk(4, 0), strict=True)
+    slices = zip(a.float().contiguous().chunk(4, 1), b.float().contiguous().chunk(4), strict=True)
     return sum(reversed([left @ right for left, right in slices])).to(a.dtype)
