@@ -252,4 +252,5 @@ class Hunt:
             while self.suspects.full() and not post.is_over():
                 time.sleep(0.1)
             with contextlib.suppress(queue.Full):
-                self.suspects.put_nowait(Suspect(case, violation, number, novel, gpu))
+                suspect = Suspect(case, violation, number, novel, gpu, verdict.proof_cost)
+                self.suspects.put_nowait(suspect)

@@ -17,6 +17,8 @@ from fuzzkern.triage.finding import Finding
 from fuzzkern.triage.inquiry import Inquiry
 from fuzzkern.triage.prober import OutOfTime, Prober
 
+_SLOW_PROOF = 3e6
+"""Estimated microseconds. Confirming takes far longer, so a smaller case is sought first."""
 _GROSS = (0.3, 1e3)
 """An error as large as the result. Past that the result is about zero, so any error dwarfs it."""
 
@@ -31,6 +33,7 @@ class Suspect:
     """It reached code that no earlier case had."""
     gpu: str | None = None
     """The model that it failed on."""
+    proof_cost: float = 0.0
 
 
 @dataclass
@@ -80,7 +83,17 @@ class Desk:
             self._hit(likely)
             return None
         self._fruitless[key] += 1
-        inquiry = self._inquiry(case, violation)
+        if wrong_result and suspect.proof_cost > _SLOW_PROOF:
+            small = self._inquiry(case, violation)
+            if small.try_smaller_shapes():
+                unconfirmed = self.unconfirmed
+                if (found := self._examine(small, suspect)) or self.unconfirmed == unconfirmed:
+                    return found
+                self.unconfirmed = unconfirmed
+        return self._examine(self._inquiry(case, violation), suspect)
+
+    def _examine(self, inquiry: Inquiry, suspect: Suspect) -> Finding | None:
+        wrong_result = inquiry.family == symptoms.WRONG_RESULT
         if wrong_result and any(f.family == symptoms.WRONG_RESULT for f in self.findings.values()):
             inquiry.shrinker().ablate()
             if known := self._evident_duplicate(inquiry):

@@ -29,6 +29,7 @@ _CLEAR_PASS = 30
 the bug may be there still, inside the wider budget of a longer sum."""
 _ROUNDING = 1e-5
 _SLIGHT = 0.03
+_CAPS = (9, 35, 70, 140, 270, 530, 1050, 4200)
 _OTHER_SEEDS = (101, 102, 103)
 _PROBE_ALLOWANCE, _LAUNCH_ALLOWANCE = 3e5, 1e4
 """Estimated microseconds. A launch that does not fit fails before it runs."""
@@ -132,6 +133,16 @@ class Inquiry:
         for case in (nominal, replace(nominal, dtype=self.case.dtype)):
             if self.aspects() and self.attempt(case, same_symptom=False):
                 return
+
+    def try_smaller_shapes(self) -> bool:
+        """Caps every dim, at sizes a little past ever more tiles, until the failure shows."""
+        given, dims = self.case, self.domain.dims
+        for cap in (own for own in _CAPS if 2 * own <= max(given.dims.values(), default=0)):
+            capped = {name: dims[name].nearest(min(size, cap)) for name, size in given.dims.items()}
+            if capped != given.dims and self.domain.admits(capped):
+                if self.attempt(given.with_dims(capped), same_symptom=True):
+                    return True
+        return False
 
     def run(self, case: Case, precision: str | None = None) -> Verdict:
         if self.family == symptoms.STATEFUL:

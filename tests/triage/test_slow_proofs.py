@@ -1,0 +1,37 @@
+import pytest
+
+import fuzzkern as fk
+from fuzzkern.oracle.verdict import Verdict, Violation
+from fuzzkern.triage.desk import Desk, Suspect
+from tests.support import case_of
+
+WRONG = Violation("CMP-01", "value", "output 0", "wrong", ratio=5.0)
+
+
+class Prober:
+    """Fails past one size when it takes short cuts, and past another when it is final."""
+
+    def __init__(self, quick, final):
+        self.limits, self.count, self.confirmed_at = {False: quick, True: final}, 0, []
+
+    def probe(self, case, final=False, **options):
+        self.confirmed_at += [case.dims["T"]] * final
+        fails = case.dims["T"] > self.limits[final]
+        return Verdict("judged", (WRONG,) * fails, proof_cost=1e4 * case.dims["T"] * fails)
+
+    def refresh(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("quick", "final", "confirmed_at"),
+    [(128, 128, [140]), (128, 1500, [140, 2000]), (1500, 1500, [2000])],
+)
+def test_a_smaller_case_is_confirmed_first_and_the_suspect_is_not_lost(quick, final, confirmed_at):
+    inputs, dims = {"x": fk.tensor("T")}, {"T": (1, 2048)}
+    target = fk.target(reference=lambda x: x, inputs=inputs, dims=dims, name="t")(lambda x: x)
+    prober = Prober(quick, final)
+    desk = Desk("t", "", target.domain, {}, {}, prober, lambda _: None, lambda _: False)
+    finding = desk.take(Suspect(case_of(target, {"T": 2000}), WRONG, 1, proof_cost=2e7))
+    assert prober.confirmed_at == confirmed_at
+    assert (finding.case.dims["T"], desk.unconfirmed) == (confirmed_at[-1], 0)
