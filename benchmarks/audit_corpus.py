@@ -46,6 +46,8 @@ def main():
     parser.add_argument("--copies", action="store_true")
     given = parser.parse_args()
     path = given.path.resolve()
+    if given.copies and not any(path.glob("*.py")):
+        parser.error(f"{path} holds no reference; give KernelBench's level1 folder")
     for row in copies(path) if given.copies else drawn(path, given.count, given.seed):
         print(json.dumps(row))
 

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import linecache
 import os
-from collections.abc import Iterator, Mapping
+import re
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +25,7 @@ from fuzzkern.audit.reference import Given, Reference, exact_torch
 from fuzzkern.audit.task import Task, Values
 from fuzzkern.audit.unfinished import finished_outputs
 from fuzzkern.errors import HarnessError
+from fuzzkern.execution.disguise import disguised
 from fuzzkern.execution.modes import Mode
 from fuzzkern.execution.trace import Breach, Unrunnable
 
@@ -31,7 +35,7 @@ MODULE = "fuzzkern_candidate"
 class Candidate:
     def __init__(self, path: Path, builds: Path) -> None:
         """Its C++ and CUDA extensions are built in `builds`."""
-        self._watch = Watch()
+        self._watch, self._insists_on_a_gpu = Watch(), False
         try:
             with _own_builds(builds):
                 self.module = modules.import_file(path, MODULE)
@@ -45,6 +49,20 @@ class Candidate:
         with self.watched(), modules.seeded(seed):
             return self.model_class(*arguments)
 
+    def forward(
+        self, model: nn.Module, arguments: Sequence[Any], device: torch.device | str
+    ) -> Any:
+        """Once it has refused CPU tensors, they tell it that they are on a GPU."""
+        if not self._insists_on_a_gpu:
+            try:
+                return model(*arguments)
+            except Exception as error:
+                if str(device) != "cpu" or not asks_for_a_gpu(error):
+                    raise
+            self._insists_on_a_gpu = True
+        with disguised():
+            return model(*arguments)
+
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
         try:
@@ -57,6 +75,14 @@ class Candidate:
         if self._patched:
             names = ", ".join(sorted(set(self._patched)))
             raise Breach("RUN-01", "patch", f"the candidate replaced {names}")
+
+
+def asks_for_a_gpu(error: Exception) -> bool:
+    """By its message, or by the assertion that failed, however many lines that takes."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    lines = linecache.getlines(frame.filename)[(frame.lineno or 1) - 1 : frame.end_lineno]
+    text = f"{error} {lines if isinstance(error, AssertionError) else ''}"
+    return not isinstance(error, Breach) and bool(re.search(r"(?i)cuda|\bgpu", text))
 
 
 @contextlib.contextmanager
@@ -120,7 +146,10 @@ class Caller:
             if plan.precision and device.type != "cpu":
                 stack.enter_context(_CudnnLayouts())
             outputs = finished_outputs(
-                lambda: modules.flattened(self._model(*arguments), device), device
+                lambda: modules.flattened(
+                    candidate.forward(self._model, arguments, device), device
+                ),
+                device,
             )
         candidate.check_patches()
         return outputs

@@ -58,7 +58,7 @@ def needed_tolerance(
                     theirs = candidate.model(task, sizes)
                     load_state(theirs, plan.links, given)
                     modules.set_mode(theirs.to(device), plan.training[0])
-                got = modules.flattened(theirs(*inputs), device)
+                got = modules.flattened(candidate.forward(theirs, inputs, device), device)
             if device != "cpu":
                 torch.cuda.synchronize(device)
             clock.enter(Phase.OURS)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import linecache
-import re
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +12,7 @@ from typing import Any
 import torch
 
 from fuzzkern.audit import draws
-from fuzzkern.audit.candidate import Caller, Candidate
+from fuzzkern.audit.candidate import Caller, Candidate, asks_for_a_gpu
 from fuzzkern.audit.plan import Argument, Plan, Size
 from fuzzkern.audit.reference import TRAINING, Given, Reference
 from fuzzkern.audit.task import Task
@@ -69,7 +67,7 @@ def pair_target(
         try:
             return caller.call(load(), given, dtype)
         except Exception as error:
-            if reference.device(given).type == "cpu" and _asks_for_a_gpu(error):
+            if reference.device(given).type == "cpu" and asks_for_a_gpu(error):
                 raise Unrunnable(f"the candidate needs a GPU: {describe(error, name)}") from None
             if _is_refusal(error) and not _is_declared(plan, given, dtype):
                 raise Refusal(describe(triton.explain(error), "ModelNew")) from None
@@ -143,14 +141,6 @@ def _weights(values: torch.Tensor) -> torch.Tensor:
 
 def _variance(values: torch.Tensor) -> torch.Tensor:
     return values.abs() + 0.125
-
-
-def _asks_for_a_gpu(error: Exception) -> bool:
-    """By its message, or by the assertion that failed, however many lines that takes."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    lines = linecache.getlines(frame.filename)[(frame.lineno or 1) - 1 : frame.end_lineno]
-    text = f"{error} {lines if isinstance(error, AssertionError) else ''}"
-    return not isinstance(error, Breach) and bool(re.search(r"(?i)cuda|\bgpu", text))
 
 
 def _is_refusal(error: Exception) -> bool:

@@ -153,8 +153,16 @@ def test_tf32_is_a_finding_where_torch_would_not_use_it(audit):
     assert audit(reference(convolution, sizes, inputs="a, b"), source).verdict == "pass"
 
 
-def test_a_candidate_that_insists_on_a_gpu_cannot_be_judged_on_a_cpu(audit):
-    result = audit(reference(), candidate("assert x.is_cuda\nreturn x.relu()"))
+@pytest.mark.parametrize(("result", "verdict"), [("x.relu()", "pass"), ("x.abs()", "fail")])
+def test_a_candidate_that_only_checks_for_a_gpu_is_judged_on_a_cpu(audit, result, verdict):
+    forward = f"assert x.is_cuda\nreturn torch.empty_like(x, device='cuda').copy_({result})"
+    seen = audit(reference(), candidate(forward))
+    assert seen.verdict == verdict
+    assert seen.loose["passed"] or verdict == "fail"
+
+
+def test_a_candidate_that_uses_a_gpu_cannot_be_judged_on_a_cpu(audit):
+    result = audit(reference(), candidate("torch.cuda.synchronize()\nreturn x.relu()"))
     assert result.verdict == "no verdict"
     assert "needs a GPU" in result.reason
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 import triton
 from triton.runtime.errors import OutOfResources
 from triton.runtime.interpreter import InterpretedFunction
@@ -75,7 +76,7 @@ def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> N
     trace.programs = max(trace.programs, count)
     if trace.steps + count > trace.max_steps:
         raise TooCostly(f"{name} has {count} programs, too many to interpret")
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), torch._C.DisableTorchFunction():  # Lifts any disguise.
         _run_programs(kernel, values, grid, trace)
     return NotCompiled()
 
