@@ -106,7 +106,7 @@ class ValueOracle:
         gradients = {p.place: own for p, own in budgets.items() if places.is_gradient(p.place)}
         kinks = witnesses.kinks(gradients) if gradients else set()
         for pair, budget in budgets.items():
-            wrong = hearing.wrong(pair)
+            wrong = errors[pair] > budget
             for kind, where in pair.kinds(self._tainted(pair.place)).items():
                 excused = kind == "value" and pair.place in kinks
                 if not excused and (found := pair.mismatch(kind, wrong & where, budget)):

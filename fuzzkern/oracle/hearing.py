@@ -43,9 +43,6 @@ class Hearing:
     def budget(self, pair: Pair) -> torch.Tensor:
         return pair.tolerance + MARGIN * self._witnesses.spreads[pair.place].deviation
 
-    def wrong(self, pair: Pair) -> torch.Tensor:
-        return self._errors[pair] > self.budget(pair)
-
     def update(self) -> None:
         """Call this after each new witness."""
         self.ratios |= {pair: self._ratio(pair) for pair in self.open}
@@ -104,7 +101,7 @@ class Hearing:
         return float((self._errors[pair] / self.budget(pair)).nan_to_num(0, 1e30).max())
 
     def _few_are_wrong(self, pair: Pair) -> bool:
-        return bool(self.wrong(pair).double().mean() < _FEW)
+        return bool((self._errors[pair] > self.budget(pair)).double().mean() < _FEW)
 
     @property
     def _worst_gradient(self) -> float:

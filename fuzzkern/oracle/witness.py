@@ -109,12 +109,12 @@ class Witnesses:
 
     def add_held(self) -> None:
         """The reference on scalars as a kernel holds them: 1 - 0.999 is off by 200 roundoffs."""
-        evaluation = Evaluation(self._target, self._call)
-        scalars = {n: v for n, v in evaluation.arguments.items() if type(v) in (float, tuple, list)}
+        scalars = {n: v for n, v in self._call.arguments.items() if type(v) in (float, tuple, list)}
         held = tree_map_only(float, partial(held_in, dtype="float32"), scalars)
         if self._call.dtype == "float64" or held == scalars:
             return
         self._clock.enter(Phase.OURS)
+        evaluation = Evaluation(self._target, self._call)
         evaluation.arguments |= held
         try:
             results = evaluation.forward(self._target.reference)

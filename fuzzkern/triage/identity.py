@@ -82,8 +82,10 @@ def same_bug(known: Finding, cause: Cause, case: Case, violation: Violation) -> 
     plain, odd = (theirs, cause) if theirs.primary == "plain" else (cause, theirs)
     odd_violation, odd_case = (violation, case) if odd is cause else (known.violation, known.case)
     if odd.primary in _TILING and odd.by_shape and plain.by_shape and not odd.slight:
-        conditions = plain.rule.conditions.values() if plain.rule else ()
-        return len(conditions) != 1 or any(own.modulus for own in conditions)
+        if plain.rule is None:
+            return True
+        conditions = plain.rule.conditions.values()
+        return len(conditions) > 1 or any(own.modulus for own in conditions)
     if odd.primary in ("values", "scalar", "subnormal", "nonfinite"):
         # Odd values may only have made the plain bug's error visible.
         if plain.slight:
