@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ from fuzzkern.oracle.verdict import OUTCOMES
 from fuzzkern.spec.gates import GATES
 
 _COUNTERS = ("cases", *OUTCOMES, "waived", "compiler_us", "arch_asked", "arch_checked", *GATES)
+_IN_MEMORY = "/dev/shm"
 
 
 class _Layout(ctypes.Structure):
@@ -36,7 +38,12 @@ class Board(Clock):
 
     @staticmethod
     def create() -> int:
-        descriptor = os.memfd_create("fuzzkern-board")
+        if hasattr(os, "memfd_create"):
+            descriptor = os.memfd_create("fuzzkern-board")
+        else:  # Conda's Python is built for a C library that lacks it.
+            folder = _IN_MEMORY if os.access(_IN_MEMORY, os.W_OK) else None
+            with tempfile.TemporaryFile(dir=folder) as file:
+                descriptor = os.dup(file.fileno())
         os.ftruncate(descriptor, ctypes.sizeof(_Layout))
         return descriptor
 

@@ -62,6 +62,14 @@ def test_a_target_that_refuses_everything_is_not_tested(cli, tmp_path):
     assert {own["status"] for own in gates["gates"].values()} == {"not tested", "not applicable"}
 
 
+def test_a_run_needs_no_memfd_create(tmp_path, fuzz, monkeypatch):
+    """Conda's Python has none."""
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    harness = write_row_sum(tmp_path, "if N == 1: os._exit(0)")
+    (finding,) = fuzz(harness, cases=60).findings.values()
+    assert (finding.kind, finding.case.dims["N"]) == ("exit", 1)
+
+
 def test_verify_from_python(tmp_path):
     harness = write_row_sum(tmp_path, "y = y.nan_to_num(0, float('inf'), -float('inf'))")
     result = fk.verify(harness, device="cpu", cases=50)
