@@ -132,9 +132,12 @@ class Audit:
         self._record(battery, confirmer)
         self._checker.close()
         self._search(battery, confirmer, scopes)
-        if result.cases["judged"]:
-            result.verdict = "pass"
-        result.reason = "" if result.cases["judged"] else f"no case could be judged: {first.note}"
+        judged, undecidable = result.cases["judged"], result.cases["undecidable"]
+        if not judged:
+            raise NoVerdict(f"no case could be judged: {first.note}")
+        if judged <= undecidable:
+            raise NoVerdict(f"most cases were undecidable: {battery.usual_doubt}")
+        result.verdict = "pass"
 
     def _prepare(self) -> Battery:
         searcher, files, limits = self._searcher, self._files, self._options.limits

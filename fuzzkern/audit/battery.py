@@ -49,6 +49,12 @@ class Battery:
         """Every further case would cost a timeout or a new worker."""
         return self._deaths >= _MOST_DEATHS
 
+    @property
+    def usual_doubt(self) -> str:
+        """What most often left a case undecidable."""
+        notes = Counter(own.note for own in self.verdicts.values() if own.outcome == "undecidable")
+        return max(notes, key=notes.__getitem__, default="")
+
     def ordinary(self, dims: Dims) -> Case:
         return cases.ordinary(self.examiner.plan, self.examiner.domain, dims)
 

@@ -19,6 +19,8 @@ from fuzzkern.triage.life import FAILING
 _SLIGHT = 0.03
 _ROUNDING = 0.003
 """Of the largest element: more than tf32 explains."""
+_MOSTLY = 5
+"""Where tf32 is known to cover an error, a smaller one of another cause may lie beneath."""
 
 
 class Confirmer:
@@ -96,7 +98,7 @@ class Confirmer:
             elif slight or cause.aspects:
                 inquiry = Inquiry(examiner.domain, examiner, case, violation)
                 inquiry.attempt(case, same_symptom=False)
-                if within_tf32 and attribution.rounds_operands(inquiry):
+                if within_tf32 and attribution.rounds_operands(inquiry, _MOSTLY):
                     gate, kind = "PRC-02", "operands"
                 else:
                     gate, kind = attribution.attribute(inquiry, cause)

@@ -26,11 +26,15 @@ class Scopes:
         self._dims = battery.base.dims if battery.untried else examiner.plan.declared
         self._known: dict[str, Scope] = {}
 
-    def rank(self, suspect: Suspect) -> tuple[bool, bool, bool]:
+    def rank(self, suspect: Suspect) -> tuple[bool, ...]:
         case, battery = suspect.case, self._battery
-        reshaped = case.dims != battery.base.dims and not aspects(case, self._examiner.domain)
+        odd = bool(aspects(case, self._examiner.domain))
+        plain = battery.verdicts.get(battery.ordinary(case.dims).dumps())
+        family = symptoms.family(suspect.violation)
+        needless = odd and plain is not None and symptoms.of_family(plain, family) is not None
+        reshaped = case.dims != battery.base.dims and (needless or not odd)
         outside = case != self._in_task(case)
-        return suspect is not battery.imprecise, outside, outside and reshaped
+        return suspect is not battery.imprecise, outside, outside and reshaped, needless
 
     def of(self, finding: Finding) -> Scope:
         if finding.id not in self._known:
@@ -85,6 +89,8 @@ class Scopes:
         imprecise = self._battery.imprecise
         if imprecise and finding.cause.slight and not finding.cause.aspects:
             examiner.precision, known = None, None if known is not self._battery.first else known
+        elif imprecise and case == imprecise.case:
+            known = None  # That verdict was given before tf32 was allowed.
         verdict = known or examiner.probe(case, allowance=self._battery.allowance)
         examiner.precision = "tf32" if imprecise else None
         return verdict

@@ -89,15 +89,15 @@ def _cancels(inquiry: Inquiry) -> bool:
     return far > 5 * max(worst(Values(shift=3.0)), worst(Values(scale=3000.0)))
 
 
-def rounds_operands(inquiry: Inquiry) -> bool:
-    """Gone once the inputs have so few bits that tf32 or bfloat16 holds them exactly."""
+def rounds_operands(inquiry: Inquiry, factor: float = 30) -> bool:
+    """It falls by `factor` once the inputs have so few bits that tf32 or bfloat16 holds them."""
     if inquiry.fails(inquiry.case, "bfloat16"):
         return False
     short = inquiry.case
     for name, recipe in short.recipes().items():
         short = short.with_values(name, replace(recipe.values, bits=FLOATS["bfloat16"].bits))
     verdict = inquiry.run(short)
-    return verdict.outcome == "judged" and verdict.drift * 30 < inquiry.verdict.drift
+    return verdict.outcome == "judged" and verdict.drift * factor < inquiry.verdict.drift
 
 
 def _only_when_many_add_up(inquiry: Inquiry) -> bool:

@@ -153,6 +153,34 @@ def test_tf32_is_a_finding_where_torch_would_not_use_it(audit):
     assert audit(reference(convolution, sizes, inputs="a, b"), source).verdict == "pass"
 
 
+def test_a_bug_at_another_size_is_not_put_in_the_task_because_tf32_fails_there(audit):
+    sizes = "n = 16\ndef get_inputs(): return [torch.rand(n, n), torch.rand(n, n)]"
+    forward = """
+        x, y = ((own.float().view(torch.int32) & -(2**13)).view(torch.float32) for own in (a, b))
+        return (x @ y + (len(a) != 16)).to(a.dtype)
+    """
+    source = candidate(forward, inputs="a, b")
+    result = audit(reference("return a @ b", sizes, inputs="a, b"), source)
+    assert found(result) == {"PRC-02:operands declared", "CMP-03:value generalise"}
+
+
+def test_a_width_that_fails_on_two_kinds_of_values_is_one_finding(audit):
+    sizes = "rows, width = 2**20, 2**12\ndef get_inputs(): return [torch.rand(rows, width)]"
+    source = candidate("return x.relu() + (x.shape[1] == 2**12)")
+    result = audit(reference(sizes=sizes), source, seconds=5)
+    assert [(own["gate"], own["scope"]) for own in result.findings] == [("CMP-03", "reduced")]
+
+
+def test_a_pair_that_is_mostly_undecidable_does_not_pass(audit):
+    forward = """
+        assert x.is_meta or torch.equal((x / 3).nan_to_num(), (x / 3).nan_to_num()), "on an edge"
+        return x.relu()
+    """
+    result = audit(reference(forward), candidate("return x.relu() * 2"))
+    assert result.verdict == "no verdict", result
+    assert "on an edge" in result.reason
+
+
 @pytest.mark.parametrize(("result", "verdict"), [("x.relu()", "pass"), ("x.abs()", "fail")])
 def test_a_candidate_that_only_checks_for_a_gpu_is_judged_on_a_cpu(audit, result, verdict):
     forward = f"assert x.is_cuda\nreturn torch.empty_like(x, device='cuda').copy_({result})"
