@@ -50,7 +50,9 @@ class Death(Exception):
         )
         too_large = self.how == "memory" and domain.elements(case.dims) >= SMALL_CASE
         if self.how == "failed" or not in_kernel or too_large:
-            where = "in the kernel, on a large case" if too_large else "outside the kernel"
+            compiling = self.phase in (Phase.COMPILING, Phase.PROBING)
+            where = "while compiling" if compiling else "outside the kernel"
+            where = "in the kernel, on a large case" if too_large else where
             return Verdict("invalid", note=f"{where}, {self}")
         location, function = self._last_frame()
         message = f"in the kernel, {self}"

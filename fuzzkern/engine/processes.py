@@ -144,6 +144,7 @@ class Worker:
             Phase.KERNEL: timeout,
             Phase.OURS: max(_OWN_WORK_SECONDS, timeout),
             Phase.COMPILING: _COMPILE_SECONDS,
+            Phase.PROBING: _COMPILE_SECONDS,
         }.get(phase, float("inf"))
         if self.board.elapsed < allowed / 2 or self.board.phase != phase:
             return

@@ -14,6 +14,8 @@ class Phase(IntEnum):
     KERNEL = 2
     COMPILING = 3
     """Inside the kernel's call, but compiling or importing, which the timeout does not count."""
+    PROBING = 4
+    """Compiling a kernel and its twin. If the compiler dies here, the probes may be to blame."""
 
 
 class Clock:

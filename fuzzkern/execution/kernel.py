@@ -134,8 +134,7 @@ class Runner:
         return run
 
     def _compiling_probes(self, compiling: bool) -> None:
-        """If the compiler dies on the probes, the kernel is not to blame."""
-        self.clock.enter(Phase.OURS if compiling else Phase.KERNEL)
+        self.clock.enter(Phase.PROBING if compiling else Phase.KERNEL)
 
     @contextlib.contextmanager
     def _calling(self, run: Run, allocations: GuardedAllocations) -> Iterator[None]:

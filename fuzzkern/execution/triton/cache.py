@@ -72,6 +72,9 @@ class Entry:
         """Why an earlier compile, in any process, failed."""
         return self.note(_ATTEMPT)
 
+    def give_up(self, why: str) -> None:
+        self.put_note(_ATTEMPT, why)
+
     def note(self, name: str) -> str:
         """A file of ours beside the kernel's; empty if there is none."""
         path = self._folder.get_file(name)
@@ -93,7 +96,7 @@ class Entry:
                     self._src, self._target, self._options, _env_vars=self._variables
                 )
         except Exception as error:
-            self.put_note(_ATTEMPT, reason(error))
+            self.give_up(reason(error))
             raise
         if kernel.hash != self.key:  # A plug-in has added to Triton's key.
             self.put_note(_ATTEMPT, "")

@@ -10,7 +10,9 @@ import json
 import runpy
 import sys
 import tempfile
+import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
@@ -18,6 +20,7 @@ import triton.language as tl
 
 from fuzzkern.execution.trace import NeedsCompile, Region, Trace
 from fuzzkern.execution.triton import flush, install, possible_features, tracing
+from fuzzkern.execution.triton.probes import twin
 
 GUARD = 256
 SENTINEL = -7
@@ -263,12 +266,29 @@ def share_twins(device):
     return seen
 
 
+def outlast_the_compiler(device):
+    """What two processes get from a kernel whose twin is too slow to compile."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        triton.knobs.cache.scope(),
+        mock.patch.multiple(twin, _FORK_SECONDS=1, link=lambda *_: time.sleep(30)),
+        mock.patch("os.sched_getaffinity", return_value={0, 1}),
+    ):
+        triton.knobs.cache.dir = folder
+        with tracing(trace := Trace(probed=True)):
+            triton.jit(fill)[(1,)](torch.zeros(4, device=device), 4)
+        with tracing(later := Trace(probed=True, may_compile=False)):
+            triton.jit(fill)[(1,)](torch.zeros(4, device=device), 4)
+    return [trace.feedback["fill"], later.feedback["fill"]]
+
+
 def compiled(device):
     return {
         "probed": observe(CORRECT | STRAY | SUPPRESSED | UNCHECKED, device, True),
         "plain": observe(CORRECT | UNCHECKED, device, False),
         "elsewhere": compile_elsewhere(device),
         "shared": share_twins(device),
+        "slow": outlast_the_compiler(device),
     }
 
 

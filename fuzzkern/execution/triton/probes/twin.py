@@ -8,6 +8,7 @@ import functools
 import gc
 import hashlib
 import os
+import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +29,7 @@ from fuzzkern.execution.triton.timing import untimed
 TreePath = tuple[int, ...]
 
 _FORK_SECONDS = 120
-"""After this the worker compiles the twin itself, under its own watch."""
+"""After this the kernel goes without a twin. One that is unrolled far can take much longer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,8 +71,15 @@ def compile_both(src: Any, target: Any, options: dict[str, Any], _env_vars: Any 
         return cache.compile(src, target, options, _env_vars)
     finally:
         if fork:
-            with contextlib.suppress(ForkDied):
-                fork.result()
+            _await(fork, entry)
+
+
+def _await(fork: Fork, entry: cache.Entry) -> None:
+    try:
+        fork.result()
+    except ForkDied as death:
+        if death.signal == signal.SIGALRM and not entry.is_settled():
+            entry.give_up(f"its probes take over {_FORK_SECONDS} s to compile")
 
 
 def _obstacle(function: Any, options: dict[str, Any]) -> str:
