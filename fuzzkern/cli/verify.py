@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+import time
+from collections.abc import Callable
 
 import click
 
@@ -10,11 +12,13 @@ from fuzzkern.cli import common
 from fuzzkern.cli.common import say
 from fuzzkern.engine.catalogue import describe_all
 from fuzzkern.engine.settings import Limits
-from fuzzkern.engine.verification import DRAWN_CASES, run_battery
+from fuzzkern.engine.verification import DRAWN_CASES, Verification, run_battery
 from fuzzkern.engine.zygotes import start_zygote
 from fuzzkern.report import documents, text
 from fuzzkern.spec.sources import resolve
 from fuzzkern.store.workdir import Workdir
+
+_LINE_EVERY_SECONDS = 20.0
 
 
 @click.command()
@@ -42,17 +46,29 @@ def verify(
 ) -> None:
     """Run a fixed battery, and give a result for each gate. Stores nothing."""
     sources = [source for typed in targets for source in resolve(typed)]
+    results, limits = dict[str, Verification](), Limits(timeout, arch=arch)
     with start_zygote(device) as zygote:
-        results = {
-            target.name: run_battery(target, cases, Limits(timeout, arch=arch))
-            for target in describe_all(zygote, sources)
-        }
+        for target in describe_all(zygote, sources):
+            gap = "\n" * bool(results)
+            results[target.name] = run_battery(target, cases, limits, _counter(target.name))
+            if not as_json:
+                say(gap + text.verification_table(results[target.name]))
     if as_json:
         common.say_json(
             {"targets": {n: documents.verification_json(r) for n, r in results.items()}}
         )
-    else:
-        say("\n\n".join(map(text.verification_table, results.values())))
     if any(result.findings for result in results.values()):
         sys.exit(common.FOUND)
     sys.exit(common.CLEAN if all(own.passed for own in results.values()) else common.UNJUDGED)
+
+
+def _counter(name: str) -> Callable[[int, int], None]:
+    shown = time.monotonic()
+
+    def show(done: int, total: int) -> None:
+        nonlocal shown
+        if time.monotonic() - shown >= _LINE_EVERY_SECONDS:
+            shown = time.monotonic()
+            say(f"{name}: {done} of {total} cases", err=True)
+
+    return show

@@ -51,7 +51,8 @@ def compiling_ahead(
         with contextlib.closing(replayer()) as own, contextlib.suppress(*troubles):
             own.deadline = lambda: 0 if over.is_set() else math.inf
             while not over.is_set():
-                if own.probe(waiting.popleft(), repeat=False, allowance=_ALLOWANCE).violations:
+                case = waiting.popleft()
+                if own.probe(case, repeat=False, allowance=_ALLOWANCE, lenient=True).violations:
                     over.set()
 
     threads = [threading.Thread(target=work, daemon=True) for _ in range(workers)]

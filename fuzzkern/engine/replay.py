@@ -74,6 +74,7 @@ class Replayer:
         precision: str | None = None,
         allowance: float | None = None,
         arch: bool = False,
+        lenient: bool = False,
     ) -> Verdict:
         self.count += 1
         timeout = self.limits.timeout
@@ -84,6 +85,7 @@ class Replayer:
             "repeat": repeat,
             "precision": precision,
             "allowance": allowance,
+            "lenient": lenient,
         }
         try:
             answer = self._ask("replay", timeout, case=case.to_json(), arch=arch, **options)

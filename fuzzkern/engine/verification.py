@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import random
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -51,16 +51,25 @@ class Verification:
         return not self.findings and self.statistics.tested and self.statistics.arch_tested
 
 
-def run_battery(target: TargetInfo, drawn: int, limits: Limits) -> Verification:
-    fixed = len({case.dumps() for case in battery(target.domain)})
-    settings = Settings(cases=fixed + drawn, repeat_share=1.0, battery=True, limits=limits)
+def run_battery(
+    target: TargetInfo,
+    drawn: int,
+    limits: Limits,
+    watch: Callable[[int, int], None] = lambda done, total: None,
+) -> Verification:
+    """`watch` is told often how many cases are done, and of how many."""
+    total = len({case.dumps() for case in battery(target.domain)}) + drawn
+    settings = Settings(cases=total, repeat_share=1.0, battery=True, limits=limits)
     spare = Fleet([target.zygote], len(os.sched_getaffinity(0))).compilers
     replayer = partial(Replayer, target, replace(limits, arch=""), None)
     with (
         tempfile.TemporaryDirectory(prefix="fuzzkern-") as folder,
         compiling_ahead(replayer, _varied(target.domain, drawn) if spare else (), spare),
     ):
-        progress = Campaign([target], settings, Workdir(Path(folder))).run()
+        campaign = Campaign([target], settings, Workdir(Path(folder)))
+        progress = campaign.run(
+            lambda now: watch(sum(own.counts["cases"] for own in now.targets), total)
+        )
     statistics, findings = progress.targets[0], list(progress.findings.values())
     gates = {gate: gate_result(gate, statistics, findings) for gate in GATES}
     return Verification(statistics, gates, findings)

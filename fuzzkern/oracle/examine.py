@@ -152,11 +152,10 @@ def _observe(runner: Runner, run: Run, options: Options) -> tuple[gates.Observat
         if isinstance(repeats.other.error, runner.target.rejects):
             return seen, comparison
         return replace(seen, run=repeats.other, mismatches=()), comparison
-    stale = (
-        None
-        if comparison.mismatches or repeats.differing
-        else stale_output(runner, repeats.other, partial(_compare, runner, options))
-    )
+    if comparison.mismatches or repeats.differing:
+        return replace(seen, repeats=repeats), comparison
+    roughly = replace(options, lenient=lambda: True)  # An old answer is far from the new one.
+    stale = stale_output(runner, repeats.other, partial(_compare, runner, roughly))
     return replace(seen, repeats=repeats, stale=stale), comparison
 
 

@@ -44,8 +44,9 @@ class Hearing:
         return pair.tolerance + MARGIN * self._witnesses.spreads[pair.place].deviation
 
     def update(self) -> None:
-        """Call this after each new witness."""
-        self.ratios |= {pair: self._ratio(pair) for pair in self.open}
+        """Call this after each new witness. It waits for the device once."""
+        ratios = [self._ratio(pair) for pair in self.open]
+        self.ratios |= zip(self.open, torch.stack(ratios).tolist() if ratios else (), strict=True)
         self.open = [pair for pair in self.open if self.ratios[pair] > 1]
 
     def call_ordinary(self, rough: Set[Pair], has_model: bool) -> None:
@@ -95,10 +96,10 @@ class Hearing:
         self._witnesses.add_extra(style, gradients=self._worst_gradient > 0)
         self.update()
 
-    def _ratio(self, pair: Pair) -> float:
+    def _ratio(self, pair: Pair) -> torch.Tensor:
         if self._witnesses.spreads[pair.place].overflowed:
-            return 0.0
-        return float((self._errors[pair] / self.budget(pair)).nan_to_num(0, 1e30).max())
+            return self._errors[pair].new_zeros(())
+        return (self._errors[pair] / self.budget(pair)).nan_to_num(0, 1e30).max()
 
     def _few_are_wrong(self, pair: Pair) -> bool:
         return bool((self._errors[pair] > self.budget(pair)).double().mean() < _FEW)

@@ -16,7 +16,7 @@ import torch
 from fuzzkern.oracle import operators
 from fuzzkern.oracle.noise import Arithmetic, Noise
 from fuzzkern.oracle.operators import finite_size, functional, is_float, mapped, name_of
-from fuzzkern.oracle.rounding import Rounding
+from fuzzkern.oracle.rounding import Rounding, sum_growth
 from fuzzkern.oracle.shadows import Shadows
 
 _REDUCTIONS = frozenset({"sum", "mean"})
@@ -75,7 +75,7 @@ class Recomputing(Rounding):
     def _of_product(self, func: Any, args: tuple, kwargs: dict) -> Doubt:
         arithmetic = self._arithmetic
         sizes = func(*mapped(args, finite_size), **kwargs).abs()
-        size = sizes * ((1 + args[-2].shape[-1] / 8) * arithmetic.roundoff)
+        size = sizes * (sum_growth(args[-2].shape[-1]) * arithmetic.roundoff)
         # In the backward pass the other route goes by the saved output, which is narrow.
         formats = (arithmetic.operands, arithmetic.saved if self.backward else None)
         if narrow := max((own.roundoff for own in formats if own), default=0):

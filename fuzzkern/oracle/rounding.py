@@ -31,7 +31,10 @@ class Rounding(Mode):
         super().__init__()
         self._arithmetic, self._noise, self._dtype = arithmetic, noise, dtype
         self._inputs = {_storage(value) for value in inputs if is_float(value)}
-        self._peaks: list[torch.Tensor] = []
+        self._peaks: dict[torch.device, list[torch.Tensor]] = {}
+        """A reference on a GPU may compute its constants on the host."""
+        self.watches = dtype != "float64"
+        """Whether to look out for overflows."""
         self._depth = 0
         self.whole = WholeNumbers()
         self.operators = 0
@@ -42,7 +45,7 @@ class Rounding(Mode):
 
     def overflowed(self) -> bool:
         """Whether anything so far came near float32's largest number."""
-        return bool(self._peaks) and bool(torch.stack(self._peaks).max() > _NEAR_OVERFLOW)
+        return any(torch.stack(own).max() > _NEAR_OVERFLOW for own in self._peaks.values())
 
     def is_input(self, tensor: torch.Tensor) -> bool:
         return _storage(tensor) in self._inputs
@@ -96,7 +99,8 @@ class Rounding(Mode):
 
     def _one_rounding(self, func: Any, args: tuple, kwargs: dict) -> Any:
         name = name_of(func)
-        finite = _all_finite(args) if name in operators.GROWING - {"mul"} else None
+        may_grow = self.watches and name in operators.GROWING - {"mul"}
+        finite = _all_finite(args) if may_grow else None
         zero, share = self._zero_factor(name, args), self._inexact(name, args)
         folded = self.whole.folded(args) if name == "mul" else None
         result = func(*args, **kwargs)
@@ -105,7 +109,7 @@ class Rounding(Mode):
         if name == "lift_fresh":
             result = result.clone()
         if zero is not None:
-            result.masked_fill_(zero, 0)
+            result.masked_fill_(zero.to(result.device), 0)
         size = finite_size(result)
         # An overflow inside torch's decomposition of an operator is not the reference's.
         if not self._depth or name in ("mul", "pow", "div"):
@@ -172,7 +176,7 @@ class Rounding(Mode):
                 typical = (square.abs() / terms).sqrt() * (_CUT_SPREAD * narrow.roundoff)
                 out += typical.nan_to_num(0, 0) * (style.lean * style.gain)
             roundoff = (arithmetic.accumulator or arithmetic).roundoff
-            error = size * (1 + count / 8) * roundoff + count * FLOAT32.smallest_step
+            error = size * sum_growth(count) * roundoff + count * FLOAT32.smallest_step
             if self._noise.style.flush:  # Each term may have underflowed on its own.
                 error += size.clamp(max=1).minimum(count * FLOAT32.smallest_normal)
             self._perturbed(out, error, cancels=True)
@@ -199,7 +203,7 @@ class Rounding(Mode):
         result = func(*args, **kwargs)
         length = values.shape[args[1]] if len(args) > 1 and values.dim() else values.numel()
         lost = (least < FLOAT32.smallest_normal).double()
-        relative = self._arithmetic.roundoff * (1 + length / 8) + lost
+        relative = self._arithmetic.roundoff * sum_growth(length) + lost
         return self._perturbed(result, finite_size(result) * relative)
 
     def _fused(self, func: Any, args: tuple, kwargs: dict) -> Any:
@@ -287,12 +291,17 @@ class Rounding(Mode):
 
     def _watch_narrow(self, operand: Any, narrow: Format) -> None:
         """A computed operand that a declared format cannot hold is an overflow of the reference."""
-        if is_float(operand) and not self.is_input(operand):
+        if self.watches and is_float(operand) and not self.is_input(operand):
             self._watch(finite_size(operand) * (FLOAT32.largest / narrow.largest))
 
     def _watch(self, size: torch.Tensor) -> None:
-        if size.numel() and self._dtype != "float64":
-            self._peaks.append(size.max().double())
+        if self.watches and size.numel():
+            self._peaks.setdefault(size.device, []).append(size.max().double())
+
+
+def sum_growth(terms: Any) -> Any:
+    """The roundoffs, of the terms' total size, by which a sum of so many errs."""
+    return 1 + terms / 8
 
 
 @functools.cache

@@ -152,6 +152,7 @@ class Witnesses:
         )
         mode = Recomputing if style.recomputes else Rounding
         rounding = mode(self._arithmetic, noise, evaluation.arguments.values(), self._call.dtype)
+        rounding.watches &= function is self._target.reference  # A model's overflow excuses none.
         self._round_each_use(evaluation.arguments, noise)
         rounding.most_operators = (allowance - self.cost) / _OPERATOR_COST
 

@@ -123,6 +123,7 @@ def _replay(
     options = Options(
         repeat=lambda _: request["repeat"],
         final=request["final"],
+        lenient=lambda: request["lenient"],
         precision=request["precision"],
         allowance=request["allowance"] or float("inf"),
         clock=board,
