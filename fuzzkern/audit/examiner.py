@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from fuzzkern.audit.plan import Plan
 from fuzzkern.cases.case import Case
 from fuzzkern.engine.catalogue import TargetInfo, describe
 from fuzzkern.engine.deaths import Death
+from fuzzkern.engine.faults import pinned
 from fuzzkern.engine.replay import Replayer
 from fuzzkern.engine.zygotes import Zygote
 from fuzzkern.errors import UsageError
@@ -92,15 +94,12 @@ class Examiner:
         self.count += 1
         usual = self.precision if case.dtype == self.plan.dtypes[0] else None
         options = {"final": final, "precision": precision or usual, "allowance": allowance}
+        run = partial(self._probe, case, repeat=repeat, watch=watch, **options)
+        return pinned(run(), partial(run, blocking=True)) if final else run()
+
+    def _probe(self, case: Case, **options: Any) -> Verdict:
         try:
-            answer = self.ask(
-                "probe",
-                plan=self.plan.to_json(),
-                case=case.to_json(),
-                repeat=repeat,
-                watch=watch,
-                **options,
-            )
+            answer = self.ask("probe", plan=self.plan.to_json(), case=case.to_json(), **options)
         except Death as death:
             return death.verdict(case, self.domain)
         self.launched |= answer["custom"]

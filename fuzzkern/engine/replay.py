@@ -6,12 +6,14 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fuzzkern.cases.case import Case
 from fuzzkern.engine.catalogue import TargetInfo
 from fuzzkern.engine.deaths import Death
+from fuzzkern.engine.faults import pinned
 from fuzzkern.engine.homes import AnyWorker, MachineTrouble
 from fuzzkern.engine.processes import Interrupted
 from fuzzkern.engine.settings import Limits
@@ -86,9 +88,15 @@ class Replayer:
             "precision": precision,
             "allowance": allowance,
             "lenient": lenient,
+            "arch": arch,
         }
+        run = partial(self._replay, case, timeout, options)
+        verdict = run(blocking=False)
+        return pinned(verdict, partial(run, blocking=True)) if final else verdict
+
+    def _replay(self, case: Case, timeout: float, options: Message, blocking: bool) -> Verdict:
         try:
-            answer = self._ask("replay", timeout, case=case.to_json(), arch=arch, **options)
+            answer = self._ask("replay", timeout, case=case.to_json(), blocking=blocking, **options)
         except Death as death:
             self._hangs |= death.how == "timeout"
             return death.verdict(case, self.target.domain)

@@ -63,6 +63,7 @@ class Runner:
     allowance: float
     may_compile: bool = True
     margin: float = 0.0
+    blocking: bool = False
 
     def first_run(self, conditions: Conditions, profiled: bool) -> Run:
         """On a GPU a probed run goes first. It gives the features, and stops a stray access before
@@ -100,6 +101,7 @@ class Runner:
             progress=lambda: self.clock.enter(Phase.KERNEL),
             compiling=self._compiling_probes if probed else self.clock.pause,
             probed=probed,
+            blocking=self.blocking,
             may_compile=self.may_compile,
         )
         run = Run(conditions, trace, dict(reuse.inputs) if reuse else {})

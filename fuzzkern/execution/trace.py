@@ -80,6 +80,15 @@ class Overrun:
 
 
 @dataclass(frozen=True)
+class Fault:
+    """The launch after which the device was lost."""
+
+    kernel: str
+    location: str
+    by_twin: bool
+
+
+@dataclass(frozen=True)
 class Site:
     """The line of a kernel that a feature comes from."""
 
@@ -102,6 +111,8 @@ class Trace:
     """Run interpreted programs last to first."""
     probed: bool = False
     """Launch compiled kernels with probes inside, for features and bounds checks."""
+    blocking: bool = False
+    """Wait for each compiled launch, so that a device fault has a `fault`."""
     may_compile: bool = True
     """If not, a launch that is missing from Triton's disk cache raises `NeedsCompile`."""
     poison: int = 0xFF
@@ -129,6 +140,7 @@ class Trace:
     bad_access: BadAccess | None = None
     """The first one."""
     overrun: Overrun | None = None
+    fault: Fault | None = None
     kernels: set[FunctionType] = field(default_factory=set)
     """The Triton kernels launched."""
     feedback: dict[str, str] = field(default_factory=dict)

@@ -50,6 +50,8 @@ class Options:
     clock: Clock = field(default_factory=Clock)
     may_compile: bool = True
     """If not, a case that needs the compiler raises NeedsCompile."""
+    blocking: bool = False
+    """Wait for each Triton launch, to learn which one faults the device."""
     profiled: bool = False
     """Take features from the names and shapes of GPU launches."""
     inspect: Callable[[Trace], None] = lambda trace: None
@@ -91,12 +93,14 @@ def examine(target: Target, call: Call, options: Options) -> Verdict:
         note = f"{describe(error, f'{target.file}:{target.line}')} (in the reference)"
         return Verdict("invalid", note=note, device_lost=is_lost(call.device))
     margin = MARGIN * Arithmetic.of(call.dtype, _precision(target, call, options)).roundoff
-    runner = Runner(
-        target, call, expected, options.clock, options.allowance, options.may_compile, margin
-    )
+    limits = options.allowance, options.may_compile
+    runner = Runner(target, call, expected, options.clock, *limits, margin, options.blocking)
     poison = POISONS[call.seed % 2]
     run = runner.first_run(Conditions(poison, poison), options.profiled)
     options.inspect(run.trace)
+    if (fault := run.trace.fault) and fault.by_twin:
+        note = f"{fault.kernel} faulted the device with probes inside"
+        return Verdict("invalid", note=note, device_lost=True)
     elements = sum(own.values.numel() for _, own in call.operands())
     elements += sum(want.numel() for want in expected.results.values())
     base = Verdict(

@@ -64,7 +64,11 @@ def run_01_exceptions(seen: Observation) -> Violations:
         return
     text = f"{type(error).__name__}: {error}".strip()[:2000]
     if seen.run.device_lost:  # It surfaces at some later operator, so the traceback says nothing.
-        yield Violation("RUN-01", "device", "", text.splitlines()[0])
+        message, trace = text.splitlines()[0], seen.run.trace
+        if fault := trace.fault:
+            config = trace.configs.get(fault.kernel)
+            message += f", in {fault.kernel}" + (f" with {config}" if config else "")
+        yield Violation("RUN-01", "device", "", message, location=fault.location if fault else "")
         return
     kind = "exit" if isinstance(error, SystemExit) else "exception"
     frame = user_frame(error)

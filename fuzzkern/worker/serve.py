@@ -124,6 +124,7 @@ def _replay(
         repeat=lambda _: request["repeat"],
         final=request["final"],
         lenient=lambda: request["lenient"],
+        blocking=request["blocking"],
         precision=request["precision"],
         allowance=request["allowance"] or float("inf"),
         clock=board,

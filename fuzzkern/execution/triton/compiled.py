@@ -7,12 +7,13 @@ import importlib
 from collections.abc import Callable
 from typing import Any, Literal
 
+import torch
 from triton.compiler.compiler import CompiledKernel
 from triton.runtime import build
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
-from fuzzkern.execution.trace import Overrun, Trace
+from fuzzkern.execution.trace import Fault, Overrun, Trace
 from fuzzkern.execution.triton import cache, specialisation
 from fuzzkern.execution.triton.current import current_trace
 from fuzzkern.execution.triton.grid import EMPTY, checked_grid
@@ -93,6 +94,8 @@ def _traced(run: Callable[..., Any]) -> Callable[..., Any]:
             size = checked_grid(grid(arguments) if callable(grid) else grid, name, trace)
             return EMPTY if trace.probed else size
 
+        if trace.blocking:
+            torch.cuda.synchronize()  # An earlier operator's fault is not this kernel's.
         try:
             kernel = run(self, *args, grid=checked, warmup=False, **kwargs)
         except OutOfResources as error:
@@ -105,9 +108,22 @@ def _traced(run: Callable[..., Any]) -> Callable[..., Any]:
         if trace.probed:
             feedback = probes.launch(kernel, size, [*values.values()], trace)
         _record(trace, self, kernel, values, feedback)
+        if trace.blocking:
+            _wait(trace, self, kernel, by_twin=feedback == "probes")
         return kernel
 
     return traced
+
+
+def _wait(trace: Trace, function: Any, kernel: Any, by_twin: bool) -> None:
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        code = function.fn.__code__
+        trace.fault = Fault(function.__name__, f"{code.co_filename}:{code.co_firstlineno}", by_twin)
+        if by_twin:
+            twin.give_up(kernel, "with probes it faulted the device")
+        raise
 
 
 def _record(

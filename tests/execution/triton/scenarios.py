@@ -282,12 +282,27 @@ def outlast_the_compiler(device):
     return [trace.feedback["fill"], later.feedback["fill"]]
 
 
+def lose_the_device(device):
+    """Two processes in turn, in each of which the wait after the launch fails."""
+    seen = []
+    with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = folder
+        for _ in range(2):
+            trace, out = Trace(probed=True, blocking=True), torch.zeros(4, device=device)
+            waits = mock.patch("torch.cuda.synchronize", side_effect=[None, RuntimeError("lost")])
+            with tracing(trace), waits, contextlib.suppress(RuntimeError):
+                triton.jit(fill)[(1,)](out, 4)
+            seen.append([trace.fault.kernel, trace.fault.by_twin, trace.feedback["fill"]])
+    return seen
+
+
 def compiled(device):
     return {
         "probed": observe(CORRECT | STRAY | SUPPRESSED | UNCHECKED, device, True),
         "plain": observe(CORRECT | UNCHECKED, device, False),
         "elsewhere": compile_elsewhere(device),
         "shared": share_twins(device),
+        "lost": lose_the_device(device),
         "slow": outlast_the_compiler(device),
     }
 

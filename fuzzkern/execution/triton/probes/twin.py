@@ -53,6 +53,11 @@ def twin_of(plain: Any) -> Twin | str:
     return plain.fuzzkern_twin
 
 
+def give_up(plain: Any, why: str) -> None:
+    """Processes that have not loaded this kernel's twin yet will do without."""
+    entry_of(plain.src, plain.metadata.target, plain.fuzzkern_options)[0].give_up(why)
+
+
 def compile_both(src: Any, target: Any, options: dict[str, Any], _env_vars: Any = None) -> Any:
     """`cache.compile`, while a fork puts the twin in the disk cache on another core."""
 
