@@ -1,7 +1,6 @@
 """The harness that an audit's workers start with. Its zygote has done what each would repeat."""
 
 import torch
-import triton
 from torch import nn
 
 import fuzzkern as fk
@@ -11,8 +10,6 @@ from fuzzkern.audit.task import hollow
 # The first meta operators import much of torch's compiler, which takes seconds.
 with hollow():
     nn.Sequential(nn.Conv1d(2, 2, 1), nn.GroupNorm(1, 2), nn.Linear(2, 2))(torch.randn(2, 2, 2) + 1)
-if not triton.knobs.runtime.interpret:
-    triton.runtime.cache.triton_key()  # It hashes all of Triton.
 
 
 @fk.target(reference=lambda x: x, inputs={"x": fk.tensor("1")})

@@ -25,6 +25,7 @@ from fuzzkern.execution.clock import Phase, pause_during_imports
 from fuzzkern.execution.reference import run_reference
 from fuzzkern.execution.script import input_statements
 from fuzzkern.execution.trace import TooCostly, Unrunnable
+from fuzzkern.execution.triton import cache
 from fuzzkern.oracle.examine import Options, examine_case
 from fuzzkern.oracle.noise import Arithmetic
 from fuzzkern.oracle.verdict import Verdict
@@ -47,6 +48,7 @@ def warm_up() -> None:
     """Work that every worker would otherwise repeat."""
     torch.set_num_threads(1)
     patterns.random_tables("cpu")
+    cache.warm_up()
     # torch imports this on the first backward pass that is given an upstream gradient.
     importlib.import_module("torch.fx.experimental.symbolic_shapes")
 

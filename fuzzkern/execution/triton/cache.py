@@ -12,7 +12,7 @@ from typing import Any
 
 import triton.compiler
 from triton._C.libtriton import get_cache_invalidating_env_vars
-from triton.runtime.cache import get_cache_key, get_cache_manager
+from triton.runtime.cache import get_cache_key, get_cache_manager, triton_key
 
 from fuzzkern.execution.trace import NeedsCompile
 from fuzzkern.execution.triton.current import current_trace
@@ -25,6 +25,12 @@ _LONGEST_REASON = 200
 
 _refused: dict[str, Entry] = {}
 _awaited: dict[Hashable, str] = {}
+
+
+def warm_up() -> None:
+    """Every key holds a hash of all of Triton, which takes most of a second."""
+    if not triton.knobs.runtime.interpret:
+        triton_key()
 
 
 def compile(src: Any, target: Any, options: dict[str, Any], _env_vars: Any = None) -> Any:
