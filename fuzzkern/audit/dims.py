@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fuzzkern.audit.plan import Size
 from fuzzkern.audit.task import DryRun, Task, Values
@@ -15,6 +15,8 @@ from fuzzkern.spec.shapes import evaluate
 Shapes = dict[int | str, list[str]]
 """For each input by position, and for each parameter or buffer by path."""
 _MOST_TIED = 4
+_LEAST_SCALED = 8
+"""Smaller numbers are mostly strides and windows, which divide a size by chance."""
 _MOST_STEPS = 16
 _FLOORS = (256, 128, 64, 32, 16, 8, 4, 2)
 """Every dim comes down to one before any goes below it, so that all stay multiples of a tile
@@ -25,7 +27,7 @@ _GROUPS = 4
 
 def values_of(sizes: Mapping[str, Size], dims: Dims) -> Values:
     changed = ((own, dims[name]) for name, own in sizes.items() if dims[name] != own.declared)
-    return tuple((at, value) for own, value in changed for at in own.literals)
+    return tuple(pair for own, value in changed for pair in own.values(value))
 
 
 @dataclass
@@ -52,22 +54,35 @@ class Inference:
         return found, shapes
 
     def _size(self, first: int, taken: set[int]) -> Size | None:
-        """A literal that the reference lets change only with equal ones is tied to those."""
+        """A literal that the reference lets change only with others is tied to those."""
         literals, value = self.task.literals, self.task.literals[first].value
         if value == 1 and literals[first].name is None:
             return None  # As in `rand(K, 1)`, which is a vector.
         alone = self.run(((first, 2 * value),))
         if alone.inputs and not self._is_size(alone, value):
             return None
-        equal = [at for at, own in enumerate(literals) if own.value == value and at > first]
-        equal = [at for at in equal if at not in taken and value > 1]
+        for size in self._ties(first, taken):
+            run = self._with(size, 2 * size.declared)
+            if not run.error and self._is_size(run, size.declared):
+                return self._limits(size)
+        return None
+
+    def _ties(self, first: int, taken: set[int]) -> Iterator[Size]:
+        """The literal alone, then with equal ones, then with one multiple or divisor."""
+        values = [own.value for own in self.task.literals]
+        value, later = (
+            values[first],
+            [at for at in range(first + 1, len(values)) if at not in taken],
+        )
+        equal = [at for at in later if values[at] == value > 1]
         for count in range(_MOST_TIED):
             for others in itertools.islice(itertools.combinations(equal, count), 32):
-                group = [first, *others]
-                run = self._with(group, 2 * value)
-                if not run.error and self._is_size(run, value):
-                    return self._limits(group, value)
-        return None
+                yield Size([first, *others], value, 1, 1)
+        for at in later:
+            (least, one), (most, other) = sorted([(value, first), (values[at], at)])
+            if _LEAST_SCALED <= least < most and most % least == 0:
+                if self.run(((at, 2 * values[at]),)).error:
+                    yield Size([one, other], least, 1, 1, [1, most // least])
 
     def _is_size(self, doubled: DryRun, value: int) -> bool:
         """It sets an input's axis or a parameter's width, unlike a stride or a kernel's size."""
@@ -82,14 +97,15 @@ class Inference:
                 return True
         return False
 
-    def _with(self, group: list[int], value: int) -> DryRun:
-        return self.run(tuple((at, value) for at in group))
+    def _with(self, size: Size, value: int) -> DryRun:
+        return self.run(tuple(size.values(value)))
 
-    def _limits(self, group: list[int], declared: int) -> Size:
+    def _limits(self, size: Size) -> Size:
         def is_valid(value: int) -> bool:
-            run = self._with(group, value)
+            run = self._with(size, value)
             return not run.error and all(map(all, run.shapes.values()))
 
+        declared = size.declared
         divisors = (n for n in range(1, min(declared, 4096) + 1) if declared % n == 0)
         tried = itertools.islice(divisors, _MOST_STEPS)
         step = next((n for n in tried if is_valid(declared + n)), declared)
@@ -99,7 +115,7 @@ class Inference:
         while high - low > 1:
             middle = (low + high) // 2
             low, high = (low, middle) if is_valid(middle * step) else (middle, high)
-        return Size(group, declared, high * step, step)
+        return replace(size, low=high * step, step=step)
 
     def _shapes(self, sizes: dict[str, Size]) -> Shapes | str:
         """Each axis as arithmetic on the dims, or else a dim that has to stay as declared."""

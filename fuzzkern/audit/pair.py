@@ -45,9 +45,9 @@ def audited(
     name: str, reference: str, candidate: str, harness: str, plan: dict[str, Any]
 ) -> Target:
     task, planned = Task(Path(reference)), Plan.from_json(plan)
+    now = {(at, own.value) for at, own in enumerate(task.literals)}
     for size in planned.sizes.values():
-        now = {own.value for at, own in enumerate(task.literals) if at in size.literals}
-        if now != {size.declared}:
+        if not now.issuperset(size.values(size.declared)):
             raise HarnessError(f"the sizes in {reference} have changed; audit the pair again")
     load = functools.partial(Candidate, Path(candidate), Path(harness).with_name("builds"))
     return pair_target(name, Reference(task, planned), functools.cache(load), harness)

@@ -21,6 +21,13 @@ class Size:
     low: int
     step: int
     """The reference takes only multiples of this."""
+    factors: list[int] = field(default_factory=list)
+    """Each literal is so many times the dim. Empty if all are equal to it."""
+
+    def values(self, size: int) -> list[tuple[int, int]]:
+        """Each literal's position, and its value when the dim has this size."""
+        factors = self.factors or [1] * len(self.literals)
+        return [(at, factor * size) for at, factor in zip(self.literals, factors, strict=True)]
 
 
 @dataclass(frozen=True)

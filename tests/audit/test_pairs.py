@@ -64,6 +64,17 @@ def test_ties_come_from_names_arithmetic_and_the_reference(tmp_path):
     assert plan.arguments["scale"].shape is None
 
 
+def test_a_width_is_varied_with_its_multiple(audit, tmp_path):
+    sizes = "def get_inputs(): return [torch.rand(4, 3, 32)]\ndef get_init_inputs(): return [96]"
+    parts = {"options": "n", "init": "self.linear = nn.Linear(n, 2, bias=False)"}
+    source = reference("return self.linear(x.flatten(1))", sizes, **parts)
+    plan = plan_of(tmp_path, source)
+    assert plan.arguments["x"].shape[2] == "size_32"
+    assert plan.state["linear_weight"].shape == ["2", "3*size_32"]
+    forward = "return self.linear(x.flatten(1)) + x.shape[2] % 2"
+    assert found(audit(source, candidate(forward, **parts))) == {"CMP-03:value generalise"}
+
+
 def test_a_size_that_the_model_reads_from_a_global_stays_as_declared(tmp_path):
     assert plan_of(tmp_path, reference("return x.view(-1, 1, width)[:, 0] + x")).declared == {
         "rows": 8
