@@ -50,7 +50,7 @@ def apart(result, workdir, device):
     failed = [gate for gate, own in said.get("gates", {}).items() if own["status"] == "fail"]
     rejects = bool(failed or said.get("output_aliasing")) or said["status"].startswith("cand_")
     row = {"id": result.id, "audit": result.verdict, "rejects": rejects, "failed": failed}
-    print(json.dumps(row | said), flush=True)
+    print(json.dumps(row | said) + "\n", end="", flush=True)  # One write, as threads share it.
     return result.verdict, "rejects" if rejects else said["status"].replace("gated", "accepts")
 
 

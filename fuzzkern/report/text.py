@@ -132,6 +132,7 @@ _HINTS = {
     "PRC-01:dtype": "the reference sets the expected dtype; to expect another, say out_dtype",
     "PRC-01:rounding": 'intermediates seem rounded to the dtype; if meant, say precision="dtype"',
     "PRC-02:operands": 'operands seem rounded, as tf32 does; if meant, say precision="tf32"',
+    "EXC-02:flushed": 'GPU atomics and fast math flush; if meant, say waive={"EXC-02": "why"}',
     "ORD-02:repeat": 'if atomic additions are meant, say waive={"ORD-02:repeat": "the reason"}',
 }
 
