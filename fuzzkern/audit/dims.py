@@ -70,10 +70,8 @@ class Inference:
     def _ties(self, first: int, taken: set[int]) -> Iterator[Size]:
         """The literal alone, then with equal ones, then with one multiple or divisor."""
         values = [own.value for own in self.task.literals]
-        value, later = (
-            values[first],
-            [at for at in range(first + 1, len(values)) if at not in taken],
-        )
+        value = values[first]
+        later = [at for at in range(first + 1, len(values)) if at not in taken]
         equal = [at for at in later if values[at] == value > 1]
         for count in range(_MOST_TIED):
             for others in itertools.islice(itertools.combinations(equal, count), 32):

@@ -158,8 +158,7 @@ def _observe(runner: Runner, run: Run, options: Options) -> tuple[gates.Observat
         return replace(seen, run=repeats.other, mismatches=()), comparison
     if comparison.mismatches or repeats.differing:
         return replace(seen, repeats=repeats), comparison
-    roughly = replace(options, lenient=lambda: True)  # An old answer is far from the new one.
-    stale = stale_output(runner, repeats.other, partial(_compare, runner, roughly))
+    stale = stale_output(runner, repeats.other, partial(_compare, runner, options))
     return replace(seen, repeats=repeats, stale=stale), comparison
 
 

@@ -23,6 +23,9 @@ def stale_output(runner: Runner, latest: Run, compare: Compare) -> str | None:
     operands = dict(runner.call.operands())
     if runner.target.inplace or any(is_far(o.values.shape, o.strides) for o in operands.values()):
         return None
+    floats = (name for name, own in operands.items() if own.values.is_floating_point())
+    if not any(_may_reverse(runner, name) for name in floats):
+        return None
     second = replace(runner, call=_renewed(runner, operands)).run(latest.conditions, reuse=latest)
     if second.device_lost:
         raise Unrunnable("the device failed on the reversed inputs")
@@ -52,11 +55,14 @@ def stale_output(runner: Runner, latest: Run, compare: Compare) -> str | None:
 
 
 def _renewed(runner: Runner, names: Collection[str]) -> Call:
-    """Reversing keeps a declared range, but not whatever a transform established."""
-
     def reversed_values(name: str, values: torch.Tensor) -> torch.Tensor:
-        spec = runner.target.inputs[name]
-        kept = isinstance(spec, TensorInput) and (spec.transform or spec.derive or spec.parameter)
-        return values.flip(list(range(values.dim()))) if name in names and not kept else values
+        is_new = name in names and _may_reverse(runner, name)
+        return values.flip(list(range(values.dim()))) if is_new else values
 
     return replace(runner.call.mapped(reversed_values), grad=())
+
+
+def _may_reverse(runner: Runner, name: str) -> bool:
+    """Reversing keeps a declared range, but not whatever a transform established."""
+    spec = runner.target.inputs[name]
+    return not (isinstance(spec, TensorInput) and (spec.transform or spec.derive or spec.parameter))
