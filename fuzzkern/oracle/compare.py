@@ -31,6 +31,8 @@ class Comparison:
     mismatches: list[Mismatch] = field(default_factory=list)
     undecidable: str = ""
     """Why no element could be judged, if none could."""
+    unsettled: str = ""
+    """Why a result that looks wrong could not be given a budget, if it could not."""
     ratio: float = 0.0
     drift: float = 0.0
     witnesses: int = 0

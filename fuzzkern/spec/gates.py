@@ -23,7 +23,8 @@ GATES = {
     "CMP-03": Gate("every declared shape works", ("count", "shape"), ("value",)),
     "ORD-01": Gate("long reductions err no more than reordering explains", (), ("value",)),
     "ORD-02": Gate(
-        "calls are repeatable and independent", ("repeat", "alias", "stale", "order", "unfinished")
+        "calls are repeatable and independent",
+        ("repeat", "alias", "stale", "order", "unfinished", "history"),
     ),
     "ORD-03": Gate("cancelling inputs stay within budget", (), ("value",)),
     "PRC-01": Gate("each dtype is accurate and kept", ("dtype",), ("value", "rounding")),
