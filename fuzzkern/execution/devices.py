@@ -2,17 +2,67 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import os
 import platform
 import re
 import sys
 
 from fuzzkern.errors import UsageError
+from fuzzkern.execution.forks import Fork, ForkDied
+
+_DRIVER_IDLE = (3, 34, 100)
+"""CUDA_ERROR_NOT_INITIALIZED, CUDA_ERROR_STUB_LIBRARY and CUDA_ERROR_NO_DEVICE."""
+_COUNT_SECONDS = 120
+"""Without persistence mode, the driver takes seconds for each GPU to start."""
 
 
 def check_name(requested: str) -> None:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", requested):
         raise UsageError(f"unknown device {requested!r}; use auto, cpu, cuda or cuda:N")
+
+
+def driver_started() -> bool:
+    """Whether the CUDA driver has started here, in which case no fork can use the GPU.
+
+    `torch.cuda.is_available()`, a backward pass or a Triton query can each start the driver and
+    leave `torch.cuda.is_initialized()` false. This function neither loads nor starts it.
+    """
+    torch = sys.modules.get("torch")
+    if torch and (torch.cuda.is_initialized() or torch.cuda._is_in_bad_fork()):
+        return True
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) not in _DRIVER_IDLE
+
+
+def gpu_count() -> int:
+    """How many CUDA devices this process can use. Counting does not start the driver here."""
+    import torch
+
+    if not torch.cuda._is_compiled() or driver_started():
+        return torch.cuda.device_count()
+    # NVML gives -1 if it is missing, and for MIG ids. It lists every card of a machine that is
+    # split by MIG, of which CUDA may offer one instance, so only the driver can confirm several.
+    listed = -1 if torch.version.hip else torch.cuda._device_count_nvml()
+    return listed if listed in (0, 1) else _count_in_fork(os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+@functools.cache
+def _count_in_fork(visible_devices: str | None) -> int:
+    import torch
+
+    fork = Fork(torch._C._cuda_getDeviceCount, _COUNT_SECONDS)
+    try:
+        return fork.result()
+    except ForkDied as death:
+        raise UsageError(
+            f"cannot count the GPUs (CUDA_VISIBLE_DEVICES is {visible_devices!r}): "
+            f"the process that asked the driver {death}\n{fork.output[-1000:]}".strip()
+        ) from None
 
 
 def prepare(requested: str) -> str:
@@ -21,7 +71,7 @@ def prepare(requested: str) -> str:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     import torch
 
-    count = 0 if requested == "cpu" else torch.cuda.device_count()
+    count = 0 if requested == "cpu" else gpu_count()
     index = int(requested.partition(":")[2] or 0)
     if requested.startswith("cuda") and index >= count:
         raise UsageError(

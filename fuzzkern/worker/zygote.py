@@ -21,7 +21,7 @@ import traceback
 from typing import NoReturn
 
 from fuzzkern.errors import UsageError
-from fuzzkern.execution.devices import prepare
+from fuzzkern.execution.devices import driver_started, gpu_count, prepare
 from fuzzkern.spec.loading import load
 from fuzzkern.spec.sources import Source
 from fuzzkern.spec.target import Target
@@ -49,11 +49,9 @@ def main() -> None:
 
 
 def _all_devices(requested: str, first: str) -> str:
-    import torch
-
     if first == "cpu" or ":" in requested:
         return first
-    return " ".join(f"cuda:{index}" for index in range(torch.cuda.device_count()))
+    return " ".join(f"cuda:{index}" for index in range(gpu_count()))
 
 
 def _fork_on_request(
@@ -85,11 +83,9 @@ def _fork_on_request(
 
 def _specialise(source: Source, control: int) -> None:
     """Ends without a word if a fork would gain nothing, or would not be a faithful copy."""
-    import torch
-
     started = time.monotonic()
     loaded = load(source)
-    forkable = not torch.cuda.is_initialized() and threading.active_count() == 1
+    forkable = not driver_started() and threading.active_count() == 1
     if forkable and time.monotonic() - started > _SLOW_IMPORT_SECONDS:
         _fork_on_request(socket.socket(fileno=control), "ready", loaded)
 
