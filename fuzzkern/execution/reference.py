@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from fuzzkern.errors import HarnessError
+from fuzzkern.errors import HarnessError, UsageError
 from fuzzkern.execution import places
+from fuzzkern.execution.blame import ReferenceRaised
 from fuzzkern.execution.call import Call, Operand
 from fuzzkern.execution.memory import overlap
 from fuzzkern.execution.modes import Meter
+from fuzzkern.spec.loading import describe
 from fuzzkern.spec.target import Function, Target
 
 _DTYPE_CACHE: weakref.WeakKeyDictionary[Target, dict[Any, list[torch.dtype | None]]]
@@ -56,7 +58,9 @@ class Evaluation:
     def forward(self, function: Function) -> dict[str, torch.Tensor]:
         overwritable = {n: t for n, t in self.arguments.items() if n in self._target.inplace}
         versions = {n: t._version for n, t in overwritable.items() if isinstance(t, torch.Tensor)}
-        self.outputs = places.outputs_of(function(**self.arguments))
+        with users_code(self._target):
+            returned = function(**self.arguments)
+        self.outputs = places.outputs_of(returned)
         if not all(out is None or isinstance(out, torch.Tensor) for out in self.outputs):
             raise HarnessError(
                 f"{self._target.file}:{self._target.line}: the reference must return a tensor or a"
@@ -84,19 +88,35 @@ class Evaluation:
                     gradients.append(upstream.values.to(output.dtype, copy=True))
         if not outputs:
             return {}
-        with context():
+        with context(), users_code(self._target):
             found = torch.autograd.grad(
                 outputs, list(self._leaves.values()), gradients, materialize_grads=True
             )
         return {places.gradient(n): g.detach() for n, g in zip(self._leaves, found, strict=True)}
 
 
+@contextlib.contextmanager
+def users_code(target: Target) -> Iterator[None]:
+    """Turns an exception in the block into a `ReferenceRaised` with the user's file and line."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        raise ReferenceRaised(describe(error, f"{target.file}:{target.line}")) from error
+
+
 def run_reference(target: Target, call: Call, allowance: float, fast: bool = False) -> Expected:
-    """Raises what the reference raises. `fast` allows the target's GPU form of it."""
+    """Raises `ReferenceRaised` if the reference does. `fast` allows the target's GPU form of it."""
     fused = target.fast_reference if fast and call.device != "cpu" else None
     evaluation, meter = Evaluation(target, call), Meter(call.device, allowance)
     with meter:
         results = evaluation.forward(fused or target.reference)
+    if not results:
+        raise HarnessError(
+            f"{target.file}:{target.line}: the reference returns no tensor and updates no input"
+            " that is listed in `inplace`, so there is nothing to compare"
+        )
     outputs = evaluation.outputs
     dtypes = {
         places.output(position): dtype
