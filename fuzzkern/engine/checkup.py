@@ -25,7 +25,7 @@ from fuzzkern.engine.cache import own_cache
 from fuzzkern.store import schema
 
 Status = Literal["ok", "warn", "fail"]
-OLDEST = {"atheris": (3, 0), "numpy": (1, 26), "torch": (2, 10), "triton": (3, 6)}
+OLDEST = {"numpy": (1, 26), "torch": (2, 10), "triton": (3, 6)}
 _NEWEST_TRITON = (3, 9)
 _LEAST_FREE, _AMPLE_FREE = 2**29, 5 * 2**30
 """Ample holds a full cache, with room for a night's logs and corpus."""
@@ -35,8 +35,9 @@ _FUZZ_ONCE = """
 import os, sys
 os.chdir(sys.argv[1])
 sys.path[:0] = sys.argv[2:]
-from fuzzkern.worker.libfuzzer import LibFuzzer
-LibFuzzer([]).run(1, 8, lambda data: os.write(1, b"works") and os._exit(0), lambda data, _: data)
+from fuzzkern.worker.engines import DefaultEngine, engine_environment
+said = f"works {engine_environment().get('engine_note', '')}".encode()
+DefaultEngine([]).run(1, 8, lambda data: os.write(1, said) and os._exit(0), lambda data, _: data)
 """
 
 
@@ -68,9 +69,15 @@ def atheris() -> Check:
     with tempfile.TemporaryDirectory(prefix="fuzzkern-") as folder:  # For libFuzzer's crash file.
         paths = map(os.path.abspath, sys.path)
         said, complaint = _run([sys.executable, "-P", "-c", _FUZZ_ONCE, folder, *paths])
-    if said == "works":
-        return Check("atheris", "ok", "libFuzzer runs, and Python branches are reported")
+    works, _, note = said.partition(" ")
+    if works == "works" and not note:
+        detail = f"atheris {_version('atheris')}: libFuzzer runs, and Python branches are reported"
+        return Check("atheris", "ok", detail)
     advice = "pip install --force-reinstall 'atheris>=3.0,<3.2'"
+    if works == "works":
+        if platform.machine() != "x86_64" or sys.version_info >= (3, 15):
+            advice = "nothing is needed: atheris has wheels only for x86-64, up to Python 3.14"
+        return Check("atheris", "warn", note, advice)
     return Check("atheris", "fail", complaint or "libFuzzer ran no input", advice)
 
 

@@ -8,7 +8,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ import torch
 from fuzzkern.execution import triton
 from fuzzkern.spec.loading import is_user_code
 from fuzzkern.spec.target import Target
+from fuzzkern.worker.builtin_engine import nested_code
 
 _MAX_FUNCTIONS = 400
 """The nearest ones. Past that a library is mostly infrastructure."""
@@ -69,19 +70,12 @@ def reach(kernel: Any) -> Reach:
 
 
 def _used_by(function: FunctionType) -> Iterator[tuple[Any, frozenset[str]]]:
-    codes = list(_nested(function.__code__))
+    codes = list(nested_code(function.__code__))
     names = frozenset(name for code in codes for name in code.co_names)
     used = [constant for code in codes for constant in code.co_consts]
     used += [function.__globals__[name] for name in sorted(names & function.__globals__.keys())]
     used += [function.__defaults__, function.__kwdefaults__, *_cells(function)]
     yield from ((thing, names) for thing in used)
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
 
 
 def _cells(function: FunctionType) -> Iterator[Any]:
