@@ -8,7 +8,7 @@ from fuzzkern.cases.case import Case, Layout, Values
 from fuzzkern.cases.layouts import FAR, strides
 from fuzzkern.cases.nominal import nominal_case
 from fuzzkern.spec.domain import Domain
-from fuzzkern.spec.dtypes import FLOATS
+from fuzzkern.spec.dtypes import FLOATS, storable
 
 _PRECEDENCE = (
     *("strides", "offset", "far", "config", "same", "absent", "unused", "grad", "cuts"),
@@ -69,6 +69,6 @@ def _layout_aspect(layout: Layout, shape: tuple[int, ...] | None) -> str | None:
 def _values_aspect(values: Values, dtype: str) -> str | None:
     if dtype in FLOATS and any(size < FLOATS[dtype].smallest_normal for size in magnitudes(values)):
         return "subnormal"
-    if any(not math.isfinite(float(mark.value)) for mark in values.marks):
+    if any(not math.isfinite(storable(float(mark.value), dtype)) for mark in values.marks):
         return "nonfinite"
     return "values" if values != Values() else None

@@ -102,8 +102,9 @@ def _magnitude(spec: TensorInput, limits: Format, rng: random.Random) -> float:
     # Most draws stay where arithmetic is still meaningful; the rest span the whole dtype.
     top = min(int(math.log2(limits.largest)), 127) - 2
     bottom = max(int(math.log2(limits.smallest_normal)), -126)
+    least = max(int(math.log2(limits.smallest_step)), -20)
     low, high = rng.choices(
-        ((-4, 7), (-20, min(14, top)), (bottom, top), (bottom - 4, bottom - 2)), (9, 7, 3, 1)
+        ((-4, 7), (least, min(14, top)), (bottom, top), (bottom - 4, bottom - 2)), (9, 7, 3, 1)
     )[0]
     return 2.0 ** rng.randint(low, high)
 

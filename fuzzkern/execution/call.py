@@ -13,8 +13,9 @@ from fuzzkern.cases.case import Case, Layout, Recipe, Values
 from fuzzkern.cases.values import boundaries
 from fuzzkern.errors import HarnessError
 from fuzzkern.execution import values as build
+from fuzzkern.execution.memory import bits
 from fuzzkern.execution.trace import Unrunnable
-from fuzzkern.spec.dtypes import dtype_name
+from fuzzkern.spec.dtypes import dtype_name, is_float8
 from fuzzkern.spec.inputs import ChoiceInput, IndexInput, SizeInput, TensorInput
 from fuzzkern.spec.loading import describe
 from fuzzkern.spec.shapes import evaluate
@@ -73,6 +74,10 @@ class Call:
         """The upstream gradients that have been asked for so far."""
         return {position: made for position, made in self._made.items() if made is not None}
 
+    @property
+    def has_float8(self) -> bool:
+        return any(is_float8(operand.values.dtype) for _, operand in self.operands())
+
     def mapped(self, change: Callable[[str, torch.Tensor], torch.Tensor]) -> Call:
         """The same call with other values in its floating inputs."""
 
@@ -126,7 +131,23 @@ def build_call(target: Target, case: Case, device: str) -> Call:
 
     ordered = {name: arguments[name] for name in domain.inputs}
     grad = tuple(n for n in case.grad if ordered[n] is not None and n not in case.same)
+    # For a tensor passed twice autograd adds two gradients, and torch cannot add float8.
+    twice = case.same.values()
+    grad = tuple(n for n in grad if not (n in twice and is_float8(ordered[n].values.dtype)))
     return Call(ordered, case.dtype, device, grad, upstream, case.config, case.seed)
+
+
+def redrawn(operand: Operand, spec: TensorInput, seed: int) -> torch.Tensor | None:
+    """Other values that the spec's transform makes, if they fit the operand's strides."""
+    values, last = operand.values, len(operand.strides) - 1
+    broadcast = tuple(last - at for at, stride in enumerate(operand.strides) if not stride)
+    recipe, dtype = Recipe(values=Values(tied=broadcast)), dtype_name(values.dtype)
+    try:
+        drawn = _tensor(recipe, spec, dtype, tuple(values.shape), seed, str(values.device)).values
+    except Unrunnable:  # The transform refuses these values.
+        return None
+    first = drawn[tuple(slice(None if stride else 1) for stride in operand.strides)]
+    return drawn if torch.equal(bits(first).expand(drawn.shape), bits(drawn)) else None
 
 
 def _bound(derive: Callable[..., Any], case: Case) -> Callable[[Any], Any]:
@@ -176,8 +197,9 @@ def _tensor(
 
 def _transformed(values: torch.Tensor, spec: TensorInput) -> torch.Tensor:
     assert spec.transform is not None
+    given = values.clone(memory_format=torch.contiguous_format)
     try:
-        result = spec.transform(values.clone(memory_format=torch.contiguous_format))
+        result = spec.transform(given)
     except Exception as error:
         raise Unrunnable(f"{describe(error, 'transform')} (in a transform)") from error
     if not isinstance(result, torch.Tensor) or result.shape != values.shape:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import traceback
 from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
@@ -25,6 +26,8 @@ class Kind(IntEnum):
     BFLOAT16 = 3
     FLOAT32 = 4
     FLOAT64 = 5
+    FLOAT8_E4M3FN = 6
+    FLOAT8_E5M2 = 7
 
 
 class Job(NamedTuple):
@@ -36,13 +39,10 @@ class Job(NamedTuple):
     ulp_of_one: float = 0.0
     smallest_step: float = 0.0
     margin: float = 0.0
-    """A gap's unit is one ulp plus this share of the right value."""
+    """A gap's unit is what the output's rounding is allowed, plus this share of the right value."""
 
 
-_FORMATS = {
-    getattr(torch, name): (Kind[name.upper()], FLOATS[name])
-    for name in ("float16", "bfloat16", "float32", "float64")
-}
+_FORMATS = {getattr(torch, name): (Kind[name.upper()], limits) for name, limits in FLOATS.items()}
 
 
 def gap_job(got: torch.Tensor, want: torch.Tensor, margin: float) -> Job | None:
@@ -52,7 +52,8 @@ def gap_job(got: torch.Tensor, want: torch.Tensor, margin: float) -> Job | None:
     if not (alike and dense and got.dtype in _FORMATS and want.dtype is torch.float64):
         return None
     kind, limits = _FORMATS[got.dtype]
-    unit = 2 * limits.roundoff, limits.smallest_step, margin
+    ulps = limits.output_ulps
+    unit = ulps * 2 * limits.roundoff, ulps * limits.smallest_step, margin
     return Job(kind, got.data_ptr(), want.data_ptr(), got.numel(), *unit)
 
 
@@ -65,6 +66,9 @@ def gauge_for(device: str) -> Gauge | None:
         from fuzzkern.execution.triton.gauge import Gauge
 
         return Gauge(device)
-    except Exception:
+    except torch.OutOfMemoryError:
+        raise  # There may be room at the next case, and an answer of None would be kept for good.
+    except Exception:  # No check is lost: the same ones are made with several waits for the device.
         traceback.print_exc()
+        print(f"fuzzkern: checking {device} with torch operators, which is slower", file=sys.stderr)
         return None

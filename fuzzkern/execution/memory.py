@@ -14,7 +14,7 @@ from fuzzkern.execution.jobs import Job, Kind
 from fuzzkern.execution.trace import Region, Unrunnable
 
 POISONS = (0xFF, 0x7B)
-"""Bytes that read as NaN, and as a huge finite number, in every floating dtype."""
+"""Bytes that read as NaN, and as a huge finite number (352 in e4m3fn), in every floating dtype."""
 GUARD = 2**14
 """Bytes on each side: more than one block of an unmasked tail."""
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

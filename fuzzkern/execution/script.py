@@ -14,6 +14,7 @@ from fuzzkern.execution import patterns
 from fuzzkern.execution.call import Operand, build_call
 from fuzzkern.execution.memory import bits, span
 from fuzzkern.execution.reference import run_reference
+from fuzzkern.spec.dtypes import dtype_name, is_float8, storable
 from fuzzkern.spec.inputs import ChoiceInput, SizeInput
 from fuzzkern.spec.shapes import evaluate
 from fuzzkern.spec.target import Target
@@ -102,6 +103,8 @@ def _compact(variable: str, values: torch.Tensor, recipe: Values | None, seed: i
     if not values.numel():
         return []
     shape, dtype = tuple(values.shape), values.dtype
+    # Releases of torch differ on a number past a float8's largest, so none is written.
+    limit = torch.finfo(dtype).max if is_float8(dtype) else math.inf
     common = values.flatten()[bits(values).flatten().mode().indices]
     backgrounds = [[f"{variable} = torch.full({shape}, {_literal(common)}, dtype={dtype})"]]
     if recipe is not None and values.numel() > _MAX_LITERAL:
@@ -109,9 +112,10 @@ def _compact(variable: str, values: torch.Tensor, recipe: Values | None, seed: i
         noise += f" * {recipe.scale!r}" * (recipe.scale != 1) + f" + {recipe.shift!r}" * bool(
             recipe.shift
         )
-        backgrounds.append([noise, f"{variable} = {variable}.float().to({dtype})"])
+        clamp = f".clamp({-limit}, {limit})" if limit < math.inf else ""
+        backgrounds.append([noise, f"{variable} = {variable}.float(){clamp}.to({dtype})"])
     for lines in backgrounds:
-        marked = [*lines, *_marks(variable, shape, recipe)]
+        marked = [*lines, *_marks(variable, shape, recipe, dtype_name(dtype), limit)]
         for statements in (lines, marked):
             scope = {"torch": torch, "pattern": patterns.pattern, "nan": math.nan, "inf": math.inf}
             try:
@@ -125,11 +129,15 @@ def _compact(variable: str, values: torch.Tensor, recipe: Values | None, seed: i
     return []
 
 
-def _marks(variable: str, shape: tuple[int, ...], recipe: Values | None) -> list[str]:
+def _marks(
+    variable: str, shape: tuple[int, ...], recipe: Values | None, dtype: str, limit: float
+) -> list[str]:
     lines = []
     for mark in recipe.marks if recipe else ():
         box = (":" if s.start is None else f"{s.start}:{s.stop}" for s in mark.slices(shape))
-        lines.append(f"{variable}[{', '.join(box) or '...'}] = {float(mark.value)!r}")
+        value = storable(float(mark.value), dtype)
+        value = min(max(value, -limit), limit) if math.isfinite(value) else value
+        lines.append(f"{variable}[{', '.join(box) or '...'}] = {value!r}")
     return lines
 
 

@@ -14,6 +14,7 @@ from fuzzkern.spec.inputs import IndexInput, TensorInput
 
 _INTEGER_SCALE = 4
 """Unit-sized values would round to little more than -1, 0 and 1."""
+_FLOAT8_NAN = 0x7F
 
 
 def tensor_values(
@@ -48,9 +49,16 @@ def rounded(values: torch.Tensor, dtype: str, bits: int | None, may_be_nan: bool
     # By way of float32, since devices differ in whether they round once or twice.
     if dtype == "float64":
         return values
-    values = values.float().to(getattr(torch, dtype))
+    limits, single = FLOATS[dtype], values.float()
+    if not limits.has_infinity:  # torch's cast of an overflow is NaN in some releases.
+        single = single.clamp(-limits.largest, limits.largest)
+    values = single.to(getattr(torch, dtype))
+    if not may_be_nan:
+        return values
     # Devices also differ in the NaN that a cast gives, but not in the one that they write.
-    return values.masked_fill(values != values, math.nan) if may_be_nan else values
+    if limits.is_float8:
+        return values.view(torch.uint8).masked_fill(single.isnan(), _FLOAT8_NAN).view(values.dtype)
+    return values.masked_fill(values != values, math.nan)
 
 
 def index_values(
@@ -91,11 +99,5 @@ def _bounds(declared: tuple[float, float] | None, dtype: str) -> tuple[float, fl
     if dtype in INTEGERS:
         least, most = INTEGERS[dtype]
         return math.ceil(max(low, least)), math.floor(min(high, most))
-    limits = FLOATS[dtype]
-
-    def at_most(bound: float) -> float:
-        bound = min(max(bound, -limits.largest), limits.largest)
-        step = max(2.0 ** (math.frexp(bound)[1] - limits.bits), limits.smallest_step)
-        return math.floor(bound / step) * step + 0.0
-
+    at_most = FLOATS[dtype].rounded_down
     return min(0.0 - at_most(-low), at_most(high)), at_most(high)

@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 
 from fuzzkern.oracle.noise import MARGIN
-from fuzzkern.spec.dtypes import FLOATS, dtype_name
+from fuzzkern.spec.dtypes import FLOATS, Format, dtype_name
 
 UNDERFLOW_FLOOR = 2.0**-102
 """Below this a float32 result has lost bits to some subnormal intermediate."""
@@ -46,8 +46,9 @@ class Pair:
         self.limits = None
         if got.is_floating_point() and dtype.is_floating_point:
             # If the dtype is wrong, that is reported once, and not again as a wrong value.
-            formats = (FLOATS[dtype_name(own)] for own in (got.dtype, dtype))
-            self.limits = min(formats, key=lambda limits: limits.bits)
+            wanted = FLOATS[dtype_name(dtype)]
+            returned = FLOATS.get(str(got.dtype).removeprefix("torch."), wanted)
+            self.limits = min(returned, wanted, key=lambda limits: limits.bits)
         self._roundoff = roundoff
         self.gap = (self.got - self.want).abs()
         if not (got.is_floating_point() or want.is_floating_point()):
@@ -55,11 +56,14 @@ class Pair:
 
     @cached_property
     def rounding(self) -> torch.Tensor:
-        """One ulp of the output, plus the margin on one rounding."""
+        """One ulp of the output, or less for float8, plus the margin on one rounding."""
         if self.limits is None:
             return torch.full_like(self.want, 0.5)
         binade = (self.want.contiguous().view(torch.int64) & _EXPONENT).view(torch.float64)
         ulp = (binade * (2 * self.limits.roundoff)).clamp_(min=self.limits.smallest_step)
+        if self.limits.is_float8:
+            # Past the largest value a result saturates, and is not rounded more coarsely.
+            ulp.clamp_(max=_top_step(self.limits)).mul_(self.limits.output_ulps)
         return ulp.add_(self.want.abs(), alpha=MARGIN * self._roundoff).nan_to_num_(0, 0)
 
     @cached_property
@@ -75,11 +79,26 @@ class Pair:
         """
         got, want = self.got, self.want
         error = self.gap
-        if self.limits is not None:
+        if self.limits is not None and self.limits.is_float8:
+            error = self._float8_error(self.limits)
+        elif self.limits is not None:
             short = (self.limits.largest - want * got.sign()).clamp(min=0)
             error = torch.where(got.isinf() & want.isfinite(), short, error)
         agree = (got == want) & got.isinf() | got.isnan() & want.isnan()
         return error.nan_to_num(math.inf, math.inf).masked_fill_(agree, 0)
+
+    def _float8_error(self, limits: Format) -> torch.Tensor:
+        """Casts differ on overflow, so each of their answers is right there: a GPU's saturates,
+        and torch's gives Inf for e5m2 and, in some releases, NaN for e4m3fn."""
+        got, want = self.got, self.want
+        saturated = (got.abs() == limits.largest) & (want * got.sign() >= limits.largest)
+        if limits.has_infinity:
+            overflowed, reached = got.isinf(), want * got.sign()
+        else:
+            overflowed, reached = got.isnan(), want.abs()
+        # An overflow stands for the next value up, so it is wrong for one clamped to the largest.
+        short = (limits.largest + _top_step(limits) - reached).clamp(min=0)
+        return torch.where(overflowed, short, self.gap).masked_fill_(saturated, 0)
 
     @cached_property
     def want_finite(self) -> torch.Tensor:
@@ -126,3 +145,8 @@ class Pair:
             wrong,
             ratios,
         )
+
+
+def _top_step(limits: Format) -> float:
+    """The ulp of a format's largest value."""
+    return 2.0 ** (math.frexp(limits.largest)[1] - limits.bits)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from fuzzkern.spec.dtypes import FLOATS, Format, is_narrow
+from fuzzkern.spec.dtypes import FLOAT8_ACCUMULATION, FLOATS, Format, is_narrow
 
 FLOAT32 = FLOATS["float32"]
 MARGIN = 8.0
@@ -17,6 +18,10 @@ _TF32 = Format(11, FLOAT32.largest, FLOAT32.smallest_normal)
 _FLOAT64_ROUNDOFF = 2.0**-46
 """Float64 kernels are judged by a reference that is itself only float64."""
 _POOL = 2**18
+_FLOAT8_TILE = 128
+"""Products that cuBLAS, DeepGEMM and vLLM sum on a tensor core before they add in float32."""
+_FLOAT8_STEP = 2.0**-13
+"""What a tensor core may drop from a float8 product, as a share of the sum so far."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +38,32 @@ class Arithmetic:
     """Never declared. Triage asks whether a narrow one would explain a failure."""
     convolved: Format | None = None
     """Of the operands of convolutions, where other operands are not narrow."""
+    float8_run: float = 0
+    """How many terms in a row a matrix product may sum in a float8 tensor core's 14 bits."""
 
     @classmethod
-    def of(cls, dtype: str, precision: str | None) -> Arithmetic:
+    def of(cls, dtype: str, precision: str | None, has_float8: bool = False) -> Arithmetic:
         """Besides what a harness may declare, triage asks for "sums" (narrow accumulators) and
-        "accumulator" (those, and narrow intermediates)."""
+        "accumulator" (those, and narrow intermediates). `has_float8`: some input is float8."""
+        if precision == FLOAT8_ACCUMULATION:
+            return replace(cls._of(dtype, None), float8_run=math.inf)
+        return replace(cls._of(dtype, precision), float8_run=_FLOAT8_TILE * has_float8)
+
+    def float8_error(
+        self, count: torch.Tensor, size: torch.Tensor, squares: torch.Tensor
+    ) -> torch.Tensor:
+        """A witness's error in a matrix product, from its terms' number, total size and squares.
+
+        Each term loses up to a step of its run's sum so far, or of a larger term beside it. On
+        average over a tile, that sum is under half of the tile's. As this is a bound already, it is
+        divided by the margin that the budget puts back.
+        """
+        sum_so_far = size if self.float8_run == math.inf else size / 2
+        steps = (count - 1).clamp(0, self.float8_run) * _FLOAT8_STEP
+        return (steps * (sum_so_far + 3 * squares.sqrt())).minimum(size) / MARGIN
+
+    @classmethod
+    def _of(cls, dtype: str, precision: str | None) -> Arithmetic:
         narrow = FLOATS[dtype] if is_narrow(dtype) else None
         if precision == "sums":
             return cls(saved=narrow, accumulator=narrow)

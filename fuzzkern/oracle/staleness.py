@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 import torch
 
-from fuzzkern.execution.call import Call
+from fuzzkern.execution.call import Call, Operand, redrawn
 from fuzzkern.execution.kernel import Run, Runner
-from fuzzkern.execution.memory import is_far
+from fuzzkern.execution.memory import bits, is_far
 from fuzzkern.execution.reference import Expected, run_reference
 from fuzzkern.execution.trace import Unrunnable
 from fuzzkern.oracle.compare import Comparison
-from fuzzkern.spec.inputs import TensorInput
+from fuzzkern.spec.inputs import Input, TensorInput
 
 Compare = Callable[[Call, Expected, Run], Comparison]
+_SEED = 7919
+"""The same for every call, so that an exported script draws what the search drew."""
 
 
 def stale_output(runner: Runner, latest: Run, compare: Compare) -> str | None:
@@ -23,18 +25,22 @@ def stale_output(runner: Runner, latest: Run, compare: Compare) -> str | None:
     operands = dict(runner.call.operands())
     if runner.target.inplace or any(is_far(o.values.shape, o.strides) for o in operands.values()):
         return None
-    floats = (name for name, own in operands.items() if own.values.is_floating_point())
-    if not any(_may_reverse(runner, name) for name in floats):
+    new = {
+        name: values
+        for position, (name, operand) in enumerate(operands.items())
+        if (values := _other_values(runner.target.inputs[name], operand, position)) is not None
+    }
+    if not new:
         return None
-    second = replace(runner, call=_renewed(runner, operands)).run(latest.conditions, reuse=latest)
+    second = replace(runner, call=_renewed(runner.call, new)).run(latest.conditions, reuse=latest)
     if second.device_lost:
-        raise Unrunnable("the device failed on the reversed inputs")
+        raise Unrunnable("the device failed on new values in the same tensors")
 
     def compared(names: Collection[str]) -> Comparison | None:
-        call = _renewed(runner, names)
+        call = _renewed(runner.call, {name: new[name] for name in names})
         try:
             expected = run_reference(runner.target, call, runner.allowance, runner.expected.fused)
-        except Exception:  # Reversed, the inputs are not valid.
+        except Exception:  # The new values are not valid.
             return None
         shapes = {place: want.shape for place, want in expected.results.items()}
         same = all(
@@ -43,9 +49,9 @@ def stale_output(runner: Runner, latest: Run, compare: Compare) -> str | None:
         return compare(call, expected, second) if same else None
 
     # A kernel that is simply wrong may well give zeros twice.
-    now = compared(operands)
+    now = compared(new)
     wrong = [m.place for m in now.mismatches if m.kind == "value" and m.actual] if now else []
-    for renewed in [(), *(operands.keys() - {name} for name in operands)] if wrong else ():
+    for renewed in [(), *(new.keys() - {name} for name in new)] if wrong else ():
         then = compared(renewed)
         # Nearly exactly right, so that a wide budget cannot pass for an explanation.
         if now and then and not then.mismatches and not then.undecidable:
@@ -54,15 +60,20 @@ def stale_output(runner: Runner, latest: Run, compare: Compare) -> str | None:
     return None
 
 
-def _renewed(runner: Runner, names: Collection[str]) -> Call:
-    def reversed_values(name: str, values: torch.Tensor) -> torch.Tensor:
-        is_new = name in names and _may_reverse(runner, name)
-        return values.flip(list(range(values.dim()))) if is_new else values
-
-    return replace(runner.call.mapped(reversed_values), grad=())
+def _renewed(call: Call, new: Mapping[str, torch.Tensor]) -> Call:
+    return replace(call.mapped(lambda name, values: new.get(name, values)), grad=())
 
 
-def _may_reverse(runner: Runner, name: str) -> bool:
-    """Reversing keeps a declared range, but not whatever a transform established."""
-    spec = runner.target.inputs[name]
-    return not (isinstance(spec, TensorInput) and (spec.transform or spec.derive or spec.parameter))
+def _other_values(spec: Input, operand: Operand, position: int) -> torch.Tensor | None:
+    """Values for the same tensor that the harness also allows, or None if none are known.
+
+    Reversing keeps a declared range. What a transform established takes a new draw through it.
+    """
+    values = operand.values
+    if not values.is_floating_point():
+        return None
+    if isinstance(spec, TensorInput) and (spec.derive or spec.parameter):
+        return None
+    if isinstance(spec, TensorInput) and spec.transform:
+        return redrawn(operand, spec, _SEED + position)
+    return bits(values).flip(list(range(values.dim()))).view(values.dtype)

@@ -22,7 +22,7 @@ _TOP_OF_RANGE = 2.0**-4
 
 def has_subnormals(call: Call) -> bool:
     floats = (own.values for _, own in call.operands() if own.values.is_floating_point())
-    return any(((values != 0) & _is_tiny(values)).any() for values in floats)
+    return any(((values.double() != 0) & _is_tiny(values)).any() for values in floats)
 
 
 def mismatch(

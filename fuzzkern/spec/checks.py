@@ -10,12 +10,12 @@ from typing import Any
 
 from fuzzkern.errors import HarnessError
 from fuzzkern.spec.domain import Dim, Dims
-from fuzzkern.spec.dtypes import FLOATS, dtype_name
+from fuzzkern.spec.dtypes import FLOAT8_ACCUMULATION, FLOATS, dtype_name, is_float8
 from fuzzkern.spec.gates import GATES
 from fuzzkern.spec.inputs import IndexInput, Input, OffsetsInput, SizeInput, TensorInput
 from fuzzkern.spec.shapes import names_in
 
-_PRECISIONS = ("tf32", "tf32 convolutions", "dtype")
+_PRECISIONS = ("tf32", "tf32 convolutions", "dtype", FLOAT8_ACCUMULATION)
 
 
 def unknown(what: str, name: object, known: Collection[str]) -> str:
@@ -76,6 +76,19 @@ def _sizes(spec: Input) -> tuple[str, ...]:
         case SizeInput():
             return (spec.size,)
     return ()
+
+
+def ranges(declared: Mapping[str, Input], working: Collection[str]) -> None:
+    """float8 has so few values that a range may lie between two of them, or beyond the last."""
+    for key, spec in declared.items():
+        if not isinstance(spec, TensorInput) or spec.range is None or spec.transform:
+            continue
+        for dtype in filter(is_float8, [spec.dtype] if spec.dtype else working):
+            if not spec.admits(FLOATS[dtype].rounded_down(spec.range[1])):
+                raise HarnessError(
+                    f"input {key!r} has range={spec.range}, which holds no {dtype} value;"
+                    " widen it, or give the input another dtype"
+                )
 
 
 def accepts(role: str, function: Callable[..., Any], names: Collection[str]) -> None:

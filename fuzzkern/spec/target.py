@@ -90,6 +90,7 @@ def target(
     working = tuple(dict.fromkeys(map(dtype_name, checks.listed(dtypes))))
     if not working:
         raise HarnessError("dtypes is empty")
+    checks.ranges(inputs, working)
     overwritten = checks.inplace(inplace, inputs)
     differentiated = checks.grad(grad, inputs)
     domain = Domain(

@@ -9,6 +9,7 @@ from fuzzkern.cases.aspects import aspects
 from fuzzkern.cases.case import Case, Layout, Mark, Values
 from fuzzkern.cases.values import boundaries
 from fuzzkern.spec.domain import Domain
+from fuzzkern.spec.dtypes import FLOATS, is_float8, storable
 from fuzzkern.spec.inputs import IndexInput
 from fuzzkern.spec.shapes import evaluate
 from fuzzkern.triage.finding import Cause
@@ -51,9 +52,10 @@ def _aspect(aspect: str, name: str, case: Case, domain: Domain, configs: Mapping
         case "strides" | "offset" | "far":
             return f"{name} {' and '.join(_layout(case.recipes()[name].layout))}"
         case "subnormal" | "nonfinite" | "values":
-            bounds = getattr(domain.arrays.get(name, domain.upstream), "range", None)
+            spec = domain.arrays.get(name, domain.upstream)
+            bounds, dtype = getattr(spec, "range", None), spec.dtype or case.dtype
             reach = max(map(abs, bounds)) if bounds else math.inf
-            return f"{name} {', '.join(_values(case.recipes()[name].values, reach))}"
+            return f"{name} {', '.join(_values(case.recipes()[name].values, reach, dtype))}"
         case "config":
             chosen = "; ".join(f"{kernel}: {config}" for kernel, config in configs.items())
             return f"autotune config {name}" + (f" ({chosen})" if chosen else "")
@@ -85,7 +87,7 @@ def _layout(layout: Layout) -> Iterator[str]:
             yield text
 
 
-def _values(values: Values, reach: float) -> Iterator[str]:
+def _values(values: Values, reach: float, dtype: str) -> Iterator[str]:
     """Values beyond `reach` are folded back into the range."""
     if values.pattern != "normal":
         yield f"in the {values.pattern!r} pattern"
@@ -98,11 +100,14 @@ def _values(values: Values, reach: float) -> Iterator[str]:
     if values.shift:
         folded = abs(values.shift) > reach
         yield "shifted within its range" if folded else f"with a mean of {values.shift:.3g}"
-    yield from map(_mark, values.marks)
+    yield from (_mark(mark, dtype) for mark in values.marks)
 
 
-def _mark(mark: Mark) -> str:
+def _mark(mark: Mark, dtype: str) -> str:
+    value = storable(float(mark.value), dtype)
+    if is_float8(dtype) and math.isfinite(value):  # Most marks are past what it holds.
+        value = math.copysign(min(abs(value), FLOATS[dtype].largest), value)
     if not mark.box:
-        return f"all {float(mark.value):.6g}"
+        return f"all {value:.6g}"
     run = any(span is None or span[1] != 1 for span in mark.box)
-    return f"holding {'a run of ' if run else ''}{float(mark.value):.6g}"
+    return f"holding {'a run of ' if run else ''}{value:.6g}"

@@ -9,7 +9,7 @@ import numpy as np
 import triton.language as tl
 from triton._C.libtriton import ir
 
-from fuzzkern.execution.triton import libdevice
+from fuzzkern.execution.triton import libdevice, wgmma
 from fuzzkern.execution.triton.formats import (
     Handle,
     convert,
@@ -101,6 +101,8 @@ def _dot_operand(operand: Handle, precision: Any) -> np.ndarray:
 
 
 class Arithmetic:
+    options: Any
+
     get_int1 = _constant(tl.int1)
     get_int8, get_uint8 = _constant(tl.int8), _constant(tl.uint8)
     get_int16, get_uint16 = _constant(tl.int16), _constant(tl.uint16)
@@ -191,7 +193,11 @@ class Arithmetic:
         origin = a.origin if a.origin is b.origin else None
         return Handle(np.where(condition.data, a.data, b.data), a.dtype, origin)
 
-    def create_dot(self, a: Handle, b: Handle, acc: Handle, precision: Any, *_: Any) -> Handle:
+    def create_dot(
+        self, a: Handle, b: Handle, acc: Handle, precision: Any, imprecise: int
+    ) -> Handle:
+        if wgmma.applies(a, b, acc, imprecise, self.options.num_warps):
+            return Handle(wgmma.dot(a, b, acc.data, imprecise), acc.dtype)
         product = _dot_operand(a, precision) @ _dot_operand(b, precision)
         return Handle(rounded(product + acc.data, acc.dtype), acc.dtype)
 

@@ -15,6 +15,7 @@ from triton.backends.nvidia.compiler import CUDAOptions, min_dot_size
 from triton.language.semantic import TritonSemantic
 
 from fuzzkern.execution.trace import Unrunnable
+from fuzzkern.execution.triton import wgmma
 from fuzzkern.execution.triton.arithmetic import Arithmetic
 from fuzzkern.execution.triton.errors import genuine
 from fuzzkern.execution.triton.formats import Handle
@@ -39,7 +40,7 @@ class Builder(Arithmetic, Shapes, Memory, Tiles):
         self.options = SimpleNamespace(**vars(CUDAOptions()))
         # Overflow checks triple the cost of integer arithmetic, and only debug builds act on them.
         self.options.sanitize_overflow = False
-        self.options.max_num_imprecise_acc_default = 0
+        self.options.max_num_imprecise_acc_default = wgmma.UNLIMITED
         self.codegen_fns = {
             "min_dot_size": min_dot_size(None),
             "convert_custom_types": _no_custom_types,

@@ -67,6 +67,10 @@ def stored_as(dtype: Any) -> np.dtype:
     return _EMULATED[dtype.name] if dtype.name in _EMULATED else held_as(dtype)
 
 
+def smallest_normal(dtype: Any) -> float:
+    return 2.0 ** _FLOATS[dtype.name].min_exponent
+
+
 def encode(data: np.ndarray, dtype: Any) -> np.ndarray:
     """Values of `dtype` as they lie in memory."""
     if dtype.name not in _EMULATED:

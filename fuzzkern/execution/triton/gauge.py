@@ -27,11 +27,24 @@ _FIELDS = tl.constexpr(len(Job._fields))
 _COPY, _FILLED = tl.constexpr(int(Kind.COPY)), tl.constexpr(int(Kind.FILLED))
 _FLOAT16, _BFLOAT16 = tl.constexpr(int(Kind.FLOAT16)), tl.constexpr(int(Kind.BFLOAT16))
 _FLOAT32 = tl.constexpr(int(Kind.FLOAT32))
+_E4M3FN, _E5M2 = tl.constexpr(int(Kind.FLOAT8_E4M3FN)), tl.constexpr(int(Kind.FLOAT8_E5M2))
 
 
 @triton.jit
 def _read(address: tl.tensor, at: tl.tensor, live: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     return tl.load(address.to(tl.pointer_type(DTYPE)) + at, live, 0.0)
+
+
+@triton.jit
+def _as_float16(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _from_e4m3fn(code: tl.tensor) -> tl.tensor:
+    """By way of float16's fields, since Triton has no such dtype before sm_89."""
+    value = _as_float16(((code & 0x80) << 8) | ((code & 0x7F) << 7)) * 256.0
+    return tl.where((code & 0x7F) == 0x7F, float("nan"), value)
 
 
 @triton.jit
@@ -67,6 +80,10 @@ def gauge_kernel(jobs: tl.tensor, readings: tl.tensor, BLOCK: tl.constexpr) -> N
                 got = _read(first, at, live, tl.bfloat16).to(tl.float32).to(tl.float64)
             elif kind == _FLOAT32:
                 got = _read(first, at, live, tl.float32).to(tl.float64)
+            elif kind == _E4M3FN:
+                got = _from_e4m3fn(_read(first, at, live, tl.uint8).to(tl.int32)).to(tl.float64)
+            elif kind == _E5M2:
+                got = _as_float16(_read(first, at, live, tl.uint8).to(tl.int32) << 8).to(tl.float64)
             else:
                 got = _read(first, at, live, tl.float64)
             found = _gaps(got, _read(second, at, live, tl.float64), job)
