@@ -46,7 +46,9 @@ def mismatch(
             witnesses.add(gradients=False)
         spread = witnesses.spreads[pair.place]
         budget = pair.rounding + MARGIN * spread.unflushed
-        if not spread.overflowed:
+        # Ordinary float8 values include subnormals, so a kernel that is simply wrong loses some.
+        others = (pair.error > pair.tolerance + MARGIN * spread.deviation) & ~(lost | kept)
+        if not (spread.overflowed or (call.has_float8 and others.any())):
             if found := pair.mismatch("flushed", (lost | kept) & (pair.gap > budget), budget):
                 return found
     return None

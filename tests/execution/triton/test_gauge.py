@@ -47,6 +47,16 @@ def test_nan_and_inf_pass_only_where_they_agree(gauge, device, dtype):
             assert gap(gauge, got, want) == (0 if own is right else math.inf)
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_every_float8_code_is_read_as_torch_reads_it(gauge, device, dtype):
+    got = torch.arange(256, dtype=torch.uint8, device=device).view(dtype)
+    assert gap(gauge, got, got.double()) == 0
+    got, want = got[:120], got[1:121].double()
+    pair = Pair("output 0", got, want, dtype, ROUNDOFF)
+    assert gap(gauge, got, want) == pytest.approx(float((pair.gap / pair.rounding).max()))
+    assert gap(gauge, got, want) > 1
+
+
 @pytest.mark.parametrize("poison", POISONS)
 @pytest.mark.parametrize("sealed", [False, True])
 @pytest.mark.parametrize("byte", [None, 0, GUARD - 1, GUARD, GUARD + 20, -1])
