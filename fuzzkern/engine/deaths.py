@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fuzzkern.cases.case import Case
 from fuzzkern.cases.sizes import SMALL_CASE
+from fuzzkern.errors import InternalError
 from fuzzkern.execution.clock import Phase
 from fuzzkern.oracle.verdict import Verdict, Violation
 from fuzzkern.spec.domain import Domain
@@ -44,12 +45,15 @@ class Death(Exception):
         return self.how == "ended" and self.code == -signal.SIGKILL
 
     def verdict(self, case: Case, domain: Domain) -> Verdict:
+        """Raises InternalError if the worker failed in fuzzkern's own code."""
+        if self.how == "failed":
+            raise InternalError(self.detail, case.dumps())
         in_kernel = self.phase == Phase.KERNEL or (self.phase, self.how) == (
             Phase.COMPILING,
             "ended",
         )
         too_large = self.how == "memory" and domain.elements(case.dims) >= SMALL_CASE
-        if self.how == "failed" or not in_kernel or too_large:
+        if not in_kernel or too_large:
             compiling = self.phase in (Phase.COMPILING, Phase.PROBING)
             where = "while compiling" if compiling else "outside the kernel"
             where = "in the kernel, on a large case" if too_large else where

@@ -11,8 +11,8 @@ import torch
 
 from fuzzkern.cases.case import Case
 from fuzzkern.cases.sizes import SMALL_CASE
-from fuzzkern.errors import HarnessError
 from fuzzkern.execution import places
+from fuzzkern.execution.blame import ReferenceRaised
 from fuzzkern.execution.call import Call, build_call
 from fuzzkern.execution.clock import Clock, Phase
 from fuzzkern.execution.kernel import Conditions, Run, Runner, is_lost
@@ -25,8 +25,7 @@ from fuzzkern.oracle import gates
 from fuzzkern.oracle.compare import Comparison, ValueOracle
 from fuzzkern.oracle.noise import MARGIN, Arithmetic
 from fuzzkern.oracle.staleness import stale_output
-from fuzzkern.oracle.verdict import Verdict
-from fuzzkern.spec.loading import describe
+from fuzzkern.oracle.verdict import Outcome, Verdict
 from fuzzkern.spec.target import Target
 
 _REFERENCE_ALLOWANCE = 3e5
@@ -87,10 +86,8 @@ def examine(target: Target, call: Call, options: Options) -> Verdict:
         expected = run_reference(
             target, call, max(options.allowance, _REFERENCE_ALLOWANCE), fast=not options.final
         )
-    except HarnessError:
-        raise
-    except Exception as error:
-        note = f"{describe(error, f'{target.file}:{target.line}')} (in the reference)"
+    except ReferenceRaised as error:
+        note = f"{error} (in the reference)"
         return Verdict("invalid", note=note, device_lost=is_lost(call.device))
     margin = MARGIN * Arithmetic.of(call.dtype, _precision(target, call, options)).roundoff
     limits = options.allowance, options.may_compile
@@ -125,10 +122,13 @@ def examine(target: Target, call: Call, options: Options) -> Verdict:
     waivers = {v: v.kind != "value" and v.waiver(target.waive) for v in violations}
     standing = tuple(v for v in violations if not waivers[v])
     witness_cost = 0 if comparison.mismatches else comparison.cost
+    outcome: Outcome = "judged"
+    if not standing and (comparison.unsettled or comparison.undecidable):
+        outcome = "unsettled" if comparison.unsettled else "undecidable"
     return replace(
         base,
-        outcome="undecidable" if comparison.undecidable and not standing else "judged",
-        note=comparison.undecidable,
+        outcome=outcome,
+        note=comparison.unsettled or comparison.undecidable,
         violations=standing,
         waived=tuple(key for key in waivers.values() if key),
         witnesses=comparison.witnesses,

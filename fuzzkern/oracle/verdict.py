@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from fuzzkern.spec.gates import is_tolerance_free
 
-Outcome = Literal["judged", "invalid", "rejected", "undecidable"]
-OUTCOMES: tuple[Outcome, ...] = ("judged", "invalid", "rejected", "undecidable")
+Outcome = Literal["judged", "invalid", "rejected", "undecidable", "unsettled"]
+OUTCOMES: tuple[Outcome, ...] = ("judged", "invalid", "rejected", "undecidable", "unsettled")
+"""An undecidable case has no float32 answer. An unsettled one looked wrong, but has no budget."""
 
 
 @dataclass(frozen=True)

@@ -154,8 +154,9 @@ def counts_line(statistics: Statistics) -> str:
 
 def caveats(statistics: Statistics) -> Iterator[str]:
     """What silence on this target does not cover."""
+    statistics = statistics.latest or statistics
     counts, notes, name = statistics.counts, statistics.notes, statistics.target
-    if not statistics.tested:
+    if not statistics.mostly_judged:
         commonest = max(OUTCOMES[1:], key=lambda outcome: counts[outcome])
         why = f"{counts[commonest]} of {counts['cases']} cases were {commonest}"
         example = f", such as: {notes[commonest]}" if commonest in notes else ""

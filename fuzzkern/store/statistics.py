@@ -7,6 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+UNEXERCISED, PREVENTED = "not exercised: ", "cannot be exercised: "
+"""Prefixes of the keys in `Statistics.notes` that name something which the harness declares."""
+
 
 @dataclass
 class Statistics:
@@ -22,7 +25,7 @@ class Statistics:
     features: int = 0
     corpus: int = 0
     notes: Mapping[str, str] = field(default_factory=dict)
-    """An example reason for each outcome other than "judged"."""
+    """An example reason for each outcome other than "judged", and other remarks by subject."""
     kernels: Mapping[str, str] = field(default_factory=dict)
     """Each Triton kernel launched, and the feedback that it gives."""
     unreached: Mapping[str, list[Any]] = field(default_factory=dict)
@@ -31,15 +34,35 @@ class Statistics:
     """Each gate that the harness rules out, and why."""
     worker_seconds: float = 0.0
     """`seconds` is time on the clock; this adds up that of each search worker."""
+    latest: Statistics | None = field(default=None, init=False, compare=False)
+    """On totals over several runs: the latest run's own figures, which decide `tested`."""
 
     @property
     def tested(self) -> bool:
+        """Whether the absence of a finding means anything."""
+        run = self.latest or self
+        obstacles = run.counts["errors"], run.noted(PREVENTED), run.has_loose_suspects
+        return run.mostly_judged and not any(obstacles)
+
+    @property
+    def mostly_judged(self) -> bool:
         return self.counts["judged"] * 2 > self.counts["cases"]
+
+    @property
+    def has_loose_suspects(self) -> bool:
+        """Whether suspects recurred or went unexamined, and the target has no failing finding."""
+        loose = self.counts["unconfirmed"] > 1 or self.counts["unexamined"] > 0
+        return loose and not self.counts["failing"]
+
+    def noted(self, prefix: str) -> dict[str, str]:
+        """The notes whose keys start with `prefix`, without it."""
+        return {k.removeprefix(prefix): v for k, v in self.notes.items() if k.startswith(prefix)}
 
     @property
     def arch_tested(self) -> bool:
         """False if `--arch` was given, and no case could be compiled for it."""
-        return bool(self.counts["arch_checked"] or not self.counts["arch_asked"])
+        counts = (self.latest or self).counts
+        return bool(counts["arch_checked"] or not counts["arch_asked"])
 
     @property
     def cases_per_second(self) -> float:

@@ -20,6 +20,7 @@ from fuzzkern.cases.case import Case
 from fuzzkern.cases.nominal import completed, misfit, nominal_case
 from fuzzkern.errors import HarnessError
 from fuzzkern.execution import devices, patterns, triton
+from fuzzkern.execution.blame import OwnFailure
 from fuzzkern.execution.call import build_call
 from fuzzkern.execution.clock import Phase, pause_during_imports
 from fuzzkern.execution.reference import run_reference
@@ -77,7 +78,7 @@ def serve(
         pass
     except HarnessError as error:
         channel.send("broken", message=str(error))
-    except Exception:
+    except (Exception, OwnFailure):
         traceback.print_exc()
         channel.send("failed", message=traceback.format_exc(limit=-3))
     sys.stdout.flush()
