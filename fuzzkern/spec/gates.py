@@ -28,7 +28,7 @@ GATES = {
     ),
     "ORD-03": Gate("cancelling inputs stay within budget", (), ("value",)),
     "PRC-01": Gate("each dtype is accurate and kept", ("dtype",), ("value", "rounding")),
-    "PRC-02": Gate("arithmetic is done in float32", (), ("accumulator", "operands")),
+    "PRC-02": Gate("arithmetic is done in float32", (), ("accumulator", "operands", "float8")),
     "EXC-01": Gate(
         "NaN and Inf are where the reference has them", ("swallowed", "minted", "spread", "class")
     ),

@@ -9,13 +9,13 @@ from fuzzkern.execution import triton
 from fuzzkern.execution.trace import Trace
 from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.worker.channel import Channel
-from fuzzkern.worker.libfuzzer import LibFuzzer
+from fuzzkern.worker.engines import Engine
 
 _LOWEST_RATIO_OCTAVE = -4
 
 
 class Feedback:
-    def __init__(self, libfuzzer: LibFuzzer, channel: Channel) -> None:
+    def __init__(self, libfuzzer: Engine, channel: Channel) -> None:
         self._libfuzzer, self._channel = libfuzzer, channel
         self._seen: set[str] = set()
         self._trace = Trace()
