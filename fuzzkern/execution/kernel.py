@@ -11,14 +11,17 @@ from typing import Any
 import torch
 
 from fuzzkern.execution import places, triton
+from fuzzkern.execution.backward import as_in_training
+from fuzzkern.execution.blame import OwnFailure
 from fuzzkern.execution.call import Call, Operand
 from fuzzkern.execution.clock import Clock, Phase
+from fuzzkern.execution.failures import causes, raise_unless_the_kernels
 from fuzzkern.execution.jobs import gap_job, gauge_for
 from fuzzkern.execution.launches import launch_features
 from fuzzkern.execution.memory import POISONS, Buffer, Damage, overlap
 from fuzzkern.execution.modes import STEP_COST, GuardedAllocations
 from fuzzkern.execution.reference import Expected
-from fuzzkern.execution.trace import Trace, Unrunnable
+from fuzzkern.execution.trace import InterpreterFailed, Trace, Unrunnable
 from fuzzkern.spec.target import Target
 
 
@@ -66,22 +69,32 @@ class Runner:
     blocking: bool = False
 
     def first_run(self, conditions: Conditions, profiled: bool) -> Run:
-        """On a GPU a probed run goes first. It gives the features, and stops a stray access before
-        that can fault the device. Values always come from the kernel as its author wrote it."""
+        """The run whose features and values stand for the case."""
         if self.call.device == "cpu":
             return self.run(conditions)
+        return self.probed_then_plain(conditions, profiled)
+
+    def probed_then_plain(self, conditions: Conditions, profiled: bool) -> Run:
+        """On a GPU a probed run goes first. It gives the features, and stops a stray access before
+        that can fault the device. Values always come from the kernel as its author wrote it."""
         probed = self.run(conditions, probed=True, profiled=profiled)
         trace = probed.trace
-        if not _took_probes(trace) or probed.device_lost:
+        if not trace.ran_twin or probed.device_lost:
             return probed
-        if trace.bad_access:
+        if self._must_not_run_plain(trace):
             probed.results.clear()
             return probed
         plain = self.run(conditions)
         plain.trace.features |= trace.features
         plain.trace.feedback = trace.feedback
+        plain.trace.bad_access = trace.bad_access
         plain.trace.compile_seconds += trace.compile_seconds
         return plain
+
+    def _must_not_run_plain(self, trace: Trace) -> bool:
+        """Whether probes stopped something that could fault the device, and it is not waived."""
+        bad = trace.bad_access
+        return bool(bad and {"MEM-01", f"MEM-01:{bad.access}"}.isdisjoint(self.target.waive))
 
     def run(
         self,
@@ -124,7 +137,7 @@ class Runner:
             triton.tracing(trace),
             launch_features(trace) if profiled else contextlib.nullcontext(),
         ):
-            with self._calling(run, allocations):
+            with self._calling(run), allocations:
                 run.outputs = places.outputs_of(self.target.kernel(**arguments))
             with self._settling(run, allocations):
                 if run.error is None:
@@ -139,24 +152,31 @@ class Runner:
         self.clock.enter(Phase.PROBING if compiling else Phase.KERNEL)
 
     @contextlib.contextmanager
-    def _calling(self, run: Run, allocations: GuardedAllocations) -> Iterator[None]:
+    def _calling(self, run: Run) -> Iterator[None]:
+        """Times the user's code, and keeps what it raises as the run's error."""
         self.clock.enter(Phase.KERNEL)
         try:
-            with allocations:
-                yield
-        except Unrunnable as reason:
-            if run.trace.bad_access is None:
-                raise
-            run.error = reason  # What it did before it was stopped still counts.
+            yield
         except BaseException as error:  # SystemExit too.
-            run.error = triton.explain(error)
-            if isinstance(run.error, Unrunnable):
-                raise run.error from None
-            if "storage that is not resizable" in str(error):
-                raise Unrunnable("the kernel resizes a tensor that has guard zones") from None
+            run.error = self._kernels_error(error, run.trace)
             run.device_lost = is_lost(self.call.device)
         finally:
             self.clock.enter(Phase.OURS)
+
+    def _kernels_error(self, raised: BaseException, trace: Trace) -> BaseException:
+        """The root cause of what a call raised. Raises instead if the kernel is not to blame."""
+        for cause in causes(raised):  # A compiler or a launcher may have wrapped it.
+            if isinstance(cause, OwnFailure):
+                raise cause
+        error = triton.explain(raised)
+        if isinstance(error, Unrunnable) and trace.bad_access:
+            return error  # What it did before it was stopped still counts.
+        if isinstance(error, InterpreterFailed):
+            raise OwnFailure(str(error)) from error.__cause__
+        if isinstance(error, Unrunnable):
+            raise error
+        raise_unless_the_kernels(error, self.target)
+        return error
 
     @contextlib.contextmanager
     def _settling(self, run: Run, allocations: GuardedAllocations) -> Iterator[None]:
@@ -167,7 +187,7 @@ class Runner:
         try:
             yield
             triton.flush(run.trace)
-            if _took_probes(run.trace) and not run.trace.bad_access:
+            if run.trace.ran_twin and not self._must_not_run_plain(run.trace):
                 _synchronize(device)  # The run without probes is the one that is checked.
             elif not run.device_lost:
                 self._check(run, buffers)
@@ -234,11 +254,16 @@ class Runner:
         outputs = [run.outputs[position] for position in used]
         gradients = [_place(run, f"upstream.{position}", upstream[position]) for position in used]
         found: tuple[torch.Tensor | None, ...] = (None,) * len(leaves)
-        if used:
-            with self._calling(run, allocations):
-                found = torch.autograd.grad(
-                    outputs, list(leaves.values()), gradients, allow_unused=True
+
+        def differentiate() -> tuple[torch.Tensor | None, ...]:
+            with allocations:
+                return torch.autograd.grad(
+                    outputs, [*leaves.values()], gradients, allow_unused=True
                 )
+
+        if used:
+            with self._calling(run):
+                found = as_in_training(differentiate, self.call.device)
         with self._settling(run, allocations):
             if run.error is None:
                 for name, gradient in zip(leaves, found, strict=True):
@@ -268,10 +293,6 @@ def _place(run: Run, name: str, operand: Operand) -> torch.Tensor:
 
 def _copy(result: torch.Tensor) -> torch.Tensor:
     return result.detach().clone(memory_format=torch.contiguous_format)
-
-
-def _took_probes(trace: Trace) -> bool:
-    return "probes" in trace.feedback.values()
 
 
 def is_lost(device: str) -> bool:

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fuzzkern.execution.blame import OwnFailure
+from fuzzkern.execution.frames import uncompiled
 from fuzzkern.execution.memory import Buffer, assign, bits, is_far
-from fuzzkern.execution.trace import TooCostly, Trace
+from fuzzkern.execution.trace import TooCostly, Trace, is_device_trouble
 
 OPERATOR_COST = 20.0
 STEP_COST = 15.0
@@ -27,6 +29,10 @@ _MAX_BYTES = 2**28
 
 
 class Mode(TorchDispatchMode):
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        uncompiled(cls.__torch_dispatch__)
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # The wrapper that this would add doubles the cost of each operator.
@@ -39,6 +45,8 @@ class Mode(TorchDispatchMode):
 class Meter(Mode):
     """Adds up the cost of the operators run under it."""
 
+    supports_higher_order_operators = True  # Or else `torch.cond` and the like would raise.
+
     def __init__(self, device: str, allowance: float = math.inf) -> None:
         super().__init__()
         self.cost = 0.0
@@ -47,13 +55,30 @@ class Meter(Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if not isinstance(func, torch._ops.OpOverload):
+            return result
+        try:  # As `own_code` does, which is too slow for every operator.
+            return self._observe(func, args, result)
+        except Exception as error:
+            if is_device_trouble(error):
+                raise
+            raise OwnFailure(f"{type(error).__name__}: {error} (after {func})") from error
+
+    def _observe(self, func: Any, args: Any, result: Any) -> Any:
+        """Returns what the operator's caller gets."""
         self.cost += OPERATOR_COST
         if type(result) is torch.Tensor and not func.is_view:
-            depth = args[-1].shape[-2] / 50 if func._opname in _PRODUCTS else 0
+            depth = _summed_length(func, args) / 50 if func._opname in _PRODUCTS else 0
             self.cost += result.numel() * self._element_cost * (1 + depth)
         if self.cost > self._allowance:
             raise TooCostly("the reference is too slow at this size")
         return result
+
+
+def _summed_length(product: Any, args: Any) -> int:
+    if product.namespace != "aten":
+        return 0
+    return next(arg for arg in reversed(args) if isinstance(arg, torch.Tensor)).size(-2)
 
 
 class GuardedAllocations(Meter):
@@ -67,8 +92,8 @@ class GuardedAllocations(Meter):
         self._guard_poison, self._fresh_poison = guard_poison, fresh_poison
         self._bytes = 0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_dispatch__(func, types, args, kwargs)
+    def _observe(self, func: Any, args: Any, result: Any) -> Any:
+        super()._observe(func, args, result)
         blank = func._opname in _UNINITIALISED
         if not (blank or func._opname in _INITIALISED) or not self._is_ordinary(result, func):
             return result
@@ -95,5 +120,7 @@ class GuardedAllocations(Meter):
             and result.device.type == self._device_type
             and result.layout is torch.strided
             and result.numel() > 0
+            and func.namespace == "aten"
+            and not result.is_nested
             and not (result.is_complex() or result.is_quantized or func._schema.is_mutable)
         )

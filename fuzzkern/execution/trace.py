@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Literal
+
+_DEVICE_TROUBLE = re.compile(r"out of memory|can't allocate memory|(CUDA|HIP) error|Error \[CUDA\]")
 
 
 class Unrunnable(BaseException):
@@ -30,6 +33,20 @@ class NeedsCompile(Unrunnable):
 
     def __str__(self) -> str:
         return f"{self.kernel} has yet to be compiled for these arguments"
+
+
+class InterpreterFailed(Unrunnable):
+    """The interpreter's own code raised, and not at a limit that it knows of.
+
+    Where a case is being judged, this becomes an `OwnFailure`.
+    """
+
+
+def is_device_trouble(error: BaseException) -> bool:
+    """Whether memory ran out or the device was lost, which any code that runs next can meet."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and bool(_DEVICE_TROUBLE.search(str(error)))
 
 
 class Breach(Exception):
@@ -128,6 +145,8 @@ class Trace:
     steps: int = 0
     """Interpreted operations: a measure of cost that does not depend on the machine's load."""
     launches: int = 0
+    ran_twin: bool = False
+    """Some launch had probes inside, so no value of this call may be judged."""
     programs: int = 0
     """The largest grid among interpreted launches."""
     features: set[str] = field(default_factory=set)

@@ -12,6 +12,9 @@ from fuzzkern.worker.channel import Channel
 from fuzzkern.worker.engines import Engine
 
 _LOWEST_RATIO_OCTAVE = -4
+_PROFILE_EVERY = 32
+_PROFILE_TRITON_EVERY = 256
+"""For a target whose profiles have shown Triton kernels only, which have features of their own."""
 
 
 class Feedback:
@@ -20,10 +23,16 @@ class Feedback:
         self._seen: set[str] = set()
         self._trace = Trace()
         self._kernels: dict[str, str] = {}
+        self._has_other_kernels = False
 
     @property
     def has_triton(self) -> bool:
         return bool(self._kernels)
+
+    def should_profile(self, cases: int) -> bool:
+        """Whether the case after this many takes features from the GPU's launches."""
+        only_triton = self.has_triton and not self._has_other_kernels
+        return cases % (_PROFILE_TRITON_EVERY if only_triton else _PROFILE_EVERY) == 1
 
     def inspect(self, trace: Trace) -> None:
         """Tells the supervisor of each kernel that is new, and what could be reached in it."""
@@ -52,6 +61,7 @@ class Feedback:
         """Returns those that are new."""
         new = set(features) - self._seen
         self._seen |= new
+        self._has_other_kernels |= any(feature.startswith("launch:") for feature in new)
         return new
 
 

@@ -13,9 +13,11 @@ from triton.runtime import build
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
+from fuzzkern.execution.frames import uncompiled
 from fuzzkern.execution.trace import Fault, Overrun, Trace
 from fuzzkern.execution.triton import cache, specialisation
 from fuzzkern.execution.triton.current import current_trace
+from fuzzkern.execution.triton.errors import hook_code
 from fuzzkern.execution.triton.grid import EMPTY, checked_grid
 from fuzzkern.execution.triton.probes import launch as probes
 from fuzzkern.execution.triton.probes import twin
@@ -79,6 +81,7 @@ def _through_our_cache(do_compile: Callable[..., Any]) -> Callable[..., Any]:
 
 def _traced(run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(run)
+    @uncompiled
     def traced(self: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if warmup:
             return run(self, *args, grid=grid, warmup=True, **kwargs)
@@ -107,7 +110,8 @@ def _traced(run: Callable[..., Any]) -> Callable[..., Any]:
         feedback = _UNPROBED
         if trace.probed:
             feedback = probes.launch(kernel, size, [*values.values()], trace)
-        _record(trace, self, kernel, values, feedback)
+        with hook_code():
+            _record(trace, self, kernel, values, feedback)
         if trace.blocking:
             _wait(trace, self, kernel, by_twin=feedback == "probes")
         return kernel
@@ -135,7 +139,7 @@ def _record(
     trace.features |= kernel.fuzzkern_features
     trace.launches += 1
     trace.kernels.add(function.fn)
-    if (
-        trace.feedback.get(name, "probes") == "probes"
-    ):  # One launch without probes is worth telling.
+    trace.ran_twin |= feedback == "probes"
+    # One launch without probes is worth telling.
+    if trace.feedback.get(name, "probes") == "probes":
         trace.feedback[name] = feedback

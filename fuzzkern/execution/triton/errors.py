@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import TypeVar
 
-from fuzzkern.execution.trace import Unrunnable
+from fuzzkern.execution.blame import OwnFailure
+from fuzzkern.execution.trace import InterpreterFailed, Unrunnable, is_device_trouble
 
 E = TypeVar("E", bound=BaseException)
 F = TypeVar("F", bound=Callable[..., object])
@@ -26,6 +28,8 @@ _TESTS_THE_DEVICE = re.compile(r"\bis_cuda\b|cuda\.is_available|device\.type\b.*
 
 # The compiler wraps constants and tuples in classes of its own; here they are plain Python.
 _WRAPPER_ATTRIBUTES = ("value", "values", "type")
+
+_OUR_BUG = "the interpreter failed"
 
 _forwarders: set[CodeType] = set()
 
@@ -46,6 +50,17 @@ def forwarder(function: F) -> F:
     return function
 
 
+@contextlib.contextmanager
+def hook_code() -> Iterator[None]:
+    """An exception in the block is ours, unless memory ran out or the device was lost."""
+    try:
+        yield
+    except Exception as error:
+        if is_device_trouble(error):
+            raise
+        raise OwnFailure(f"{type(error).__name__}: {error}") from error
+
+
 def explain(error: BaseException) -> BaseException:
     """The root cause of `error`, or an `Unrunnable` if the kernel is not to blame for it."""
     error = _root_cause(error)
@@ -54,7 +69,8 @@ def explain(error: BaseException) -> BaseException:
     reason = _limit(error)
     if reason is None:
         return error
-    limit = Unrunnable(f"{reason} ({type(error).__name__}: {error})")
+    kind = InterpreterFailed if reason == _OUR_BUG else Unrunnable
+    limit = kind(f"{reason} ({type(error).__name__}: {error})")
     limit.__cause__ = error
     return limit.with_traceback(error.__traceback__)
 
@@ -95,9 +111,14 @@ def _limit(error: Exception) -> str | None:
             return "the interpreter lacks the methods of aggregates"
         if interpreted and error.name in _WRAPPER_ATTRIBUTES and error.obj is not None:
             return "the interpreter holds constants as plain Python values"
-    if interpreted and _raised_by_interpreter(frames):
-        return "the interpreter failed"
+    if interpreted and _raised_by_interpreter(frames) and not _is_the_machines(error):
+        return _OUR_BUG
     return None
+
+
+def _is_the_machines(error: Exception) -> bool:
+    """`tl.device_print` on a full disk, say."""
+    return isinstance(error, OSError | MemoryError)
 
 
 def _rejects_the_cpu(error: Exception, frames: list[tuple[CodeType, int]]) -> bool:

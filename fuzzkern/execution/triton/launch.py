@@ -14,13 +14,14 @@ from triton.runtime.errors import OutOfResources
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
+from fuzzkern.execution.frames import uncompiled
 from fuzzkern.execution.trace import Overrun, TooCostly, Trace, Unrunnable
 from fuzzkern.execution.triton import ordering, specialisation
 from fuzzkern.execution.triton.arguments import Signature
 from fuzzkern.execution.triton.bounds import Bounds
 from fuzzkern.execution.triton.builder import builder
 from fuzzkern.execution.triton.current import current_trace, is_tracing
-from fuzzkern.execution.triton.errors import NotCompiled, forwarder, genuine
+from fuzzkern.execution.triton.errors import NotCompiled, explain, forwarder, genuine
 from fuzzkern.execution.triton.grid import Grid, checked_grid
 from fuzzkern.execution.triton.rewrite import rewritten
 from fuzzkern.execution.triton.running import running
@@ -56,15 +57,36 @@ def call(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
     return kernel.fuzzkern_body(*args, **kwargs)
 
 
+@uncompiled
+@forwarder
 def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> NotCompiled:
     if warmup:
         return NotCompiled()
-    trace, name = current_trace(), kernel.__name__
     for hook in kernel.pre_run_hooks:
         hook(*args, **kwargs)
+    try:
+        _launch(kernel, args, kwargs, grid)
+    except Exception as error:
+        # At once, or a launcher that falls back on any exception would hide the limit.
+        if isinstance(limit := explain(error), Unrunnable):
+            raise limit from error
+        raise
+    return NotCompiled()
+
+
+def _size(grid: Any, values: dict[str, Any]) -> Any:
+    try:
+        return grid(values) if callable(grid) else grid
+    except TypeError as error:  # A grid function that takes other parameters.
+        genuine(error)
+        raise
+
+
+def _launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> None:
+    trace, name = current_trace(), kernel.__name__
     values = kernel.fuzzkern_signature.bind(args, kwargs)
     _set_options(kernel, kwargs, trace)
-    grid = checked_grid(grid(values) if callable(grid) else grid, name, trace)
+    grid = checked_grid(_size(grid, values), name, trace)
 
     count = math.prod(grid)
     trace.launches += 1
@@ -78,7 +100,6 @@ def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> N
         raise TooCostly(f"{name} has {count} programs, too many to interpret")
     with np.errstate(all="ignore"), torch._C.DisableTorchFunction():  # Lifts any disguise.
         _run_programs(kernel, values, grid, trace)
-    return NotCompiled()
 
 
 def _set_options(kernel: Any, kwargs: Mapping[str, Any], trace: Trace) -> None:

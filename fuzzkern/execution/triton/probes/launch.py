@@ -9,6 +9,7 @@ from triton.runtime import driver
 
 from fuzzkern.execution.trace import Trace
 from fuzzkern.execution.triton import cache
+from fuzzkern.execution.triton.errors import hook_code
 from fuzzkern.execution.triton.grid import Grid
 from fuzzkern.execution.triton.probes.report import Report
 from fuzzkern.execution.triton.probes.twin import twin_of
@@ -20,7 +21,8 @@ def launch(plain: Any, grid: Grid, values: Sequence[Any], trace: Trace) -> str:
     """Launch the twin if there is one, and otherwise `plain`. Returns the feedback."""
     twin = twin_of(plain)
     if not isinstance(twin, str):
-        parameters = _report().parameters(twin, values, trace)
+        with hook_code():
+            parameters = _report().parameters(twin, values, trace)
         try:
             twin.kernel[grid](*values, *parameters)
         except RuntimeError as error:  # Fewer blocks of a twin may fit in a cooperative launch.

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from triton.runtime.jit import TensorWrapper
 
-from fuzzkern.execution.trace import BadAccess, Trace
+from fuzzkern.execution.trace import BadAccess, Trace, is_device_trouble
 from fuzzkern.execution.triton.bounds import Argument, Bounds, reach, tensor_argument
 from fuzzkern.execution.triton.probes.layout import DECOY, NO_ADDRESS, Stray
 from fuzzkern.execution.triton.probes.twin import Twin
@@ -73,7 +73,9 @@ class Report:
         self._trace, self._offsets, self._used, self._launches = None, {}, _FLAGS, {}
         try:
             data = self._take(used)
-        except RuntimeError:
+        except RuntimeError as error:
+            if not is_device_trouble(error):
+                raise
             return  # The kernel has faulted the device, which its caller will find out.
         for twin, offset in offsets.items():
             trace.features.update(itertools.compress(twin.features, data[offset:]))
