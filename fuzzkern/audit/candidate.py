@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import linecache
 import os
-import re
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,7 +22,9 @@ from fuzzkern.audit.reference import Given, Reference, exact_torch
 from fuzzkern.audit.task import Task, Values
 from fuzzkern.audit.unfinished import finished_outputs
 from fuzzkern.errors import HarnessError
+from fuzzkern.execution import gpu_checks
 from fuzzkern.execution.disguise import disguised
+from fuzzkern.execution.fake_gpu import without_streams
 from fuzzkern.execution.modes import Mode
 from fuzzkern.execution.trace import Breach, Unrunnable
 
@@ -53,15 +52,16 @@ class Candidate:
         self, model: nn.Module, arguments: Sequence[Any], device: torch.device | str
     ) -> Any:
         """Once it has refused CPU tensors, they tell it that they are on a GPU."""
-        if not self._insists_on_a_gpu:
-            try:
+        with without_streams():  # A CPU cannot show whether it waits for its streams.
+            if not self._insists_on_a_gpu:
+                try:
+                    return model(*arguments)
+                except Exception as error:
+                    if str(device) != "cpu" or not asks_for_a_gpu(error):
+                        raise
+                self._insists_on_a_gpu = True
+            with disguised():
                 return model(*arguments)
-            except Exception as error:
-                if str(device) != "cpu" or not asks_for_a_gpu(error):
-                    raise
-            self._insists_on_a_gpu = True
-        with disguised():
-            return model(*arguments)
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
@@ -78,11 +78,7 @@ class Candidate:
 
 
 def asks_for_a_gpu(error: Exception) -> bool:
-    """By its message, or by the assertion that failed, however many lines that takes."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    lines = linecache.getlines(frame.filename)[(frame.lineno or 1) - 1 : frame.end_lineno]
-    text = f"{error} {lines if isinstance(error, AssertionError) else ''}"
-    return not isinstance(error, Breach) and bool(re.search(r"(?i)cuda|\bgpu", text))
+    return not isinstance(error, Breach) and gpu_checks.asks_for_a_gpu(error)
 
 
 @contextlib.contextmanager

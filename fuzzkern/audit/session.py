@@ -26,6 +26,7 @@ from fuzzkern.errors import HarnessError
 from fuzzkern.execution import triton
 from fuzzkern.execution.call import build_call
 from fuzzkern.execution.clock import Clock, Phase
+from fuzzkern.execution.fake_gpu import LIBRARIES
 from fuzzkern.execution.jobs import gauge_for
 from fuzzkern.execution.kernel import is_lost
 from fuzzkern.execution.reference import run_reference
@@ -35,8 +36,6 @@ from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.spec.loading import describe
 from fuzzkern.spec.target import Target
 from fuzzkern.worker.provenance import provenance
-
-_LIBRARIES = {*sys.stdlib_module_names, "torch", "triton", "numpy", "psutil", "atheris"}
 
 
 def answer(_: Target, device: str, clock: Clock, files: list[str], step: str, **given: Any) -> Any:
@@ -171,7 +170,7 @@ class Session:
                 return
             if event == "c_call":
                 module = getattr(called, "__module__", None) or "builtins"
-                if module.partition(".")[0] not in _LIBRARIES:
+                if module.partition(".")[0] not in LIBRARIES:
                     calls.append(module)
             elif event == "call" and frame.f_globals.get("__name__") == "torch._ops":
                 operator = str(frame.f_locals.get("self", "aten"))

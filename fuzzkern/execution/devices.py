@@ -11,6 +11,7 @@ import sys
 
 from fuzzkern.errors import UsageError
 from fuzzkern.execution.forks import Fork, ForkDied
+from fuzzkern.spec.architectures import ARCHITECTURES, Architecture, architectures
 
 _DRIVER_IDLE = (3, 34, 100)
 """CUDA_ERROR_NOT_INITIALIZED, CUDA_ERROR_STUB_LIBRARY and CUDA_ERROR_NO_DEVICE."""
@@ -51,6 +52,18 @@ def gpu_count() -> int:
     return listed if listed in (0, 1) else _count_in_fork(os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
+def count_once() -> None:
+    """For a zygote: makes `torch.cuda.is_available()` and `device_count()` safe before a fork.
+
+    Where NVML gives no count, both would start the driver, and some of torch's imports call them.
+    """
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    import torch
+
+    count = gpu_count()
+    torch.cuda._device_count_nvml = lambda: count
+
+
 @functools.cache
 def _count_in_fork(visible_devices: str | None) -> int:
     import torch
@@ -68,6 +81,7 @@ def _count_in_fork(visible_devices: str | None) -> int:
 def prepare(requested: str) -> str:
     """Returns "cpu" or "cuda:N". Call it before Triton is imported, which fixes Triton's mode."""
     check_name(requested)
+    _cpu_architecture()  # A wrong name is told here, and not by each worker.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     import torch
 
@@ -87,14 +101,36 @@ def prepare(requested: str) -> str:
 
 
 def activate(device: str) -> None:
-    """In the process that will run kernels."""
+    """In the process that will run kernels, which must be one that fuzzkern has started."""
     import torch
 
-    if device != "cpu":
+    if device == "cpu":
+        pose_as_gpu()
+    else:
         torch.cuda.set_device(device)
-    # One thread keeps sums in one order, and keeps the backward pass inside our hooks.
+    use_one_thread()
+
+
+def use_one_thread() -> None:
+    """Keeps sums in one order, and keeps the backward pass inside our hooks."""
+    import torch
+
     torch.set_num_threads(1)
     torch.autograd.set_multithreading_enabled(False)
+
+
+def pose_as_gpu() -> None:
+    """From now on, the user's code gets answers here when it asks about the GPU."""
+    from fuzzkern.execution import fake_gpu
+
+    fake_gpu.install(_cpu_architecture())
+
+
+def _cpu_architecture() -> Architecture:
+    try:
+        return ARCHITECTURES[architectures(os.environ.get("FUZZKERN_CPU_ARCH") or "sm_90")[-1]]
+    except UsageError as error:
+        raise UsageError(f"FUZZKERN_CPU_ARCH: {error}") from None
 
 
 def environment(device: str) -> dict[str, str]:

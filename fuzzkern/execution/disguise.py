@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from types import SimpleNamespace
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -29,10 +30,15 @@ _ANSWERS = {
 class _Disguise(TorchFunctionMode):
     """Every tensor says that it is on the GPU, and one that is asked for there is made here."""
 
+    def __init__(self, is_told: Callable[[FrameType], bool] | None) -> None:
+        super().__init__()
+        self._is_told = is_told
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if func in _ANSWERS and args[0].is_cpu:
-            return _ANSWERS[func]
+            if self._is_told is None or self._is_told(_caller()):
+                return _ANSWERS[func]
         if func in (_Tensor.cuda, _Tensor.pin_memory):
             return args[0]
         if torch.is_autocast_enabled("cuda") and _name(func) in _autocast_operators():
@@ -40,11 +46,19 @@ class _Disguise(TorchFunctionMode):
         if func is torch.device:
             return func(*args, **kwargs)
         if func in (_Tensor.to, torch._C._nn._parse_to):
-            args = ["cpu" if _is_gpu(own) and type(own) is not bool else own for own in args]
+            args = ["cpu" if _is_gpu(arg) and type(arg) is not bool else arg for arg in args]
         if _is_gpu(kwargs.get("device")):
             kwargs["device"] = "cpu"
         kwargs.pop("pin_memory", None)
         return func(*args, **kwargs)
+
+
+def _caller() -> FrameType:
+    """The code whose call the function modes are handling."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    return frame
 
 
 def _name(func: Any) -> str:
@@ -63,10 +77,13 @@ def _is_gpu(device: object) -> bool:
 
 
 @contextlib.contextmanager
-def disguised() -> Iterator[None]:
-    """Round the target's own code. Ours needs to see where tensors really are."""
+def disguised(is_told: Callable[[FrameType], bool] | None = None) -> Iterator[None]:
+    """Round the target's own code. Ours needs to see where tensors really are.
+
+    With `is_told`, only the callers that it accepts hear that a tensor is on the GPU.
+    """
     is_on = any(type(mode) is _Disguise for mode in _get_current_function_mode_stack())
-    with contextlib.nullcontext() if is_on else _Disguise():
+    with contextlib.nullcontext() if is_on else _Disguise(is_told):
         yield
 
 
@@ -91,16 +108,29 @@ class _Queue:
         return True
 
 
-def install(architecture: Architecture) -> None:
-    """For good: `torch.cuda` describes the architecture's typical card."""
+def is_fake(thing: object) -> bool:
+    """Whether it stands for a part of the GPU, and so may lack what the real one has."""
+    from fuzzkern.execution.triton.fake_driver import Description
+
+    return isinstance(thing, Description | _Queue)
+
+
+def cuda_functions(architecture: Architecture) -> dict[str, Any]:
+    """Replacements for names in `torch.cuda`, which describe the architecture's typical card."""
+    from fuzzkern.execution.triton.fake_driver import Description
+
     major, minor = architecture.capability
-    properties = SimpleNamespace(
+    properties = Description(
         name=architecture.product,
         major=major,
         minor=minor,
         total_memory=_MEMORY,
         multi_processor_count=architecture.multiprocessors,
         warp_size=WARP_SIZE,
+        L2_cache_size=50 * 2**20,
+        gcnArchName=architecture.product,  # A CUDA build of torch repeats the name there.
+        is_integrated=0,
+        is_multi_gpu_board=0,
         regs_per_multiprocessor=BLOCK_REGISTERS,
         max_threads_per_block=MOST_THREADS,
         max_threads_per_multi_processor=2048 if architecture.shared_bytes > 2**17 else 1536,
@@ -121,12 +151,15 @@ def install(architecture: Architecture) -> None:
         **dict.fromkeys(("current_stream", "default_stream", "stream"), _Queue()),
         **dict.fromkeys(("init", "set_device", "set_stream", "synchronize", "empty_cache")),
     }
-    for name, answer in answers.items():
-        setattr(torch.cuda, name, _answering(answer))
-    for name, base in (("Stream", torch.Stream), ("Event", torch.Event)):
-        setattr(torch.cuda, name, type(name, (_Queue, base), {}))
-    for name in ("range_push", "range_pop", "mark"):
-        setattr(torch.cuda.nvtx, name, _answering(0))
+    functions = {name: _answering(answer) for name, answer in answers.items()}
+    classes = {"Stream": torch.Stream, "Event": torch.Event}
+    return functions | {name: type(name, (_Queue, base), {}) for name, base in classes.items()}
+
+
+def install(architecture: Architecture) -> None:
+    """For good, and for all code: `torch.cuda` describes the architecture's typical card."""
+    vars(torch.cuda).update(cuda_functions(architecture))
+    vars(torch.cuda.nvtx).update(NVTX_FUNCTIONS)
     torch.version.cuda = torch.version.cuda or "12.8"
 
     # torch takes a mode off while it handles a call, and `autograd.grad` is one call.
@@ -136,3 +169,6 @@ def install(architecture: Architecture) -> None:
 
 def _answering(answer: object) -> Any:
     return lambda *args, **kwargs: answer
+
+
+NVTX_FUNCTIONS = dict.fromkeys(("range_push", "range_pop", "mark"), _answering(0))

@@ -47,7 +47,7 @@ def main() -> None:
     channel, architecture = Channel(int(sys.argv[1])), ARCHITECTURES[sys.argv[2]]
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     warnings.simplefilter("ignore", UserWarning)
-    devices.activate("cpu")
+    devices.use_one_thread()
     offline.install(architecture)
     disguise.install(architecture)
     try:

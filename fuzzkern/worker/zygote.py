@@ -1,7 +1,8 @@
 """Imports torch and Triton once, and forks workers: a fresh one costs milliseconds, not seconds.
 
 It never starts CUDA and never runs a kernel, so that each fork is truly fresh. For a harness that
-is slow to import, it forks a second zygote that has imported it.
+is slow to import, it forks a second zygote that has imported it. If the CUDA driver has started
+here all the same, each worker is a new interpreter.
 """
 
 from __future__ import annotations
@@ -21,8 +22,7 @@ import traceback
 from typing import NoReturn
 
 from fuzzkern.errors import UsageError
-from fuzzkern.execution.devices import driver_started, gpu_count, prepare
-from fuzzkern.spec.loading import load
+from fuzzkern.execution.devices import count_once, driver_started, gpu_count, pose_as_gpu, prepare
 from fuzzkern.spec.sources import Source
 from fuzzkern.spec.target import Target
 
@@ -32,12 +32,17 @@ WORKER = b"worker "
 """A request, followed by the device."""
 _SLOW_IMPORT_SECONDS = 0.3
 _PR_SET_PDEATHSIG = 1
+_NEW_WORKER = (
+    "import sys; sys.path[:0] = sys.argv[4:]; import fuzzkern.worker.zygote as z; z.new_worker()"
+)
 
 
 def main() -> None:
     """Its arguments are the control socket's descriptor and the device."""
     control = socket.socket(fileno=int(sys.argv[1]))
     try:
+        if sys.argv[2] != "cpu":
+            count_once()
         device = prepare(sys.argv[2])
     except UsageError as error:
         control.send(f"!{error}".encode())
@@ -45,7 +50,18 @@ def main() -> None:
     from fuzzkern.worker import serve
 
     serve.warm_up()
+    if device == "cpu":
+        pose_as_gpu()
     _fork_on_request(control, _all_devices(sys.argv[2], device), None)
+
+
+def new_worker() -> None:
+    """Its arguments are the device, and the descriptors of the channel and the board."""
+    device = prepare(sys.argv[1])
+    from fuzzkern.worker import serve
+
+    serve.warm_up()
+    serve.serve(device, None, int(sys.argv[2]), int(sys.argv[3]))
 
 
 def _all_devices(requested: str, first: str) -> str:
@@ -59,7 +75,7 @@ def _fork_on_request(
 ) -> NoReturn:
     gc.freeze()  # Or else each fork's first collection would copy every page.
     control.send(greeting.encode())
-    zygote = os.getpid()
+    zygote, is_forkable = os.getpid(), not driver_started()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
         request, descriptors, _, _ = socket.recv_fds(control, 2**16, 4)
@@ -71,8 +87,8 @@ def _fork_on_request(
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 if request.startswith(WORKER):
                     device = request.removeprefix(WORKER).decode()
-                    _watch_worker(zygote, device, loaded, *descriptors)
-                else:
+                    _watch_worker(zygote, device, loaded, is_forkable, *descriptors)
+                elif is_forkable:
                     _end_with(zygote, signal.SIGKILL)
                     _specialise(Source(*json.loads(request)), *descriptors)
             finally:
@@ -83,8 +99,10 @@ def _fork_on_request(
 
 def _specialise(source: Source, control: int) -> None:
     """Ends without a word if a fork would gain nothing, or would not be a faithful copy."""
+    from fuzzkern.execution.fake_gpu import load_harness
+
     started = time.monotonic()
-    loaded = load(source)
+    loaded = load_harness(source)
     forkable = not driver_started() and threading.active_count() == 1
     if forkable and time.monotonic() - started > _SLOW_IMPORT_SECONDS:
         _fork_on_request(socket.socket(fileno=control), "ready", loaded)
@@ -94,6 +112,7 @@ def _watch_worker(
     zygote: int,
     device: str,
     loaded: list[Target] | None,
+    is_forkable: bool,
     status: int,
     channel: int,
     board: int,
@@ -113,6 +132,11 @@ def _watch_worker(
             os.close(status)
             os.dup2(log, 1)
             os.dup2(log, 2)
+            if not is_forkable:
+                for descriptor in (channel, board):
+                    os.set_inheritable(descriptor, True)
+                arguments = (device, str(channel), str(board), *sys.path)
+                os.execv(sys.executable, [sys.executable, "-P", "-c", _NEW_WORKER, *arguments])
             serve.serve(device, loaded, channel, board)
         except BaseException:
             traceback.print_exc()
