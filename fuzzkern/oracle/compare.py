@@ -201,7 +201,7 @@ class ValueOracle:
 
     @cached_property
     def _arithmetic(self) -> Arithmetic:
-        return Arithmetic.of(self.call.dtype, self.precision)
+        return Arithmetic.of(self.call.dtype, self.precision, self.call.has_float8)
 
 
 def _all_finite(operands: Iterable[Operand]) -> bool:

@@ -158,9 +158,10 @@ class Rounding(Mode):
         if narrow and name in operators.PRODUCTS:
             for own in args:
                 self._watch_narrow(own, narrow)
-        if narrow and style.lean:
+        float8 = arithmetic.float8_run and name in operators.PRODUCTS
+        if float8 or (narrow and style.lean):
             squares = pure(*mapped(args, lambda x: finite_size(x).square()), **positive)
-        elif narrow:
+        if narrow and not style.lean:
             args = self._changed(func, args, lambda x: self._noise.coarsened(x, narrow))
         result = self._skipping_zeros(name, func, args, kwargs)
         each = zip(*map(_listed, (result, sizes, counts, squares)), strict=True)
@@ -177,6 +178,8 @@ class Rounding(Mode):
                 out += typical.nan_to_num(0, 0) * (style.lean * style.gain)
             roundoff = (arithmetic.accumulator or arithmetic).roundoff
             error = size * sum_growth(count) * roundoff + count * FLOAT32.smallest_step
+            if float8:
+                error += arithmetic.float8_error(count, size, square.abs())
             if self._noise.style.flush:  # Each term may have underflowed on its own.
                 error += size.clamp(max=1).minimum(count * FLOAT32.smallest_normal)
             self._perturbed(out, error, cancels=True)
