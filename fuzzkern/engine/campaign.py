@@ -46,6 +46,7 @@ class Campaign:
         """The caller holds the workdir's lock. `homes` are further devices to use."""
         self._settings, self._workdir = settings, workdir
         self.progress = Progress()
+        self.progress.warnings += {t.environment.get("engine_note", "") for t in targets} - {""}
         self._scribe = scribe = Scribe(workdir, (own.name for own in targets), self.progress)
         by_name = {home.name: home for home in (targets[0].zygote, *homes)}
         self._sites = [Site(home) for home in by_name.values()]

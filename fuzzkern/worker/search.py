@@ -25,8 +25,8 @@ from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.spec.target import Target
 from fuzzkern.worker.board import Board
 from fuzzkern.worker.channel import Channel, Message
+from fuzzkern.worker.engines import DefaultEngine
 from fuzzkern.worker.feedback import Feedback
-from fuzzkern.worker.libfuzzer import LibFuzzer
 from fuzzkern.worker.reach import Reach, reach
 
 _SOURCES = {"fresh": 4.0, "frontier": 3.0, "libfuzzer": 2.0}
@@ -57,7 +57,7 @@ class Search:
         self._at.config_count = job["learned"].get("config_count", 1)
         far_cost = 0 if device == "cpu" else _FAR_COST_ON_A_GPU
         self._pace = Pace(target.domain, job["learned"].get("history", ()), far_cost)
-        self._libfuzzer = LibFuzzer(own.functions)
+        self._libfuzzer = DefaultEngine(own.functions)
         self._feedback = Feedback(self._libfuzzer, channel)
         self._frontier, self._is_fresh = Frontier(), False
         self._stepped_from: tuple[Entry, Case] | None = None

@@ -38,6 +38,7 @@ from fuzzkern.worker import elsewhere
 from fuzzkern.worker.board import Board
 from fuzzkern.worker.channel import Channel, Message
 from fuzzkern.worker.emulators import Emulator
+from fuzzkern.worker.engines import engine_environment
 from fuzzkern.worker.provenance import provenance
 from fuzzkern.worker.search import Search
 
@@ -145,7 +146,7 @@ def _description(target: Target, device: str) -> dict[str, Any]:
         "summary": (target.kernel.__doc__ or "").strip().partition("\n")[0],
         "domain": target.domain.to_json(),
         "waive": target.waive,
-        "environment": devices.environment(device) | provenance(target),
+        "environment": devices.environment(device) | engine_environment() | provenance(target),
     }
 
 
