@@ -105,8 +105,8 @@ def check(
     architectures.
     """
     from fuzzkern.execution.devices import prepare
+    from fuzzkern.execution.fake_gpu import load_harness as load
     from fuzzkern.report.text import safe
-    from fuzzkern.spec.loading import load
     from fuzzkern.worker.single import Request, examine_apart
 
     refuse_while_loading("fk.check")

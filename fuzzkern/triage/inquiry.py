@@ -170,8 +170,8 @@ class Inquiry:
         places = (v.place for v in self.verdict.violations if symptoms.family(v) == self.family)
         return Cause(self.aspects(), tuple(dict.fromkeys(places)))
 
-    def cause(self) -> Cause:
-        """Call this once the case is minimal."""
+    def cause(self, with_rule: bool = True) -> Cause:
+        """Call this once the case is minimal. A rule for its sizes takes dozens of cases."""
         cause, drifts = self.outline(), [self.verdict.drift]
         answers: dict[str, bool | None] = {}
 
@@ -186,7 +186,7 @@ class Inquiry:
         wanted = not (cause.aspects or self._is_slow or self.family == symptoms.STATEFUL)
         by_value = self.violation.kind == "value"
         lucky = by_value and not all(map(self._fails_with_seed, _OTHER_SEEDS))
-        wanted &= self.tries == 1 and not lucky
+        wanted &= with_rule and self.tries == 1 and not lucky
         rule = learn_rule(self.domain, self.case.dims, fails_at) if wanted else None
         slight = by_value and (lucky or sorted(drifts)[len(drifts) * 3 // 4] < _SLIGHT)
         return replace(cause, rule=rule, by_shape=by_shape, slight=slight)

@@ -23,6 +23,7 @@ from fuzzkern.execution import devices, patterns, triton
 from fuzzkern.execution.blame import OwnFailure
 from fuzzkern.execution.call import build_call
 from fuzzkern.execution.clock import Phase, pause_during_imports
+from fuzzkern.execution.fake_gpu import load_harness
 from fuzzkern.execution.reference import run_reference
 from fuzzkern.execution.script import input_statements
 from fuzzkern.execution.trace import TooCostly, Unrunnable
@@ -31,7 +32,7 @@ from fuzzkern.oracle.examine import Options, examine_case
 from fuzzkern.oracle.noise import Arithmetic
 from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.oracle.witness import Witnesses
-from fuzzkern.spec.loading import describe, load
+from fuzzkern.spec.loading import describe
 from fuzzkern.spec.sources import Source
 from fuzzkern.spec.target import Target
 from fuzzkern.worker import elsewhere
@@ -69,7 +70,7 @@ def serve(
         source = channel.receive()
         devices.activate(device)
         named = [own for own in loaded or () if source["name"] in (None, own.name)]
-        targets = named or load(Source(source["location"], source["name"]))
+        targets = named or load_harness(Source(source["location"], source["name"]))
         archs = filter(None, source.get("arch", "").split(","))
         emulators = [Emulator(arch, Source(source["location"], source["name"])) for arch in archs]
         channel.send("ready")
