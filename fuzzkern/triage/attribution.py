@@ -8,15 +8,16 @@ from fuzzkern.cases.aspects import LAYOUT_ASPECTS
 from fuzzkern.cases.case import Case, Mark, Values
 from fuzzkern.cases.sizes import fits
 from fuzzkern.oracle.verdict import Violation
-from fuzzkern.spec.dtypes import FLOATS, is_narrow
+from fuzzkern.spec.dtypes import FLOAT8_ACCUMULATION, FLOATS, is_float8, is_narrow
 from fuzzkern.spec.inputs import IndexInput
 from fuzzkern.triage import symptoms
 from fuzzkern.triage.finding import Cause
 from fuzzkern.triage.inquiry import Inquiry
 
-LOST_PRECISION = ("accumulator", "operands", "rounding")
+LOST_PRECISION = ("accumulator", "operands", "rounding", "float8")
 """Kinds of finding that a narrower format has been shown to explain."""
-_LONG = 128
+LONG_REDUCTION = 128
+"""The number of terms from which a wrong value can be ORD-01."""
 _LONGEST_PROBE = 4096
 _GROSS = 0.3
 
@@ -38,8 +39,12 @@ def attribute(inquiry: Inquiry, cause: Cause) -> tuple[str, str]:
     gate, kind = provisional(inquiry.violation, cause)
     if (gate, kind) != ("CMP-01", "value"):
         return gate, kind
+    if _accumulates_in_float8(inquiry):
+        return "PRC-02", "float8"
     narrow = is_narrow(inquiry.case.dtype)
-    if narrow and not inquiry.fails(inquiry.case, "accumulator"):
+    # Intermediates of 3 or 4 bits would explain nearly any error, a wrong scale too.
+    half = narrow and not is_float8(inquiry.case.dtype)
+    if half and not inquiry.fails(inquiry.case, "accumulator"):
         return ("PRC-02", "accumulator") if _accumulates(inquiry) else ("PRC-01", "rounding")
     if "dtype" in cause.aspects:
         return "PRC-01", "value"
@@ -54,6 +59,19 @@ def attribute(inquiry: Inquiry, cause: Cause) -> tuple[str, str]:
     return "CMP-03" if shaped or cause.primary in ("config", "cuts") else "CMP-01", "value"
 
 
+def _accumulates_in_float8(inquiry: Inquiry) -> bool:
+    """A tensor core's 14 bits explain it, and it is gone for whole numbers, which they hold."""
+    case, arrays = inquiry.case, inquiry.domain.arrays
+    names = [n for n, spec in arrays.items() if is_float8(spec.dtype or case.dtype)]
+    if not names or inquiry.fails(case, FLOAT8_ACCUMULATION):
+        return False
+    for name in names:
+        if case.tensors[name] is not None:
+            case = case.with_values(name, Values("integers", scale=0.5))
+    verdict = inquiry.run(case)
+    return not verdict.violations and verdict.drift * 10 < inquiry.verdict.drift
+
+
 def _accumulates(inquiry: Inquiry) -> bool:
     """Rounding each intermediate to the dtype is too little to explain it, or it needs length."""
     domain = inquiry.domain
@@ -64,7 +82,9 @@ def _accumulates(inquiry: Inquiry) -> bool:
         return True
     summed = not inquiry.fails(inquiry.case, "sums")
     least = {name: dim.low for name, dim in domain.dims.items()}
-    if summed and any(max(domain.shape(n, least), default=0) >= _LONG for n in domain.arrays):
+    if summed and any(
+        max(domain.shape(n, least), default=0) >= LONG_REDUCTION for n in domain.arrays
+    ):
         return True  # There is no short row to try.
     # A rounded intermediate shows in a short row too, given enough rows.
     roomy = {name: max(size, domain.nominal[name]) for name, size in inquiry.case.dims.items()}
@@ -103,7 +123,7 @@ def rounds_operands(inquiry: Inquiry, factor: float = 30) -> bool:
 def _only_when_many_add_up(inquiry: Inquiry) -> bool:
     """It needs a long dim, yet a lone element anywhere comes out nearly right: none is dropped."""
     case = inquiry.case
-    if max(case.dims.values(), default=0) < _LONG or inquiry.verdict.drift > _GROSS:
+    if max(case.dims.values(), default=0) < LONG_REDUCTION or inquiry.verdict.drift > _GROSS:
         return False
 
     def drift(value: float, at: int) -> float:
@@ -111,7 +131,7 @@ def _only_when_many_add_up(inquiry: Inquiry) -> bool:
         verdict = inquiry.run(_with_values(inquiry, case, lone))
         return verdict.drift if verdict.violations else 0
 
-    if max(drift(1.0, at) for at in (0, -1, _LONG // 2)) > _GROSS / 10:
+    if max(drift(1.0, at) for at in (0, -1, LONG_REDUCTION // 2)) > _GROSS / 10:
         return False
     # Rounding is erratic, where a wrong factor or term gives much the same error every time.
     drifts = [drift(value, 0) for value in (1.0, 1.03, 1.07, 1.11, 1.13)]

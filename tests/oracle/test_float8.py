@@ -203,6 +203,21 @@ def test_a_triton_quantiser_is_held_to_rounding_to_nearest(device, dtype, step, 
     assert broken(target, marked(target, *specials), device) == expected
 
 
+@triton.jit
+def widen_kernel(x, out):
+    at = tl.arange(0, 4)
+    tl.store(out + at, tl.load(x + at).to(out.dtype.element_ty))
+
+
+def test_triton_loses_nan_and_inf_between_e5m2_and_bfloat16(device):
+    if device != "cpu" and torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("older GPUs convert in another way")
+    codes = torch.tensor([0x3C, 0x7C, 0xFC, 0x7F], dtype=torch.uint8, device=device)
+    out = torch.empty(4, dtype=torch.bfloat16, device=device)
+    widen_kernel[(1,)](codes.view(torch.float8_e5m2), out)
+    assert out.tolist() == [1, 65536, -65536, 114688]
+
+
 @pytest.mark.parametrize(
     ("dtype", "codes"), [(E4, [0x7F, 0x7E, 0xFE, 0x7E]), (E5, [0x7F, 0x7C, 0xFC, 0x7B])]
 )

@@ -132,6 +132,10 @@ def convert(value: Handle, dtype: Any) -> Handle:
     held = held_as(dtype)
     if held.kind in "iu" and value.data.dtype.kind == "f":
         return Handle(saturated_integer(value.data, held), dtype)
+    if (value.dtype.name, dtype.name) == ("fp8e5", "bf16"):
+        # Triton moves the fields and rescales, so that Inf and NaN become 65,536 to 114,688.
+        moved = ((value.data.view(np.uint32) & 0x80600000) | 0x47800000).view(np.float32)
+        return Handle(np.where(np.isfinite(value.data), value.data, moved), dtype)
     return Handle(rounded(value.data, dtype), dtype)
 
 

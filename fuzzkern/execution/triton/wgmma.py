@@ -7,6 +7,7 @@ exponent among them, drops what lies more than 13 bits below it, and cuts their 
 from __future__ import annotations
 
 import numpy as np
+import triton
 
 from fuzzkern.execution.triton.formats import Handle, smallest_normal
 from fuzzkern.execution.triton.running import LANES_PER_STEP, running
@@ -14,6 +15,7 @@ from fuzzkern.execution.triton.running import LANES_PER_STEP, running
 UNLIMITED = 2**30
 """Triton's default `max_num_imprecise_acc` on sm_90."""
 _PRODUCTS = 32
+_LEAST_COLUMNS = 16 if triton.__version__.startswith("3.6.") else 8
 _FRACTION_BITS = 13
 _EXPONENT = np.uint32(0x7F800000)
 _KEPT = np.uint32(0xFFFFFFFF << 23 - _FRACTION_BITS & 0xFFFFFFFF)
@@ -26,8 +28,8 @@ def applies(a: Handle, b: Handle, acc: Handle, imprecise: int, warps: int) -> bo
     if not (a.dtype.is_fp8() and acc.dtype.is_fp32() and a.data.ndim == 2):
         return False
     (rows, depth), columns = a.data.shape, b.data.shape[1]
-    fits = rows % 64 == 0 and columns % 16 == 0 and depth >= _PRODUCTS and warps % 4 == 0
-    return fits and imprecise >= _PRODUCTS
+    fits = rows % 64 == 0 and columns >= _LEAST_COLUMNS and depth >= _PRODUCTS
+    return fits and warps % 4 == 0 and imprecise >= _PRODUCTS
 
 
 def dot(a: Handle, b: Handle, acc: np.ndarray, imprecise: int) -> np.ndarray:
