@@ -1,5 +1,7 @@
 """Hopper's float8 accumulation: the interpreter's model, and the budget that a harness declares."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -118,6 +120,23 @@ def test_a_long_chain_needs_the_declaration_and_promoted_tiles_do_not(device, va
     assert broken(target_of("chains"), case, device) == ["CMP-01:value"]
     assert not broken(target_of("chains", DECLARED), case, device)
     assert not broken(target_of("adds"), case, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("fast", "precision", "expected"),
+    [(False, None, []), (True, None, ["CMP-01:value"]), (True, DECLARED, [])],
+)
+def test_cublas_needs_the_declaration_only_for_fast_accumulation(fast, precision, expected):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+
+    def kernel(a, b):
+        one = torch.ones((), device=a.device)
+        return torch._scaled_mm(a, b.T, one, one, out_dtype=torch.float32, use_fast_accum=fast)
+
+    target = replace(target_of("chains", precision), kernel=kernel)
+    assert broken(target, with_both(target, Values("uniform")), "cuda") == expected
 
 
 @pytest.mark.parametrize(("how", "factor"), [("chains", 1.02), ("drops a tile", 1.0)])
