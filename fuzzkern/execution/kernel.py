@@ -21,7 +21,8 @@ from fuzzkern.execution.launches import launch_features
 from fuzzkern.execution.memory import POISONS, Buffer, Damage, overlap
 from fuzzkern.execution.modes import STEP_COST, GuardedAllocations
 from fuzzkern.execution.reference import Expected
-from fuzzkern.execution.trace import InterpreterFailed, Trace, Unrunnable
+from fuzzkern.execution.trace import InterpreterFailed, Trace, Unrunnable, Withheld
+from fuzzkern.execution.tuning import Tuning
 from fuzzkern.spec.target import Target
 
 
@@ -32,6 +33,7 @@ class Conditions:
     guard_poison: int = POISONS[0]
     fresh_poison: int = POISONS[0]
     reverse: bool = False
+    tuning: Tuning = field(default_factory=Tuning)
 
 
 @dataclass
@@ -83,18 +85,24 @@ class Runner:
             return probed
         if self._must_not_run_plain(trace):
             probed.results.clear()
+            if not trace.bad_access:
+                probed.error = probed.error or Withheld()
             return probed
         plain = self.run(conditions)
         plain.trace.features |= trace.features
         plain.trace.feedback = trace.feedback
-        plain.trace.bad_access = trace.bad_access
+        plain.trace.bad_access, plain.trace.false_promise = trace.bad_access, trace.false_promise
         plain.trace.compile_seconds += trace.compile_seconds
         return plain
 
     def _must_not_run_plain(self, trace: Trace) -> bool:
         """Whether probes stopped something that could fault the device, and it is not waived."""
-        bad = trace.bad_access
-        return bool(bad and {"MEM-01", f"MEM-01:{bad.access}"}.isdisjoint(self.target.waive))
+        bad, false, waived = trace.bad_access, trace.false_promise, self.target.waive
+        if bad and {"MEM-01", f"MEM-01:{bad.access}"}.isdisjoint(waived):
+            return True
+        return bool(
+            false and false.may_fault and {"RUN-01", f"RUN-01:{false.kind}"}.isdisjoint(waived)
+        )
 
     def run(
         self,
@@ -108,6 +116,7 @@ class Runner:
         gauge_for(self.call.device)  # It compiles on first use, which is not the kernel's time.
         trace = Trace(
             config=self.call.config,
+            tuning=conditions.tuning,
             reverse=conditions.reverse,
             poison=conditions.guard_poison,
             max_steps=int(min(self.allowance / STEP_COST, 1e9)),

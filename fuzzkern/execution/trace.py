@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Literal
+
+from fuzzkern.execution.tuning import Choice, TunedArgument, Tuning
 
 _DEVICE_TROUBLE = re.compile(r"out of memory|can't allocate memory|(CUDA|HIP) error|Error \[CUDA\]")
 
@@ -114,6 +116,28 @@ class Site:
     source: str
 
 
+@dataclass(frozen=True)
+class FalsePromise:
+    """A `tl.assume`, a `tl.device_assert` or a hint to the compiler that did not hold."""
+
+    builtin: str
+    """Its name in `triton.language`."""
+    kernel: str
+    site: Site
+    program: tuple[int, int, int]
+    may_fault: bool
+    """Whether the kernel as written could fault a GPU there."""
+
+    @property
+    def kind(self) -> str:
+        """Of the gate RUN-01."""
+        return "assert" if self.builtin == "device_assert" else "promise"
+
+
+class Withheld(Exception):
+    """Stands for the run without probes, which was not made lest it fault the device."""
+
+
 def _ignore(*_: object) -> None:
     return None
 
@@ -124,6 +148,7 @@ class Trace:
 
     config: int = 0
     """Picks each autotuned kernel's config. 0 is every kernel's first."""
+    tuning: Tuning = field(default_factory=Tuning)
     reverse: bool = False
     """Run interpreted programs last to first."""
     probed: bool = False
@@ -154,9 +179,15 @@ class Trace:
     """Autotuned kernel to the config it ran with."""
     config_count: int = 1
     """The most configs that any launched kernel had to choose from."""
+    choices: dict[Hashable, Choice] = field(default_factory=dict)
+    """By autotuner and key."""
+    left_by_trials: dict[TunedArgument, bool] = field(default_factory=dict)
+    """Tensors that a trial run left changed, and whether each held zeros before it."""
     atomic_sums: bool = False
     """Several programs added floats atomically to one address."""
     bad_access: BadAccess | None = None
+    """The first one."""
+    false_promise: FalsePromise | None = None
     """The first one."""
     overrun: Overrun | None = None
     fault: Fault | None = None

@@ -15,7 +15,7 @@ from fuzzkern.execution.kernel import Run, is_plain
 from fuzzkern.execution.memory import bits
 from fuzzkern.execution.reference import Expected
 from fuzzkern.execution.repeats import Repeats, unequal
-from fuzzkern.execution.trace import Breach
+from fuzzkern.execution.trace import Breach, Withheld
 from fuzzkern.oracle.elements import Mismatch
 from fuzzkern.oracle.verdict import Violation
 from fuzzkern.spec.loading import describe, user_frame
@@ -26,6 +26,13 @@ _EXC_01 = {
     "minted": "is not finite, though the inputs and the reference are",
     "spread": "is reached by a NaN or Inf input that the reference keeps out",
     "class": "has another kind of NaN or Inf than the reference",
+}
+_FALSE_PROMISES = {
+    "assume": "tells tl.assume what is false",
+    "device_assert": "fails an assertion",
+    "multiple_of": "gives tl.multiple_of a value that is no such multiple",
+    "max_contiguous": "gives tl.max_contiguous values that are not contiguous",
+    "max_constancy": "gives tl.max_constancy values that are not constant",
 }
 
 
@@ -39,6 +46,8 @@ class Observation:
     repeats: Repeats | None = None
     stale: str | None = None
     """An output that stayed as it was when its inputs were given new values."""
+    tuning: tuple[Violation, ...] = ()
+    """What went wrong when the call was made again with the autotuner in another state."""
 
 
 Violations = Iterator[Violation]
@@ -57,8 +66,11 @@ def run_01_exceptions(seen: Observation) -> Violations:
     # An exception that follows a suppressed access is that access's doing.
     if error is None or seen.run.trace.overrun or seen.run.trace.bad_access:
         return
-    if _refused_write(error):
+    if _refused_write(error) or isinstance(error, Withheld):
         return
+    if seen.run.trace.false_promise and "device-side assert triggered" in str(error):
+        if not any(v.waiver(seen.target.waive) for v in run_01_promises(seen)):
+            return
     if isinstance(error, Breach) and not seen.run.device_lost:
         yield Violation(error.gate, error.kind, "", str(error))
         return
@@ -78,6 +90,24 @@ def run_01_exceptions(seen: Observation) -> Violations:
     yield Violation(
         "RUN-01", "memory" if is_out_of_memory(error) else kind, "", text, site, location
     )
+
+
+def run_01_promises(seen: Observation) -> Violations:
+    false = seen.run.trace.false_promise
+    # What a suppressed load reads is made up, and proves nothing false.
+    if false is None or seen.run.trace.bad_access:
+        return
+    where = false.site
+    message = (
+        f"{false.kernel} {_FALSE_PROMISES[false.builtin]}, in program {false.program}:"
+        f" {where.source}"
+    )
+    site, location = f"{false.kernel} {where.source}", f"{where.file}:{where.line}"
+    yield Violation("RUN-01", false.kind, "", message, site, location)
+
+
+def ord_02_autotuning(seen: Observation) -> Violations:
+    yield from seen.tuning
 
 
 def mem_01_bounds(seen: Observation) -> Violations:
@@ -222,10 +252,12 @@ def cmp_01_values(seen: Observation) -> Violations:
 GATES: tuple[Callable[[Observation], Violations], ...] = (
     res_02_resources,
     mem_01_bounds,
+    run_01_promises,
     run_01_exceptions,
     mem_02_initialised,
     mem_03_unchanged,
     ord_02_independence,
+    ord_02_autotuning,
     res_01_plain_outputs,
     cmp_03_shapes,
     prc_01_dtypes,

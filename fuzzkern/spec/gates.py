@@ -24,7 +24,7 @@ GATES = {
     "ORD-01": Gate("long reductions err no more than reordering explains", (), ("value",)),
     "ORD-02": Gate(
         "calls are repeatable and independent",
-        ("repeat", "alias", "stale", "order", "unfinished", "history"),
+        ("repeat", "alias", "stale", "order", "unfinished", "history", "trials", "key"),
     ),
     "ORD-03": Gate("cancelling inputs stay within budget", (), ("value",)),
     "PRC-01": Gate("each dtype is accurate and kept", ("dtype",), ("value", "rounding")),
@@ -42,8 +42,8 @@ GATES = {
     "MEM-02": Gate("no output comes from uninitialised memory", ("unwritten", "uninitialised")),
     "MEM-03": Gate("inputs and upstream gradients are unchanged", ("input", "upstream")),
     "RUN-01": Gate(
-        "no exception, signal, device fault or exit",
-        ("exception", "signal", "device", "exit", "memory", "patch"),
+        "no exception, signal, device fault, exit or false promise",
+        ("exception", "signal", "device", "exit", "memory", "patch", "promise", "assert"),
     ),
     "RUN-02": Gate("no hang", ("hang",)),
 }

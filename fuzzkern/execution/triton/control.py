@@ -14,7 +14,8 @@ import numpy as np
 import triton.language as tl
 
 from fuzzkern.execution.trace import Unrunnable
-from fuzzkern.execution.triton.builder import builder, semantic
+from fuzzkern.execution.triton import promises
+from fuzzkern.execution.triton.builder import semantic
 from fuzzkern.execution.triton.errors import forwarder, genuine
 from fuzzkern.execution.triton.formats import Handle, held_as
 from fuzzkern.execution.triton.running import running
@@ -97,9 +98,8 @@ def logical(is_and: bool, *operands: Callable[[], Any]) -> Any:
 
 
 def check(condition: Any, message: Any = "") -> None:
-    """`assert` is `tl.device_assert`, which only debug builds keep."""
-    if builder.options.debug:
-        tl.device_assert(condition, message)
+    """`assert` is `tl.device_assert`."""
+    promises.device_assert(condition, message)
 
 
 @forwarder

@@ -14,7 +14,7 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 
-from fuzzkern.execution.triton import classes, reductions
+from fuzzkern.execution.triton import classes, promises, reductions
 from fuzzkern.execution.triton.builder import semantic
 from fuzzkern.execution.triton.control import plain
 from fuzzkern.execution.triton.errors import forwarder, genuine
@@ -27,8 +27,8 @@ _OPERATORS = {
     for name in (*classes.ARITHMETIC, *classes.BITWISE, *classes.COMPARISONS)
 }
 
-# A tape sees only calls to the builder, and reductions compute without it.
-_UNTAPED = ("reduce", "associative_scan", "_reduce_with_indices")
+# A tape sees only calls to the builder, and these compute without it.
+_UNTAPED = ("reduce", "associative_scan", "_reduce_with_indices", *promises.BUILTINS)
 
 
 def install() -> None:
@@ -93,10 +93,6 @@ def _static_assert(cond: Any, msg: Any = "", **compiler: Any) -> None:
         raise genuine(CompileTimeAssertionFailure(None, None, f"static_assert: {plain(msg)}"))
 
 
-def _hint(input: Any, values: Any, **compiler: Any) -> Any:
-    return input
-
-
 def _ignore(*args: Any, **kwargs: Any) -> None:
     return None
 
@@ -106,9 +102,7 @@ _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "associative_scan": reductions.associative_scan,
     "static_assert": _static_assert,
     "static_print": _ignore,
-    "multiple_of": _hint,
-    "max_contiguous": _hint,
-    "max_constancy": _hint,
+    **promises.BUILTINS,
     # These order one launch after another, which the interpreter does anyway.
     "gdc_wait": _ignore,
     "gdc_launch_dependents": _ignore,

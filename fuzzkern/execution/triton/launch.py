@@ -120,6 +120,7 @@ def _run_programs(kernel: Any, values: Mapping[str, Any], grid: Grid, trace: Tra
     idle = running.trace
     try:
         running.trace, running.kernel, running.grid = trace, kernel.__name__, grid
+        running.function = kernel.fn
         running.bounds = Bounds(trace.regions, tensors) if is_tracing() else None
         running.programs_left, running.while_depth = math.prod(grid), 0
         for running.program in ordering.programs(grid, reverse):

@@ -19,21 +19,25 @@ def programs(grid: Grid, reverse: bool) -> Iterator[Grid]:
 
 def may_wait(function: FunctionType) -> bool:
     """Whether the kernel may spin on a lock or a flag, and so rely on the usual order."""
-    nodes = list(_reachable_nodes(function, set()))
+    nodes = list(reachable_nodes(function))
     words = {getattr(node, field, None) for node in nodes for field in ("attr", "id", "arg")}
     polls = any(word and word.startswith(("atomic_", "volatile")) for word in words)
     loops = any(isinstance(node, ast.While) for node in nodes)
     return (polls and loops) or "atomic_poll" in words
 
 
-def _reachable_nodes(function: FunctionType, seen: set[FunctionType]) -> Iterator[ast.AST]:
+def reachable_nodes(
+    function: FunctionType, seen: set[FunctionType] | None = None
+) -> Iterator[ast.AST]:
+    """The syntax of a Triton function, and of the user's functions that it calls."""
+    seen = seen or set()
     seen.add(function)
     scope = {**function.__globals__, **closure(function)}
     for node in ast.walk(parse(function)):
         yield node
         callee = kernel_function(_lookup(node, scope))
         if callee and callee not in seen and not callee.__module__.startswith("triton."):
-            yield from _reachable_nodes(callee, seen)
+            yield from reachable_nodes(callee, seen)
 
 
 def _lookup(node: ast.AST, scope: dict[str, object]) -> object:

@@ -76,6 +76,7 @@ def _run(build: Build, grid: Grid, values: Sequence[Any], steps: int) -> None:
     triton.knobs.runtime.interpret = True
     language.install()
     launch.install()
+    triton.set_allocator(lambda *_: None)  # Whether the launcher set one is not the question here.
     # Every Triton function here was made for the compiler, the library's own included.
     JITFunction.__call__ = lambda own, *args, **kwargs: _interpreted(own)(*args, **kwargs)
     JITFunction.__get__ = lambda own, on, kind=None: own if on is None else MethodType(own, on)

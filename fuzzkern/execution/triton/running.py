@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
+from typing import Any
 
 from fuzzkern.execution.trace import TooCostly, Trace
 from fuzzkern.execution.triton.bounds import Bounds
@@ -19,6 +20,8 @@ class Running:
     trace: Trace = field(default_factory=Trace)
     kernel: str = ""
     """Empty between launches."""
+    function: Any = None
+    """The kernel's Python function."""
     grid: Grid = (0, 0, 0)
     program: Grid = (0, 0, 0)
     programs_left: int = 0

@@ -6,13 +6,16 @@ from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from triton.runtime import _allocation
 
 from fuzzkern.execution.triton import memory
 from fuzzkern.execution.triton.errors import genuine
 from fuzzkern.execution.triton.formats import Handle
+from fuzzkern.execution.triton.running import running
 
 # The tensor memory accelerator moves 16 bytes at a time.
 _TMA_ALIGNMENT = 16
+_TMA_STRIDE_LIMIT = 2**40
 
 
 class Tile(NamedTuple):
@@ -59,8 +62,43 @@ def _rows(tile: Tile, rows: Handle, column: Handle) -> list[np.ndarray]:
     return [rows.data.astype(np.int64), column.data.item() + np.arange(tile.block[1])]
 
 
+def _descriptor_lanes(
+    tile: Tile, indices: list[np.ndarray], writes: bool
+) -> tuple[Handle, np.ndarray | None]:
+    """Raises where the tensor memory accelerator would stop the GPU with an illegal instruction."""
+    start = int(indices[-1][0]) * tile.base.dtype.element_ty.itemsize
+    if start % _TMA_ALIGNMENT:
+        problem = f"its innermost offset is {start} bytes, which is no multiple of {_TMA_ALIGNMENT}"
+    elif min(tile.shape) <= 0:
+        problem = f"its shape {tile.shape} is empty"
+    elif writes and min(along.min() for along in indices) < 0:
+        problem = "it writes at a negative offset"
+    else:
+        return tile.lanes(indices)
+    raise genuine(RuntimeError(f"an access through a descriptor would fault a GPU: {problem}"))
+
+
+def _in_whole_units(tile: Tile) -> Tile:
+    """A store does not stop at the end of a row, but at the next multiple of 16 bytes."""
+    unit = _TMA_ALIGNMENT // tile.base.dtype.element_ty.itemsize
+    return tile._replace(shape=[*tile.shape[:-1], -(-tile.shape[-1] // unit) * unit])
+
+
+def _checked_descriptor(
+    base: Handle, shape: Any, strides: Any, block: Any, signed: bool, padding: Any
+) -> Tile:
+    tile = Tile(base, _items(shape), _items(strides), list(block), padding=padding)
+    width = base.dtype.element_ty.itemsize
+    byte_strides = [stride * width for stride in tile.strides[:-1]]
+    if any(offset % _TMA_ALIGNMENT for offset in (base.data.item(), *byte_strides)):
+        raise genuine(ValueError("a descriptor's base and strides must be 16-byte aligned"))
+    if not all(0 <= stride < _TMA_STRIDE_LIMIT for stride in byte_strides):
+        raise genuine(ValueError("a descriptor's strides must lie between 0 and 2^40 bytes"))
+    return tile
+
+
 def _descriptor_load(tile: Tile, indices: list[np.ndarray]) -> Handle:
-    loaded = memory.load(*tile.lanes(indices), _fill(tile.padding))
+    loaded = memory.load(*_descriptor_lanes(tile, indices, writes=False), _fill(tile.padding))
     if not (tile.as_tf32 and loaded.dtype.is_fp32()):
         return loaded
     bits = loaded.data.view(np.uint32)
@@ -87,15 +125,13 @@ class Tiles:
         pointers, mask = tile.lanes(tile.at(tile.offsets), checked)
         memory.store(pointers, values.data, mask)
 
-    def create_make_tensor_descriptor(
-        self, base: Handle, shape: Any, strides: Any, block: Any, signed: bool, padding: Any
-    ) -> Tile:
-        tile = Tile(base, _items(shape), _items(strides), list(block), padding=padding)
-        width = base.dtype.element_ty.itemsize
-        byte_offsets = [base.data.item(), *(stride * width for stride in tile.strides[:-1])]
-        if any(offset % _TMA_ALIGNMENT for offset in byte_offsets):
-            raise genuine(ValueError("a descriptor's base and strides must be 16-byte aligned"))
-        return tile
+    def create_make_tensor_descriptor(self, *description: Any) -> Tile:
+        """One that is made before the kernel runs is the host's, and needs no allocator."""
+        # Only Triton's placeholder is called, to raise. A real allocator would ask for a GPU.
+        allocator = _allocation._allocator.get()
+        if running.kernel and isinstance(allocator, _allocation.NullAllocator):
+            allocator(0, 0, None)
+        return _checked_descriptor(*description)
 
     def create_descriptor_load(self, tile: Tile, offsets: list[Handle], *_: Any) -> Handle:
         return _descriptor_load(tile, tile.at(offsets))
@@ -104,17 +140,17 @@ class Tiles:
         return _descriptor_load(tile, _rows(tile, rows, column))
 
     def create_descriptor_store(self, tile: Tile, values: Handle, offsets: list[Handle]) -> None:
-        pointers, mask = tile.lanes(tile.at(offsets))
+        pointers, mask = _descriptor_lanes(_in_whole_units(tile), tile.at(offsets), writes=True)
         memory.store(pointers, values.data, mask)
 
     def create_descriptor_scatter(
         self, tile: Tile, values: Handle, rows: Handle, column: Handle
     ) -> None:
-        pointers, mask = tile.lanes(_rows(tile, rows, column))
+        pointers, mask = _descriptor_lanes(tile, _rows(tile, rows, column), writes=True)
         memory.store(pointers, values.data, mask)
 
     def create_descriptor_reduce(
         self, kind: Any, tile: Tile, values: Handle, offsets: list[Handle]
     ) -> None:
-        pointers, mask = tile.lanes(tile.at(offsets))
+        pointers, mask = _descriptor_lanes(tile, tile.at(offsets), writes=True)
         memory.atomic(kind.name, pointers, values, mask)

@@ -24,6 +24,7 @@ ELEMENTWISE = {
     **dict.fromkeys(("ptr_to_int", "int_to_ptr", "bitcast", "splat", "broadcast"), np.asarray),
     **{"andi": np.bitwise_and, "ori": np.bitwise_or, "xori": np.bitwise_xor},
     **{"minsi": np.minimum, "maxsi": np.maximum, "remsi": np.fmod, "select": np.where},
+    "divsi": np.floor_divide,
 }
 COMPARISONS = {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal}
 COMPARISONS |= {"gt": np.greater, "ge": np.greater_equal}
@@ -156,8 +157,10 @@ class Program:
                     carried = self.enter(regions[1], [], tested[1:])
                 return tested[1:]
             case "reduce":
-                assert used[0].ndim == 1
-                return functools.reduce(lambda *ab: self.enter(regions[0], [], ab)[0], used[0])
+                fold = functools.partial(
+                    functools.reduce, lambda *ab: self.enter(regions[0], [], ab)[0]
+                )
+                return np.apply_along_axis(fold, int(re.search(r"axis = (\d)", text)[1]), used[0])
             case "get_program_id":
                 return np.int32(self.ids[text.split()[0]])
             case "make_range":

@@ -1,3 +1,4 @@
+import contextvars
 import itertools
 import mmap
 
@@ -145,6 +146,8 @@ def test_descriptors(rows, is_bad):
         target.atomic_add([0, 0], tile)
 
     x, out = torch.ones(3, 4), torch.zeros(4, 4)
-    trace = traced(kernel, x, TensorDescriptor.from_tensor(out, [4, 4]), rows, x=x)
+    context = contextvars.Context()
+    context.run(triton.set_allocator, lambda size, *_: torch.empty(size, dtype=torch.int8))
+    trace = context.run(traced, kernel, x, TensorDescriptor.from_tensor(out, [4, 4]), rows, x=x)
     assert (trace.bad_access is not None) == is_bad
     assert is_bad or out.sum(1).tolist() == [8, 8, 8, 0]

@@ -51,7 +51,12 @@ class Emitter:
     def arm(self, condition: Any) -> Any:
         """An index into `ARMS`."""
         taken = self.semantic.cast(condition, tl.int1)
-        return self._fold(self.call(tl.where, taken, 0, 1), self.builder.create_or)
+        return self.fold(self.call(tl.where, taken, 0, 1), self.builder.create_or)
+
+    def any(self, flags: Any) -> Any:
+        """Whether a lane is set."""
+        union = self.fold(self.call(tl.where, flags, 1, 0), self.builder.create_or)
+        return self.semantic.cast(union, tl.int1)
 
     def trip_class(self, span: Any, step: Any) -> Any:
         """An index into `TRIPS`, for a loop that counts up from 0 to `span`."""
@@ -62,7 +67,7 @@ class Emitter:
 
     def mask_state(self, mask: Any) -> Any:
         """An index into `MASKS`."""
-        return self.subtract(self._fold(self.call(tl.where, mask, 1, 2), self.builder.create_or), 1)
+        return self.subtract(self.fold(self.call(tl.where, mask, 1, 2), self.builder.create_or), 1)
 
     def outlier(self, pointers: Any, mask: Any, start: Any, size: Any) -> tuple[Any, Any]:
         """Whether a lane's element leaves the `size` bytes from `start`, and if so its address.
@@ -73,7 +78,7 @@ class Emitter:
         room = self.call(tl.maximum, self.subtract(size, width(pointers) - 1), self.wide(0))
         end = self.add(start, room)
         distances = self.call(tl.where, mask, self.subtract(pointers, end), self.wide(-1))
-        least = self._fold(distances, self.builder.create_minui)
+        least = self.fold(distances, self.builder.create_minui)
         first_inside = self.subtract(0, self.call(tl.maximum, room, self.wide(1)))
         unsigned = (self.semantic.cast(own, tl.uint64) for own in (least, first_inside))
         return self.semantic.less_than(*unsigned), self.add(end, least)
@@ -88,7 +93,7 @@ class Emitter:
                 for word, value in enumerate((*about, *program), start=1):
                     self.call(tl.store, self.pointer(at, 8 * word, tl.int64), self.wide(value))
 
-    def _fold(self, values: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    def fold(self, values: Any, combine: Callable[[Any, Any], Any], axis: int | None = None) -> Any:
         if not values.type.is_block():
             return values
 
@@ -98,7 +103,7 @@ class Emitter:
                 block = self.builder.create_block_with_parent(reduction.get_region(0), types)
                 self.builder.create_reduce_ret(combine(block.arg(0), block.arg(1)))
 
-        return self.semantic.reduction([values], None, fill)[0]
+        return self.semantic.reduction([values], axis, fill)[0]
 
     @contextlib.contextmanager
     def _only_if(self, condition: Any) -> Iterator[None]:

@@ -20,12 +20,16 @@ from triton.compiler.code_generator import BoundJITMethod, CodeGenerator
 from triton.language.semantic import TritonSemantic
 from triton.runtime.jit import JITFunction
 
+from fuzzkern.execution.triton import hints
 from fuzzkern.execution.triton.probes.emit import Emitter, width
-from fuzzkern.execution.triton.probes.layout import DECOY
+from fuzzkern.execution.triton.probes.layout import DECOY, PROMISE
+from fuzzkern.execution.triton.probes.promises import HintChecker
 from fuzzkern.execution.triton.sites import ARMS, MASK_POSITIONS, MASKS, TRIPS
 from fuzzkern.execution.triton.source import call_line, is_users
 
 PLACEHOLDER = "fuzzkern."
+
+_PROMISES = ("assume", "device_assert", *hints.HINTS)
 
 
 @dataclass
@@ -37,6 +41,8 @@ class Probes:
     """Read or write, bytes a lane, file and line."""
     pointer_types: list[Any] = field(default_factory=list)
     """For each access."""
+    promises: list[tuple[str, bool, str, int]] = field(default_factory=list)
+    """The builtin, whether breaking it could fault the device, file and line."""
     kernel: Any = None
     """The generator of the kernel's own function."""
     builtin_depth: int = 0
@@ -118,12 +124,50 @@ class _Generator(CodeGenerator):
     def call_Function(self, node: Any, fn: Any, args: Any, kws: Any) -> Any:
         if isinstance(node, ast.Call):
             self.line = call_line(node)
+        if self._probed and (promise := _promise_name(fn)):
+            if promise in hints.HINTS:
+                return self._check_hint(promise, *args, **kws)
+            return getattr(self, f"_check_{promise}")(*args, **kws)
         is_builtin = not isinstance(fn, JITFunction | BoundJITMethod)
         self.probes.builtin_depth += is_builtin
         try:
             return super().call_Function(node, fn, args, kws)
         finally:
             self.probes.builtin_depth -= is_builtin
+
+    def visit_Assert(self, node: ast.Assert) -> Any:
+        if not self._probed:
+            return super().visit_Assert(node)
+        condition = self.visit(node.test)
+        self.line = node.lineno
+        return self._check_device_assert(condition)
+
+    # The twin checks each promise in place of making it, so a false one does it no harm.
+
+    def _check_assume(self, cond: Any) -> None:
+        self._promise("assume", self.emit.any(self._is_zero(cond)), may_fault=False)
+
+    def _check_device_assert(self, cond: Any, msg: Any = "", mask: Any = None) -> None:
+        semantic, failed = self.emit.semantic, self._is_zero(cond)
+        if _plain(mask) is not None:
+            failed = semantic.and_(failed, semantic.not_(self._is_zero(mask)))
+        self._promise("device_assert", self.emit.any(failed), bool(self.builder.options.debug))
+
+    def _check_hint(self, hint: str, input: Any, values: Any) -> Any:
+        for claim in hints.claims(hint, input, values):
+            ragged = hints.may_be_ragged(hint, input, self.probes.kernel.jit_fn.fn)
+            self._promise(hint, HintChecker(self.emit, input).is_false(hint, claim, ragged), True)
+        return input
+
+    def _is_zero(self, condition: Any) -> Any:
+        semantic = self.emit.semantic
+        return semantic.not_(semantic.cast(semantic.to_tensor(condition), tl.int1))
+
+    def _promise(self, builtin: str, is_false: Any, may_fault: bool) -> None:
+        promises, file = self.probes.promises, self.jit_fn.fn.__code__.co_filename
+        record = self.emit.add(self.parameter("stray"), PROMISE)
+        self.emit.record(is_false, record, self.parameter("launch"), (len(promises), 0, 0))
+        promises.append((builtin, may_fault, file, self._first_line + self.line - 1))
 
     def visit__Computed(self, node: _Computed) -> Any:
         return node.compute()
@@ -168,6 +212,10 @@ class _Generator(CodeGenerator):
         count = _Computed(lambda: self.set_value(name, emit.add(self.lscope[name], 1)))
         super().visit_While(_changed(node, body=[count, *node.body]))
         self.note(node.lineno, TRIPS, emit.trip_class(self.lscope[name], 1))
+
+
+def _promise_name(function: Any) -> str | None:
+    return next((name for name in _PROMISES if function is getattr(tl, name)), None)
 
 
 def _definition_line(function: Any) -> int:

@@ -26,4 +26,11 @@ class Stray(NamedTuple):
 DECOY = 8 * len(Stray._fields)
 """Offset from the `Stray` of a word that is always 0. It stands in for a lock out of bounds."""
 
+PROMISE = DECOY + 8
+"""Offset from the `Stray` of a second one, for the first false promise. Its `access` is the number
+of the promise, and it has no pointer or address."""
+
+FLAGS = PROMISE + DECOY
+"""Offset from the `Stray` of the first twin's flags."""
+
 NO_ADDRESS = 2**63 - 1

@@ -12,14 +12,13 @@ import numpy as np
 import torch
 from triton.runtime.jit import TensorWrapper
 
-from fuzzkern.execution.trace import BadAccess, Trace, is_device_trouble
+from fuzzkern.execution.trace import BadAccess, FalsePromise, Trace, is_device_trouble
 from fuzzkern.execution.triton.bounds import Argument, Bounds, reach, tensor_argument
-from fuzzkern.execution.triton.probes.layout import DECOY, NO_ADDRESS, Stray
+from fuzzkern.execution.triton.probes.layout import FLAGS, NO_ADDRESS, PROMISE, Stray
 from fuzzkern.execution.triton.probes.twin import Twin
 from fuzzkern.execution.triton.source import site
 
-# The `Stray`, the decoy, then each twin's flags. When it is full it is read early.
-_FLAGS = DECOY + 8
+# `layout` says what it holds. When it is full it is read early.
 _SIZE = 2**18
 _MAX_LAUNCHES = 4096
 
@@ -39,7 +38,7 @@ class Report:
         self._streams: set[int] = set()
         self._trace: Trace | None = None
         self._offsets: dict[Twin, int] = {}
-        self._used = _FLAGS
+        self._used = FLAGS
         self._launches: dict[int, tuple[Twin, list[Argument | None]]] = {}
 
     def parameters(self, twin: Twin, values: Sequence[Any], trace: Trace) -> list[int]:
@@ -70,7 +69,7 @@ class Report:
         trace, offsets, used, launches = self._trace, self._offsets, self._used, self._launches
         if trace is None:
             return
-        self._trace, self._offsets, self._used, self._launches = None, {}, _FLAGS, {}
+        self._trace, self._offsets, self._used, self._launches = None, {}, FLAGS, {}
         try:
             data = self._take(used)
         except RuntimeError as error:
@@ -79,7 +78,12 @@ class Report:
             return  # The kernel has faulted the device, which its caller will find out.
         for twin, offset in offsets.items():
             trace.features.update(itertools.compress(twin.features, data[offset:]))
-        stray = Stray(*np.frombuffer(data, np.int64, len(Stray._fields)).tolist())
+        stray, false = (
+            Stray(*np.frombuffer(data, np.int64, len(Stray._fields), at).tolist())
+            for at in (0, PROMISE)
+        )
+        if false.launch in launches and trace.false_promise is None:
+            trace.false_promise = _promise(false, launches[false.launch][0])
         if stray.launch in launches and trace.bad_access is None:
             trace.bad_access = _confirmed(stray, *launches[stray.launch], trace)
 
@@ -108,6 +112,12 @@ class Report:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.device != self._device:
             return None
         return tensor_argument(name, tensor)
+
+
+def _promise(record: Stray, twin: Twin) -> FalsePromise:
+    builtin, may_fault, file, line = twin.promises[record.access]
+    program = record.x, record.y, record.z
+    return FalsePromise(builtin, twin.name, site(file, line), program, may_fault)
 
 
 def _confirmed(

@@ -19,7 +19,7 @@ from triton.compiler.compiler import ASTSource
 from triton.runtime import driver
 
 from fuzzkern.execution.forks import Fork, ForkDied
-from fuzzkern.execution.triton import cache, sites, source
+from fuzzkern.execution.triton import cache, hints, sites, source
 from fuzzkern.execution.triton.current import current_trace
 from fuzzkern.execution.triton.probes.generator import Probes, probing
 from fuzzkern.execution.triton.probes.layout import PARAMETERS
@@ -38,6 +38,7 @@ class Twin:
     kernel: Any
     features: list[str]
     accesses: list[tuple[Any, int, str, int]]
+    promises: list[tuple[str, bool, str, int]]
     pointers: list[tuple[str, TreePath]]
     """Each pointer's parameter, and its position among the arguments and within any tuples."""
 
@@ -106,11 +107,11 @@ def _build(plain: Any) -> Twin | str:
     kernel = entry.compile()
     kernel._init_handles()
     saved, home = kernel.metadata, function.fn.__code__.co_filename
-    accesses = [
-        (access, width, _moved(file, saved.fuzzkern_home[0], home), line)
-        for access, width, file, line in saved.fuzzkern_accesses
-    ]
-    return Twin(function.__name__, kernel, saved.fuzzkern_features, accesses, pointers)
+    accesses, promises = (
+        [(a, b, _moved(file, saved.fuzzkern_home[0], home), line) for a, b, file, line in placed]
+        for placed in (saved.fuzzkern_accesses, saved.fuzzkern_promises)
+    )
+    return Twin(function.__name__, kernel, saved.fuzzkern_features, accesses, promises, pointers)
 
 
 def entry_of(
@@ -127,6 +128,7 @@ def entry_of(
         "fuzzkern_home": src.home,
         "fuzzkern_features": src.probes.features,
         "fuzzkern_accesses": src.probes.accesses,
+        "fuzzkern_promises": src.probes.promises,
     }
     # Pipelining is slow to compile, and can abort the process on a loop with branches inside.
     return cache.Entry(src, target, {**options, "num_stages": 1}, notes), src.pointers
@@ -180,5 +182,5 @@ def _pointer_paths(kind: Any, path: TreePath) -> Iterator[TreePath]:
 def _version() -> str:
     """Changes with the code that places probes, so that the cache holds no stale twins."""
     files = sorted(Path(__file__).parent.glob("*.py"))
-    files += [Path(str(module.__file__)) for module in (sites, source)]
+    files += [Path(str(module.__file__)) for module in (hints, sites, source)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
