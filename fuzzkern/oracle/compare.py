@@ -17,12 +17,16 @@ from fuzzkern.execution.reference import Expected
 from fuzzkern.oracle import subnormals
 from fuzzkern.oracle.elements import Mismatch, Pair
 from fuzzkern.oracle.hearing import Hearing
-from fuzzkern.oracle.noise import Arithmetic
-from fuzzkern.oracle.witness import Unsettled, Witnesses
+from fuzzkern.oracle.noise import STYLES, Arithmetic
+from fuzzkern.oracle.witness import Witnesses
 from fuzzkern.spec.gates import GATES
 from fuzzkern.spec.target import Target
 
 _ROUGH_ROUNDOFFS, _ROUGH_NARROW_ROUNDOFFS = 1024, 16
+_GROSS = 2.0**-5
+"""An error of this share of a result's largest element is never roughly right."""
+_ORDINARY = 2.0**10
+"""An input is ordinary if its largest element is within this factor of 1, or it is all zeros."""
 _CHECK_MODEL_EVERY = 8
 
 
@@ -30,7 +34,7 @@ _CHECK_MODEL_EVERY = 8
 class Comparison:
     mismatches: list[Mismatch] = field(default_factory=list)
     undecidable: str = ""
-    """Why no element could be judged, if none could."""
+    """Why some result has no float32 answer to be judged by, if that let it pass."""
     unsettled: str = ""
     """Why a result that looks wrong could not be given a budget, if it could not."""
     ratio: float = 0.0
@@ -74,21 +78,20 @@ class ValueOracle:
             rough = self._roughly_right({pair: pair.gap for pair in suspects})
             suspects = [pair for pair in suspects if pair not in rough]
         if suspects:
-            try:
-                self._investigate(suspects, comparison, len(results))
-            except Unsettled as reason:
-                comparison.undecidable = str(reason)
+            self._investigate(suspects, comparison, len(results))
         return comparison
 
     def _investigate(self, suspects: list[Pair], comparison: Comparison, results: int) -> None:
         witnesses = Witnesses(self.target, self.call, self.expected, self._arithmetic, self.clock)
         errors = {pair: self._judged_error(pair) for pair in suspects}
+        self._excuse_quotients(errors, witnesses)
         comparison.drift = max(pair.drift(error) for pair, error in errors.items())
 
         rough = self._roughly_right(errors)
         heard = {pair: own for pair, own in errors.items() if not (self.lenient and pair in rough)}
         hearing = Hearing(witnesses, heard, self.final, self.expected.cost)
         hearing.call_ordinary(rough, has_model=bool(self.target.witness))
+        hearing.call_literal()
         hearing.call_held()
         hearing.call_for_ties()
         if not self.target.witness:
@@ -104,14 +107,17 @@ class ValueOracle:
         comparison.witnesses, comparison.cost = witnesses.count, witnesses.cost
         comparison.ratio = max([comparison.ratio, *hearing.ratios.values()])
 
-        budgets = {pair: hearing.budget(pair) for pair in hearing.open}
+        budgets = self._budgets(hearing, witnesses, errors, comparison)
         gradients = {p.place: own for p, own in budgets.items() if places.is_gradient(p.place)}
         kinks = witnesses.kinks(gradients) if gradients else set()
         for pair, budget in budgets.items():
             wrong = errors[pair] > budget
             for kind, where in pair.kinds(self._tainted(pair.place)).items():
-                excused = kind == "value" and pair.place in kinks
-                if not excused and (found := pair.mismatch(kind, wrong & where, budget)):
+                if not (found := pair.mismatch(kind, wrong & where, budget)):
+                    continue
+                if kind == "value" and pair.place in kinks:
+                    comparison.undecidable = "a gradient is taken at a tie or a kink"
+                else:
                     comparison.mismatches.append(found)
         flushed = subnormals.mismatch(self.target, self.call, suspects, witnesses)
         if flushed and self.target.native:
@@ -126,26 +132,77 @@ class ValueOracle:
 
         if not witnesses.count:
             return
-        spreads = [witnesses.spreads[pair.place] for pair in suspects]
-        if len(suspects) == results and all(s.overflowed for s in spreads):
+        spreads = {pair: witnesses.spreads[pair.place] for pair in suspects}
+        overflowed = [pair for pair, spread in spreads.items() if spread.overflowed]
+        boundless = (pair for pair in heard if spreads[pair].deviation.isinf().all())
+        if len(overflowed) == results or any(
+            (errors[pair] > hearing.budget(pair)).any() for pair in overflowed
+        ):
             comparison.undecidable = "an intermediate of the reference nears its format's maximum"
-        elif len(suspects) == results and all(s.deviation.isinf().all() for s in spreads):
+        elif any((errors[pair] > pair.tolerance).any() for pair in boundless):
             comparison.undecidable = "rounding decides where NaN and Inf are"
+
+    def _budgets(
+        self,
+        hearing: Hearing,
+        witnesses: Witnesses,
+        errors: Mapping[Pair, torch.Tensor],
+        comparison: Comparison,
+    ) -> dict[Pair, torch.Tensor]:
+        """Of the results that are outside them. One that too few witnesses have spoken for is
+        held only to a gross error, and is otherwise unsettled."""
+        too_few = witnesses.failures and witnesses.count - witnesses.failures < len(STYLES)
+        unheard = hearing.dropped
+        reason = "the witnesses are too slow at this size"
+        if witnesses.failure and (too_few or self.target.native):
+            unheard, reason = [*unheard, *hearing.open], witnesses.failure
+        budgets = {pair: hearing.budget(pair) for pair in hearing.open if pair not in unheard}
+        if unheard and self._input_size is not None:
+            witnesses.add_native()  # If the case is ill-conditioned, this is likely to show it.
+            for pair in unheard:
+                floor = _ROUGH_ROUNDOFFS * self._arithmetic.roundoff * self._input_size
+                share = max(_GROSS, self._rough_share(pair))
+                budget = hearing.budget(pair) + (share * _largest(pair)).clamp(min=floor)
+                if (errors[pair] > budget).any():
+                    budgets[pair] = budget
+        if any(pair not in budgets for pair in unheard):
+            comparison.unsettled = reason
+        return budgets
+
+    def _excuse_quotients(self, errors: dict[Pair, torch.Tensor], witnesses: Witnesses) -> None:
+        """Where the reference computes 0 / 0 it has no answer, so any finite value passes."""
+        defined = None
+        for pair, error in errors.items():
+            floating = self.expected.results[pair.place].is_floating_point()
+            doubtful = pair.want.isnan() & pair.got.isfinite() if floating else error > 0
+            if places.is_gradient(pair.place) or not doubtful.any():
+                continue
+            defined = witnesses.with_defined_quotients() if defined is None else defined
+            if (other := defined.get(pair.place)) is None or other.shape != error.shape:
+                continue
+            if floating:
+                errors[pair] = error.masked_fill(doubtful & ~other.isnan(), 0)
+            elif not self._tainted_inputs:  # The NaN has been cast to some integer.
+                errors[pair] = error.masked_fill(other.double() == pair.got, 0)
 
     def _roughly_right(self, errors: Mapping[Pair, torch.Tensor]) -> set[Pair]:
         """Those whose errors are all small beside their largest element. It waits for the device
         once, since with several workers on a GPU it is the waits that limit the rate."""
-        own, answers = self._arithmetic, {}
+        answers = {}
         for pair, error in errors.items():
-            if self.final or not pair.limits:
-                continue
-            saved = own.saved if places.is_gradient(pair.place) else None
-            narrow = own.operands or own.convolved or saved
-            share = 2 * pair.limits.roundoff + _ROUGH_ROUNDOFFS * own.roundoff
-            share += _ROUGH_NARROW_ROUNDOFFS * narrow.roundoff if narrow else 0
-            answers[pair] = error.max() <= share * pair.want.abs().nan_to_num_(0, 0).max()
+            if not self.final and pair.limits:
+                share = min(self._rough_share(pair) + 2 * pair.limits.roundoff, _GROSS)
+                answers[pair] = (error <= pair.rounding.maximum(share * _largest(pair))).all()
         passed = torch.stack([*answers.values()]).tolist() if answers else []
         return set(itertools.compress(answers, passed))
+
+    def _rough_share(self, pair: Pair) -> float:
+        """The error to expect of a sound kernel, as a share of a result's largest element."""
+        arithmetic = self._arithmetic
+        saved = arithmetic.saved if places.is_gradient(pair.place) else None
+        narrow = arithmetic.operands or arithmetic.convolved or saved
+        share = _ROUGH_ROUNDOFFS * arithmetic.roundoff
+        return share + (_ROUGH_NARROW_ROUNDOFFS * narrow.roundoff if narrow else 0)
 
     def _judged_error(self, pair: Pair) -> torch.Tensor:
         """Zeroes the error where the contract says nothing, or where it is waived."""
@@ -194,10 +251,19 @@ class ValueOracle:
         if any(own.values.double().isnan().any() for _, own in self.call.operands()):
             return True
         return any(
-            not want.to(self.expected.dtypes[place]).double().isfinite().all()
+            not _fits(want, self.expected.dtypes[place])
             for place, want in self.expected.results.items()
             if not places.is_gradient(place)
         )
+
+    @cached_property
+    def _input_size(self) -> float | None:
+        """The largest floating input element, or None unless every input is ordinary."""
+        given = [*(x for _, x in self.call.operands()), *self.call.gradients.values()]
+        floats = (x.values for x in given if x.values.is_floating_point() and x.values.numel())
+        sizes = [float(values.double().abs().max()) for values in floats]
+        ordinary = all(size == 0 or 1 / _ORDINARY <= size <= _ORDINARY for size in sizes)
+        return max(sizes, default=0.0) if ordinary else None
 
     @cached_property
     def _arithmetic(self) -> Arithmetic:
@@ -207,3 +273,15 @@ class ValueOracle:
 def _all_finite(operands: Iterable[Operand]) -> bool:
     each = [operand.values.double().isfinite().all() for operand in operands]
     return not each or bool(torch.stack(each).all())
+
+
+def _largest(pair: Pair) -> torch.Tensor:
+    return pair.want.abs().nan_to_num_(0, 0).max()
+
+
+def _fits(want: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether all of it is finite in `dtype`. A cast cannot tell, since float8's may saturate."""
+    if not (dtype.is_floating_point and want.is_floating_point()):
+        return bool(want.isfinite().all())
+    info = torch.finfo(dtype)
+    return bool((want.double().abs() / (1 + info.eps / 4) < info.max).all())

@@ -38,6 +38,8 @@ class Hearing:
         self.ratios: dict[Pair, float] = {}
         self.open = list(errors)
         """The results that are still outside their budgets."""
+        self.dropped: list[Pair] = []
+        """Those that a cost limit left with no budget, though they are not roughly right."""
         self.update()
 
     def budget(self, pair: Pair) -> torch.Tensor:
@@ -54,7 +56,8 @@ class Hearing:
         witnesses = self._witnesses
         one_round = MODEL_TURNS + 2 if has_model else len(STYLES)
         while self.open and witnesses.count < _MOST_WITNESSES:
-            obvious = witnesses.count >= one_round and max(self.ratios.values()) > _OBVIOUS
+            heard = witnesses.count - witnesses.failures
+            obvious = heard >= one_round and max(self.ratios.values()) > _OBVIOUS
             if obvious and not self._final:
                 return
             seen_all = witnesses.count >= len(STYLES)
@@ -62,8 +65,16 @@ class Hearing:
             try:
                 witnesses.add(self._worst_gradient > 0, self._allowance if may_stop else math.inf)
             except TooCostly:
-                self.open = [p for p in self.open if seen_all and self.ratios[p] > _OBVIOUS]
+                kept = [p for p in self.open if seen_all and self.ratios[p] > _OBVIOUS]
+                self.dropped = [p for p in self.open if p not in kept and p not in rough]
+                self.open = kept
                 return
+            self.update()
+
+    def call_literal(self) -> None:
+        """Noise does not make unequal values equal, as a real cast down does."""
+        if self.open and self._witnesses.casts:
+            self._witnesses.add_extra(Style(), self._worst_gradient > 0, literal=True)
             self.update()
 
     def call_held(self) -> None:

@@ -32,6 +32,16 @@ EXACT = COMPARISONS | _names("""
 """)
 """They move, pick or make values without rounding."""
 
+MOVES = _names("""
+    _unsafe_index abs amax amin cat clamp clamp_max clamp_min clone constant_pad_nd copy embedding
+    fill flip gather index index_copy index_fill index_select masked_fill masked_select maximum
+    minimum neg relu repeat roll select_backward select_scatter slice_backward slice_scatter stack
+    tril triu where zero
+""")
+"""To round their result is to round their arguments."""
+SCATTERS = _names("index_add scatter_add index_put _index_put_impl scatter copy")
+"""In place, they leave most of their first argument unread."""
+
 UNSTABLE = _names("sort topk kthvalue median nanmedian mode")
 """Exact, but free to break ties either way."""
 

@@ -7,7 +7,6 @@ computes each of those a second time, by another route, and gets another error.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,8 +37,8 @@ class Recomputing(Rounding):
     """Follows the error of each product and addition as far as the next product. It is drawn afresh
     for a saved tensor, and where two uses of one value are added in the backward pass."""
 
-    def __init__(self, arithmetic: Arithmetic, noise: Noise, inputs: Iterable[Any], dtype: str):
-        super().__init__(arithmetic, noise, inputs, dtype)
+    def __init__(self, arithmetic: Arithmetic, noise: Noise, dtype: str) -> None:
+        super().__init__(arithmetic, noise, dtype)
         self._doubts: Shadows[tuple[int, bool]] = Shadows()
 
     def restored(self, saved: torch.Tensor) -> torch.Tensor:
@@ -49,18 +48,18 @@ class Recomputing(Rounding):
             self._set(kept, Doubt(doubt.size, doubt.origin))
         return kept
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs, doubt, twice = name_of(func), kwargs or {}, None, None
+    def _with_noise(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        name, doubt, twice = name_of(func), None, None
         if operators.is_view(func) or "out" in kwargs:
-            return super().__torch_dispatch__(func, types, args, kwargs)
+            return super()._with_noise(func, args, kwargs)
         if name in operators.MATRIX_PRODUCTS and any(map(is_float, args)):
             doubt = self._of_product(functional(func), args, kwargs)
         elif name in _PASSING or name in _REDUCTIONS:
             doubt, twice = self._passed_on(func, args, kwargs)
         if name in operators.ADDITIONS and any(map(is_float, args)):
-            own = (finite_size(args[0]) + finite_size(args[1])) * self._arithmetic.roundoff
+            own = (finite_size(args[0]) + finite_size(args[1])) * self.arithmetic.roundoff
             doubt = _joined([Doubt(own, self.operators), *([doubt] if doubt else [])])
-        result = super().__torch_dispatch__(func, types, args, kwargs)
+        result = super()._with_noise(func, args, kwargs)
         if twice is not None and self.backward:
             result.add_(twice * self._noise.unit(result))
         if doubt is not None or func._schema.is_mutable:
@@ -73,7 +72,7 @@ class Recomputing(Rounding):
             self._set(out, Doubt(doubt.size.reshape(out.shape), doubt.origin))
 
     def _of_product(self, func: Any, args: tuple, kwargs: dict) -> Doubt:
-        arithmetic = self._arithmetic
+        arithmetic = self.arithmetic
         sizes = func(*mapped(args, finite_size), **kwargs).abs()
         size = sizes * (sum_growth(args[-2].shape[-1]) * arithmetic.roundoff)
         # In the backward pass the other route goes by the saved output, which is narrow.

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
-from fuzzkern.execution.modes import Mode
+from fuzzkern.execution.dispatch import OperatorRaised, ReferenceMode, run_operator
 from fuzzkern.execution.trace import TooCostly
 from fuzzkern.oracle import operators
 from fuzzkern.oracle.integers import WholeNumbers
 from fuzzkern.oracle.noise import FLOAT32, Arithmetic, Noise
 from fuzzkern.oracle.operators import finite_size, functional, is_float, mapped, name_of
-from fuzzkern.spec.dtypes import FLOATS, Format, dtype_name
+from fuzzkern.spec.dtypes import FLOATS, Format
 
 _NEAR_OVERFLOW = FLOAT32.largest / 4
 Rule = Callable[["Rounding", Any, tuple, dict], Any]
@@ -24,13 +24,17 @@ _CUT_SPREAD = 0.6
 """The standard deviation of a product of two cut operands, in units of their roundoff."""
 
 
-class Rounding(Mode):
+class Rounding(ReferenceMode):
     """Adds each operator's rounding error to its result. docs/budgets.md has the rules."""
 
-    def __init__(self, arithmetic: Arithmetic, noise: Noise, inputs: Iterable[Any], dtype: str):
+    def __init__(self, arithmetic: Arithmetic, noise: Noise, dtype: str) -> None:
         super().__init__()
-        self._arithmetic, self._noise, self._dtype = arithmetic, noise, dtype
-        self._inputs = {_storage(value) for value in inputs if is_float(value)}
+        self.arithmetic, self._noise, self._dtype = arithmetic, noise, dtype
+        self._inputs: dict[int, torch.Tensor] = {}
+        self.longest_axis = 1
+        """Of any input."""
+        self._mask_value = 0.0
+        """The size of a constant such as `finfo(dtype).min`, which stands for an infinity."""
         self._peaks: dict[torch.device, list[torch.Tensor]] = {}
         """A reference on a GPU may compute its constants on the host."""
         self.watches = dtype != "float64"
@@ -47,25 +51,42 @@ class Rounding(Mode):
         """Whether anything so far came near float32's largest number."""
         return any(torch.stack(own).max() > _NEAR_OVERFLOW for own in self._peaks.values())
 
+    def add_input(self, value: Any) -> None:
+        """Notes a tensor that the kernel has exactly: an input, or an input cast up."""
+        if is_float(value):
+            self._inputs[_storage(value)] = value
+            self.longest_axis = max(self.longest_axis, *value.shape, 1)
+
     def is_input(self, tensor: torch.Tensor) -> bool:
         return _storage(tensor) in self._inputs
 
     def restored(self, saved: torch.Tensor) -> torch.Tensor:
         """A tensor of the forward pass, as the backward pass may see it."""
-        narrow = self._arithmetic.saved
+        narrow = self.arithmetic.saved
         if not narrow or not saved.is_floating_point() or self.is_input(saved):
             return saved
         return self._noise.coarsened(saved, narrow)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        rule, kwargs = _rule(func), kwargs or {}
+    def dispatch(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        try:
+            with torch._C.DisableTorchFunction():
+                return self._with_noise(func, args, kwargs)
+        except OperatorRaised:
+            raise
+        except Exception:
+            run_operator(func, *args, **kwargs)  # If this runs, it was our rule that failed.
+            raise
+
+    def _with_noise(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        rule = _rule(func)
         self.operators += rule is not None
         if rule is None:
-            return func(*args, **kwargs)
+            return run_operator(func, *args, **kwargs)
         if self.operators > self.most_operators:
             raise TooCostly("the witnesses are too slow at this size")
         if rule is not Rounding._exact and any(map(_is_complex, args)):
             rule = Rounding._unknown
+        self._note_mask_value(func, args)
         terms = self.whole.terms(func, args, kwargs)
         result = rule(self, func, args, kwargs)
         if not operators.is_view(func):
@@ -74,11 +95,22 @@ class Rounding(Mode):
             self.narrow |= tensor.dtype is not torch.float64
         return result
 
+    def _note_mask_value(self, func: Any, args: tuple) -> None:
+        if name_of(func) == "lift_fresh" and is_float(args[0]) and args[0].numel() == 1:
+            args = (args[0].item(),)
+        for value in args:
+            if type(value) is float and _NEAR_OVERFLOW < abs(value) <= FLOAT32.largest:
+                inputs = (finite_size(x).max() for x in self._inputs.values() if x.numel())
+                if not self._mask_value and all(size < _NEAR_OVERFLOW for size in inputs):
+                    self._mask_value = abs(value)
+
     def _exact(self, func: Any, args: tuple, kwargs: dict) -> Any:
         """A kernel holds a Python number in float32, and may compare in the working dtype."""
         if self._noise.style.gain >= 1 and self._dtype != "float64":
             compares = name_of(func) in operators.COMPARISONS and self._noise.style.flush
-            dtype = self._dtype if compares and self._dtype in FLOATS else "float32"
+            # No kernel compares in float8.
+            narrow = self._dtype in FLOATS and not FLOATS[self._dtype].is_float8
+            dtype = self._dtype if compares and narrow else "float32"
             args = tuple(held_in(a, dtype) if isinstance(a, float) else a for a in args)
         return func(*args, **kwargs)
 
@@ -94,8 +126,8 @@ class Rounding(Mode):
             return self._one_rounding(func, args, kwargs)
         size = finite_size(args[0]) + finite_size(args[1]) * abs(kwargs.get("alpha", 1))
         result = func(*args, **kwargs)
-        self._watch(size)
-        return self._perturbed(result, size * self._arithmetic.roundoff, cancels=True)
+        self.watch(size)
+        return self._perturbed(result, size * self.arithmetic.roundoff, cancels=True)
 
     def _one_rounding(self, func: Any, args: tuple, kwargs: dict) -> Any:
         name = name_of(func)
@@ -103,6 +135,9 @@ class Rounding(Mode):
         finite = _all_finite(args) if may_grow else None
         zero, share = self._zero_factor(name, args), self._inexact(name, args)
         folded = self.whole.folded(args) if name == "mul" else None
+        if self.arithmetic.operands and name == "mul" and _is_outer_product(args):
+            narrow = self.arithmetic.operands
+            args = self._changed(func, args, lambda x: self._noise.coarsened(x, narrow))
         result = func(*args, **kwargs)
         if not is_float(result) or kwargs.get("rounding_mode"):
             return result
@@ -113,11 +148,10 @@ class Rounding(Mode):
         size = finite_size(result)
         # An overflow inside torch's decomposition of an operator is not the reference's.
         if not self._depth or name in ("mul", "pow", "div"):
-            self._watch(
-                size if finite is None else size.masked_fill(finite & result.isinf(), 1e300)
-            )
+            grown = None if finite is None else finite & result.isinf()
+            self.watch(size if grown is None else size.double().masked_fill(grown, 1e300))
         size = size if folded is None else size.maximum(folded)
-        return self._perturbed(result, size * (share * self._arithmetic.roundoff))
+        return self._perturbed(result, size * (share * self.arithmetic.roundoff))
 
     def _inexact(self, name: str, args: tuple) -> Any:
         """False where it scales by a given power of two, so that a quantiser's ties are judged."""
@@ -141,11 +175,11 @@ class Rounding(Mode):
         if isinstance(exponent, float) and not exponent.is_integer() and is_float(result):
             # The exponent is rounded too, and x^y is often computed as exp(y log x).
             size = finite_size(result * result.abs().log())
-            self._perturbed(result, size * self._arithmetic.roundoff)
+            self._perturbed(result, size * self.arithmetic.roundoff)
         return result
 
     def _sum(self, func: Any, args: tuple, kwargs: dict) -> Any:
-        name, arithmetic = name_of(func), self._arithmetic
+        name, arithmetic = name_of(func), self.arithmetic
         if not any(map(is_float, args)):
             return func(*args, **kwargs)
         positive = {key: abs(v) if key in ("alpha", "beta") else v for key, v in kwargs.items()}
@@ -170,7 +204,7 @@ class Rounding(Mode):
                 continue
             terms = max(args[0].numel() / out.numel(), 1) if name in operators.AVERAGES else 1
             size, count = size.abs(), count.abs() * terms
-            self._watch(size * terms if terms > 1 else size)
+            self.watch(size * terms if terms > 1 else size)
             if narrow and self.backward and name in operators.PRODUCTS:
                 self._watch_narrow(out, narrow)  # The next operand, before autograd scales it.
             if narrow and style.lean:
@@ -201,12 +235,12 @@ class Rounding(Mode):
         if not is_float(values) or not values.numel():
             return func(*args, **kwargs)
         pure, size = functional(func), values.abs().nan_to_num(1, 1, 1)
-        self._watch(pure(size.clamp(min=1), *args[1:], **kwargs).nan_to_num())
+        self.watch(pure(size.clamp(min=1), *args[1:], **kwargs).nan_to_num())
         least = pure(size.clamp(max=1), *args[1:], **kwargs)
         result = func(*args, **kwargs)
         length = values.shape[args[1]] if len(args) > 1 and values.dim() else values.numel()
         lost = (least < FLOAT32.smallest_normal).double()
-        relative = self._arithmetic.roundoff * sum_growth(length) + lost
+        relative = self.arithmetic.roundoff * sum_growth(length) + lost
         return self._perturbed(result, finite_size(result) * relative)
 
     def _fused(self, func: Any, args: tuple, kwargs: dict) -> Any:
@@ -237,14 +271,14 @@ class Rounding(Mode):
             return result
         peak = x.amax(dim, keepdim=True)
         rest = finite_size((x - peak).logsumexp(dim, keepdim=True))
-        error = rest.minimum(finite_size(peak) * self._arithmetic.roundoff)
+        error = rest.minimum(finite_size(peak) * self.arithmetic.roundoff)
         error = error * self._noise.unit(error)
         return result.add_(error) if "log" in name_of(func) else result.mul_(1 + error)
 
     def _unknown(self, func: Any, args: tuple, kwargs: dict) -> Any:
         """Any element may be a sum along the longest axis of terms as large as the largest."""
         floats = [a for a in _real(args) if a.numel()]
-        result = func(*self._jittered(func, args), **kwargs)
+        result = run_operator(func, *self._jittered(func, args), **kwargs)
         pointwise = torch.Tag.pointwise in func.tags
         length = max((max(a.shape, default=1) for a in floats), default=1)
         for own in _listed(result):
@@ -253,16 +287,16 @@ class Rounding(Mode):
             out, size = _real([own])[0], finite_size(own.abs())
             size = size if pointwise else size.max()
             size = (size.unsqueeze(-1) if own.is_complex() else size).expand(out.shape)
-            self._watch(size)
+            self.watch(size)
             for given in () if pointwise else floats:
-                self._watch(finite_size(given).square() * length)
+                self.watch(finite_size(given).square() * length)
             growth = 4 if pointwise else 4 + length / 8
-            self._perturbed(out, size * growth * self._arithmetic.roundoff)
+            self._perturbed(out, size * growth * self.arithmetic.roundoff)
         return result
 
     def _jittered(self, func: Any, args: tuple) -> tuple:
         def jitter(x: torch.Tensor) -> torch.Tensor:
-            return (x * (1 + self._arithmetic.roundoff * self._noise.unit(x))).to(x.dtype)
+            return (x * (1 + self.arithmetic.roundoff * self._noise.unit(x))).to(x.dtype)
 
         return self._changed(func, args, jitter)
 
@@ -279,7 +313,7 @@ class Rounding(Mode):
     def _perturbed(self, result: Any, error: torch.Tensor, cancels: bool = False) -> Any:
         style, size = self._noise.style, result.abs()
         if result.dtype is not torch.float64:
-            error = error + finite_size(result) * FLOATS[dtype_name(result.dtype)].roundoff
+            error = error + finite_size(result) * (torch.finfo(result.dtype).eps / 2)
         error = error + size.clamp(max=FLOAT32.smallest_step).nan_to_num()
         result.add_(error * self._noise.unit(result))
         if style.flush:
@@ -288,17 +322,20 @@ class Rounding(Mode):
         return self._stored(result)
 
     def _stored(self, result: torch.Tensor) -> torch.Tensor:
-        if self._arithmetic.intermediates:
-            result.copy_(self._noise.coarsened(result, self._arithmetic.intermediates))
+        if self.arithmetic.intermediates:
+            result.copy_(self._noise.coarsened(result, self.arithmetic.intermediates))
         return result
 
     def _watch_narrow(self, operand: Any, narrow: Format) -> None:
         """A computed operand that a declared format cannot hold is an overflow of the reference."""
         if self.watches and is_float(operand) and not self.is_input(operand):
-            self._watch(finite_size(operand) * (FLOAT32.largest / narrow.largest))
+            self.watch(finite_size(operand) * (FLOAT32.largest / narrow.largest))
 
-    def _watch(self, size: torch.Tensor) -> None:
+    def watch(self, size: torch.Tensor) -> None:
+        """Notes the size of an intermediate, for `overflowed`."""
         if self.watches and size.numel():
+            if self._mask_value:
+                size = size.masked_fill((size / self._mask_value - 1).abs() < 2.0**-6, 0)
             self._peaks.setdefault(size.device, []).append(size.max().double())
 
 
@@ -342,8 +379,17 @@ def _decomposition(func: Any) -> Callable[..., Any] | None:
 
 @functools.lru_cache(maxsize=256)
 def held_in(number: float, dtype: str) -> float:
-    held = torch.tensor(number, dtype=torch.float64).to(getattr(torch, dtype)).item()
-    return held if math.isfinite(held) else number
+    """The number as `dtype` holds it, unless it is out of range there."""
+    if not abs(number) <= FLOATS[dtype].largest:
+        return number
+    return torch.tensor(number, dtype=torch.float64).to(getattr(torch, dtype)).item()
+
+
+def _is_outer_product(args: tuple) -> bool:
+    """`k[..., None] * v[..., None, :]`, which a kernel computes with a matrix product."""
+    if not all(is_float(a) and a.dim() >= 2 for a in args) or args[0].dim() != args[1].dim():
+        return False
+    return any(a.shape[-1] == 1 and b.shape[-2] == 1 for a, b in (args, args[::-1]))
 
 
 def _is_complex(value: Any) -> bool:
@@ -365,4 +411,4 @@ def _all_finite(args: tuple) -> torch.Tensor:
 
 
 def _storage(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)

@@ -1,0 +1,131 @@
+"""Whatever lets a wrong-looking result pass is counted, and a gross error never passes."""
+
+import pytest
+import torch
+
+import fuzzkern as fk
+from fuzzkern.cases.case import Mark
+from fuzzkern.execution.blame import OwnFailure
+from fuzzkern.execution.widening import Widening
+from fuzzkern.oracle import hearing
+from fuzzkern.oracle.casts import Casting
+from fuzzkern.oracle.examine import Options, examine_case
+from fuzzkern.oracle.rounding import Rounding
+from tests.oracle.test_references import spoiled, target_of, with_values
+from tests.support import broken, case_of, verdict_on
+
+
+@pytest.mark.parametrize("returned", [(), None, (None, None)])
+def test_a_reference_with_no_result_is_a_harness_error(returned):
+    with pytest.raises(fk.HarnessError, match="nothing to compare"):
+        verdict_on(target_of(lambda x: returned, lambda x: returned))
+
+
+@pytest.mark.parametrize(
+    ("owner", "method"),
+    [
+        (Rounding, "_perturbed"),
+        (Rounding, "restored"),
+        (Widening, "_results"),
+        (Casting, "_used"),
+        (Casting, "export"),
+    ],
+)
+def test_a_failure_in_our_rules_is_ours(monkeypatch, owner, method):
+    def reference(x):
+        try:
+            return x.float().softmax(-1).bfloat16().float() * x.detach().abs().max().item()
+        except Exception:
+            return x * 1
+
+    def fail(*_, **__):
+        raise RuntimeError("injected")
+
+    monkeypatch.setattr(owner, method, fail)
+    with pytest.raises(OwnFailure, match="injected"):
+        verdict_on(target_of(spoiled(reference), reference, grad=["x"]))
+
+
+def test_the_references_own_error_names_its_line():
+    def reference(x):
+        return x.float() @ x.float()
+
+    verdict = verdict_on(target_of(reference, reference))
+    assert verdict.outcome == "invalid"
+    assert verdict.note.startswith(f"{__file__}:{reference.__code__.co_firstlineno + 1}: Runtime")
+
+
+@pytest.mark.parametrize("final", [True, False])
+def test_where_noise_breaks_the_reference_only_a_gross_error_is_a_finding(final):
+    def reference(x):
+        assert (x * 3 - (x + x + x)).abs().max() < 1e-14
+        return x.exp()
+
+    def verdict(factor):
+        target = target_of(spoiled(torch.exp, factor), reference)
+        return examine_case(target, case_of(target), "cpu", Options(final=final))
+
+    assert verdict(1.001).outcome == "unsettled"
+    assert __file__ in verdict(1.001).note
+    assert [violation.kind for violation in verdict(1.05).violations] == ["value"]
+
+
+def test_a_suspect_that_a_cost_limit_drops_is_unsettled(monkeypatch):
+    monkeypatch.setattr(hearing, "_WITNESS_ALLOWANCE", 0)
+    monkeypatch.setattr(hearing, "_REFERENCES_A_ROUND", 0)
+    monkeypatch.setattr(hearing, "_OBVIOUS", 1e9)
+    outcomes = []
+    for factor in (1.001, 1.5):
+        target = target_of(spoiled(torch.exp, factor), lambda x: x.exp())
+        verdict = examine_case(target, case_of(target), "cpu", Options(final=False))
+        outcomes.append((verdict.outcome, len(verdict.violations)))
+    assert outcomes == [("unsettled", 0), ("judged", 1)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "factor"),
+    [("bfloat16", "bfloat16", 0.94), ("float8_e4m3fn", None, 0.85), ("float8_e5m2", None, 0.75)],
+)
+def test_a_gross_error_is_never_roughly_right(dtype, precision, factor):
+    def reference(x):
+        return x * 1
+
+    kernel = lambda x: (x.float() * factor).to(x.dtype)  # noqa: E731
+    target = target_of(kernel, reference, precision=precision, dtypes=[dtype])
+    lenient = Options(final=False, lenient=lambda: True)
+    assert examine_case(target, with_values(target, dtype), "cpu", lenient).violations
+
+
+def test_an_overflow_that_excuses_one_of_two_outputs_is_counted():
+    target = target_of(lambda x: (x * 1, x * 0), lambda x: (x * 1, x * x / x))
+    assert verdict_on(target, with_values(target, scale=1e25)).outcome == "undecidable"
+
+
+def test_a_tie_that_excuses_a_gradient_is_counted():
+    target = target_of(lambda x: x.max(-1).values, lambda x: x.amax(-1), n=100, grad=["x"])
+    assert verdict_on(target, with_values(target, pattern="constant")).outcome == "undecidable"
+
+
+def guarded(x):
+    return x / x.abs().amax(-1, keepdim=True).clamp(min=1e-30)
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        lambda x: x / x.abs().amax(-1, keepdim=True),
+        lambda x: x.float() * (1 / x.float().abs().amax(-1, keepdim=True)),
+        lambda x: x * x.square().amax(-1, keepdim=True).rsqrt(),
+    ],
+)
+def test_any_finite_value_passes_where_the_reference_divides_zero_by_zero(reference):
+    target = target_of(lambda x: guarded(x).nan_to_num(), reference)
+    assert broken(target, with_values(target, pattern="constant", scale=0.0)) == []
+    for special in ("nan", "inf"):
+        lost = with_values(target, pattern="constant", scale=0.0, marks=(Mark(special),))
+        assert broken(target, lost) == ["EXC-01:swallowed"]
+
+
+def test_the_root_of_a_negative_number_may_not_be_made_finite():
+    target = target_of(lambda x: x.abs().sqrt(), lambda x: x.sqrt())
+    assert broken(target) == ["EXC-01:swallowed"]
