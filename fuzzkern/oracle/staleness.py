@@ -10,9 +10,10 @@ import torch
 from fuzzkern.execution.call import Call, Operand, redrawn
 from fuzzkern.execution.kernel import Run, Runner
 from fuzzkern.execution.memory import bits, is_far
-from fuzzkern.execution.reference import Expected, run_reference
+from fuzzkern.execution.reference import Expected
 from fuzzkern.execution.trace import Unrunnable
 from fuzzkern.oracle.compare import Comparison
+from fuzzkern.oracle.variants import expected_for
 from fuzzkern.spec.inputs import Input, TensorInput
 
 Compare = Callable[[Call, Expected, Run], Comparison]
@@ -38,9 +39,8 @@ def stale_output(runner: Runner, latest: Run, compare: Compare) -> str | None:
 
     def compared(names: Collection[str]) -> Comparison | None:
         call = _renewed(runner.call, {name: new[name] for name in names})
-        try:
-            expected = run_reference(runner.target, call, runner.allowance, runner.expected.fused)
-        except Exception:  # The new values are not valid.
+        expected = expected_for(runner.target, call, runner.allowance, runner.expected.fused)
+        if expected is None:
             return None
         shapes = {place: want.shape for place, want in expected.results.items()}
         same = all(
@@ -54,7 +54,7 @@ def stale_output(runner: Runner, latest: Run, compare: Compare) -> str | None:
     for renewed in [(), *(new.keys() - {name} for name in new)] if wrong else ():
         then = compared(renewed)
         # Nearly exactly right, so that a wide budget cannot pass for an explanation.
-        if now and then and not then.mismatches and not then.undecidable:
+        if now and then and not (then.mismatches or then.undecidable or then.unsettled):
             if then.drift * 100 < now.drift:
                 return wrong[0]
     return None

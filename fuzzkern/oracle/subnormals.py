@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from fuzzkern.execution import places
 from fuzzkern.execution.call import Call
-from fuzzkern.execution.reference import Evaluation
 from fuzzkern.oracle.elements import Mismatch, Pair
 from fuzzkern.oracle.noise import MARGIN, STYLES
+from fuzzkern.oracle.variants import expected_for
 from fuzzkern.oracle.witness import Witnesses
 from fuzzkern.spec.target import Target
 
@@ -37,11 +39,11 @@ def mismatch(
         if not (lost | kept).any() or not has_subnormals(call) or not _is_ordinary(call):
             continue
         # It is the subnormal inputs that were lost if, without them, the reference gives zero too.
-        flushed = call.mapped(lambda _, values: values.double().masked_fill(_is_tiny(values), 0))
-        try:
-            lost &= Evaluation(target, flushed).forward(target.reference)[pair.place] == 0
-        except Exception:  # Zero is outside the reference's domain.
+        flushed = expected_for(target, replace(call.mapped(_flushed), grad=()), math.inf)
+        want = flushed.results.get(pair.place) if flushed else None
+        if want is None or want.shape != lost.shape:  # Zero is outside the reference's domain.
             continue
+        lost &= want == 0
         while witnesses.count < len(STYLES) and (lost | kept).any():
             witnesses.add(gradients=False)
         spread = witnesses.spreads[pair.place]
@@ -52,6 +54,10 @@ def mismatch(
             if found := pair.mismatch("flushed", (lost | kept) & (pair.gap > budget), budget):
                 return found
     return None
+
+
+def _flushed(name: str, values: torch.Tensor) -> torch.Tensor:
+    return values.double().masked_fill(_is_tiny(values), 0).to(values.dtype)
 
 
 def _is_tiny(values: torch.Tensor) -> torch.Tensor:

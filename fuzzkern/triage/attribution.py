@@ -8,6 +8,7 @@ from fuzzkern.cases.aspects import LAYOUT_ASPECTS
 from fuzzkern.cases.case import Case, Mark, Values
 from fuzzkern.cases.sizes import fits
 from fuzzkern.oracle.verdict import Violation
+from fuzzkern.spec.domain import Dims, Domain
 from fuzzkern.spec.dtypes import FLOAT8_ACCUMULATION, FLOATS, is_float8, is_narrow
 from fuzzkern.spec.inputs import IndexInput
 from fuzzkern.triage import symptoms
@@ -20,6 +21,12 @@ LONG_REDUCTION = 128
 """The number of terms from which a wrong value can be ORD-01."""
 _LONGEST_PROBE = 4096
 _GROSS = 0.3
+
+
+def has_long_axis(domain: Domain, dims: Dims) -> bool:
+    """Whether a dim or an input's axis is long enough for ORD-01."""
+    axes = (size for name in domain.arrays for size in domain.shape(name, dims))
+    return any(size >= LONG_REDUCTION for size in (*dims.values(), *axes))
 
 
 def provisional(violation: Violation, cause: Cause) -> tuple[str, str]:
@@ -123,7 +130,7 @@ def rounds_operands(inquiry: Inquiry, factor: float = 30) -> bool:
 def _only_when_many_add_up(inquiry: Inquiry) -> bool:
     """It needs a long dim, yet a lone element anywhere comes out nearly right: none is dropped."""
     case = inquiry.case
-    if max(case.dims.values(), default=0) < LONG_REDUCTION or inquiry.verdict.drift > _GROSS:
+    if not has_long_axis(inquiry.domain, case.dims) or inquiry.verdict.drift > _GROSS:
         return False
 
     def drift(value: float, at: int) -> float:
