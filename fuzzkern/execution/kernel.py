@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fuzzkern.execution import places, triton
+from fuzzkern.execution import fake_gpu, places, triton
 from fuzzkern.execution.backward import as_in_training
 from fuzzkern.execution.blame import OwnFailure
 from fuzzkern.execution.call import Call, Operand
@@ -104,6 +104,7 @@ class Runner:
             false and false.may_fault and {"RUN-01", f"RUN-01:{false.kind}"}.isdisjoint(waived)
         )
 
+    @fake_gpu.retried_in_disguise
     def run(
         self,
         conditions: Conditions,
@@ -146,7 +147,7 @@ class Runner:
             triton.tracing(trace),
             launch_features(trace) if profiled else contextlib.nullcontext(),
         ):
-            with self._calling(run), allocations:
+            with self._calling(run), allocations, fake_gpu.kernel_call():
                 run.outputs = places.outputs_of(self.target.kernel(**arguments))
             with self._settling(run, allocations):
                 if run.error is None:
@@ -265,7 +266,7 @@ class Runner:
         found: tuple[torch.Tensor | None, ...] = (None,) * len(leaves)
 
         def differentiate() -> tuple[torch.Tensor | None, ...]:
-            with allocations:
+            with allocations, fake_gpu.kernel_call():
                 return torch.autograd.grad(
                     outputs, [*leaves.values()], gradients, allow_unused=True
                 )

@@ -6,12 +6,10 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
@@ -19,8 +17,9 @@ from fuzzkern.execution.trace import NeedsCompile, Overrun, Trace, Unrunnable
 from fuzzkern.execution.triton import autotune
 from fuzzkern.execution.triton.builds import Build
 from fuzzkern.execution.triton.current import current_trace, tracing
+from fuzzkern.execution.triton.fake_driver import fake_driver
 from fuzzkern.execution.triton.grid import EMPTY, Grid, checked_grid
-from fuzzkern.spec.architectures import BLOCK_REGISTERS, WARP_SIZE, Architecture
+from fuzzkern.spec.architectures import Architecture
 
 
 class Failure(NamedTuple):
@@ -62,7 +61,7 @@ def recording(launches: Launches) -> Iterator[Launches]:
 
 def install(architecture: Architecture) -> None:
     """In a process of its own, in place of `hooks.install`."""
-    triton.runtime.driver.set_active(_driver(architecture))
+    triton.runtime.driver.set_active(fake_driver(architecture, torch.device("cuda", 0)))
     do_compile = JITFunction._do_compile
 
     def stand_in(src: Any, target: Any, options: dict[str, Any], _env_vars: Any = None) -> Any:
@@ -88,33 +87,6 @@ def self_test() -> None:
 
 def _nothing() -> None:
     pass
-
-
-def _driver(architecture: Architecture) -> Any:
-    major, minor = architecture.capability
-    properties = {
-        "max_shared_mem": architecture.shared_bytes,
-        "max_num_regs": BLOCK_REGISTERS,
-        "multiprocessor_count": architecture.multiprocessors,
-        "warpSize": WARP_SIZE,
-    }
-
-    def refuse(*args: Any, **kwargs: Any) -> None:
-        raise Unrunnable("the launcher benchmarks, or loads a kernel that it compiled by hand")
-
-    return SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", 10 * major + minor, WARP_SIZE),
-        get_device_capability=lambda device=None: (major, minor),
-        get_current_device=lambda: 0,
-        set_current_device=lambda device: None,
-        get_current_stream=lambda device=None: 0,
-        get_active_torch_device=lambda: torch.device("cuda", 0),
-        get_device_interface=lambda: torch.cuda,
-        get_empty_cache_for_benchmark=refuse,
-        get_benchmarker=lambda: refuse,
-        launcher_cls=refuse,
-        utils=SimpleNamespace(get_device_properties=lambda device: dict(properties)),
-    )
 
 
 def _tune(tuner: Any, *args: Any, **kwargs: Any) -> Any:
