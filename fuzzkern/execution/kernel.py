@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fuzzkern.execution import fake_gpu, places, triton
+from fuzzkern.execution import fake_gpu, places, torch_compile, triton
 from fuzzkern.execution.backward import as_in_training
 from fuzzkern.execution.blame import OwnFailure
 from fuzzkern.execution.call import Call, Operand
@@ -22,7 +22,7 @@ from fuzzkern.execution.memory import POISONS, Buffer, Damage, overlap
 from fuzzkern.execution.modes import STEP_COST, GuardedAllocations
 from fuzzkern.execution.reference import Expected
 from fuzzkern.execution.trace import InterpreterFailed, Trace, Unrunnable, Withheld
-from fuzzkern.execution.tuning import Tuning
+from fuzzkern.execution.tuning import Tuning, recent_choices
 from fuzzkern.spec.target import Target
 
 
@@ -72,6 +72,7 @@ class Runner:
 
     def first_run(self, conditions: Conditions, profiled: bool) -> Run:
         """The run whose features and values stand for the case."""
+        torch_compile.forget_if_due()
         if self.call.device == "cpu":
             return self.run(conditions)
         return self.probed_then_plain(conditions, profiled)
@@ -145,6 +146,7 @@ class Runner:
         )
         with (
             triton.tracing(trace),
+            torch_compile.staying_compiled(),
             launch_features(trace) if profiled else contextlib.nullcontext(),
         ):
             with self._calling(run), allocations, fake_gpu.kernel_call():
@@ -155,6 +157,7 @@ class Runner:
             if run.error is None:
                 run.forward_sound = trace.bad_access is None
                 self._backward(run, leaves, allocations)
+        recent_choices.add(trace.choices)
         run.cost = allocations.cost + trace.steps * STEP_COST
         return run
 

@@ -6,34 +6,25 @@ config kept for its key, whatever its other arguments are. Neither may change th
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from fuzzkern.execution.kernel import Run, Runner
 from fuzzkern.execution.repeats import differing
 from fuzzkern.execution.trace import TooCostly
-from fuzzkern.execution.tuning import Choice, TunedArgument, Tuning
+from fuzzkern.execution.tuning import Choice, TunedArgument, Tuning, recent_choices
 from fuzzkern.oracle import gates
 from fuzzkern.oracle.staleness import Compare
 from fuzzkern.oracle.verdict import Violation
 
-_REMEMBERED_CALLS = 16
-"""Few enough that triage, which replays the calls before a suspect, has them all."""
 _TRIAL_ALLOWANCE = 4
 """A trial is a second launch, and its config may have much smaller blocks."""
-
-_earlier: deque[Mapping[Hashable, Choice]] = deque(maxlen=_REMEMBERED_CALLS)
 
 
 def with_tuning(runner: Runner, seen: gates.Observation, compare: Compare) -> gates.Observation:
     """Adds what the autotuner spoils. Only a call that was repeated gets trial runs."""
     usual, choices = seen.run, seen.run.trace.choices
-    if not choices:
-        return seen
-    kept = _unsuitable_choices(choices)
-    _earlier.append(choices)
-    if usual.error is not None or usual.trace.bad_access or seen.mismatches:
+    if not choices or usual.error is not None or usual.trace.bad_access or seen.mismatches:
         return seen
     allowance = runner.allowance * _TRIAL_ALLOWANCE
     reruns = _Reruns(replace(runner, allowance=allowance), usual, compare)
@@ -41,23 +32,14 @@ def with_tuning(runner: Runner, seen: gates.Observation, compare: Compare) -> ga
     try:
         if seen.repeats and any(choice.has_trials for choice in choices.values()):
             found = _first_call(reruns)
-        for key, choice in kept.items():
-            found = found or _later_call(reruns, key, choice)
+        for key, choice in choices.items():
+            if not found and (kept := recent_choices.unsuitable(key, choice)):
+                found = _later_call(reruns, key, kept)
     except TooCostly:  # Only a search has an allowance, and it has cheaper cases to try.
         pass
     if found is None:
         return seen
     return replace(seen, run=replace(usual, device_lost=reruns.latest.device_lost), tuning=(found,))
-
-
-def _unsuitable_choices(choices: Mapping[Hashable, Choice]) -> dict[Hashable, Choice]:
-    """For each key, the latest config kept by an earlier call that this one could not choose."""
-    return {
-        key: call[key]
-        for call in _earlier
-        for key in choices
-        if key in call and call[key].config not in choices[key].candidates
-    }
 
 
 class _Reruns:
@@ -91,9 +73,8 @@ def _first_call(reruns: _Reruns) -> Violation | None:
     symptom = reruns.symptom(Tuning(trials=True))
     if symptom is None:
         return None
-    with_trials = replace(symptom, message=f"with the autotuner's trial runs: {symptom.message}")
     if reruns.latest.device_lost:
-        return with_trials
+        return replace(symptom, message=f"with the autotuner's trial runs: {symptom.message}")
     if reruns.symptom(Tuning()):
         return symptom  # It comes and goes with no trial run as well.
 
@@ -102,17 +83,15 @@ def _first_call(reruns: _Reruns) -> Violation | None:
 
     spoils(set())
     changed = reruns.latest.trace.left_by_trials
-    cause = "the autotuner's trial runs or its hooks change the answer"
+    cause = "the autotuner's trial runs or its hooks spoil it"
     if changed and not spoils({*changed}):
         kernel, name = culprit = _bisect([*changed], lambda left: spoils(changed.keys() - left))
         remedy = "reset_to_zero" if changed[culprit] else "restore_value"
         cause = f"the autotuner's trial runs leave {name} of {kernel} changed; it needs {remedy}"
     elif symptom.gate == "MEM-01" or symptom.kind in ("promise", "assert"):
         return None  # The trial config's own bug, which the cases that choose it will show.
-    elif symptom.gate == "RUN-01":
-        return with_trials
     message = f"on the first call with a key, {cause}: {symptom.message}"
-    return Violation("ORD-02", "trials", symptom.place, message, backward=symptom.backward)
+    return _restated(symptom, "trials", message)
 
 
 def _bisect(
@@ -139,4 +118,10 @@ def _later_call(reruns: _Reruns, key: Hashable, kept: Choice) -> Violation | Non
         f"{kept.kernel} runs with the config that its autotuner kept from an earlier call"
         f" ({kept.config.kwargs}), since `key` lacks {lacking}: {symptom.message}"
     )
-    return Violation("ORD-02", "key", symptom.place, message, backward=symptom.backward)
+    return _restated(symptom, "key", message)
+
+
+def _restated(symptom: Violation, kind: str, message: str) -> Violation:
+    return Violation(
+        "ORD-02", kind, symptom.place, message, location=symptom.location, backward=symptom.backward
+    )

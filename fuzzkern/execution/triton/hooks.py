@@ -8,11 +8,13 @@ from contextlib import nullcontext
 
 @functools.cache
 def install() -> None:
-    """Hook Triton. Call it before any kernel is imported; it does not initialise CUDA."""
+    """Hook Triton and `torch.compile`, before any kernel is imported. It does not start CUDA."""
     import triton
 
+    from fuzzkern.execution import torch_compile
     from fuzzkern.execution.triton import autotune
 
+    torch_compile.install()
     autotune.install()
     if triton.knobs.runtime.interpret:
         from fuzzkern.execution.triton import language, launch

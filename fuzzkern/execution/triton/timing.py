@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fuzzkern.execution.triton.current import current_trace
@@ -12,20 +13,28 @@ from fuzzkern.execution.triton.current import current_trace
 _clock_stopped = False
 
 
+@contextlib.contextmanager
+def stopped_clock() -> Iterator[None]:
+    """May nest."""
+    global _clock_stopped
+    if _clock_stopped:
+        yield
+        return
+    trace = current_trace()
+    trace.compiling(True)
+    _clock_stopped, start = True, time.perf_counter()
+    try:
+        yield
+    finally:
+        _clock_stopped = False
+        trace.compile_seconds += time.perf_counter() - start
+        trace.compiling(False)
+
+
 def untimed(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def paused(*args: Any, **kwargs: Any) -> Any:
-        global _clock_stopped
-        if _clock_stopped:
+        with stopped_clock():
             return function(*args, **kwargs)
-        trace = current_trace()
-        trace.compiling(True)
-        _clock_stopped, start = True, time.perf_counter()
-        try:
-            return function(*args, **kwargs)
-        finally:
-            _clock_stopped = False
-            trace.compile_seconds += time.perf_counter() - start
-            trace.compiling(False)
 
     return paused
