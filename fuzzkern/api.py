@@ -96,27 +96,36 @@ def check(
     tries: int = 1,
     timeout: float = 10.0,
     arch: str | Iterable[str] = (),
+    history: Sequence[Mapping[str, Any]] = (),
 ) -> None:
     """Puts one call through the gates, and raises AssertionError if it breaks one.
 
     Tensors keep their strides and offset when they go to the device. Those that require
     gradients have them checked, for the `upstream` gradients of the outputs. `only` names one
     family of violations, as exported scripts do. With `arch`, its launches must also fit those
-    architectures.
+    architectures. `history` lists calls to make first, each a dict with `inputs`, and perhaps
+    `upstream`, `config` and `times`.
+
+    Raises UsageError if the call cannot be judged, and InternalError if fuzzkern itself fails.
     """
     from fuzzkern.execution.devices import prepare
     from fuzzkern.execution.fake_gpu import load_harness as load
     from fuzzkern.report.text import safe
+    from fuzzkern.triage.symptoms import is_family
     from fuzzkern.worker.single import Request, examine_apart
 
     refuse_while_loading("fk.check")
+    if tries < 1:
+        raise UsageError(f"tries must be at least 1, not {tries!r}")
+    if only is not None and not is_family(only):
+        raise UsageError(f"only={only!r} names no family of violations")
 
     def find() -> Target:
         if isinstance(target, Target):
             return target
         return _only([own for source in sources_of(target) for own in load(source)], target)
 
-    request = Request(inputs, upstream, prepare(device), config, only, tries, timeout)
+    request = Request(inputs, upstream, prepare(device), config, only, tries, timeout, history)
     archs = architectures(arch or ())
     problems, gap = _check_elsewhere(target, archs, request) if archs else ([], "")
     try:

@@ -85,6 +85,14 @@ class Recipe:
 
 
 @dataclass(frozen=True)
+class EarlierCall:
+    """Calls of the kernel that come before the one that is judged."""
+
+    case: Case
+    times: int = 1
+
+
+@dataclass(frozen=True)
 class Case:
     dims: Mapping[str, int]
     dtype: str
@@ -101,6 +109,8 @@ class Case:
     config: int = 0
     """Picks each autotuned kernel's config."""
     seed: int = 0
+    history: tuple[EarlierCall, ...] = ()
+    """For a failure that needs them: the calls to make first, in a fresh process."""
 
     def seed_for(self, name: str) -> int:
         return zlib.crc32(f"{self.seed} {name}".encode())
@@ -126,6 +136,10 @@ class Case:
 
     def with_values(self, name: str, values: Values) -> Case:
         return self.with_recipe(name, replace(self.recipes()[name], values=values))
+
+    @property
+    def earlier_calls(self) -> int:
+        return sum(earlier.times for earlier in self.history)
 
     @property
     def is_far(self) -> bool:
@@ -169,6 +183,7 @@ class Case:
                 same=dict(data.get("same", {})),
                 config=int(data.get("config", 0)),
                 seed=int(data.get("seed", 0)),
+                history=tuple(map(_earlier_call, data.get("history", ()))),
             )
         except (AttributeError, KeyError, OverflowError, TypeError) as error:
             raise ValueError(f"not a case: {error!r}") from error
@@ -188,6 +203,13 @@ def _plain(value: Any) -> Any:
 
 def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def _earlier_call(data: Mapping[str, Any]) -> EarlierCall:
+    case, times = Case.from_json({"dims": {}, **data["case"]}), data.get("times", 1)
+    if case.history or type(times) is not int or times < 1:
+        raise ValueError("not a case: an earlier call needs a positive `times`, and has no history")
+    return EarlierCall(case, times)
 
 
 def _recipe(data: Mapping[str, Any] | None) -> Recipe | None:

@@ -53,6 +53,7 @@ class Pace:
         self._weights: list[float] = []
         self._cheap = 1.0
         self._recorded = len(history)
+        self.takes_long_shots = True
         self._refit()
 
     def choose(self, draw: Callable[[], Case], rng: random.Random) -> Case:
@@ -105,7 +106,11 @@ class Pace:
 
     def _can_afford_long_shot(self, dims: Dims) -> bool:
         within_share = self._spent_on_long_shots < _LONG_SHOT_SHARE * self._spent
-        return within_share and self._domain.elements(dims) <= _LONG_SHOT_ELEMENTS
+        return (
+            self.takes_long_shots
+            and within_share
+            and self._domain.elements(dims) <= _LONG_SHOT_ELEMENTS
+        )
 
     def _excess(self, dims: Dims) -> float:
         """Predicted cost as a multiple of what is always affordable."""

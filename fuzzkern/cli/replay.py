@@ -14,7 +14,7 @@ from fuzzkern.cli import common
 from fuzzkern.cli.common import Positive, say
 from fuzzkern.engine.catalogue import TargetInfo
 from fuzzkern.engine.clerk import Clerk, Deadlines, Records
-from fuzzkern.engine.recheck import find_harness
+from fuzzkern.engine.recheck import find_harness, unproven
 from fuzzkern.engine.replay import Replayer
 from fuzzkern.engine.settings import Limits
 from fuzzkern.engine.sites import Site
@@ -63,8 +63,8 @@ def _outcome(finding: Finding, replayer: Replayer, target: TargetInfo) -> int:
         Site(target.zygote).vouch(replayer)
         say(f"{finding.id} still fails {finding.gate}: {found.message}")
         return common.FOUND
-    if verdict.outcome in ("invalid", "undecidable"):
-        say(f"{finding.id} cannot be judged: {verdict.note}")
+    if doubt := unproven(finding, verdict, replayer):
+        say(f"{finding.id} cannot be judged: {doubt}")
         return common.UNJUDGED
     say(f"{finding.id} no longer fails" + (f": {verdict.note}" if verdict.note else ""))
     for other in verdict.violations:

@@ -28,7 +28,6 @@ from fuzzkern.spec.sources import Source, resolve
 from fuzzkern.store.workdir import Workdir
 
 _COUNT = click.IntRange(min=1)
-_NEXT_TO_NOTHING = 0.05
 _UNITS = {"hours": 3600, "minutes": 60, "seconds": 1}
 _GB, _MB = 2**30, 2**20
 
@@ -201,8 +200,6 @@ def _follow(campaign: Campaign, settings: Settings) -> Progress:
 def _exit_code(progress: Progress, fail_on: str) -> int:
     if progress.new or (progress.findings and fail_on == "any"):
         return common.FOUND
-    judged = (
-        own.counts["judged"] > _NEXT_TO_NOTHING * own.counts["cases"] and own.arch_tested
-        for own in progress.targets
-    )
-    return common.CLEAN if all(judged) and not progress.trouble else common.UNJUDGED
+    tested = all(statistics.tested and statistics.arch_tested for statistics in progress.targets)
+    unchecked = fail_on == "any" and any(s.counts["unchecked"] for s in progress.targets)
+    return common.CLEAN if tested and not (unchecked or progress.trouble) else common.UNJUDGED

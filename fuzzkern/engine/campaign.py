@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -15,6 +16,7 @@ from fuzzkern.engine.compilers import ColdCases
 from fuzzkern.engine.corpus import Corpus
 from fuzzkern.engine.homes import Home, MachineTrouble
 from fuzzkern.engine.hunt import Hunt, Post
+from fuzzkern.engine.kept_cases import KeptCases
 from fuzzkern.engine.processes import Interrupted
 from fuzzkern.engine.progress import Progress
 from fuzzkern.engine.replay import Seats
@@ -61,6 +63,9 @@ class Campaign:
             Clerk(hunt.replayer(hunt.target, seats), self._sites, self._deadlines, records)
             for hunt in self._hunts
         ]
+        self._kept = [KeptCases(target, workdir, scribe) for target in targets]
+        for hunt, clerk in zip(self._hunts, self._clerks, strict=True):
+            clerk.on_error = hunt.caveats.add_error
         self._troubles = dict.fromkeys(by_name, "")
         self._started = self._well_at = time.monotonic()
 
@@ -69,7 +74,8 @@ class Campaign:
         self._wind_down(grace, grace)
 
     def run(self, watch: Callable[[Progress], None] = lambda _: None) -> Progress:
-        """A harness that breaks on the way ends only its own search, and is raised at the end."""
+        """A harness that breaks on the way ends only its own search, and is raised at the end.
+        So is an InternalError, though the search goes on after the first few."""
         threads: list[threading.Thread] = []
         try:
             self._scribe.begin(self._settings)
@@ -90,7 +96,8 @@ class Campaign:
             for thread in threads:
                 thread.join(self._deadlines.confirming + _STRAGGLER_SECONDS - time.monotonic())
             self._scribe.database.close()
-        if error := self._scribe.failure or next(iter(self._errors), None):
+        own_failures = (error for hunt in self._hunts for error in hunt.caveats.errors)
+        if error := self._scribe.failure or next(iter((*own_failures, *self._errors)), None):
             raise error
         return self.progress
 
@@ -221,9 +228,22 @@ class Campaign:
 
     def _checkpoint(self, last: bool = False) -> None:
         targets = [hunt.statistics() for hunt in self._hunts]
-        for statistics, clerk in zip(targets, self._clerks, strict=True):
-            statistics.counts["unconfirmed"] = clerk.desk.unconfirmed
-            statistics.counts["unexamined"] = len(clerk.unexamined)
+        failing = Counter(finding.target for finding in self.progress.findings.values())
+        for statistics, hunt, clerk, kept in zip(
+            targets, self._hunts, self._clerks, self._kept, strict=True
+        ):
+            kept.update(clerk.desk.unexplained, hunt.caveats.errors)
+            statistics.notes = {**statistics.notes, **kept.notes}
+            statistics.counts += Counter(
+                unconfirmed=clerk.desk.unconfirmed,
+                cleared=clerk.desk.cleared,
+                unexamined=len(clerk.unexamined),
+                unchecked=len(clerk.unchecked) * last,
+                errors=len(hunt.caveats.errors),
+                failing=failing[hunt.name],
+            )
+        if last:
+            self._scribe.write()
         self._scribe.checkpoint(targets, last)
 
     def _finish(self) -> None:

@@ -18,6 +18,7 @@ from fuzzkern.engine.recheck import fresh_evidence, recheck
 from fuzzkern.engine.replay import Replayer
 from fuzzkern.engine.settings import Settings
 from fuzzkern.engine.sites import Site, likest
+from fuzzkern.errors import InternalError
 from fuzzkern.triage.desk import Desk, Suspect
 from fuzzkern.triage.finding import Finding
 from fuzzkern.triage.life import FAILING
@@ -54,6 +55,10 @@ class Records:
     """The kernel hash that each finding's evidence shows; None if no evidence is wanted."""
 
 
+def _raise(error: InternalError) -> None:
+    raise error
+
+
 class Clerk:
     def __init__(
         self, replayer: Replayer, sites: Sequence[Site], deadlines: Deadlines, records: Records
@@ -76,10 +81,16 @@ class Clerk:
         """The id of a new finding that may yet turn out to be a known one."""
         self.unexamined: list[Case] = []
         """Suspects that no known bug could explain, and for which time or the machine gave out."""
+        self.unchecked: set[str] = set()
+        """Ids of stored failing findings whose replay proved nothing."""
+        self.on_error: Callable[[InternalError], None] = _raise
+        """Is given each failure of fuzzkern's own code, after which triage goes on."""
+        self.desk.skipped = self._set_aside
         replayer.deadline = lambda: deadlines.confirming
 
     def work(self, stored: Sequence[Finding], suspects: queue.Queue[Suspect]) -> None:
         suspect = None
+        self.unchecked = {finding.id for finding in stored if finding.status in FAILING}
         try:
             for finding in stored:
                 self._on(finding.environment.get("gpu"), partial(self._recheck, finding))
@@ -130,6 +141,8 @@ class Clerk:
             self._replayer.close()
             self._site.report(trouble)
             return False
+        except InternalError as error:
+            self.on_error(error)
         return True
 
     def _take(self, suspect: Suspect) -> None:
@@ -151,7 +164,11 @@ class Clerk:
             self.shrinking = None
 
     def _set_aside(self, suspect: Suspect) -> None:
-        if len(self.unexamined) < _MOST_UNEXAMINED and not self.desk.likely_cause(suspect)[0]:
+        before = suspect.before
+        may_be_our_doing = before and before.has_cut_calls and before.log.is_spoiled
+        if len(self.unexamined) >= _MOST_UNEXAMINED or may_be_our_doing:
+            return
+        if not self.desk.likely_cause(suspect)[0]:
             self.unexamined.append(suspect.case)
 
     def _next(self, suspects: queue.Queue[Suspect]) -> Suspect | None:
@@ -170,6 +187,8 @@ class Clerk:
     def _recheck(self, finding: Finding) -> None:
         """Only a finding that still fails may absorb new suspects."""
         seen = recheck(finding, self._replayer)
+        if seen.result != "unknown":
+            self.unchecked.discard(finding.id)
         if seen.violation:
             if seen.finding.status == finding.status:
                 self.desk.findings[finding.id] = finding  # No news, so no need to vouch for it.

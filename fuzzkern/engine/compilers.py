@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from fuzzkern.cases.case import Case
 from fuzzkern.engine.homes import MachineTrouble
 from fuzzkern.engine.replay import Replayer
-from fuzzkern.errors import UsageError
+from fuzzkern.errors import InternalError, UsageError
 from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.triage.prober import OutOfTime
 
@@ -34,6 +34,7 @@ class ColdCase:
     replayer: Callable[[], Replayer]
     """Makes one that can run it."""
     judged: Callable[[Case, Verdict], None]
+    failed: Callable[[InternalError], None] = lambda error: None
 
 
 @contextlib.contextmanager
@@ -47,7 +48,7 @@ def compiling_ahead(
     waiting, over = deque(cases), threading.Event()
 
     def work() -> None:
-        troubles = (IndexError, OutOfTime, MachineTrouble, UsageError)
+        troubles = (IndexError, OutOfTime, MachineTrouble, UsageError, InternalError)
         with contextlib.closing(replayer()) as own, contextlib.suppress(*troubles):
             own.deadline = lambda: 0 if over.is_set() else math.inf
             while not over.is_set():
@@ -104,7 +105,10 @@ class ColdCases:
                     replayer.deadline = lambda: 0 if is_over() else float("inf")
                 # The search meets the same trouble, and deals with it.
                 with contextlib.suppress(MachineTrouble, UsageError):
-                    cold.judged(cold.case, replayer.probe(cold.case, allowance=_ALLOWANCE))
+                    try:
+                        cold.judged(cold.case, replayer.probe(cold.case, allowance=_ALLOWANCE))
+                    except InternalError as error:
+                        cold.failed(error)
                 with self._lock:
                     self._busy[target] -= 1
                 used = time.monotonic()

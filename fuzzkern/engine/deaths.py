@@ -69,7 +69,7 @@ class Death(Exception):
             violation = Violation("RUN-01", "signal", "", message, site, location)
         else:
             violation = Violation("RUN-01", "exit", "", message)
-        return Verdict("judged", (violation,))
+        return Verdict("judged", (violation,)).after_calls(case.earlier_calls)
 
     def _last_frame(self) -> tuple[str, str]:
         dump = self.log.rpartition("Fatal Python error")[2] if "Fatal Python" in self.log else ""

@@ -15,8 +15,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fuzzkern.cases.call_log import CallLog
 from fuzzkern.cases.case import Case
+from fuzzkern.cases.declared import used_by
 from fuzzkern.engine.catalogue import TargetInfo
+from fuzzkern.engine.caveats import Caveats
 from fuzzkern.engine.compilers import ColdCase, ColdCases
 from fuzzkern.engine.corpus import Corpus
 from fuzzkern.engine.deaths import Death
@@ -24,7 +27,7 @@ from fuzzkern.engine.homes import AnyWorker
 from fuzzkern.engine.processes import Interrupted
 from fuzzkern.engine.replay import Replayer, Seats, impatient
 from fuzzkern.engine.settings import Settings
-from fuzzkern.errors import UsageError
+from fuzzkern.errors import InternalError, UsageError
 from fuzzkern.execution.clock import Phase
 from fuzzkern.oracle.exercised import inapplicable_gates, tally
 from fuzzkern.oracle.verdict import Verdict
@@ -73,6 +76,9 @@ class Hunt:
         self._seconds = self._since = self._slowest = self._worked = self._progressed = 0.0
         self._shifts = self._false_starts = 0
         self._hangs = False
+        self.caveats = Caveats(target.domain)
+        self._call_logs: dict[AnyWorker, CallLog] = {}
+        self._may_cut_calls = True
 
     def statistics(self) -> Statistics:
         worked = self._worker_seconds()
@@ -87,7 +93,7 @@ class Hunt:
                 sum((worker.board.counts for worker in self._working), Counter(self._counts)),
                 len(features),
                 len(self.corpus),
-                dict(self._notes),
+                self._notes | self.caveats.notes(),
                 dict(self._kernels),
                 {n: site for n, site in self._possible.items() if n not in features},
                 inapplicable_gates(self.target.domain),
@@ -96,7 +102,7 @@ class Hunt:
 
     @property
     def has_work(self) -> bool:
-        return self._unclaimed > 0 and not self.is_retired
+        return self._unclaimed > 0 and not (self.is_retired or self.caveats.has_too_many_errors)
 
     @property
     def makes_progress(self) -> bool:
@@ -111,7 +117,7 @@ class Hunt:
         """A number of cases for one shift; 0 when all have been given out."""
         with self._lock:
             share = math.ceil((self._settings.cases or 0) / self._settings.workers) or math.inf
-            quota = min(share, self._unclaimed)
+            quota = min(share, self._unclaimed) if self.has_work else 0
             self._unclaimed -= quota if self._settings.cases else 0
             return quota
 
@@ -134,7 +140,7 @@ class Hunt:
 
     def _serve(self, worker: AnyWorker, job: dict[str, Any], post: Post) -> bool:
         def is_over() -> bool:
-            return post.is_over() or worker.is_worn
+            return post.is_over() or worker.is_worn or self._call_logs[worker].is_spoiled
 
         def timeout() -> float:
             slowest, device = max(self._slowest, worker.board.slowest), post.target.zygote.device
@@ -155,6 +161,7 @@ class Hunt:
         with self._lock:
             self._since = self._since if self._working else time.monotonic()
             self._working[worker] = time.monotonic()
+            self._call_logs[worker] = CallLog(self._on_spoiled)
             self._shifts += 1
             starts, self._starts = self._starts, []
             return {
@@ -163,7 +170,10 @@ class Hunt:
                 "guided": self._settings.guided,
                 "repeat_share": self._settings.repeat_share,
                 "starts": starts,
-                "may_compile": not self._settings.compilers,
+                "may_compile": not (self._settings.compilers and self._may_cut_calls),
+                "may_cut_calls": self._may_cut_calls,
+                "exercised": self.caveats.exercised,
+                "survey": not self.caveats.is_surveyed,
                 "corpus": self.corpus.entries(),
                 "shared": self._settings.guided and self._settings.workers > 1,
                 "learned": self._learned,
@@ -175,9 +185,14 @@ class Hunt:
             self._worked += time.monotonic() - self._working.pop(worker)
             self._seconds += 0 if self._working else time.monotonic() - self._since
             self._counts += counts
+            del self._call_logs[worker]
             self._slowest = max(self._slowest, worker.board.slowest)
             self._starts += starts[counts["cases"] :]
             self._unclaimed += quota - counts["cases"] if self._settings.cases else 0
+
+    def _on_spoiled(self, log: CallLog) -> None:
+        """A call that was stopped half way may be to blame, so later workers stop none."""
+        self._may_cut_calls &= not log.has_cut_calls
 
     def _worker_seconds(self) -> float:
         with self._lock:
@@ -199,12 +214,20 @@ class Hunt:
                     self._possible |= message["possible"]
             case "cold":
                 replayer, case = partial(self.replayer, post.target), Case.loads(message["case"])
-                cold = ColdCase(self.name, case, replayer, partial(self._judged_elsewhere, post))
+                judged = partial(self._judged_elsewhere, post)
+                cold = ColdCase(self.name, case, replayer, judged, self.caveats.add_error)
                 post.cold.offer(cold, message["key"])
             case "suspect":
                 verdict, number = Verdict.from_json(message["verdict"]), self._before(worker)
                 case, number = Case.loads(message["case"]), number + message["at"]
-                self._report(case, verdict, number, post, message["novel"])
+                self._report(case, verdict, number, post, worker, message["novel"])
+            case "calls":
+                self._call_logs[worker].extend(message["lines"])
+            case "declared":
+                self.caveats.add(**message)
+            case "surveyed":
+                self.caveats.add(**message)
+                self.caveats.is_surveyed = True
             case "note":
                 self._notes.setdefault(message["outcome"], message["text"])
             case "learned" if len(message["history"]) >= len(self._learned.get("history", ())):
@@ -214,12 +237,17 @@ class Hunt:
         """Takes a spare worker's verdict on a case that the search handed on."""
         with self._lock:
             self._counts.update(tally(case, self.target.domain, verdict))
+        if verdict.outcome == "judged":
+            self.caveats.add(used_by(case, self.target.domain, verdict.gradients))
         self._report(case, verdict, self._before(None), post)
 
     def _blame(self, death: Death, worker: AnyWorker, post: Post) -> Counter[str]:
         """Returns the counts for the case that the worker could not count itself."""
         self._note_crash()
-        if (death.phase == Phase.IDLE and death.how != "failed") or not death.case:
+        if death.how == "failed":
+            self.caveats.add_error(InternalError(death.detail, death.case.decode()))
+            return Counter(["cases"])
+        if death.phase == Phase.IDLE or not death.case:
             self._false_starts = 0 if worker.board.counts["cases"] else self._false_starts + 1
             if self._false_starts >= _FALSE_STARTS:
                 said = f"{death}\n{death.log[-1500:]}".strip()
@@ -229,8 +257,11 @@ class Hunt:
         verdict = death.verdict(case, self.target.domain)
         self._hangs |= any(violation.gate == "RUN-02" for violation in verdict.violations)
         if verdict.note:
-            self._notes["error" if death.how == "failed" else "invalid"] = verdict.note
-        self._report(case, verdict, self._before(worker) + worker.board.counts["cases"] + 1, post)
+            self._notes[verdict.outcome] = verdict.note
+        # A remote worker's board has only counts, so the last few of its calls are lost.
+        self._call_logs[worker].extend(getattr(worker.board, "calls", ""))
+        number = self._before(worker) + worker.board.counts["cases"] + 1
+        self._report(case, verdict, number, post, worker)
         return Counter(["cases", verdict.outcome])
 
     def _note_crash(self) -> None:
@@ -245,12 +276,29 @@ class Hunt:
             return self._counts["cases"] + sum(others)
 
     def _report(
-        self, case: Case, verdict: Verdict, number: int, post: Post, novel: bool = False
+        self,
+        case: Case,
+        verdict: Verdict,
+        number: int,
+        post: Post,
+        worker: AnyWorker | None = None,
+        novel: bool = False,
     ) -> None:
         gpu = post.target.environment.get("gpu")
+        before = self._call_logs[worker].so_far() if worker else None
         for violation in leading(verdict):
             while self.suspects.full() and not post.is_over():
                 time.sleep(0.1)
             with contextlib.suppress(queue.Full):
-                suspect = Suspect(case, violation, number, novel, gpu, verdict.proof_cost)
+                suspect = Suspect(
+                    case,
+                    violation,
+                    number,
+                    novel,
+                    gpu,
+                    verdict.proof_cost,
+                    before,
+                    verdict.digest,
+                    verdict.outputs,
+                )
                 self.suspects.put_nowait(suspect)

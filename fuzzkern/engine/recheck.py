@@ -16,11 +16,13 @@ from fuzzkern.engine.settings import Limits
 from fuzzkern.engine.sites import Site
 from fuzzkern.errors import UsageError
 from fuzzkern.oracle.verdict import Verdict, Violation
+from fuzzkern.spec.contract import changed_terms
 from fuzzkern.spec.sources import Source, resolve
 from fuzzkern.store.database import Database
 from fuzzkern.triage import life
 from fuzzkern.triage.finding import Finding
 from fuzzkern.triage.inquiry import replay
+from fuzzkern.triage.symptoms import hidden_by
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ def recheck(finding: Finding, replayer: Replayer) -> Rechecked:
         seen = "waived"
     elif found:
         seen = "open"
-    elif doubt := _doubt(finding, verdict, target, replayer.limits):
+    elif doubt := unproven(finding, verdict, replayer) or _is_elsewhere(finding, replayer):
         return Rechecked(finding, was, "unknown", doubt)
     else:
         seen = "fixed" if was in life.FAILING else was
@@ -108,15 +110,36 @@ def _recheck_and_store(finding: Finding, replayer: Replayer, database: Database)
     return seen
 
 
-def _doubt(finding: Finding, verdict: Verdict, target: TargetInfo, limits: Limits) -> str:
-    """Why a replay that did not show the violation does not prove it mended."""
+def unproven(finding: Finding, verdict: Verdict, replayer: Replayer) -> str:
+    """Why a replay that did not show the violation says nothing about the kernel, if it does."""
+    then, now = finding.environment, replayer.target.environment
+    if verdict.outcome not in ("judged", "rejected"):
+        changed = then.get("harness") != now.get("harness")
+        return "the harness has changed: " * changed + verdict.note
+    if other := hidden_by(finding.violation, verdict):
+        return f"its case now breaks {other.gate} first: {other.message}"
+    terms = changed_terms(then.get("contract", ""), now.get("contract", ""))
+    if terms and finding.status in life.FAILING and _fails_under_its_contract(finding, replayer):
+        return (
+            f"it passes only because the harness has changed its {' and '.join(terms)};"
+            f" if that is meant, say `fuzzkern triage {finding.id} ignored --note WHY`"
+        )
+    return ""
+
+
+def _fails_under_its_contract(finding: Finding, replayer: Replayer) -> bool:
+    replayer.contract = finding.environment["contract"]
+    try:
+        return replay(finding, replayer)[0] is not None
+    finally:
+        replayer.contract = ""
+
+
+def _is_elsewhere(finding: Finding, replayer: Replayer) -> str:
+    """Why a pass here does not prove the finding mended where it was made, if it does not."""
+    target, limits = replayer.target, replayer.limits
     there, here = (own.get("gpu", "the CPU") for own in (finding.environment, target.environment))
     arch = Limits.restored(finding.environment).arch
-    if verdict.outcome not in ("judged", "rejected"):
-        changed = finding.environment.get("harness") != target.environment.get("harness")
-        return "the harness has changed: " * changed + verdict.note
-    if crash := next((own for own in verdict.violations if own.gate.startswith("RUN")), None):
-        return f"its case now breaks {crash.gate} first: {crash.message}"
     if there != here:
         return f"it was found on {there}, and this is {here}"
     if finding.gate == "RES-02" and not {*arch.split(",")} <= {*limits.arch.split(","), ""}:

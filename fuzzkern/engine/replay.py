@@ -17,7 +17,7 @@ from fuzzkern.engine.faults import pinned
 from fuzzkern.engine.homes import AnyWorker, MachineTrouble
 from fuzzkern.engine.processes import Interrupted
 from fuzzkern.engine.settings import Limits
-from fuzzkern.errors import HarnessError, UsageError
+from fuzzkern.errors import HarnessError, InternalError, UsageError
 from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.triage.prober import OutOfTime
 from fuzzkern.worker.channel import Message
@@ -65,6 +65,8 @@ class Replayer:
         self._slowest = 0.0
         self._used = self._hangs = False
         self.count = 0
+        self.contract = ""
+        """An earlier contract to judge by, instead of the harness's own; see spec/contract.py."""
         self.deadline: Callable[[], float] = lambda: math.inf
 
     def probe(
@@ -78,6 +80,7 @@ class Replayer:
         arch: bool = False,
         lenient: bool = False,
     ) -> Verdict:
+        """Raises InternalError if fuzzkern's own code fails on the case."""
         self.count += 1
         timeout = self.limits.timeout
         if self._hangs and not final:
@@ -89,19 +92,22 @@ class Replayer:
             "allowance": allowance,
             "lenient": lenient,
             "arch": arch,
+            "contract": self.contract,
         }
         run = partial(self._replay, case, timeout, options)
         verdict = run(blocking=False)
         return pinned(verdict, partial(run, blocking=True)) if final else verdict
 
     def _replay(self, case: Case, timeout: float, options: Message, blocking: bool) -> Verdict:
+        if case.history:
+            self.refresh()
         try:
             answer = self._ask("replay", timeout, case=case.to_json(), blocking=blocking, **options)
         except Death as death:
             self._hangs |= death.how == "timeout"
             return death.verdict(case, self.target.domain)
         verdict = Verdict.from_json(answer["verdict"])
-        if verdict.device_lost:
+        if verdict.device_lost or case.history:
             self.close()
         return verdict
 
@@ -110,6 +116,8 @@ class Replayer:
         try:
             return self._ask("script", self.limits.timeout, case=case.to_json())["text"]
         except Death as death:
+            if death.how == "failed":
+                raise InternalError(death.detail, case.dumps()) from None
             raise UsageError(f"cannot build this case's inputs: {death}") from None
 
     def job(self, function: str, **arguments: Any) -> Any:

@@ -47,7 +47,7 @@ class Verification:
 
     @property
     def passed(self) -> bool:
-        """No gate failed, and most cases could be judged."""
+        """No gate failed, and the target was tested."""
         return not self.findings and self.statistics.tested and self.statistics.arch_tested
 
 
@@ -91,7 +91,7 @@ def gate_result(gate: str, statistics: Statistics, findings: Sequence[Finding]) 
         return GateResult("waived", cases, waivers[gate])
     if reason := statistics.inapplicable.get(gate):
         return GateResult("not applicable", 0, reason)
-    if not statistics.tested:
+    if not statistics.mostly_judged:
         return GateResult("not tested", cases, "most cases could not be judged")
     if gate == "RES-02" and not statistics.arch_tested:
         return GateResult("not tested", 0, "no case could be compiled for --arch")

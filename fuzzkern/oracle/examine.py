@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -15,17 +17,19 @@ from fuzzkern.execution import places
 from fuzzkern.execution.blame import ReferenceRaised
 from fuzzkern.execution.call import Call, build_call
 from fuzzkern.execution.clock import Clock, Phase
+from fuzzkern.execution.grad_mode import allowing_gradients
+from fuzzkern.execution.history import call_earlier
 from fuzzkern.execution.kernel import Conditions, Run, Runner, is_lost
 from fuzzkern.execution.memory import POISONS
 from fuzzkern.execution.modes import ELEMENT_COST
 from fuzzkern.execution.reference import Expected, run_reference
 from fuzzkern.execution.repeats import repeat
 from fuzzkern.execution.trace import NeedsCompile, TooCostly, Trace, Unrunnable
-from fuzzkern.oracle import gates
+from fuzzkern.oracle import gates, outputs, remarks
 from fuzzkern.oracle.compare import Comparison, ValueOracle
 from fuzzkern.oracle.noise import MARGIN, Arithmetic
 from fuzzkern.oracle.staleness import stale_output
-from fuzzkern.oracle.verdict import Outcome, Verdict
+from fuzzkern.oracle.verdict import Outcome, Verdict, Violation
 from fuzzkern.spec.target import Target
 
 _REFERENCE_ALLOWANCE = 3e5
@@ -33,6 +37,8 @@ _REFERENCE_ALLOWANCE = 3e5
 _OVERHEAD = 1500.0
 _PASSES_PER_ELEMENT = 12
 """What building, guarding and comparing add to a case's cost."""
+_RANDOM_REFERENCES: weakref.WeakSet[Target] = weakref.WeakSet()
+"""The targets whose reference has been seen to be random, on some cases at least."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,8 @@ class Options:
     """Wait for each Triton launch, to learn which one faults the device."""
     profiled: bool = False
     """Take features from the names and shapes of GPU launches."""
+    remarks: bool = False
+    """Look for NaN and Inf that the reference makes from finite inputs."""
     inspect: Callable[[Trace], None] = lambda trace: None
     """Is shown the first run's trace."""
     observe: Callable[[gates.Observation], None] = lambda seen: None
@@ -62,7 +70,13 @@ class Options:
 def examine_case(target: Target, case: Case, device: str, options: Options) -> Verdict:
     options.clock.enter(Phase.OURS)
     try:
-        return examine(target, build_call(target, case, device), options)
+        with allowing_gradients(bool(case.grad)):
+            for earlier in case.history:
+                call = build_call(target, earlier.case, device)
+                call_earlier(target, call, earlier.times, options.clock)
+            options = after_history(options) if case.history else options
+            verdict = examine(target, build_call(target, case, device), options)
+        return verdict.after_calls(case.earlier_calls)
     except TooCostly as reason:
         spent = options.allowance + target.domain.elements(case.dims) * _element_cost(device)
         return Verdict("invalid", note=str(reason), cost=min(spent, 1e9))
@@ -71,13 +85,22 @@ def examine_case(target: Target, case: Case, device: str, options: Options) -> V
     except Unrunnable as reason:
         return Verdict("invalid", note=str(reason))
     except (RuntimeError, MemoryError) as error:
-        if not gates.is_out_of_memory(error):
+        if gates.is_out_of_memory(error):
+            return Verdict("invalid", note="out of memory", cost=min(options.allowance, 1e9))
+        if not is_lost(device):
             raise
-        return Verdict("invalid", note="out of memory", cost=min(options.allowance, 1e9))
+        return Verdict(
+            "invalid", note=f"the device failed outside the kernel: {error}"[:300], device_lost=True
+        )
     finally:
         if device != "cpu" and case.is_far:
             _release_far_memory()
         options.clock.enter(Phase.IDLE)
+
+
+def after_history(options: Options) -> Options:
+    """A repeat would be one more call, so after a history only a wrong result gets any."""
+    return replace(options, repeat=lambda _: False)
 
 
 def examine(target: Target, call: Call, options: Options) -> Verdict:
@@ -118,6 +141,15 @@ def examine(target: Target, call: Call, options: Options) -> Verdict:
     violations = [
         replace(v, backward=True) if places.is_gradient(v.place) else v for v in violations
     ]
+    remark = ""
+    if _needs_a_steady_reference(seen, comparison, violations):
+        if remarks.is_random(target, call, expected):
+            _RANDOM_REFERENCES.add(target)
+            remark, comparison = remarks.IS_RANDOM, Comparison(undecidable=remarks.IS_RANDOM)
+            violations = [v for v in violations if not _may_be_chance(v)]
+    # On a GPU this waits for the device, so it shares the cases that get the costly checks.
+    if options.remarks and not remark and (call.device == "cpu" or seen.repeats):
+        remark = remarks.minted(call, expected)
     # A wrong value's gate is not known yet, so its waiver is for triage to apply.
     waivers = {v: v.kind != "value" and v.waiver(target.waive) for v in violations}
     standing = tuple(v for v in violations if not waivers[v])
@@ -139,7 +171,33 @@ def examine(target: Target, call: Call, options: Options) -> Verdict:
         ratio=comparison.ratio,
         drift=comparison.drift,
         device_lost=seen.run.device_lost,
+        gradients=tuple(name for name in call.grad if places.gradient(name) in run.results),
+        remark=remark,
+        **_kept_outputs(seen, bool(standing), options.final),
     )
+
+
+def _needs_a_steady_reference(
+    seen: gates.Observation, comparison: Comparison, violations: list[Violation]
+) -> bool:
+    """A random reference would blame a sound kernel, or give any kernel a huge budget."""
+    if seen.run.device_lost:
+        return False
+    sampled = seen.repeats is not None or seen.target in _RANDOM_REFERENCES
+    doubted = comparison.witnesses > 0 or bool(comparison.unsettled)
+    return any(map(_may_be_chance, violations)) or (sampled and doubted)
+
+
+def _may_be_chance(violation: Violation) -> bool:
+    return violation.kind in ("value", "repeat", "order", "stale") or violation.gate[:3] == "EXC"
+
+
+def _kept_outputs(seen: gates.Observation, is_wrong: bool, final: bool) -> dict[str, Any]:
+    if seen.run.device_lost or not (is_wrong or final):
+        return {}
+    results = seen.run.results
+    excerpt = outputs.excerpt(results, seen.expected.results, seen.mismatches) if is_wrong else ""
+    return {"digest": outputs.digest(results), "outputs": excerpt}
 
 
 def _observe(runner: Runner, run: Run, options: Options) -> tuple[gates.Observation, Comparison]:
@@ -147,11 +205,23 @@ def _observe(runner: Runner, run: Run, options: Options) -> tuple[gates.Observat
     strayed = run.trace.bad_access and not _waives_bounds(runner.target)
     if run.device_lost or (strayed and not run.forward_sound):
         return seen, Comparison()
-    comparison = _compare(runner, options, runner.call, runner.expected, run)
+    try:
+        comparison = _compare(runner, options, runner.call, runner.expected, run)
+    except (RuntimeError, MemoryError) as error:
+        if not gates.is_out_of_memory(error):
+            raise
+        return seen, Comparison(unsettled="memory ran out while its results were compared")
     seen = replace(seen, mismatches=tuple(comparison.mismatches))
-    if run.error is not None or strayed or not (options.repeat(run) or comparison.mismatches):
+    doubted = comparison.mismatches or comparison.unsettled
+    if run.error is not None or strayed or not (options.repeat(run) or doubted):
         return seen, comparison
-    repeats = repeat(runner, run, thorough=options.final)
+    try:
+        repeats = repeat(runner, run, thorough=options.final)
+    except (Unrunnable, RuntimeError, MemoryError) as error:
+        is_a_limit = isinstance(error, Unrunnable) or gates.is_out_of_memory(error)
+        if not (is_a_limit and comparison.mismatches):
+            raise
+        return seen, comparison  # The first run was wrong, whatever stops a second.
     if repeats.other.error is not None:
         if isinstance(repeats.other.error, runner.target.rejects):
             return seen, comparison

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from fuzzkern.spec.gates import is_tolerance_free
@@ -66,6 +66,24 @@ class Verdict:
     config_count: int = 1
     configs: Mapping[str, str] = field(default_factory=dict)
     device_lost: bool = False
+    gradients: tuple[str, ...] = ()
+    """The inputs whose gradients were compared."""
+    remark: str = ""
+    """About the reference; see oracle/remarks.py."""
+    digest: str = ""
+    """A checksum of the kernel's results, if something is wrong or the judgement is final."""
+    outputs: str = ""
+    """If something is wrong: an excerpt of the kernel's results, as JSON."""
+
+    def after_calls(self, calls: int) -> Verdict:
+        """For a case with a history of so many calls: whatever is wrong is the history's doing."""
+        if not (calls and self.violations):
+            return self
+        first = self.violations[0]
+        message = f"after {calls} earlier call{'s' * (calls > 1)}, {first.message}"
+        symptom = first.gate if first.gate.startswith("RUN") else "results"
+        violation = Violation("ORD-02", "history", first.place, message, symptom, first.location)
+        return replace(self, violations=(violation,))
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

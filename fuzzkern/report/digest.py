@@ -12,8 +12,8 @@ from typing import Any
 
 from fuzzkern.engine.settings import Limits
 from fuzzkern.engine.verification import GateResult, gate_result
+from fuzzkern.report.caveats import caveats
 from fuzzkern.report.script import reproducer
-from fuzzkern.report.text import caveats
 from fuzzkern.spec.gates import GATES
 from fuzzkern.store.connection import transaction
 from fuzzkern.store.database import Database
@@ -73,7 +73,7 @@ class Subject:
         yield from caveats(self.statistics)
         unexercised: dict[str, list[str]] = {}
         for gate, result in self.gates.items():
-            if result.status == "not tested" and self.statistics.tested:
+            if result.status == "not tested" and self.statistics.mostly_judged:
                 unexercised.setdefault(result.detail, []).append(gate)
         for why, gates in unexercised.items():
             yield f"{name}: {', '.join(gates)} not tested: {why}"

@@ -9,7 +9,7 @@ from fuzzkern.engine.recheck import Rechecked
 from fuzzkern.engine.verification import Verification
 from fuzzkern.oracle.verdict import OUTCOMES
 from fuzzkern.store import rows
-from fuzzkern.store.statistics import Statistics
+from fuzzkern.store.statistics import PREVENTED, UNEXERCISED, Statistics
 from fuzzkern.triage.finding import Finding
 
 
@@ -27,6 +27,12 @@ def recheck_json(seen: Rechecked) -> dict[str, Any]:
 
 def statistics_json(statistics: Statistics) -> dict[str, Any]:
     counted = ("cases", *OUTCOMES, "waived", "unconfirmed", "unexamined", "crashes", "recycled")
+    counted += ("cleared", "unchecked", "errors")
+    gaps = [
+        {"name": name, "reason": reason, "prevented": prefix == PREVENTED}
+        for prefix in (PREVENTED, UNEXERCISED)
+        for name, reason in statistics.noted(prefix).items()
+    ]
     return {
         **{name: statistics.counts[name] for name in counted},
         "cases_per_second": round(statistics.cases_per_second, 2),
@@ -41,6 +47,7 @@ def statistics_json(statistics: Statistics) -> dict[str, Any]:
             for feature, (file, line, source) in statistics.unreached.items()
         ],
         "tested": statistics.tested,
+        "unexercised": gaps,
         "waivers": statistics.waivers,
         "notes": statistics.notes,
         "source": statistics.source,

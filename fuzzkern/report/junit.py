@@ -53,7 +53,7 @@ def _add_gates(suite: Element, subject: Subject) -> None:
     statistics, gaps = subject.statistics, list(subject.gaps())
     suite.attrib |= {"time": f"{statistics.seconds:.3f}", "timestamp": subject.started[:19]}
     searched = _add_test(suite, "most cases are judged")
-    if not statistics.tested:
+    if not statistics.tested or statistics.counts["unchecked"]:
         _add(searched, "error", message=gaps[0], type="not tested")
     for gate, result in subject.gates.items():
         if result.status != "fail":

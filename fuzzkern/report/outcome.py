@@ -23,8 +23,9 @@ class Outcome:
 
     @property
     def passed(self) -> bool:
-        """No finding, and most cases could be judged."""
-        return not self.findings and self.statistics.tested and self.statistics.arch_tested
+        """No finding fails or stays unchecked, and the target was tested."""
+        failing = self.findings or self.statistics.counts["unchecked"]
+        return not failing and self.statistics.tested and self.statistics.arch_tested
 
     def check(self) -> None:
         """Raises AssertionError, with each minimised case, unless the target passed."""

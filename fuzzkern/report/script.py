@@ -8,7 +8,10 @@ from fuzzkern.triage.inquiry import replays_needed
 
 
 def reproducer(finding: Finding, statements: str, timeout: float) -> str:
-    """`statements` define `inputs` and `upstream`. Stored text goes in comments and literals."""
+    """`statements` define `inputs`, `upstream` and, for a case with a history, `earlier_calls`.
+
+    Stored text goes in comments and literals.
+    """
     # The first two lines are ours: Python would take a "coding:" there as the file's encoding.
     header = ["# Written by `fuzzkern export`. It fails while the bug is there.", "#"]
     header += [f"# {line}" for line in safe(explanation(finding)).split("\n")]
@@ -17,7 +20,7 @@ def reproducer(finding: Finding, statements: str, timeout: float) -> str:
     options: dict[str, object] = {"only": finding.family}
     if finding.case.config:
         options["config"] = finding.case.config
-    if replays_needed(finding) > 1:
+    if replays_needed(finding) > 1 and not finding.case.history:
         options["tries"] = replays_needed(finding)
     if finding.gate == "RUN-02":
         options["timeout"] = timeout
@@ -26,6 +29,7 @@ def reproducer(finding: Finding, statements: str, timeout: float) -> str:
     if "gpu" not in finding.environment:
         options["device"] = "cpu"
     keywords = ", ".join(f"{key}={value!r}" for key, value in options.items())
+    keywords += ", history=earlier_calls" * bool(finding.case.history)
     return "\n".join(
         [
             *header,

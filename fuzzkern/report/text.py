@@ -11,11 +11,15 @@ from fuzzkern.engine.progress import Progress
 from fuzzkern.engine.recheck import Rechecked
 from fuzzkern.engine.verification import Verification
 from fuzzkern.oracle.verdict import OUTCOMES
+from fuzzkern.report.caveats import caveats
 from fuzzkern.report.documents import finding_json
 from fuzzkern.spec.gates import GATES
 from fuzzkern.store.statistics import Statistics
 from fuzzkern.triage.finding import Finding
 from fuzzkern.triage.life import Event
+
+_A_FAIR_TURN = 20.0
+"""Seconds. A target that finishes no case in that time is slow, and not merely short of time."""
 
 
 def safe(text: object) -> str:
@@ -63,7 +67,21 @@ def findings_table(summaries: Iterable[Mapping[str, Any]]) -> str:
 
 
 def run_summary(progress: Progress, workdir: Path) -> str:
-    lines = [line for own in progress.targets for line in (counts_line(own), *caveats(own))]
+    idle = [
+        s.target
+        for s in progress.targets
+        if not (s.counts["cases"] or s.worker_seconds > _A_FAIR_TURN)
+    ]
+    idle = idle if len(idle) > 1 else []
+    shown = (statistics for statistics in progress.targets if statistics.target not in idle)
+    lines = [
+        line for statistics in shown for line in (counts_line(statistics), *caveats(statistics))
+    ]
+    if idle:
+        names = ", ".join(idle[:3]) + ", ..." * (len(idle) > 3)
+        lines.append(
+            f"NOT TESTED: {len(idle)} targets got no case ({names}); give the run more time"
+        )
     if progress.trouble:
         lines.append(f"NOT TESTED to the end; the machine is at fault: {progress.trouble}")
     lines += [f"fixed: {headline(own)}" for own in progress.fixed.values()]
@@ -133,6 +151,7 @@ _HINTS = {
     "PRC-01:rounding": 'intermediates seem rounded to the dtype; if meant, say precision="dtype"',
     "PRC-02:operands": 'operands seem rounded, as tf32 does; if meant, say precision="tf32"',
     "EXC-02:flushed": 'GPU atomics and fast math flush; if meant, say waive={"EXC-02": "why"}',
+    "ORD-02:history": "it passes in a fresh process; look for state that outlives a call",
     "ORD-02:repeat": 'if atomic additions are meant, say waive={"ORD-02:repeat": "the reason"}',
 }
 
@@ -150,33 +169,6 @@ def counts_line(statistics: Statistics) -> str:
         f"{statistics.target}: {counts['cases']} cases ({statistics.cases_per_second:.1f}/s)"
         f"{', ' * bool(outcomes)}{outcomes}; {statistics.features} features"
     )
-
-
-def caveats(statistics: Statistics) -> Iterator[str]:
-    """What silence on this target does not cover."""
-    statistics = statistics.latest or statistics
-    counts, notes, name = statistics.counts, statistics.notes, statistics.target
-    if not statistics.mostly_judged:
-        commonest = max(OUTCOMES[1:], key=lambda outcome: counts[outcome])
-        why = f"{counts[commonest]} of {counts['cases']} cases were {commonest}"
-        example = f", such as: {notes[commonest]}" if commonest in notes else ""
-        yield f"{name}: NOT TESTED: " + (why + example if counts["cases"] else "no case finished")
-    for kernel, feedback in statistics.kernels.items():
-        if feedback.startswith("launch only"):
-            yield f"{name}: no coverage or bounds checks inside {kernel} ({feedback})"
-    if missed := counts["arch_asked"] - counts["arch_checked"]:
-        why = notes.get("arch", "the compiler was behind; `fuzzkern resources` does the corpus")
-        yield f"{name}: {missed} of {counts['arch_asked']} cases were not checked for --arch: {why}"
-    if "error" in notes:
-        yield f"{name}: some cases were skipped: {notes['error']}"
-    if counts["recycled"]:
-        yield f"{name}: {counts['recycled']} workers were replaced for leaking memory or handles"
-    if counts["unconfirmed"]:
-        yield f"{name}: {counts['unconfirmed']} suspects did not fail again in a fresh worker"
-    if counts["unexamined"]:
-        yield f"{name}: {counts['unexamined']} suspects are unexamined; the next run starts there"
-    for key, reason in statistics.waivers.items():
-        yield f"{name}: {key} is waived: {reason}"
 
 
 def unreached(statistics: Statistics) -> Iterator[str]:

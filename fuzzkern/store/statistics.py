@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 UNEXERCISED, PREVENTED = "not exercised: ", "cannot be exercised: "
 """Prefixes of the keys in `Statistics.notes` that name something which the harness declares."""
+UNEXPLAINED, REMARK = "unexplained: ", "remark: "
+"""Prefixes of the keys that name a stored suspect's file, and a remark on the reference."""
 
 
 @dataclass

@@ -94,9 +94,10 @@ class Workdir:
             raise self.cannot_write(OSError(problem))
 
     def size(self) -> int:
-        """Bytes of database, corpus and logs."""
+        """Bytes of database, cases and logs."""
         total = 0
-        for file in (*self.path.glob("fuzzkern.db*"), *self.path.glob("corpus/*/*"), *self.logs()):
+        patterns = ("fuzzkern.db*", "corpus/*/*", "suspects/*/*", "errors/*/*")
+        for file in (*(f for pattern in patterns for f in self.path.glob(pattern)), *self.logs()):
             with contextlib.suppress(OSError):
                 total += file.stat().st_size
         return total
@@ -134,6 +135,14 @@ class Workdir:
     def remove_from_corpus(self, target: str, case: str) -> None:
         """A file that a person added has another name, and stays."""
         (self._corpus_folder(target) / f"{_digest(case)}.json").unlink(missing_ok=True)
+
+    def kept_file(self, folder: str, target: str, case: str) -> Path:
+        """Where to keep a case that is neither a finding nor a pass."""
+        return self.path / folder / slug(target) / f"{_digest(case)}.json"
+
+    def keep(self, file: Path, text: str) -> None:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
 
     def _corpus_folder(self, target: str) -> Path:
         return self.path / "corpus" / slug(target)

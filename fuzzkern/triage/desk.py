@@ -5,20 +5,26 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from fuzzkern.cases.aspects import aspects
-from fuzzkern.cases.case import Case
-from fuzzkern.oracle.verdict import Violation
+from fuzzkern.cases.call_log import CallsBefore
+from fuzzkern.cases.case import Case, EarlierCall
+from fuzzkern.oracle.verdict import Verdict, Violation
 from fuzzkern.spec.domain import Domain
-from fuzzkern.triage import attribution, identity, symptoms, words
-from fuzzkern.triage.finding import Finding
+from fuzzkern.triage import attribution, history, identity, symptoms, words
+from fuzzkern.triage.finding import Cause, Finding
 from fuzzkern.triage.inquiry import Inquiry
 from fuzzkern.triage.prober import OutOfTime, Prober
 
 _SLOW_PROOF = 3e6
 """Estimated microseconds. Confirming takes far longer, so a smaller case is sought first."""
+_STEADY, _STEADIER = 3, 5
+"""Replays that confirm a history. A failure that has been seen without it needs more."""
+_MOST_UNEXPLAINED = 10
+_CASES_FOR_A_HISTORY = 10_000
+"""Replaying a history costs about as much as the search that made it, so failed ones are few."""
 _GROSS = (0.3, 1e3)
 """An error as large as the result. Past that the result is about zero, so any error dwarfs it."""
 
@@ -34,6 +40,15 @@ class Suspect:
     gpu: str | None = None
     """The model that it failed on."""
     proof_cost: float = 0.0
+    before: CallsBefore | None = None
+    """The calls that its worker had made."""
+    digest: str = ""
+    outputs: str = ""
+    """These two are as in its `Verdict`."""
+
+    @property
+    def is_from_spoiled_worker(self) -> bool:
+        return self.before is not None and self.before.log.is_spoiled
 
 
 @dataclass
@@ -52,6 +67,13 @@ class Desk:
         self.findings: dict[str, Finding] = {}
         """Those that still fail, and so absorb their duplicates."""
         self.unconfirmed = 0
+        """Suspects that failed neither alone nor after their history, for no known reason."""
+        self.unexplained: list[tuple[Suspect, str]] = []
+        """The first few of those, each with what came of its replays."""
+        self.cleared = 0
+        """Suspects whose results the full judgement accepted."""
+        self.skipped: Callable[[Suspect], None] = lambda suspect: None
+        """Is given each suspect that is like no known bug, and for which the allowance ran out."""
         self._fruitless: Counter[tuple] = Counter()
 
     def likely_cause(self, suspect: Suspect) -> tuple[Finding | None, bool]:
@@ -70,6 +92,8 @@ class Desk:
                 return known, True
             if identity.might_account_for(known, own, case, violation):
                 likely = known
+        if suspect.is_from_spoiled_worker and (by_history := self._of_family(symptoms.HISTORY)):
+            return by_history, True
         return likely, False
 
     def take(self, suspect: Suspect, hurried: bool = False) -> Finding | None:
@@ -79,27 +103,25 @@ class Desk:
         likely, certain = self.likely_cause(suspect)
         key = (symptoms.family(violation), violation.kind, violation.backward, likely is None)
         worthwhile = suspect.novel or self._can_afford(key, suspect.number, likely)
-        if certain or (likely and hurried) or not worthwhile:
+        if likely and (certain or hurried or not worthwhile):
             self._hit(likely)
             return None
+        if not worthwhile:
+            self.skipped(suspect)
+            return None
         self._fruitless[key] += 1
+        inquiry = self._inquiry(case, violation)
         if wrong_result and suspect.proof_cost > _SLOW_PROOF:
-            small = self._inquiry(case, violation)
-            if small.try_smaller_shapes():
-                unconfirmed = self.unconfirmed
-                if (found := self._examine(small, suspect)) or self.unconfirmed == unconfirmed:
-                    return found
-                self.unconfirmed = unconfirmed
-        return self._examine(self._inquiry(case, violation), suspect)
-
-    def _examine(self, inquiry: Inquiry, suspect: Suspect) -> Finding | None:
-        wrong_result = inquiry.family == symptoms.WRONG_RESULT
-        if wrong_result and any(f.family == symptoms.WRONG_RESULT for f in self.findings.values()):
+            inquiry.try_smaller_shapes()
+        if wrong_result and self._of_family(symptoms.WRONG_RESULT):
             inquiry.shrinker().ablate()
             if known := self._evident_duplicate(inquiry):
                 self._hit(known)
                 return None
-        return self._confirm(inquiry, suspect)
+        if inquiry.case != case and (reproduced := inquiry.reproduce())[0]:
+            if not inquiry.passed_alone:
+                return self._new_finding(inquiry, suspect, reproduced)
+        return self._confirm(suspect)
 
     def adopt(self, finding: Finding) -> None:
         """Takes on a finding of an earlier run that still fails."""
@@ -107,6 +129,8 @@ class Desk:
 
     def minimise(self, finding: Finding) -> Finding:
         """Raises OutOfTime, having stored how far it got."""
+        if finding.case.history:
+            return self._minimise_history(finding)
         inquiry = self._inquiry(finding.case, finding.violation, finding)
         try:
             # Runs the case once more, for what the stored violation does not hold.
@@ -161,17 +185,103 @@ class Desk:
                 return known
         return None
 
-    def _confirm(self, inquiry: Inquiry, suspect: Suspect) -> Finding | None:
-        reproduced = inquiry.reproduce()
-        if not reproduced[0]:
-            # A fresh worker may show the same bug for what it is: a stale cache, or a race.
-            for other in symptoms.leading(inquiry.verdict):
-                if not any(
-                    known.family == symptoms.family(other) for known in self.findings.values()
-                ):
-                    return self._confirm(self._inquiry(inquiry.case, other), suspect)
-            self.unconfirmed += not inquiry.verdict.violations
+    def _confirm(self, suspect: Suspect) -> Finding | None:
+        """Replays the suspect alone, and if it passes, after other calls."""
+        inquiry = self._inquiry(suspect.case, suspect.violation)
+        is_repeatable = not {"ORD-02", "ORD-02:repeat"} & self.waive.keys()
+        reproduced = inquiry.reproduce(suspect.digest if is_repeatable else "")
+        if inquiry.is_cleared:
+            self.cleared += 1
             return None
+        passed_alone, tried = inquiry.passed_alone, {inquiry.family}
+        # A fresh worker may show the same bug for what it is: a stale cache, or a race.
+        while not reproduced[0] and (other := self._new_symptom(inquiry, tried)):
+            inquiry = self._inquiry(suspect.case, other)
+            tried.add(inquiry.family)
+            reproduced = inquiry.reproduce()
+        if passed_alone and (found := self._with_history(suspect, reproduced)):
+            self._spoil(suspect)
+            if known := self._of_family(symptoms.HISTORY):
+                self._hit(known)
+                return None
+            return self._new_finding(found, suspect, (_STEADY, _STEADY))
+        if reproduced[0]:
+            return self._new_finding(inquiry, suspect, reproduced)
+        shown = [*map(symptoms.family, inquiry.verdict.violations), symptoms.HISTORY]
+        if known := next(filter(None, map(self._of_family, shown)), None):
+            self._hit(known)
+        else:
+            self._leave_unexplained(suspect, inquiry.verdict, reproduced[1])
+        if passed_alone:
+            self._spoil(suspect)
+        return None
+
+    def _new_symptom(self, inquiry: Inquiry, tried: set[str]) -> Violation | None:
+        seen = tried | {known.family for known in self.findings.values()}
+        violations = symptoms.leading(inquiry.verdict)
+        return next((v for v in violations if symptoms.family(v) not in seen), None)
+
+    def _with_history(self, suspect: Suspect, reproduced: tuple[int, int]) -> Inquiry | None:
+        """The suspect with a history after which it always fails, if there is one."""
+        case, (failed, runs) = suspect.case, reproduced
+        if failed:  # Then the replays before the failing one are the history, or it is chance.
+            own_calls = EarlierCall(case, runs * history.CALLS_IN_A_REPLAY)
+            candidates: Iterable[history.History] = [(own_calls,)]
+        elif self._is_worth_a_history(suspect):
+            candidates = history.candidate_histories(case, suspect.before)
+        else:
+            return None
+        for calls in candidates:
+            trial = replace(case, history=calls)
+            if found := history.needs_history(self.prober, trial, _STEADIER if failed else _STEADY):
+                return self._inquiry(trial, found)
+        return None
+
+    def _is_worth_a_history(self, suspect: Suspect) -> bool:
+        """Not for a leak, which workers are replaced for, nor once a history bug is known."""
+        if suspect.violation.kind == "memory" or self._of_family(symptoms.HISTORY):
+            return False
+        return self.unconfirmed < _STEADY + suspect.number / _CASES_FOR_A_HISTORY
+
+    def _leave_unexplained(self, suspect: Suspect, verdict: Verdict, replays: int) -> None:
+        why = f"it passed {replays} replays in a fresh worker"
+        if verdict.outcome != "judged":
+            why = f"in a fresh worker it was {verdict.outcome}: {verdict.note}"
+        elif suspect.before and suspect.before.has_cut_calls:
+            # From the first such suspect on, no call is cut short, so a real bug still recurs.
+            if self.unconfirmed:
+                return
+            why += "; fuzzkern had stopped an earlier call half way, which may be the cause"
+        self.unconfirmed += 1
+        if len(self.unexplained) < _MOST_UNEXPLAINED:
+            self.unexplained.append((suspect, why))
+
+    def _spoil(self, suspect: Suspect) -> None:
+        if suspect.before:
+            suspect.before.log.spoil()
+
+    def _of_family(self, family: str) -> Finding | None:
+        return next((known for known in self.findings.values() if known.family == family), None)
+
+    def _minimise_history(self, finding: Finding) -> Finding:
+        shrinker = history.HistoryShrinker(
+            self.domain, self.prober, finding.case, finding.violation
+        )
+        try:
+            shrinker.run()
+            # Shrinking takes short cuts, so the result is judged in full.
+            if found := history.needs_history(self.prober, shrinker.case, 1):
+                finding = replace(finding, case=shrinker.case, violation=found)
+        except OutOfTime:
+            self._record(replace(finding, case=shrinker.case, violation=shrinker.violation))
+            raise
+        oddities = words.depends_on(finding.case, self.domain, Cause(), {})
+        said = (history.in_words(finding.case.history), *oddities)
+        return self._settle(replace(finding, depends_on=said, minimised=True))
+
+    def _new_finding(
+        self, inquiry: Inquiry, suspect: Suspect, reproduced: tuple[int, int]
+    ) -> Finding:
         finding = Finding(
             id=self._new_id(inquiry),
             target=self.target,
@@ -247,9 +357,8 @@ class Desk:
             return self._record(merged)
         return self._record(finding)
 
-    def _hit(self, known: Finding | None) -> None:
-        if known is not None:
-            self._record(replace(known, hits=known.hits + 1))
+    def _hit(self, known: Finding) -> None:
+        self._record(replace(known, hits=known.hits + 1))
 
     def _record(self, finding: Finding) -> Finding:
         self.save(finding)  # It raises if the machine turns out to be at fault.

@@ -69,12 +69,19 @@ class Inquiry:
         self.family = symptoms.family(violation)
         self.tries = 1
         """For a flaky failure: how often a case must pass to count as passing."""
+        self.passed_alone = False
+        """`reproduce` found nothing wrong in its first replay, which had the worker to itself."""
+        self.is_cleared = False
+        """`reproduce` found that the search's quicker judgement had blamed a right result."""
         self._known = known
         self._usual_drift = math.inf
         """What the first clear pass showed rounding to be."""
 
-    def reproduce(self) -> tuple[int, int]:
-        """k of n replays in a fresh worker. `verdict` is left as the most telling replay's."""
+    def reproduce(self, digest: str = "") -> tuple[int, int]:
+        """k of n replays in a fresh worker. `verdict` is left as the most telling replay's.
+
+        `digest` is that of the results which the search blamed, if they should come again.
+        """
         self.prober.refresh()
         steady, most = (1, 2) if self._is_slow else (_STEADY, REPLAYS)
         failed = runs = 0
@@ -85,25 +92,33 @@ class Inquiry:
                 self.prober.refresh()
             verdict = self.prober.probe(self.case, final=True, arch=self._is_about_resources)
             runs += 1
+            if runs == 1:
+                self.passed_alone = verdict.outcome == "judged" and not verdict.violations
             if found := symptoms.of_family(verdict, self.family):
                 failed += 1
                 self.violation, self.verdict = found, verdict
                 steady = 1 if max(verdict.cost, verdict.proof_cost / 10) > _COSTLY else steady
             elif not failed:
                 self.verdict = verdict
-                # Rounding does not come and go, so more replays would clear a value again.
-                if verdict.violations or (self.violation.ratio or math.inf) < 10:
+                if verdict.violations:
                     break
-                if runs == 1 and self._is_a_short_cuts_doing():
+                self.is_cleared = runs == 1 and self._is_a_short_cuts_doing(digest)
+                if self.is_cleared or (runs > 1 and verdict.outcome != "judged"):
                     break
                 most = min(most, max(runs, _STEADY)) if verdict.cost > 10 * _COSTLY else most
         self.allow_for((failed, runs))
         return failed, runs
 
-    def _is_a_short_cuts_doing(self) -> bool:
-        """The search's quicker judgement blames the very same result again, so it is no race."""
-        if self.violation.kind != "value":
+    def _is_a_short_cuts_doing(self, digest: str) -> bool:
+        """Whether the full judgement has just accepted the very results that were blamed."""
+        by_budget = self.violation.kind == "value" or self.violation.gate.startswith("EXC")
+        if not by_budget or self.verdict.outcome not in ("judged", "undecidable"):
             return False
+        if digest:
+            return digest == self.verdict.digest
+        # Rounding does not come and go, so more replays would clear a value again.
+        if (self.violation.ratio or math.inf) < 10:
+            return True
         quick = self.prober.probe(self.case, repeat=False)
         return any(own.message == self.violation.message for own in quick.violations)
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from fuzzkern.oracle.verdict import Verdict, Violation
+from fuzzkern.spec.gates import GATES
 
 WRONG_RESULT = "wrong result"
 """A wrong index gives a wrong number on one case, a lost NaN on the next, and a stray read on a
 third. Bugs of this family are told apart by what they depend on, and not by their symptom."""
 STATEFUL = "unrepeatable"
+HISTORY = "call history"
+_INPUT_CHANGED = "input changed or returned"
 
 
 def family(violation: Violation) -> str:
@@ -16,12 +19,22 @@ def family(violation: Violation) -> str:
         case (_, "value") | ("EXC-01" | "EXC-02" | "MEM-02", _) | ("MEM-01", "read"):
             return WRONG_RESULT
         case "MEM-03", "input":
-            return "input changed or returned"
+            return _INPUT_CHANGED
+        case "ORD-02", "history":
+            return HISTORY
         case "ORD-02", _:
-            return "input changed or returned" if violation.site == "input" else STATEFUL
+            return _INPUT_CHANGED if violation.site == "input" else STATEFUL
         case "CMP-02", _:
             return f"{violation.place} missing"
     return f"{violation.gate}:{violation.kind} {violation.site}".strip()
+
+
+def is_family(name: str) -> bool:
+    """Whether `family` could give this name."""
+    gate, _, kind = name.partition(" ")[0].partition(":")
+    by_gate = gate in GATES and kind in GATES[gate].kinds
+    named = name in (WRONG_RESULT, STATEFUL, HISTORY, _INPUT_CHANGED)
+    return named or by_gate or name.endswith(" missing")
 
 
 def leading(verdict: Verdict) -> list[Violation]:
@@ -41,6 +54,22 @@ def same_symptom(first: Violation, second: Violation) -> bool:
         return False
     memory = first.gate.startswith("MEM") and first.gate == second.gate
     return first.backward == second.backward and (first.kind == second.kind or memory)
+
+
+def hides_results(violation: Violation) -> bool:
+    """Whether it keeps some results from being compared, and so may hide any other violation."""
+    stopped = violation.gate == "MEM-01" and bool(violation.site)
+    malformed = violation.kind in ("count", "shape", "missing")
+    return stopped or malformed or violation.gate.startswith(("RUN", "RES"))
+
+
+def hidden_by(stored: Violation, verdict: Verdict) -> Violation | None:
+    """Another violation in a replay, because of which the stored one could not have shown."""
+    for violation in verdict.violations:
+        no_backward = stored.backward and violation.kind == "dtype"
+        if no_backward or (hides_results(violation) and violation.backward <= stored.backward):
+            return violation
+    return None
 
 
 def recurs(stored: Violation, verdict: Verdict) -> Violation | None:

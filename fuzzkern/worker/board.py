@@ -26,6 +26,7 @@ class _Layout(ctypes.Structure):
         ("slowest", ctypes.c_double),
         ("counters", ctypes.c_int64 * len(_COUNTERS)),
         ("case", ctypes.c_char * MAX_CASE_BYTES),
+        ("calls", ctypes.c_char * (2 * MAX_CASE_BYTES)),
     )
 
 
@@ -67,6 +68,10 @@ class Board(Clock):
     def post(self, case: bytes) -> None:
         self._shared.case = case
 
+    def post_calls(self, lines: str) -> None:
+        """The end of the call log, which has not been sent yet."""
+        self._shared.calls = lines.encode()
+
     def count(self, names: Iterable[str]) -> None:
         for name in names:
             self._shared.counters[_COUNTERS.index(name)] += 1
@@ -91,6 +96,10 @@ class Board(Clock):
     @property
     def case(self) -> bytes:
         return self._shared.case
+
+    @property
+    def calls(self) -> str:
+        return self._shared.calls.decode().rpartition("\n")[0]
 
     @property
     def counts(self) -> Counter[str]:

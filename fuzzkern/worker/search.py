@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NoReturn
 
-from fuzzkern.cases import mutate
+from fuzzkern.cases import declared, mutate
 from fuzzkern.cases.battery import carry_sweep
 from fuzzkern.cases.case import MAX_CASE_BYTES, Case
 from fuzzkern.cases.frontier import Entry, Frontier
@@ -19,11 +19,14 @@ from fuzzkern.cases.nominal import completed, misfit, nominal_case
 from fuzzkern.cases.pace import Pace
 from fuzzkern.errors import HarnessError
 from fuzzkern.execution.trace import NeedsCompile, Trace
+from fuzzkern.oracle import remarks
 from fuzzkern.oracle.examine import Options, examine_case
 from fuzzkern.oracle.exercised import tally
 from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.spec.target import Target
+from fuzzkern.store.statistics import REMARK
 from fuzzkern.worker.board import Board
+from fuzzkern.worker.call_recorder import CallRecorder
 from fuzzkern.worker.channel import Channel, Message
 from fuzzkern.worker.engines import DefaultEngine
 from fuzzkern.worker.feedback import Feedback
@@ -40,6 +43,9 @@ _PROFILE_EVERY = 32
 _NEWS_EVERY_SECONDS = 0.25
 _RETRY_EVERY_SECONDS = 0.5
 """For the starting cases that are waiting for their kernels to be compiled."""
+_FIRST_SWEEP = 64
+"""From this case on, at each doubling, whatever is declared and has not been drawn gets a case."""
+_NO_GRADIENT = "the reference gave none: its outputs are detached, or do not depend on that input"
 _STARVED_CASES = 20
 """So many in a row that run out of memory: something leaks it, or another process holds it."""
 
@@ -72,6 +78,11 @@ class Search:
         self._heard, self._asked = len(job["corpus"]), time.monotonic()
         self._noted: set[str] = set()
         self._cases = 0
+        self._recorder = CallRecorder(target, channel, board)
+        self._pace.takes_long_shots = job["may_cut_calls"]
+        self._checklist = declared.Checklist(target.domain, job["exercised"])
+        if job["survey"]:
+            channel.send("surveyed", prevented=declared.out_of_reach(target.domain))
 
     def run(self) -> None:
         self._libfuzzer.run(
@@ -128,7 +139,8 @@ class Search:
             self._libfuzzer.report(self._restored.pop(data, ()))
             return
         case, self._running = self._decode(data), data
-        self._board.post(data if data == self._drawn[0] else case.dumps().encode())
+        text = data.decode() if data == self._drawn[0] else case.dumps()
+        self._board.post(text.encode())
         verdict = self._examine(case)
         features, new = self._feedback.finish(verdict)
         self._frontier.observe(features, self._is_fresh)
@@ -141,15 +153,19 @@ class Search:
             self._frontier.add(case, features)
             self._channel.send("entry", case=case.dumps(), features=sorted(features))
         if verdict is None:
+            self._log_calls(text, finished=False)
             return
         self._cases += 1
         if verdict.violations:
+            self._recorder.flush()
             said = {"case": case.dumps(), "verdict": verdict.to_json(), "novel": bool(new)}
             self._channel.send("suspect", at=self._cases, **said)
         elif data in self._starts and verdict.outcome == "judged" and not new:
             self._channel.send("redundant", case=data.decode())
         self._learn(case, verdict)
         self._board.count(tally(case, self._target.domain, verdict))
+        strayed = any(violation.gate == "MEM-01" for violation in verdict.violations)
+        self._log_calls(text, finished=verdict.outcome != "invalid" and not strayed)
         short = verdict.note == "out of memory" or any(
             v.kind == "memory" for v in verdict.violations
         )
@@ -159,6 +175,10 @@ class Search:
         if verdict.device_lost or self._starved == _STARVED_CASES:
             self._end("done", spoilt="outside the kernel")
         if self._cases == self._job["cases"]:
+            self._end("done", spoilt="")
+
+    def _log_calls(self, case: str, finished: bool) -> None:
+        if self._recorder.record(case, finished) and not self._job["may_cut_calls"]:
             self._end("done", spoilt="")
 
     def _examine(self, case: Case) -> Verdict | None:
@@ -175,11 +195,12 @@ class Search:
             clock=self._board,
             may_compile=self._job["may_compile"],
             profiled=self._cases % _PROFILE_EVERY == 1 and not self._feedback.has_triton,
+            remarks=remarks.MINTS_NAN not in self._noted,
             inspect=self._inspect,
         )
         started = time.monotonic()
         try:
-            verdict = examine_case(self._target, case, self._device, options)
+            verdict = examine_case(self._recorder.target, case, self._device, options)
         except NeedsCompile as cold:
             self._channel.send("cold", case=case.dumps(), key=cold.key)
             self._waiting += {self._running} & self._starts
@@ -202,6 +223,11 @@ class Search:
         if verdict.outcome != "judged" and verdict.outcome not in self._noted:
             self._noted.add(verdict.outcome)
             self._channel.send("note", outcome=verdict.outcome, text=verdict.note[:500])
+        if verdict.remark and verdict.remark not in self._noted:
+            self._noted.add(verdict.remark)
+            self._channel.send("note", outcome=REMARK + verdict.remark, text=case.dumps())
+        if self._checklist.left and not misfit(case, self._target.domain):
+            self._check_off(case, verdict)
         if self._cases.bit_count() == 1:  # For the worker that follows this one.
             self._channel.send(
                 "learned",
@@ -209,6 +235,22 @@ class Search:
                 output_shapes=self._at.output_shapes,
                 config_count=self._at.config_count,
             )
+
+    def _check_off(self, case: Case, verdict: Verdict) -> None:
+        """Tells what the case exercised or failed to, and queues cases for what is left."""
+        checklist, is_judged = self._checklist, verdict.outcome == "judged"
+        if is_judged and (done := checklist.tick(case, verdict.gradients)):
+            self._channel.send("declared", exercised=sorted(done))
+        was_costly = verdict.outcome == "invalid" and verdict.cost > 0
+        why = _NO_GRADIENT if is_judged else f"{verdict.outcome}: {verdict.note[:300]}"
+        if was_costly:
+            if missed := checklist.left & declared.used_by(case, self._target.domain, ()):
+                self._channel.send("declared", missed=dict.fromkeys(missed, why))
+        elif not verdict.violations and (missed := checklist.miss(case)):
+            prevented = dict.fromkeys(filter(checklist.is_prevented, missed), why)
+            self._channel.send("declared", missed=dict.fromkeys(missed, why), prevented=prevented)
+        is_due = self._cases >= _FIRST_SWEEP and self._cases.bit_count() == 1
+        self._queued += (plain.dumps().encode() for plain in checklist.plain_cases(is_due))
 
     def _parent(self, data: bytes | None) -> Case | None:
         if not data or not data.startswith(b"{"):

@@ -17,22 +17,23 @@ import torch
 
 from fuzzkern.cases import mutate
 from fuzzkern.cases.case import Case
-from fuzzkern.cases.nominal import completed, misfit, nominal_case
+from fuzzkern.cases.nominal import nominal_case
 from fuzzkern.errors import HarnessError
 from fuzzkern.execution import devices, patterns, triton
-from fuzzkern.execution.blame import OwnFailure
+from fuzzkern.execution.blame import OwnFailure, ReferenceRaised
 from fuzzkern.execution.call import build_call
 from fuzzkern.execution.clock import Phase, pause_during_imports
 from fuzzkern.execution.fake_gpu import load_harness
+from fuzzkern.execution.grad_mode import allowing_gradients
+from fuzzkern.execution.history import case_statements, fitted
 from fuzzkern.execution.reference import run_reference
-from fuzzkern.execution.script import input_statements
 from fuzzkern.execution.trace import TooCostly, Unrunnable
 from fuzzkern.execution.triton import cache
 from fuzzkern.oracle.examine import Options, examine_case
 from fuzzkern.oracle.noise import Arithmetic
 from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.oracle.witness import Witnesses
-from fuzzkern.spec.loading import describe
+from fuzzkern.spec.contract import contract_of, under_contract
 from fuzzkern.spec.sources import Source
 from fuzzkern.spec.target import Target
 from fuzzkern.worker import elsewhere
@@ -74,8 +75,9 @@ def serve(
         archs = filter(None, source.get("arch", "").split(","))
         emulators = [Emulator(arch, Source(source["location"], source["name"])) for arch in archs]
         channel.send("ready")
-        while True:
-            _answer(channel.receive(), targets, device, channel, board, emulators)
+        with allowing_gradients(any(target.grad for target in targets)):
+            while True:
+                _answer(channel.receive(), targets, device, channel, board, emulators)
     except EOFError:
         pass
     except HarnessError as error:
@@ -113,17 +115,19 @@ def _answer(
             job = pkgutil.resolve_name(request["function"])
             channel.send("result", value=job(targets[0], device, board, **request["arguments"]))
         case "script":
-            case = completed(Case.from_json(request["case"]), targets[0].domain)
-            if reason := misfit(case, targets[0].domain):
+            case, reason = fitted(Case.from_json(request["case"]), targets[0].domain)
+            if reason:
                 raise HarnessError(f"the harness has changed: {reason}")
-            channel.send("script", text=input_statements(targets[0], case, device))
+            channel.send("script", text=case_statements(targets[0], case, device))
 
 
 def _replay(
     target: Target, device: str, board: Board, request: Message, emulators: list[Emulator]
 ) -> Verdict:
-    case = completed(Case.from_json(request["case"]), target.domain)
-    if reason := misfit(case, target.domain):
+    if request["contract"]:
+        target = under_contract(target, request["contract"])
+    case, reason = fitted(Case.from_json(request["case"]), target.domain)
+    if reason:
         return Verdict("invalid", note=reason)
     options = Options(
         repeat=lambda _: request["repeat"],
@@ -147,7 +151,10 @@ def _description(target: Target, device: str) -> dict[str, Any]:
         "summary": (target.kernel.__doc__ or "").strip().partition("\n")[0],
         "domain": target.domain.to_json(),
         "waive": target.waive,
-        "environment": devices.environment(device) | engine_environment() | provenance(target),
+        "environment": devices.environment(device)
+        | engine_environment()
+        | provenance(target)
+        | {"contract": contract_of(target)},
     }
 
 
@@ -157,21 +164,23 @@ def _check_reference(target: Target, device: str, board: Board) -> None:
     case = nominal_case(target.domain)
     for _ in range(_REFERENCE_ATTEMPTS):
         board.enter(Phase.OURS)
+        board.post(case.dumps().encode())
+        built = False
         try:
             if target.domain.elements(case.dims) < 2**20:
-                call = build_call(target, case, device)
+                call, built = build_call(target, case, device), True
                 expected = run_reference(target, call, _REFERENCE_ALLOWANCE)
                 if target.witness:
                     Witnesses(target, call, expected, Arithmetic(), board).check_model()
                 return
         except TooCostly:
             return
-        except HarnessError:
-            raise
+        except ReferenceRaised as error:
+            first = first or str(error)
         except Unrunnable as reason:
+            if built:
+                return  # It cannot be judged, which the search will say.
             first = first or str(reason)
-        except Exception as error:
-            first = first or describe(error, f"{target.file}:{target.line}")
         finally:
             board.enter(Phase.IDLE)
         case = mutate.fresh(at)

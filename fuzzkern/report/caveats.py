@@ -1,0 +1,78 @@
+"""Says in words what the absence of a finding on a target does not cover."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from fuzzkern.oracle.verdict import OUTCOMES
+from fuzzkern.store.statistics import PREVENTED, REMARK, UNEXERCISED, UNEXPLAINED, Statistics
+
+_MOST_NAMES = 40
+
+
+def caveats(statistics: Statistics) -> Iterator[str]:
+    """One line for each. The reasons why the target was not tested come first."""
+    run = statistics.latest or statistics
+    lines = [*(f"NOT TESTED: {why}" for why in _obstacles(run)), *_gaps(run)]
+    return (f"{statistics.target}: {line}" for line in lines)
+
+
+def _obstacles(run: Statistics) -> Iterator[str]:
+    counts, notes = run.counts, run.notes
+    if counts["errors"]:
+        yield f"fuzzkern itself failed on {counts['errors']} cases, such as: {notes.get('error')}"
+    elif not counts["cases"]:
+        yield "no case finished"
+    elif not run.mostly_judged:
+        commonest = max(OUTCOMES[1:], key=lambda outcome: counts[outcome])
+        example = f", such as: {notes[commonest]}" if commonest in notes else ""
+        yield f"{counts[commonest]} of {counts['cases']} cases were {commonest}{example}"
+    if run.mostly_judged:
+        for reason, names in _by_reason(run.noted(PREVENTED)).items():
+            yield f"{names} cannot be exercised: {reason}"
+    if run.has_loose_suspects:
+        yield "cases looked wrong, and triage could neither confirm nor clear them"
+    if counts["unchecked"]:
+        yield f"{counts['unchecked']} open findings could not be checked"
+
+
+def _gaps(run: Statistics) -> Iterator[str]:
+    counts, notes = run.counts, run.notes
+    if run.mostly_judged:
+        for reason, names in _by_reason(run.noted(UNEXERCISED)).items():
+            yield f"never exercised: {names} ({reason or 'the run was too short'})"
+    for kernel, feedback in run.kernels.items():
+        if feedback.startswith("launch only"):
+            yield f"no coverage or bounds checks inside {kernel} ({feedback})"
+    if missed := counts["arch_asked"] - counts["arch_checked"]:
+        why = notes.get("arch", "the compiler was behind; `fuzzkern resources` does the corpus")
+        yield f"{missed} of {counts['arch_asked']} cases were not checked for --arch: {why}"
+    if "error" in notes and not counts["errors"]:
+        yield f"some cases were skipped: {notes['error']}"
+    if counts["unsettled"] and run.mostly_judged:
+        example = notes.get("unsettled", "no reason was kept")
+        yield f"{counts['unsettled']} cases looked wrong, and had no budget, such as: {example}"
+    if counts["recycled"]:
+        yield f"{counts['recycled']} workers were replaced for leaking memory or handles"
+    if counts["unconfirmed"]:
+        yield f"{counts['unconfirmed']} suspects did not fail again in a fresh worker"
+    for file, what in run.noted(UNEXPLAINED).items():
+        yield f"unexplained, and kept in {file}: {what}"
+    if counts["unexamined"]:
+        yield f"{counts['unexamined']} suspects are unexamined; the next run starts there"
+    for remark, case in run.noted(REMARK).items():
+        yield f"note: {remark}; such as on the case {case}"
+    for key, reason in run.waivers.items():
+        yield f"{key} is waived: {reason}"
+
+
+def _by_reason(reasons: Mapping[str, str]) -> dict[str, str]:
+    """For each reason, the names that have it, as text."""
+    names = defaultdict(list)
+    for name, reason in reasons.items():
+        names[reason].append(name)
+    return {
+        reason: ", ".join(same[:_MOST_NAMES]) + ", and more" * (len(same) > _MOST_NAMES)
+        for reason, same in names.items()
+    }
