@@ -10,7 +10,7 @@ from fuzzkern.cases.case import Case, Layout, Mark, Recipe, Values
 from fuzzkern.cases.nominal import nominal_case
 from fuzzkern.cases.sizes import fits
 from fuzzkern.spec.domain import Domain
-from fuzzkern.spec.dtypes import FLOATS
+from fuzzkern.spec.dtypes import FLOATS, is_float8
 from fuzzkern.spec.inputs import TensorInput
 
 _STRIDED = (Layout(order=(1,)), Layout(pad=(3,)), Layout(step=(2,)), Layout(broadcast=(0,)))
@@ -53,6 +53,17 @@ def battery(domain: Domain) -> Iterator[Case]:
             options = (nominal.with_dims(rest | {name: size}) for rest in (others, {}))
             if case := next((own for own in options if fits(domain, own.dims)), None):
                 yield from (replace(case, dtype=dtype) for dtype in domain.dtypes)
+                if size == dim.high:
+                    yield from _positive_float8(case, domain)
+
+
+def _positive_float8(case: Case, domain: Domain) -> Iterator[Case]:
+    """A tensor core truncates its sums of float8 products, which adds up only if signs agree."""
+    for dtype in domain.dtypes:
+        names = [name for name, spec in domain.arrays.items() if is_float8(spec.dtype or dtype)]
+        if len(names) > 1:
+            positive = dict.fromkeys(names, Recipe(values=Values("uniform")))
+            yield replace(case, dtype=dtype, tensors={**case.tensors, **positive})
 
 
 def _values(spec: TensorInput, dtype: str) -> Iterator[Values]:

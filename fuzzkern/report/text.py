@@ -150,6 +150,8 @@ _HINTS = {
     "PRC-01:dtype": "the reference sets the expected dtype; to expect another, say out_dtype",
     "PRC-01:rounding": 'intermediates seem rounded to the dtype; if meant, say precision="dtype"',
     "PRC-02:operands": 'operands seem rounded, as tf32 does; if meant, say precision="tf32"',
+    "PRC-02:float8": "Hopper sums float8 products in 14 bits; add each tile's dot to a float32"
+    ' accumulator or, if meant, say precision="float8 accumulation"',
     "EXC-02:flushed": 'GPU atomics and fast math flush; if meant, say waive={"EXC-02": "why"}',
     "ORD-02:history": "it passes in a fresh process; look for state that outlives a call",
     "ORD-02:repeat": 'if atomic additions are meant, say waive={"ORD-02:repeat": "the reason"}',

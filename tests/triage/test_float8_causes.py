@@ -1,5 +1,6 @@
 """A float8 bug gets the gate and the cause that lead to it."""
 
+from fuzzkern.report.text import explanation
 from tests.support import write_harness
 
 MATMUL = """
@@ -32,7 +33,15 @@ def kinds(progress):
 
 def test_a_long_chain_in_the_tensor_core_is_named(fuzz, tmp_path):
     harness = write_harness(tmp_path, MATMUL.format(option="", factor=1.0))
-    assert kinds(fuzz(harness, cases=5, seed=1)) == {("PRC-02", "float8")}
+    progress = fuzz(harness, cases=5, seed=1)
+    assert kinds(progress) == {("PRC-02", "float8")}
+    assert 'precision="float8 accumulation"' in explanation(*progress.findings.values())
+
+
+def test_verify_tries_positive_operands_at_the_largest_size(fuzz, tmp_path):
+    source = MATMUL.format(option="", factor=1.0).replace("range=(0, 4), ", "")
+    progress = fuzz(write_harness(tmp_path, source), cases=50, seed=1, battery=True)
+    assert kinds(progress) == {("PRC-02", "float8")}
 
 
 def test_a_wrong_scale_of_the_same_size_is_not_put_down_to_it(fuzz, tmp_path):
