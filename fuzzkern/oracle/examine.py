@@ -26,6 +26,7 @@ from fuzzkern.execution.reference import Expected, run_reference
 from fuzzkern.execution.repeats import repeat
 from fuzzkern.execution.trace import NeedsCompile, TooCostly, Trace, Unrunnable
 from fuzzkern.oracle import gates, outputs, remarks
+from fuzzkern.oracle.autotuning import with_tuning
 from fuzzkern.oracle.compare import Comparison, ValueOracle
 from fuzzkern.oracle.noise import MARGIN, Arithmetic
 from fuzzkern.oracle.staleness import stale_output
@@ -136,6 +137,7 @@ def examine(target: Target, call: Call, options: Options) -> Verdict:
         if gates.is_out_of_memory(run.error) and elements >= SMALL_CASE:
             raise TooCostly("out of memory")
     seen, comparison = _observe(runner, run, options)
+    seen = with_tuning(runner, seen, partial(_compare, runner, options))
     options.observe(seen)
     violations = [violation for gate in gates.GATES for violation in gate(seen)]
     violations = [

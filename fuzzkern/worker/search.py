@@ -39,7 +39,6 @@ _MOST_FRONTIER_BONUS = 10
 """Added to the frontier's weight while it has something that is new, and that only it reaches."""
 _FAR_COST_ON_A_GPU = 1e5
 """A GPU has to allocate and poison all that a stride past 2^31 spans."""
-_PROFILE_EVERY = 32
 _NEWS_EVERY_SECONDS = 0.25
 _RETRY_EVERY_SECONDS = 0.5
 """For the starting cases that are waiting for their kernels to be compiled."""
@@ -194,8 +193,8 @@ class Search:
             allowance=self._pace.allowance(case),
             clock=self._board,
             may_compile=self._job["may_compile"],
-            profiled=self._cases % _PROFILE_EVERY == 1 and not self._feedback.has_triton,
             remarks=remarks.MINTS_NAN not in self._noted,
+            profiled=self._feedback.should_profile(self._cases),
             inspect=self._inspect,
         )
         started = time.monotonic()
