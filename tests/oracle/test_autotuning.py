@@ -93,9 +93,9 @@ def test_hooks_are_called_as_triton_calls_them(device):
     assert set(calls[:-5]) == {("config", 16)}
 
 
-def test_a_hook_that_fails_in_a_trial_run_is_an_exception(device):
+def test_a_hook_that_fails_in_a_trial_run_is_found(device):
     (message,) = found(summing(add_sum, pre_hook=lambda named: named["total"].zero_()), device)
-    assert message.startswith("RUN-01:exception with the autotuner's trial runs")
+    assert message.startswith("ORD-02:trials") and "unexpected keyword argument" in message
 
 
 def covering(key):

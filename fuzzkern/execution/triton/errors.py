@@ -44,6 +44,10 @@ def genuine(error: E) -> E:
     return error
 
 
+def is_genuine(error: BaseException) -> bool:
+    return bool(vars(error).get("fuzzkern_genuine"))
+
+
 def forwarder(function: F) -> F:
     """Mark a function that only passes a call on, so that wrong arguments are the caller's."""
     _forwarders.add(function.__code__)
@@ -91,7 +95,7 @@ def _is_a(obj: object, *names: str) -> bool:
 
 
 def _limit(error: Exception) -> str | None:
-    if vars(error).get("fuzzkern_genuine"):
+    if is_genuine(error):
         return None
     frames = [
         (frame.f_code, line)

@@ -75,7 +75,7 @@ def _descriptor_lanes(
         problem = "it writes at a negative offset"
     else:
         return tile.lanes(indices)
-    raise genuine(RuntimeError(f"an access through a descriptor would fault a GPU: {problem}"))
+    raise genuine(RuntimeError(f"an access through a descriptor would fault the device: {problem}"))
 
 
 def _in_whole_units(tile: Tile) -> Tile:
