@@ -7,7 +7,7 @@ import os
 import sqlite3
 import uuid
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
@@ -18,6 +18,7 @@ from fuzzkern.store import rows
 from fuzzkern.store.connection import now, transaction
 from fuzzkern.store.history import History
 from fuzzkern.store.statistics import Statistics
+from fuzzkern.store.tracking import Track, untracked
 from fuzzkern.triage import life
 from fuzzkern.triage.finding import Finding
 
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     import sqlite_utils
 
 _MAPPINGS = ("environment", "waivers", "notes", "kernels", "unreached", "inapplicable")
+_SIGNS_OF_A_CASE = ("cases", "errors", "stalled")
+"""Counts of which one is set once a run has tried a case, even if that ended the run."""
 _RANKED = """
     SELECT * FROM findings
     WHERE target = coalesce(?, target) AND (? OR status NOT IN ('duplicate', 'waived'))
@@ -52,7 +55,13 @@ class Database:
 
     def put(self, table: str, row: Mapping[str, Any]) -> int:
         """Inserts or replaces a row, and returns its row id."""
-        return self._tables.table(table).insert(dict(row), replace=True).last_rowid or 0
+        with self.transaction():
+            return self._tables.table(table).insert(dict(row), replace=True).last_rowid or 0
+
+    def put_all(self, table: str, many: Iterable[dict[str, Any]]) -> None:
+        """`put` for many rows, at a small part of its cost."""
+        with self.transaction():
+            self._tables.table(table).insert_all(many, replace=True)
 
     def save(self, finding: Finding, environment: Mapping[str, str] | None = None) -> str:
         """Stores what a run saw, in `environment` if that is not the finding's own.
@@ -79,9 +88,12 @@ class Database:
             self.connection.execute(statement, [status, note, finding_id])
             self.history.add(life.Event(finding_id, now(), status, True, note))
 
-    def findings(self, target: str | None = None, hidden: bool = False) -> list[Finding]:
+    def findings(
+        self, target: str | None = None, hidden: bool = False, track: Track = untracked
+    ) -> list[Finding]:
         """Failing before ignored and fixed, tolerance-free first, then oldest first."""
-        return [rows.from_row(row) for row in self.connection.execute(_RANKED, [target, hidden])]
+        stored = self.connection.execute(_RANKED, [target, hidden]).fetchall()
+        return [rows.from_row(row) for row in track(stored, "reading findings")]
 
     def summaries(self) -> list[dict[str, Any]]:
         """The same as `findings`, as JSON documents, which is several times quicker."""
@@ -129,30 +141,45 @@ class Database:
         return self.put("runs", row | {"uid": uuid.uuid4().hex})
 
     def end_run(self, run: int) -> None:
-        self.connection.execute("UPDATE runs SET ended = ? WHERE id = ?", [now(), run])
+        with self.transaction():
+            self.connection.execute("UPDATE runs SET ended = ? WHERE id = ?", [now(), run])
 
     def save_statistics(self, run: int, statistics: Statistics) -> None:
-        row = {
-            k: json.dumps(v) if isinstance(v, Mapping) else v for k, v in vars(statistics).items()
-        }
+        fields = {name: value for name, value in vars(statistics).items() if name != "latest"}
+        row = {k: json.dumps(v) if isinstance(v, Mapping) else v for k, v in fields.items()}
         self.put("run_targets", {"run": run, **row, "source": rows.storable(statistics.source)})
 
     def ran_on_gpu(self, target: str) -> bool:
         query = "SELECT 1 FROM run_totals WHERE target = ? AND gpu IS NOT NULL"
         return self.connection.execute(query, [target]).fetchone() is not None
 
+    def worker_seconds(self) -> dict[str, float]:
+        """For each target, over all runs."""
+        query = "SELECT target, sum(worker_seconds) FROM run_targets GROUP BY target"
+        return {row[0]: row[1] for row in self.connection.execute(query)}
+
     def statistics(self) -> dict[str, Statistics]:
-        """Counts and time add up over runs; everything else is the latest run's."""
+        """Counts and time add up over runs; everything else is the latest run's.
+
+        `latest` and the notes are those of the latest run that got as far as a case.
+        """
         totals: dict[str, Statistics] = {}
-        for run, target, seconds, worked, counts in self.connection.execute(
+        for run, target, seconds, worked, stored in self.connection.execute(
             "SELECT run, target, seconds, worker_seconds, counts"
             " FROM run_targets JOIN runs ON id = run ORDER BY started DESC, run DESC"
         ):
             if target not in totals:
                 totals[target] = self._described(run, target)
-            totals[target].seconds += seconds
-            totals[target].worker_seconds += worked
-            totals[target].counts += Counter(json.loads(counts))
+            total, counts = totals[target], Counter[str](json.loads(stored))
+            total.seconds += seconds
+            total.worker_seconds += worked
+            total.counts += counts
+            if total.latest is None and any(counts[name] for name in _SIGNS_OF_A_CASE):
+                described = self._described(run, target)
+                total.latest = replace(
+                    described, seconds=seconds, worker_seconds=worked, counts=counts
+                )
+                total.notes = described.notes
         return dict(sorted(totals.items()))
 
     def _described(self, run: int, target: str) -> Statistics:

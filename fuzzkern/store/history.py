@@ -59,8 +59,8 @@ class History:
         found = {}
         for name, target, status, first, regressed, fixed in self._connection.execute(
             "SELECT id, target, findings.status, min(time),"
-            " max(iif(events.status = 'regressed', time, '')),"
-            " max(iif(events.status = 'fixed', time, ''))"
+            " max(CASE events.status WHEN 'regressed' THEN time ELSE '' END),"
+            " max(CASE events.status WHEN 'fixed' THEN time ELSE '' END)"
             " FROM events JOIN findings ON id = finding GROUP BY finding"
         ):
             start = since or starts.get(target, "")
