@@ -15,6 +15,7 @@ from fuzzkern.engine.recheck import Rechecked, recheck_all
 from fuzzkern.engine.zygotes import start_zygote
 from fuzzkern.errors import UsageError
 from fuzzkern.report import documents, text
+from fuzzkern.report.bars import Bars
 from fuzzkern.spec.checks import unknown
 from fuzzkern.spec.sources import resolve
 from fuzzkern.store import merge as merging
@@ -107,12 +108,13 @@ def merge(others: tuple[Path, ...], workdir: Workdir) -> None:
     for source in sources:
         source.require()
         source.database().close()
+    bars = Bars()
     with workdir.locked():
         for source in sources:
             if source.path.samefile(workdir.path):
                 say(f"{source.path}: skipped, as it is the workdir itself")
                 continue
-            added, complaints = merging.merge(source, workdir)
+            added, complaints = merging.merge(source, workdir, bars)
             for complaint in complaints:
                 say(f"warning: {complaint}", err=True)
             said = ", ".join(f"{count} {what}" for what, count in added.items() if count)

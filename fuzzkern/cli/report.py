@@ -12,6 +12,7 @@ import click
 
 from fuzzkern.cli import common
 from fuzzkern.errors import UsageError
+from fuzzkern.report.bars import Bars
 from fuzzkern.store.workdir import Workdir
 
 _FORMATS = {".html": "html", ".htm": "html", ".xml": "junit", ".md": "markdown"}
@@ -68,6 +69,7 @@ def report(
     if output and not to_stream and not (kind := kind or _FORMATS.get(output.suffix.lower())):
         raise UsageError(f"{output} ends in none of .html, .xml and .md; give --format")
     kind = kind or ("html" if finding_id is None else "markdown")
+    bars = Bars()
     with contextlib.closing(workdir.database()) as database:
         found = digest.read(database, workdir.path, since, finding_id)
     if not found.entries and not found.subjects:  # Or a mistyped workdir would look clean.
@@ -75,7 +77,7 @@ def report(
     if kind == "markdown":
         document = markdown.issue(found.entries[0]) if finding_id else markdown.summary(found)
     else:
-        document = page.html(found) if kind == "html" else junit.junit(found)
+        document = page.html(found, bars) if kind == "html" else junit.junit(found)
     if output is None and kind == "html":
         output = workdir.path / (
             f"report_{found.entries[0].finding.id}.html" if finding_id else "report.html"

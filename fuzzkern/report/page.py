@@ -17,13 +17,14 @@ from fuzzkern.oracle.verdict import OUTCOMES
 from fuzzkern.report import figures, text
 from fuzzkern.report.digest import GROUPS, NEWS, Digest
 from fuzzkern.spec.gates import GATES
+from fuzzkern.store.tracking import Track, untracked
 
 SHOWN = 50
 """Findings of each group that are in the page as it opens. The details of the others are
 compressed, this many together, and unpacked when one is opened."""
 
 
-def html(digest: Digest) -> str:
+def html(digest: Digest, track: Track = untracked) -> str:
     templates = _templates()
     templates.globals["digest"] = digest
     details = templates.get_template("finding.html")
@@ -31,7 +32,7 @@ def html(digest: Digest) -> str:
     later = [own for entries in groups.values() for own in entries[SHOWN:]]
     packs = (
         {own.finding.id: details.render(entry=own) for own in later[at : at + SHOWN]}
-        for at in range(0, len(later), SHOWN)
+        for at in track(range(0, len(later), SHOWN), "writing pages of findings")
     )
     assets = {kind: _asset(f"page.{kind}") for kind in ("css", "js")}
     return templates.get_template("page.html").render(

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import json
 from collections import Counter
 from dataclasses import replace
 
 from fuzzkern.store import rows
 from fuzzkern.store.connection import transaction
 from fuzzkern.store.database import Database
+from fuzzkern.store.tracking import Track, untracked
 from fuzzkern.store.workdir import Workdir
 from fuzzkern.triage import identity, life
 from fuzzkern.triage.finding import Finding
 from fuzzkern.triage.symptoms import WRONG_RESULT
 
 
-def merge(source: Workdir, into: Workdir) -> tuple[Counter[str], list[str]]:
+def merge(
+    source: Workdir, into: Workdir, track: Track = untracked
+) -> tuple[Counter[str], list[str]]:
     """The caller holds the lock of `into`. Returns what was added, and what had to be skipped."""
     added: Counter[str] = Counter()
     with (
@@ -26,10 +30,10 @@ def merge(source: Workdir, into: Workdir) -> tuple[Counter[str], list[str]]:
         ours.transaction(),
     ):
         added["runs"] = _merge_runs(theirs, ours)
-        added += _Findings(theirs, ours).merge()
+        added += _Findings(theirs, ours, track).merge()
         targets = [*theirs.statistics(), *(target for target, _ in theirs.tally())]
     complaints = []
-    for target in dict.fromkeys(targets):
+    for target in track(list(dict.fromkeys(targets)), "merging corpora"):
         cases, skipped = source.corpus(target)
         added["corpus entries"] += sum(into.add_to_corpus(target, case.dumps()) for case in cases)
         complaints += skipped
@@ -62,9 +66,14 @@ def _merge_runs(theirs: Database, ours: Database) -> int:
 class _Findings:
     """A bug that both have found keeps our id. Theirs stays, as a duplicate that leads to it."""
 
-    def __init__(self, theirs: Database, ours: Database) -> None:
-        self._theirs, self._ours = theirs, ours
-        self._by_id = {own.id: own for own in ours.findings(hidden=True)}
+    def __init__(self, theirs: Database, ours: Database, track: Track) -> None:
+        self._theirs, self._ours, self._track = theirs, ours, track
+        self._by_id = {known.id: known for known in ours.findings(hidden=True, track=track)}
+        self._changed: dict[str, Finding] = {}
+        self._evidenced = set(ours.evidenced())
+        self._evidence_from: dict[str, str] = {}
+        """For each finding of ours that gains evidence, the id under which they have it."""
+        self._their_evidenced = set(theirs.evidenced())
         self._rivals: dict[tuple[str, str], list[str]] = {}
         for own in self._by_id.values():
             if own.status not in life.HIDDEN:
@@ -72,12 +81,12 @@ class _Findings:
 
     def merge(self) -> Counter[str]:
         added: Counter[str] = Counter()
-        theirs = self._theirs.findings(hidden=True)
+        theirs = self._theirs.findings(hidden=True, track=self._track)
         echoes: Counter[str | None] = Counter()  # Hits that they had from us, by an earlier merge.
         for own in theirs:
             if own.merged_into and own.id in self._by_id and not self._by_id[own.id].merged_into:
                 echoes[own.merged_into] += own.hits
-        for finding in theirs:
+        for finding in self._track(theirs, "merging findings"):
             renamed = replace(
                 finding,
                 id=self._name(finding.id, finding.target),
@@ -93,7 +102,18 @@ class _Findings:
                 if twin:  # Its hits are handed on below.
                     self._put(replace(renamed, status="duplicate", merged_into=twin.id, hits=0))
             self._absorb(renamed, finding.id)
+        self._store()
         return added
+
+    def _store(self) -> None:
+        changed = self._track(list(self._changed.values()), "storing findings")
+        self._ours.put_all("findings", map(rows.to_row, changed))
+        copied = self._track(list(self._evidence_from.items()), "copying evidence")
+        evidence = (
+            {"finding": ours, "data": json.dumps(self._theirs.evidence(theirs))}
+            for ours, theirs in copied
+        )
+        self._ours.put_all("evidence", evidence)
 
     def _name(self, name: str, target: str) -> str:
         """Ids are short enough for two workdirs to give one to different targets."""
@@ -131,9 +151,9 @@ class _Findings:
         for event in self._theirs.history.events(their_id):
             if event.status != "duplicate":
                 self._ours.history.add(replace(event, finding=kept.id))
-        if not self._ours.evidence(kept.id) and kept.case == finding.case:
-            if evidence := self._theirs.evidence(their_id):
-                self._ours.save_evidence(kept.id, evidence)
+        is_wanted = kept.id not in self._evidenced and their_id in self._their_evidenced
+        if is_wanted and kept.case == finding.case:
+            self._evidence_from.setdefault(kept.id, their_id)
         first_seen = min(kept.first_seen, finding.first_seen)
         last_seen = max(kept.last_seen, finding.last_seen)
         kept = replace(
@@ -151,5 +171,4 @@ class _Findings:
 
     def _put(self, finding: Finding) -> None:
         if self._by_id.get(finding.id) != finding:
-            self._by_id[finding.id] = finding
-            self._ours.put("findings", rows.to_row(finding))
+            self._by_id[finding.id] = self._changed[finding.id] = finding
