@@ -6,8 +6,11 @@ from dataclasses import replace
 
 from fuzzkern.cases.case import Case, Recipe
 from fuzzkern.cases.sizes import MAX_ELEMENTS
-from fuzzkern.spec.domain import Domain
+from fuzzkern.spec.domain import Dims, Domain
 from fuzzkern.spec.inputs import ChoiceInput, Scalar, ScalarInput
+
+_HOPELESS_ELEMENTS = 2**29
+"""Each of the many float64 copies of so many takes 4 GB. Below this, more memory may do."""
 
 
 def nominal_case(domain: Domain) -> Case:
@@ -70,12 +73,29 @@ def misfit(case: Case, domain: Domain) -> str | None:
 def oversize(case: Case, domain: Domain) -> str | None:
     """Why a case that the harness accepts is too large to run, or None."""
     case = completed(case, domain)
-    if misfit(case, domain) or (elements := domain.elements(case.dims)) <= MAX_ELEMENTS:
+    return None if misfit(case, domain) else excess(domain, case.dims)
+
+
+def unrunnable_size(domain: Domain) -> str | None:
+    """Why even the smallest case is too large to try, or None."""
+    lows = {name: dim.low for name, dim in domain.dims.items()}
+    smallest = min(lows, domain.nominal, key=domain.elements)
+    if domain.elements(smallest) <= _HOPELESS_ELEMENTS:
         return None
-    return f"its inputs have {elements:,} elements, and the limit is {MAX_ELEMENTS:,}"
+    return f"its smallest case is too large: {excess(domain, smallest)}; declare smaller dims"
+
+
+def excess(domain: Domain, dims: Dims) -> str | None:
+    """By how much inputs of these dims pass the limit on a case's size, or None."""
+    if (elements := domain.elements(dims)) <= MAX_ELEMENTS:
+        return None
+    sizes = "".join(f"{name}={size} " for name, size in dims.items())
+    where = f"at {sizes}" if sizes else ""
+    return f"{where}the inputs have {elements:,} elements, and the limit is {MAX_ELEMENTS:,}"
 
 
 def _allows(spec: ScalarInput, value: Scalar) -> bool:
     if isinstance(spec, ChoiceInput):
         return spec.position(value) is not None
-    return isinstance(value, int | float) and spec.low <= value <= spec.high
+    kinds = int if spec.integral else int | float
+    return isinstance(value, kinds) and spec.low <= value <= spec.high

@@ -9,7 +9,7 @@ from itertools import islice
 
 from fuzzkern.cases.battery import battery
 from fuzzkern.cases.case import Case
-from fuzzkern.cases.nominal import nominal_case
+from fuzzkern.cases.nominal import excess, nominal_case
 from fuzzkern.cases.seeds import seed_cases
 from fuzzkern.engine.catalogue import TargetInfo
 from fuzzkern.engine.scribe import Scribe
@@ -33,7 +33,9 @@ class Corpus:
             starts = [*battery(target.domain), *starts[1:]]
         elif settings.guided:
             stored, self.complaints = workdir.corpus(target.name, target.domain)
-            starts += [*seed_cases(target.source), *stored]
+            starts += [*seed_cases(target.source, target.domain, self.complaints.append), *stored]
+        if problem := excess(target.domain, target.domain.nominal):
+            self.complaints.append(f"{target.name}: its ordinary case is too large: {problem}")
         self.starts = list(dict.fromkeys(case.dumps() for case in starts))
         # A CPU cannot reach all that a GPU did, so it would discard what the GPU needs.
         self._may_prune = "gpu" in target.environment or not scribe.database.ran_on_gpu(target.name)
