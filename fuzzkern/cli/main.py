@@ -2,34 +2,47 @@
 
 from __future__ import annotations
 
-import os
-import sqlite3
-import sys
-import traceback
-from typing import Any
+from fuzzkern.cli.startup import INTERRUPTED, ExitOnInterrupt
 
-import click
+with ExitOnInterrupt():
+    import os
+    import sqlite3
+    import sys
+    import traceback
+    from typing import Any
 
-import fuzzkern
-from fuzzkern.cli import (
-    audit,
-    browse,
-    common,
-    doctor,
-    init,
-    life,
-    replay,
-    report,
-    resources,
-    run,
-    verify,
-)
-from fuzzkern.engine.homes import MachineTrouble
-from fuzzkern.errors import UsageError
-from fuzzkern.report.text import safe
+    import click
+
+    import fuzzkern
+    from fuzzkern.cli import (
+        audit,
+        browse,
+        common,
+        doctor,
+        init,
+        life,
+        replay,
+        report,
+        resources,
+        run,
+        verify,
+    )
+    from fuzzkern.engine.homes import MachineTrouble
+    from fuzzkern.errors import UsageError
+    from fuzzkern.report.text import safe
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().main(*args, **kwargs)
+        except KeyboardInterrupt:
+            sys.exit(INTERRUPTED)
+
+    def make_context(self, *args: Any, **kwargs: Any) -> click.Context:
+        with ExitOnInterrupt():
+            return super().make_context(*args, **kwargs)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -45,7 +58,7 @@ class _Commands(click.Group):
         except OSError as error:
             common.say(f"error: {error}", err=True)
         except KeyboardInterrupt:
-            sys.exit(130)  # click would exit with 1, which means a finding.
+            sys.exit(INTERRUPTED)  # click would exit with 1, which means a finding.
         except click.ClickException as error:
             vars(error)["message"] = safe(error.message)  # Some repeat what was typed, as it is.
             raise
