@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import psutil
 
+from fuzzkern.cases.nominal import unrunnable_size
+from fuzzkern.engine import stalls
 from fuzzkern.engine.deaths import Death
 from fuzzkern.engine.homes import Home
+from fuzzkern.engine.processes import Worker
+from fuzzkern.engine.restarts import despite_kills
 from fuzzkern.engine.settings import Limits
 from fuzzkern.errors import HarnessError, UsageError
 from fuzzkern.spec.domain import Domain
 from fuzzkern.spec.sources import Source
 
-_ATTEMPTS = 3
+_QUIET_SECONDS = 10.0
 _MOST_AT_ONCE = 8
 
 
@@ -38,21 +45,20 @@ def describe(
     source: Source,
     check: bool = True,
     interrupted: Callable[[], bool] = lambda: False,
+    seconds: float = math.inf,
 ) -> list[TargetInfo]:
-    """With `check`, a reference that always raises is an error."""
+    """With `check`, a reference that always raises or that hangs is an error, as is a target whose
+    every case is far too large. `seconds` is the run's time limit, which bounds the wait."""
     zygote = zygote.specialised(source)
-    for left in reversed(range(_ATTEMPTS)):
-        with contextlib.closing(zygote.worker(source, Limits(), None)) as worker:
-            try:
-                worker.load(interrupted)
-                worker.send("describe", check=check)
-                described = worker.receive(interrupted)["targets"]
-                break
-            except Death as death:
-                if not (left and death.came_from_outside):
-                    where = "on the first run of the reference"
-                    raise HarnessError(f"{source}: {where}, {death}") from None
-    return [
+    ask = partial(_ask, zygote, source, check, interrupted, seconds)
+    try:
+        described = despite_kills(ask, interrupted)
+    except Death as death:
+        if not (problem := stalls.stalled_reference(death)):
+            line = stalls.last_line(death)
+            problem = f"on the first run of the reference, {death}" + f", at {line}" * bool(line)
+        raise HarnessError(f"{source}: {problem}") from None
+    targets = [
         TargetInfo(
             own["name"],
             Source(source.location, own["name"]),
@@ -64,21 +70,55 @@ def describe(
         )
         for own in described
     ]
+    for target in targets if check else ():
+        if problem := unrunnable_size(target.domain):
+            raise HarnessError(f"{target.source}: {problem}")
+    return targets
+
+
+def _ask(
+    home: Home, source: Source, check: bool, interrupted: Callable[[], bool], seconds: float
+) -> list[dict[str, Any]]:
+    try:
+        with contextlib.closing(home.worker(source, Limits(), None)) as worker:
+            if isinstance(worker, Worker):
+                worker.limit_reference(seconds)
+            worker.load(interrupted)
+            worker.send("describe", check=check)
+            return worker.receive(interrupted)["targets"]
+    except Death as death:
+        # A short run leaves the reference little time, which is no reason to refuse a slow import.
+        if death.how == "timeout" and seconds < math.inf and stalls.was_loading_code(death):
+            return _ask(home, source, check, interrupted, math.inf)
+        raise
 
 
 def describe_all(
-    zygote: Home, sources: Iterable[Source], broken: list[HarnessError] | None = None
+    zygote: Home,
+    sources: Iterable[Source],
+    broken: list[HarnessError] | None = None,
+    seconds: float | None = None,
+    warn: Callable[[str], object] = lambda _: None,
 ) -> list[TargetInfo]:
-    """Given the list `broken`, a harness that does not load is left out, and its error added."""
+    """Given the list `broken`, a harness that does not load is left out, and its error added.
+
+    `seconds` is the run's time limit. `warn` is told of each harness that takes long.
+    """
 
     def attempt(source: Source) -> list[TargetInfo]:
+        slow = f"still waiting for {source} to load, and for its reference to return"
+        timer = threading.Timer(_QUIET_SECONDS, warn, [slow])
+        timer.daemon = True
+        timer.start()
         try:
-            return describe(zygote, source, interrupted=is_over.is_set)
+            return describe(zygote, source, True, is_over.is_set, seconds or math.inf)
         except HarnessError as error:
             if broken is None:
                 raise
             broken.append(error)
             return []
+        finally:
+            timer.cancel()
 
     sources, is_over = list(dict.fromkeys(sources)), threading.Event()
     pool = ThreadPoolExecutor(min(len(psutil.Process().cpu_affinity()), _MOST_AT_ONCE))

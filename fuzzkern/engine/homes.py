@@ -16,6 +16,10 @@ class MachineTrouble(Exception):
     """A device, a disk or a node failed. That says nothing about a kernel."""
 
 
+class Interrupted(Exception):
+    """The caller no longer wants the answer."""
+
+
 class Readings(Protocol):
     @property
     def counts(self) -> Counter[str]: ...

@@ -7,7 +7,6 @@ import math
 import os
 import signal
 import socket
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,28 +15,31 @@ from typing import Any
 import psutil
 
 from fuzzkern.engine.deaths import Death
+from fuzzkern.engine.homes import Interrupted
+from fuzzkern.engine.logs import MAX_LOG_BYTES, WorkerLog
+from fuzzkern.engine.restarts import despite_kills
 from fuzzkern.engine.settings import Limits
+from fuzzkern.engine.wear import Reading, Wear
 from fuzzkern.errors import HarnessError
 from fuzzkern.execution.clock import Phase
 from fuzzkern.spec.sources import Source
 from fuzzkern.worker.board import Board
 from fuzzkern.worker.channel import Channel, Message
+from fuzzkern.worker.footprint import resident_bytes
 from fuzzkern.worker.zygote import STATUS
+
+__all__ = ["MAX_LOG_BYTES", "Interrupted", "Worker"]
 
 _POLL_SECONDS = 0.02
 _OWN_WORK_SECONDS = 120
 """For the reference, or one witness, and for loading a harness."""
+_LAST_REFERENCE_SECONDS = 10.0
+"""For the reference once a time limit has passed, unless the kernel's timeout is longer."""
 _COMPILE_SECONDS = 1200
 _COMPILERS = {"ninja", "nvcc", "ptxas", "cicc", "cc1", "cc1plus", "clang", "ld", "cmake"}
-MAX_LOG_BYTES = 2**22
 _STUCK_SECONDS = 30.0
 _WEAR_SECONDS = 5.0
 """What a worker holds between cases is the least that it held over this long."""
-_MOST_LEAKED_HANDLES = 256
-
-
-class Interrupted(Exception):
-    """The caller no longer wants the answer."""
 
 
 class Worker:
@@ -45,41 +47,69 @@ class Worker:
         self, fork: Callable[[list[int]], None], source: Source, limits: Limits, log: Path | None
     ) -> None:
         """Returns at once. `load` waits for the harness."""
-        self._source, self._limits = source, limits
-        self._log = log.open("a+b") if log else tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        self._log_start = self._log.seek(0, os.SEEK_END)
+        self._fork, self._source, self._limits, self._log_path = fork, source, limits, log
+        self._own_work_seconds: float = _OWN_WORK_SECONDS
+        self.is_worn = False
+        """It has grown enough to be replaced, before some innocent case is blamed for it."""
+        self.wear: Wear | None = None
+        """How it has grown since it loaded the harness."""
+        self._least, self._window = math.inf, time.monotonic()
+        self._checked = 0.0
+        self._start()
+
+    def _start(self) -> None:
+        self._log = WorkerLog(self._log_path)
         self._status, their_status = socket.socketpair(type=socket.SOCK_SEQPACKET)
         ours, theirs = socket.socketpair()
         board = Board.create()
         self.board, self._channel = Board(board), Channel(ours.detach())
-        with their_status, theirs:
-            fork([their_status.fileno(), theirs.fileno(), board, self._log.fileno()])
-        os.close(board)
+        try:
+            with their_status, theirs:
+                self._fork([their_status.fileno(), theirs.fileno(), board, self._log.descriptor])
+        finally:
+            os.close(board)
+            os.close(self._log.descriptor)
         self._pid = 0
         self._pid = self._read_status()
         self.was_born = self._pid > 0
         self._code = None if self.was_born else self._pid
-        self.is_worn = False
-        """It has leaked enough to be replaced, before some innocent case is blamed for it."""
-        self._first_held: tuple[int, int] | None = None
-        self._least, self._window = math.inf, time.monotonic()
-        self._baseline: int | None = None
-        self._checked = 0.0
         with contextlib.suppress(psutil.Error, ValueError):
             self._process = psutil.Process(self._pid)
 
     def load(self, interrupted: Callable[[], bool] = lambda: False) -> None:
-        self.board.enter(Phase.COMPILING)
-        source = self._source
-        self.send("load", location=source.location, name=source.name, arch=self._limits.arch)
-        try:
+        """A process that is killed from outside meanwhile is replaced, with back-off."""
+
+        def attempt() -> None:
+            if self._has_ended():
+                self.close()
+                self._start()
+            self.board.enter(Phase.COMPILING)
+            source = self._source
+            self.send("load", location=source.location, name=source.name, arch=self._limits.arch)
             self.receive(interrupted)
+
+        try:
+            despite_kills(attempt, interrupted)
         except Death as death:
-            if death.came_from_outside:
-                raise
             raise HarnessError(f"{self._source}: while it loaded, {death}") from None
         self.board.enter(Phase.IDLE)
-        self._baseline, self._window = self._resident(), time.monotonic()
+        self.wear = Wear(resident_bytes(self._pid), self._limits.memory)
+        self._window = time.monotonic()
+
+    def limit_reference(self, seconds: float) -> None:
+        """From now on the reference gets only so long, within the bounds that always hold."""
+        self._own_work_seconds = min(max(seconds, _LAST_REFERENCE_SECONDS), _OWN_WORK_SECONDS)
+
+    def await_reference(self) -> None:
+        """Before a search is cut off: raises Death if it is stuck outside the kernel."""
+        allowed, started = max(_LAST_REFERENCE_SECONDS, self._limits.timeout), time.monotonic()
+        while self.board.phase == Phase.OURS and not self._has_ended():
+            waited, elapsed = time.monotonic() - started, self.board.elapsed
+            if elapsed < waited:  # It has gone on to something else.
+                return
+            if elapsed > allowed:
+                raise self._death("timeout", f"{elapsed:.3g} s")
+            time.sleep(_POLL_SECONDS / 4)
 
     def send(self, kind: str, **fields: Any) -> None:
         with contextlib.suppress(OSError):  # `receive` finds out why.
@@ -120,8 +150,7 @@ class Worker:
 
     def printed(self) -> str:
         """The end of its output."""
-        start = max(self._log_start, os.fstat(self._log.fileno()).st_size - 2**15)
-        return os.pread(self._log.fileno(), 2**15, start).decode(errors="replace")
+        return self._log.tail()
 
     def close(self) -> None:
         self._kill(signal.SIGKILL)
@@ -133,16 +162,14 @@ class Worker:
         if time.monotonic() - self._checked < _POLL_SECONDS:
             return
         self._checked = time.monotonic()
-        if os.fstat(self._log.fileno()).st_size > MAX_LOG_BYTES:
-            self._log_start = self._log.truncate(0)
-        if self._baseline:
-            if (resident := self._resident()) - self._baseline > self._limits.memory:
+        if self.wear and (resident := resident_bytes(self._pid)):
+            if resident - self.wear.baseline > self._limits.memory:
                 raise self._death("memory", f"{self._limits.memory / 2**30:.3g} GB")
-            self._note_wear(resident)
+            self._note_wear(self.wear, resident)
         phase = self.board.phase
         allowed = {
             Phase.KERNEL: timeout,
-            Phase.OURS: max(_OWN_WORK_SECONDS, timeout),
+            Phase.OURS: max(self._own_work_seconds, timeout),
             Phase.COMPILING: _COMPILE_SECONDS,
             Phase.PROBING: _COMPILE_SECONDS,
         }.get(phase, float("inf"))
@@ -153,25 +180,16 @@ class Worker:
         elif self.board.elapsed > allowed and not self._channel.connection.poll():
             raise self._death("timeout", f"{allowed:.3g} s")
 
-    def _note_wear(self, resident: int) -> None:
-        """Compares with the first reading, by which time libraries have loaded."""
-        self._least = min(self._least, resident)
+    def _note_wear(self, wear: Wear, resident: int) -> None:
+        code = 0
+        self._least = min(self._least, resident - code)
         if time.monotonic() - self._window < _WEAR_SECONDS or self.board.elapsed > _WEAR_SECONDS:
             return
         with contextlib.suppress(psutil.Error):
-            held = int(self._least), self._process.num_fds() + self._process.num_threads()
-            first = self._first_held = self._first_held or held
-            self.is_worn = (
-                held[0] - first[0] > self._limits.memory / 2
-                or held[1] - first[1] > _MOST_LEAKED_HANDLES
-            )
+            handles = self._process.num_fds() + self._process.num_threads()
+            wear.add(Reading(int(self._least) + code, code, handles))
+            self.is_worn = bool(wear.reason)
         self._least, self._window = math.inf, time.monotonic()
-
-    def _resident(self) -> int:
-        try:
-            return self._process.memory_info().rss
-        except (psutil.Error, AttributeError):
-            return 0
 
     def _is_compiling(self) -> bool:
         """For compilers that no hook announces, such as that of `load_inline`."""

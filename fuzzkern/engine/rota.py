@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Generic, Protocol, TypeVar
 
 from fuzzkern.engine.settings import Settings
@@ -37,9 +37,17 @@ class Rota(Generic[T]):
     """
 
     def __init__(
-        self, hunts: Sequence[T], settings: Settings, clock: Callable[[], float] = time.monotonic
+        self,
+        hunts: Sequence[T],
+        settings: Settings,
+        clock: Callable[[], float] = time.monotonic,
+        served: Mapping[str, float] | None = None,
     ) -> None:
-        self._hunts, self._weights, self._clock = hunts, settings.weights, clock
+        """`served` is each target's time in earlier runs. The least served gets the first turn."""
+        self._weights, self._clock, earlier = settings.weights, clock, served or {}
+        self._hunts = sorted(
+            hunts, key=lambda hunt: earlier.get(hunt.name, 0) / self._weights.get(hunt.name, 1)
+        )
         self._used = dict.fromkeys((hunt.name for hunt in hunts), 0.0)
         self._manned: Counter[str] = Counter()
         self._lock, self._counted = threading.Lock(), clock()

@@ -13,6 +13,7 @@ from fuzzkern.engine.deaths import Death
 from fuzzkern.engine.homes import Home, MachineTrouble
 from fuzzkern.engine.processes import Interrupted
 from fuzzkern.engine.replay import Replayer
+from fuzzkern.engine.restarts import despite_kills
 from fuzzkern.engine.settings import Limits
 from fuzzkern.engine.zygotes import Zygote
 from fuzzkern.errors import UsageError
@@ -68,12 +69,16 @@ class Site:
 
     def require_health(self, interrupted: Callable[[], bool], log: Path | None = None) -> None:
         """Runs the canary in a worker that no harness has touched."""
+
+        def attempt() -> str:
+            with contextlib.closing(self.home.worker(_HARMLESS, Limits(), log)) as worker:
+                worker.load(interrupted)
+                worker.send("job", function=_CANARY, arguments={})
+                return worker.receive(interrupted)["value"]
+
         with self._checking:
             try:
-                with contextlib.closing(self.home.worker(_HARMLESS, Limits(), log)) as worker:
-                    worker.load(interrupted)
-                    worker.send("job", function=_CANARY, arguments={})
-                    trouble = worker.receive(interrupted)["value"]
+                trouble = despite_kills(attempt, interrupted)
             except MachineTrouble as error:
                 trouble = str(error)
             except (Death, UsageError, OSError) as error:

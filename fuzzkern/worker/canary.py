@@ -26,8 +26,6 @@ def check(target: Target, device: str, clock: Clock) -> str:
 
 
 def _disk_trouble() -> str:
-    if _is_full(1):
-        return "the disk that holds the logs is full"
     try:
         cache = Path(os.environ.get("TRITON_CACHE_DIR") or tempfile.gettempdir())
         for folder in (tempfile.gettempdir(), cache):
@@ -41,7 +39,7 @@ def _disk_trouble() -> str:
     return ""
 
 
-def _is_full(where: int | str | Path) -> bool:
+def _is_full(where: str | Path) -> bool:
     disk = os.statvfs(where)
     no_room = disk.f_blocks and disk.f_bavail * disk.f_frsize < _LEAST_FREE_BYTES
     return bool(no_room or (disk.f_files and not disk.f_favail))

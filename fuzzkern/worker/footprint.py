@@ -1,0 +1,21 @@
+"""How much host memory a process takes."""
+
+from __future__ import annotations
+
+import re
+
+_FIELDS = re.compile(rb"^(VmRSS|RssFile):\s+(\d+) kB", re.MULTILINE)
+
+
+def resident_bytes(pid: int | str = "self") -> int:
+    """0 if the process has ended.
+
+    Pages of mapped files are left out: the system takes them back when it needs to, and CUDA's
+    libraries add hundreds of megabytes of them as their kernels are first used.
+    """
+    try:
+        with open(f"/proc/{pid}/status", "rb", buffering=0) as status:
+            sizes = dict(_FIELDS.findall(status.read()))
+    except OSError:
+        return 0
+    return (int(sizes.get(b"VmRSS", 0)) - int(sizes.get(b"RssFile", 0))) * 1024
