@@ -1,0 +1,37 @@
+"""Written by `fuzzkern audit`, which replaces it each time that it audits this pair."""
+
+from fuzzkern.audit.pair import audited
+
+target = audited(
+    name='candidate-e6f51253',
+    reference='/srv/kernels/reference.py',
+    candidate='/srv/kernels/candidate.py',
+    harness=__file__,
+    plan={'sizes': {'rows': {'literals': [0], 'declared': 8, 'low': 1, 'step': 1, 'factors': []},
+                    'width': {'literals': [1],
+                              'declared': 32,
+                              'low': 1,
+                              'step': 1,
+                              'factors': []}},
+          'arguments': {'x': {'position': 0,
+                              'shape': ['rows', 'width'],
+                              'dtype': None,
+                              'order': [],
+                              'pattern': 'normal',
+                              'derived': False,
+                              'draw': None,
+                              'constant': False,
+                              'overwritten': False}},
+          'state': {},
+          'dtypes': ['float32', 'float16', 'bfloat16'],
+          'outputs': ['dtype'],
+          'precision': None,
+          'reduced': {'rows': 8, 'width': 32},
+          'smaller': {'rows': 8, 'width': 32},
+          'largest': {'rows': 8, 'width': 32},
+          'elements': 16777216,
+          'training': [False],
+          'stateful': False,
+          'links': {},
+          'importable': True},
+)
