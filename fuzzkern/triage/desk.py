@@ -187,6 +187,11 @@ class Desk:
 
     def _confirm(self, suspect: Suspect) -> Finding | None:
         """Replays the suspect alone, and if it passes, after other calls."""
+        # An earlier suspect from its worker was unexplained, so one replay is enough for this one.
+        if suspect.is_from_spoiled_worker:
+            if history.passes_alone(self.prober, suspect.case, final=True):
+                self._leave_unexplained(suspect, Verdict("judged"), 1)
+                return None
         inquiry = self._inquiry(suspect.case, suspect.violation)
         is_repeatable = not {"ORD-02", "ORD-02:repeat"} & self.waive.keys()
         reproduced = inquiry.reproduce(suspect.digest if is_repeatable else "")
@@ -244,7 +249,7 @@ class Desk:
         return self.unconfirmed < _STEADY + suspect.number / _CASES_FOR_A_HISTORY
 
     def _leave_unexplained(self, suspect: Suspect, verdict: Verdict, replays: int) -> None:
-        why = f"it passed {replays} replays in a fresh worker"
+        why = f"it passed in a fresh worker, {replays} times of {replays}"
         if verdict.outcome != "judged":
             why = f"in a fresh worker it was {verdict.outcome}: {verdict.note}"
         elif suspect.before and suspect.before.has_cut_calls:

@@ -41,7 +41,7 @@ def needs_history(prober: Prober, case: Case, times: int) -> Violation | None:
     for _ in range(times):
         if not (found := _violation(prober, case, final=True)):
             return None
-    return found if all(_passes_alone(prober, case, final=True) for _ in range(times)) else None
+    return found if all(passes_alone(prober, case, final=True) for _ in range(times)) else None
 
 
 def in_words(history: History) -> str:
@@ -115,7 +115,7 @@ class HistoryShrinker:
         found = _violation(self._prober, case, final=False)
         if not found or found.site != self.violation.site:
             return False
-        if last and not _passes_alone(self._prober, case, final=False):
+        if last and not passes_alone(self._prober, case, final=False):
             return False
         self.case, self.violation = case, found
         return True
@@ -126,9 +126,9 @@ def _violation(prober: Prober, case: Case, final: bool) -> Violation | None:
     return symptoms.of_family(prober.probe(case, final=final, repeat=False), symptoms.HISTORY)
 
 
-def _passes_alone(prober: Prober, case: Case, final: bool) -> bool:
+def passes_alone(prober: Prober, case: Case, final: bool) -> bool:
     prober.refresh()
-    verdict = prober.probe(replace(case, history=()), final=final, repeat=False)
+    verdict = prober.probe(replace(case, history=()), final=final, repeat=not case.history)
     return verdict.outcome == "judged" and not verdict.violations
 
 
