@@ -26,7 +26,14 @@ def double(x):
 
 
 def harness(folder, **parts):
-    usual = dict(before="", reference="x * 2", tensor="", sizes=(1, 64), options="", kernel="x * 2")
+    usual = {
+        "before": "",
+        "reference": "x * 2",
+        "tensor": "",
+        "sizes": (1, 64),
+        "options": "",
+        "kernel": "x * 2",
+    }
     return write_harness(folder, DOUBLE.format(**usual | parts))
 
 
@@ -43,19 +50,20 @@ def vector_target(kernel, reference=lambda x: x * 2, **options):
     ("parts", "named"),
     [
         (
-            dict(
-                kernel="x * 2 if x.dtype != torch.half else int('no')", options="rejects=ValueError"
-            ),
+            {
+                "kernel": "x * 2 if x.dtype != torch.half else int('no')",
+                "options": "rejects=ValueError",
+            },
             "dtype float16 cannot be exercised: rejected",
         ),
         (
-            dict(reference="x * 2 if len(x) != 9 else 1 / 0", sizes=[4, 5, 6, 7, 8, 9]),
+            {"reference": "x * 2 if len(x) != 9 else 1 / 0", "sizes": [4, 5, 6, 7, 8, 9]},
             "N=9 cannot be exercised: invalid",
         ),
-        (dict(sizes=[4, 9], options="where=lambda N: N % 2 == 0"), "N=9 cannot be exercised"),
-        (dict(sizes=[4, 2**25]), "N=33554432 cannot be exercised: it needs 33,554,432"),
+        ({"sizes": [4, 9], "options": "where=lambda N: N % 2 == 0"}, "N=9 cannot be exercised"),
+        ({"sizes": [4, 2**25]}, "N=33554432 cannot be exercised: it needs 33,554,432"),
         (
-            dict(reference="x.detach() * 2", options="grad=['x']"),
+            {"reference": "x.detach() * 2", "options": "grad=['x']"},
             "the gradient of x cannot be exercised",
         ),
     ],
@@ -133,7 +141,7 @@ def test_check_does_not_pass_for_want_of_the_family_asked_about():
 
 
 def test_a_reference_that_makes_nan_from_finite_inputs_gets_a_note_with_the_case(fuzz, tmp_path):
-    parts = dict(reference="x.sqrt()", kernel="x.sqrt()", tensor="range=(-1, 1)")
+    parts = {"reference": "x.sqrt()", "kernel": "x.sqrt()", "tensor": "range=(-1, 1)"}
     progress = fuzz(harness(tmp_path, **parts), cases=5, seed=1)
     assert progress.targets[0].tested
     assert "makes NaN from finite inputs" in summary(progress) and '"N":64' in summary(progress)
@@ -142,7 +150,7 @@ def test_a_reference_that_makes_nan_from_finite_inputs_gets_a_note_with_the_case
 
 def test_a_random_reference_gives_a_note_and_neither_a_finding_nor_a_pass(fuzz, tmp_path):
     dropout = "torch.nn.functional.dropout(x, 0.5)"
-    parts = dict(reference=dropout, kernel=dropout, tensor="range=(1, 2)", sizes=(40, 64))
+    parts = {"reference": dropout, "kernel": dropout, "tensor": "range=(1, 2)", "sizes": (40, 64)}
     progress = fuzz(harness(tmp_path, **parts), cases=10, seed=1)
     assert not progress.findings and not progress.targets[0].tested
     assert "note: the reference gives another answer each time" in summary(progress)
@@ -151,10 +159,10 @@ def test_a_random_reference_gives_a_note_and_neither_a_finding_nor_a_pass(fuzz, 
 @pytest.mark.parametrize(
     ("kernel", "looser", "why"),
     [
-        ("x * 2 + (len(x) > 40)", dict(sizes=(1, 32)), "does not allow the dims"),
-        ("x.abs() * 2", dict(tensor="range=(0, 9)"), "changed its inputs"),
-        ("x * 2 if len(x) < 9 else int('no')", dict(options="rejects=ValueError"), "its rejects"),
-        ("x.mul_(2) * 1", dict(options="inplace=['x']"), "changed its inplace"),
+        ("x * 2 + (len(x) > 40)", {"sizes": (1, 32)}, "does not allow the dims"),
+        ("x.abs() * 2", {"tensor": "range=(0, 9)"}, "changed its inputs"),
+        ("x * 2 if len(x) < 9 else int('no')", {"options": "rejects=ValueError"}, "its rejects"),
+        ("x.mul_(2) * 1", {"options": "inplace=['x']"}, "changed its inplace"),
     ],
 )
 def test_a_finding_that_passes_under_a_looser_harness_is_not_fixed(
