@@ -55,7 +55,8 @@ def fuzz_from(zygote: Zygote, sources: list[Source], settings: Settings, folder:
     from fuzzkern.engine.catalogue import describe_all
     from fuzzkern.report.outcome import Outcome
 
-    target = _only(describe_all(zygote, sources), ", ".join(map(str, sources)))
+    found = describe_all(zygote, sources, seconds=settings.seconds)
+    target = _only(found, ", ".join(map(str, sources)))
     progress = run_briefly(target, settings, folder)
     findings = sorted(progress.findings.values(), key=lambda own: not own.tolerance_free)
     return Outcome(progress.targets[0], findings, settings.seed, folder, progress.warnings)

@@ -71,7 +71,7 @@ def report(
     kind = kind or ("html" if finding_id is None else "markdown")
     bars = Bars()
     with contextlib.closing(workdir.database()) as database:
-        found = digest.read(database, workdir.path, since, finding_id)
+        found = digest.read(database, workdir.path, since, finding_id, bars)
     if not found.entries and not found.subjects:  # Or a mistyped workdir would look clean.
         raise UsageError(f"no runs in {workdir.path}; is --workdir right?")
     if kind == "markdown":

@@ -55,7 +55,7 @@ class Campaign:
         self._deadlines, self._stopped = Deadlines(each=settings.shrink_seconds), False
         self._errors: list[Exception] = []
         self._hunts = [self._hunt(target) for target in targets]
-        self._rota = Rota(self._hunts, settings)
+        self._rota = Rota(self._hunts, settings, served=scribe.database.worker_seconds())
         ids, seats = scribe.database.ids(), Seats(max(settings.workers, _FEWEST_SEATS))
         evidenced = None if settings.battery else scribe.database.evidenced()
         records = Records(scribe.save, scribe.save_evidence, self.progress.warn, ids, evidenced)
@@ -71,6 +71,7 @@ class Campaign:
 
     def interrupt(self, grace: float = _INTERRUPT_GRACE_SECONDS) -> None:
         """Safe in a signal handler."""
+        self._scribe.may_wait = False
         self._wind_down(grace, grace)
 
     def run(self, watch: Callable[[Progress], None] = lambda _: None) -> Progress:
@@ -90,6 +91,7 @@ class Campaign:
                     self._checkpoint()
                 watch(self.progress)
             self._finish()
+            self._scribe.finish(partial(watch, self.progress))
             watch(self.progress)
         finally:
             self._wind_down(0, 0)

@@ -14,6 +14,7 @@ from fuzzkern.execution.clock import Phase
 from fuzzkern.oracle.verdict import Verdict, Violation
 from fuzzkern.spec.domain import Domain
 from fuzzkern.spec.loading import is_user_code
+from fuzzkern.worker.signals import SELF_SENT, STOP_SIGNALS
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
@@ -41,8 +42,8 @@ class Death(Exception):
 
     @property
     def came_from_outside(self) -> bool:
-        """As far as can be told: the system, short of memory, or a person sends SIGKILL."""
-        return self.how == "ended" and self.code == -signal.SIGKILL
+        """Whether a person, a scheduler or the system, short of memory, stopped the worker."""
+        return self.how == "ended" and -self.code in STOP_SIGNALS and SELF_SENT not in self.log
 
     def verdict(self, case: Case, domain: Domain) -> Verdict:
         """Raises InternalError if the worker failed in fuzzkern's own code."""

@@ -24,6 +24,7 @@ from fuzzkern.engine.compilers import ColdCase, ColdCases
 from fuzzkern.engine.corpus import Corpus
 from fuzzkern.engine.deaths import Death
 from fuzzkern.engine.homes import AnyWorker
+from fuzzkern.engine.incidents import Incidents
 from fuzzkern.engine.processes import Interrupted
 from fuzzkern.engine.replay import Replayer, Seats, impatient
 from fuzzkern.engine.settings import Settings
@@ -69,6 +70,7 @@ class Hunt:
         self._starts = corpus.starts
         self._learned: dict[str, Any] = {}
         self._notes: dict[str, str] = {}
+        self._incidents = Incidents(self._notes)
         self._counts: Counter[str] = Counter()
         self._unclaimed = settings.cases or math.inf
         self._working: dict[AnyWorker, float] = {}
@@ -129,10 +131,14 @@ class Hunt:
             try:
                 is_odd = self._serve(worker, job, post)
             except Interrupted:
-                lost["recycled"] += worker.is_worn
+                lost = self._incidents.interrupted(worker)
             except Death as death:
                 self._drain(worker, post)
-                lost, is_odd = self._blame(death, worker, post), death.phase != Phase.KERNEL
+                if lost := self._incidents.killed(death, worker, post.is_over):
+                    self._run_again(death, worker.board.counts["cases"] < len(job["starts"]))
+                else:
+                    lost = self._blame(death, worker, post) + self._incidents.stalled(death)
+                    is_odd = death.phase != Phase.KERNEL
             finally:
                 self._drain(worker, post)
                 self._end(worker, quota, job["starts"], lost)
@@ -263,6 +269,12 @@ class Hunt:
         number = self._before(worker) + worker.board.counts["cases"] + 1
         self._report(case, verdict, number, post, worker)
         return Counter(["cases", verdict.outcome])
+
+    def _run_again(self, death: Death, was_starting: bool) -> None:
+        """Gives a killed worker's case to the next. `_end` sees to its starting cases."""
+        if death.phase != Phase.IDLE and death.case and not was_starting:
+            with self._lock:
+                self._starts.append(death.case.decode())
 
     def _note_crash(self) -> None:
         self._crashes.append(self._worker_seconds())

@@ -181,7 +181,7 @@ class Worker:
             raise self._death("timeout", f"{allowed:.3g} s")
 
     def _note_wear(self, wear: Wear, resident: int) -> None:
-        code = 0
+        code = self.board.code_bytes
         self._least = min(self._least, resident - code)
         if time.monotonic() - self._window < _WEAR_SECONDS or self.board.elapsed > _WEAR_SECONDS:
             return

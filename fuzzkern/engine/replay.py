@@ -16,14 +16,13 @@ from fuzzkern.engine.deaths import Death
 from fuzzkern.engine.faults import pinned
 from fuzzkern.engine.homes import AnyWorker, MachineTrouble
 from fuzzkern.engine.processes import Interrupted
+from fuzzkern.engine.restarts import despite_kills
 from fuzzkern.engine.settings import Limits
 from fuzzkern.errors import HarnessError, InternalError, UsageError
 from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.triage.prober import OutOfTime
 from fuzzkern.worker.channel import Message
 
-_ATTEMPTS = 3
-"""For a worker that is killed from outside, which says nothing about the case."""
 _SHORTEST_TIMEOUT = {"cpu": 0.5, "cuda": 3.0}
 """A new CUDA context loads its libraries during the first call."""
 
@@ -153,19 +152,20 @@ class Replayer:
     def is_late(self) -> bool:
         return time.monotonic() > self.deadline()
 
-    def _ask(self, kind: str, timeout: float, attempts: int = _ATTEMPTS, **fields: Any) -> Message:
+    def _ask(self, kind: str, timeout: float, **fields: Any) -> Message:
+        def attempt() -> tuple[AnyWorker, Message]:
+            try:
+                worker, self._used = self._ready(), True
+                worker.send(kind, **fields)
+                return worker, worker.receive(self.is_late, lambda: timeout)
+            except (Interrupted, Death, HarnessError, MachineTrouble):
+                self.close()
+                raise
+
         try:
-            worker, self._used = self._ready(), True
-            worker.send(kind, **fields)
-            answer = worker.receive(self.is_late, lambda: timeout)
+            worker, answer = despite_kills(attempt, self.is_late)
         except Interrupted:
-            self.close()
             raise OutOfTime from None
-        except (Death, HarnessError, MachineTrouble) as error:
-            self.close()
-            if isinstance(error, Death) and error.came_from_outside and attempts > 1:
-                return self._ask(kind, timeout, attempts - 1, **fields)
-            raise
         self._slowest = max(self._slowest, worker.board.slowest)
         if worker.is_worn:
             self.close()

@@ -20,6 +20,8 @@ def caveats(statistics: Statistics) -> Iterator[str]:
 
 def _obstacles(run: Statistics) -> Iterator[str]:
     counts, notes = run.counts, run.notes
+    if run.has_stalled:
+        yield _stall(run)
     if counts["errors"]:
         yield f"fuzzkern itself failed on {counts['errors']} cases, such as: {notes.get('error')}"
     elif not counts["cases"]:
@@ -54,7 +56,12 @@ def _gaps(run: Statistics) -> Iterator[str]:
         example = notes.get("unsettled", "no reason was kept")
         yield f"{counts['unsettled']} cases looked wrong, and had no budget, such as: {example}"
     if counts["recycled"]:
-        yield f"{counts['recycled']} workers were replaced for leaking memory or handles"
+        grew = notes.get("recycled", "memory or handles")
+        yield f"{counts['recycled']} workers were replaced for leaking: {grew}"
+    if counts["killed"]:
+        yield f"{counts['killed']} workers were killed from outside ({notes.get('killed')})"
+    if counts["stalled"] and not run.has_stalled:
+        yield _stall(run)
     if counts["unconfirmed"]:
         yield f"{counts['unconfirmed']} suspects did not fail again in a fresh worker"
     for file, what in run.noted(UNEXPLAINED).items():
@@ -65,6 +72,10 @@ def _gaps(run: Statistics) -> Iterator[str]:
         yield f"note: {remark}; such as on the case {case}"
     for key, reason in run.waivers.items():
         yield f"{key} is waived: {reason}"
+
+
+def _stall(run: Statistics) -> str:
+    return f"{run.notes.get('stalled')}; such waits took {run.counts['stalled_seconds']} s"
 
 
 def _by_reason(reasons: Mapping[str, str]) -> dict[str, str]:

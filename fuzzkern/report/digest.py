@@ -18,6 +18,7 @@ from fuzzkern.spec.gates import GATES
 from fuzzkern.store.connection import transaction
 from fuzzkern.store.database import Database
 from fuzzkern.store.statistics import Sample, Statistics
+from fuzzkern.store.tracking import Track, untracked
 from fuzzkern.triage.finding import Finding
 from fuzzkern.triage.life import FAILING, Event
 
@@ -100,14 +101,16 @@ class Digest:
         return shlex.join(["fuzzkern", *words, "--workdir", str(self.workdir)])
 
 
-def read(database: Database, workdir: Path, since: str | None, only: str | None) -> Digest:
+def read(
+    database: Database, workdir: Path, since: str | None, only: str | None, track: Track = untracked
+) -> Digest:
     """`only` is a finding's id. A run may be writing meanwhile."""
     with transaction(database.connection, "DEFERRED"):
-        findings = [database.finding(only)] if only is not None else database.findings()
+        findings = [database.finding(only)] if only is not None else database.findings(track=track)
         news, history = database.history.news(since), database.history
         entries = [
             Entry(f, news.get(f.id) or _rest(f), database.evidence(f.id), history.events(f.id))
-            for f in findings
+            for f in track(findings, "reading histories")
         ]
         by_target = defaultdict(list)
         for finding in findings:
@@ -136,6 +139,7 @@ def _subject(database: Database, total: Statistics, start: str, findings: list[F
     recent += [own for own in runs[-1:] if (own["ended"] or start) >= start]
     counts: Counter[str] = sum((Counter(json.loads(own["counts"])) for own in recent), Counter())
     statistics = replace(total, seconds=sum(own["seconds"] for own in recent), counts=counts)
+    statistics.latest = total.latest if counts["cases"] or counts["stalled"] else None
     unmended = [own for own in findings if own.status in FAILING]
     unmended += [own for own in findings if own.status == "ignored"]
     gates = {gate: gate_result(gate, statistics, unmended) for gate in GATES}

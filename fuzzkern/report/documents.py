@@ -27,7 +27,7 @@ def recheck_json(seen: Rechecked) -> dict[str, Any]:
 
 def statistics_json(statistics: Statistics) -> dict[str, Any]:
     counted = ("cases", *OUTCOMES, "waived", "unconfirmed", "unexamined", "crashes", "recycled")
-    counted += ("cleared", "unchecked", "errors")
+    counted += ("cleared", "unchecked", "errors", "reloaded", "killed", "stalled")
     gaps = [
         {"name": name, "reason": reason, "prevented": prefix == PREVENTED}
         for prefix in (PREVENTED, UNEXERCISED)

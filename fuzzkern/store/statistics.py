@@ -44,7 +44,14 @@ class Statistics:
         """Whether the absence of a finding means anything."""
         run = self.latest or self
         obstacles = run.counts["errors"], run.noted(PREVENTED), run.has_loose_suspects
-        return run.mostly_judged and not any(obstacles)
+        return run.mostly_judged and not any(obstacles) and not run.has_stalled
+
+    @property
+    def has_stalled(self) -> bool:
+        """Whether a reference that did not return took a quarter or more of the search's time."""
+        return (
+            self.counts["stalled"] > 0 and self.counts["stalled_seconds"] * 4 >= self.worker_seconds
+        )
 
     @property
     def mostly_judged(self) -> bool:

@@ -13,12 +13,11 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from fuzzkern.cases.case import MAX_CASE_BYTES, Case
-from fuzzkern.cases.nominal import oversize
+from fuzzkern.cases.case import Case
 from fuzzkern.errors import UsageError
-from fuzzkern.files import read_at_most
 from fuzzkern.spec.domain import Domain
 from fuzzkern.store.connection import for_reading, for_writing
+from fuzzkern.store.corpus_files import read_corpus
 from fuzzkern.store.database import Database
 
 _LEAST_FREE_BYTES = 2**24
@@ -110,17 +109,8 @@ class Workdir:
         return [*self.path.glob("logs/*.search*.log"), *self.path.glob("logs/*.replay.log")]
 
     def corpus(self, target: str, domain: Domain | None = None) -> tuple[list[Case], list[str]]:
-        """The stored cases, and a complaint about each file that is not one, or is too large."""
-        cases, complaints = [], []
-        for file in sorted(self._corpus_folder(target).glob("*.json")):
-            try:
-                case = Case.loads(read_at_most(file, MAX_CASE_BYTES))
-                if domain and (problem := oversize(case, domain)):
-                    raise ValueError(problem)
-                cases.append(case)
-            except (ValueError, OSError) as error:
-                complaints.append(f"skipped the corpus entry {file}: {error}")
-        return cases, complaints
+        """The stored cases, and a complaint about each file that is not one, or does not fit."""
+        return read_corpus(self._corpus_folder(target), domain)
 
     def add_to_corpus(self, target: str, case: str) -> bool:
         """Returns whether it is new."""

@@ -14,6 +14,7 @@ from fuzzkern.cases.case import MAX_CASE_BYTES
 from fuzzkern.execution.clock import Clock, Phase
 from fuzzkern.oracle.verdict import OUTCOMES
 from fuzzkern.spec.gates import GATES
+from fuzzkern.worker.footprint import resident_bytes
 
 _COUNTERS = ("cases", *OUTCOMES, "waived", "compiler_us", "arch_asked", "arch_checked", *GATES)
 _IN_MEMORY = "/dev/shm"
@@ -24,6 +25,7 @@ class _Layout(ctypes.Structure):
         ("phase", ctypes.c_int64),
         ("since", ctypes.c_double),
         ("slowest", ctypes.c_double),
+        ("code_bytes", ctypes.c_int64),
         ("counters", ctypes.c_int64 * len(_COUNTERS)),
         ("case", ctypes.c_char * MAX_CASE_BYTES),
         ("calls", ctypes.c_char * (2 * MAX_CASE_BYTES)),
@@ -35,7 +37,7 @@ class Board(Clock):
 
     def __init__(self, descriptor: int) -> None:
         self._shared = _Layout.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(_Layout)))
-        self._pauses = 0
+        self._pauses = self._resident = 0
 
     @staticmethod
     def create() -> int:
@@ -62,6 +64,10 @@ class Board(Clock):
 
     def pause(self, paused: bool) -> None:
         if self._shared.phase in (Phase.KERNEL, Phase.COMPILING):
+            if paused and not self._pauses:
+                self._resident = resident_bytes()
+            elif not paused and self._pauses == 1:
+                self._shared.code_bytes += resident_bytes() - self._resident
             self._pauses = max(self._pauses + (1 if paused else -1), 0)
             self.enter(Phase.COMPILING if self._pauses else Phase.KERNEL)
 
@@ -92,6 +98,11 @@ class Board(Clock):
     def slowest(self) -> float:
         """The longest stretch that the kernel has run and come back from, in seconds."""
         return self._shared.slowest
+
+    @property
+    def code_bytes(self) -> int:
+        """Memory gained while the kernel's calls compiled, loaded or imported code."""
+        return self._shared.code_bytes
 
     @property
     def case(self) -> bytes:

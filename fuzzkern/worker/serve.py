@@ -36,7 +36,7 @@ from fuzzkern.oracle.witness import Witnesses
 from fuzzkern.spec.contract import contract_of, under_contract
 from fuzzkern.spec.sources import Source
 from fuzzkern.spec.target import Target
-from fuzzkern.worker import elsewhere
+from fuzzkern.worker import elsewhere, signals
 from fuzzkern.worker.board import Board
 from fuzzkern.worker.channel import Channel, Message
 from fuzzkern.worker.emulators import Emulator
@@ -63,6 +63,7 @@ def serve(
     channel, board = Channel(channel_descriptor), Board(board_descriptor)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable(file=2)
+    signals.install()
     warnings.simplefilter("ignore", UserWarning)
     # A kernel's own randomness must differ between workers, as it would between real processes.
     torch.default_generator.seed()
