@@ -32,6 +32,7 @@ from fuzzkern.oracle.noise import MARGIN, Arithmetic
 from fuzzkern.oracle.staleness import stale_output
 from fuzzkern.oracle.verdict import Outcome, Verdict, Violation
 from fuzzkern.spec.target import Target
+from fuzzkern.triage.attribution import LONG_REDUCTION
 
 _REFERENCE_ALLOWANCE = 3e5
 """At least this, or a long shot would never get as far as the kernel."""
@@ -262,6 +263,8 @@ def _exercised(seen: gates.Observation) -> tuple[str, ...]:
         "values": any(r is not None and r.numel() for r in seen.run.results.values()),
         "gradients": any(map(places.is_gradient, seen.run.results)),
         "repeats": seen.repeats is not None,
+        # A fast reference's sums cannot be seen, and it is there because they are long.
+        "long sum": seen.expected.longest_sum >= LONG_REDUCTION or seen.expected.fused,
         "launches": seen.run.trace.launches > 0,
     }
     return tuple(name for name, done in checks.items() if done)

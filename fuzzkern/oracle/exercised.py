@@ -8,8 +8,7 @@ from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.spec.domain import Domain
 from fuzzkern.spec.dtypes import FLOATS, is_narrow
 from fuzzkern.spec.inputs import TensorInput
-
-_LONG = 64
+from fuzzkern.triage.attribution import LONG_REDUCTION, has_long_axis
 
 
 def tally(case: Case, domain: Domain, verdict: Verdict) -> list[str]:
@@ -25,12 +24,11 @@ def _exercised_gates(case: Case, domain: Domain, verdict: Verdict) -> list[str]:
     # A wrong value may belong to any value gate, so it is evidence for none of them.
     right = "values" in did and all(v.gate == "MEM-03" for v in verdict.violations)
     inputs = [r.values for name, r in case.recipes().items() if name in case.tensors]
-    shapes = (domain.shape(name, case.dims) for name in domain.arrays)
     evidence = {
         "CMP-01": right,
         "CMP-02": right and "gradients" in did,
         "CMP-03": right and case.dims != domain.nominal,
-        "ORD-01": right and any(size >= _LONG for shape in shapes for size in shape),
+        "ORD-01": right and "long sum" in did and has_long_axis(domain, case.dims),
         "ORD-02": "repeats" in did,
         "ORD-03": right and any(v.pattern == "cancel" or v.shift for v in inputs),
         "PRC-01": right,
@@ -52,11 +50,11 @@ def _exercised_gates(case: Case, domain: Domain, verdict: Verdict) -> list[str]:
 def inapplicable_gates(domain: Domain) -> dict[str, str]:
     """Gates that no case of this target could exercise, with the reason."""
     largest = {name: dim.high for name, dim in domain.dims.items()}
-    short = all(size < _LONG for name in domain.arrays for size in domain.shape(name, largest))
+    short = not has_long_axis(domain, largest)
     reasons = {
         "CMP-02": not domain.grad and "no gradients are declared",
         "CMP-03": not domain.free_dims and "only one shape is declared",
-        "ORD-01": short and f"no axis reaches {_LONG} elements",
+        "ORD-01": short and f"no axis reaches {LONG_REDUCTION} elements",
         "EXC-02": not _admits_subnormals(domain) and "no input may be subnormal",
     }
     return {gate: reason for gate, reason in reasons.items() if reason}
