@@ -54,13 +54,15 @@ class Arithmetic:
     ) -> torch.Tensor:
         """A witness's error in a matrix product, from its terms' number, total size and squares.
 
-        Each term loses up to a step of its run's sum so far, or of a larger term beside it. On
-        average over a tile, that sum is under half of the tile's. As this is a bound already, it is
-        divided by the margin that the budget puts back.
+        Each term loses up to a step of its run's sum so far, which on average over a tile is under
+        half of the tile's, or of a larger term beside it. A term with a subnormal factor is aligned
+        as if it were up to 8 times larger, so `dominant` is 8 times a term that outweighs the rest.
+        As this is a bound already, it is divided by the margin that the budget puts back.
         """
         sum_so_far = size if self.float8_run == math.inf else size / 2
         steps = (count - 1).clamp(0, self.float8_run) * _FLOAT8_STEP
-        return (steps * (sum_so_far + 3 * squares.sqrt())).minimum(size) / MARGIN
+        dominant = 3 * squares.sqrt() + 5 * (squares / size).nan_to_num(0)
+        return (steps * (sum_so_far + dominant)).minimum(size) / MARGIN
 
     @classmethod
     def _of(cls, dtype: str, precision: str | None) -> Arithmetic:

@@ -54,7 +54,7 @@ def _instruction(
     x: np.ndarray, y: np.ndarray, x_binades: np.ndarray, y_binades: np.ndarray, acc: np.ndarray
 ) -> np.ndarray:
     # Most of a masked tile is zeros at its end, which add nothing.
-    rows, columns = _used(x.any(1)), _used(y.any(0))
+    rows, columns = _used(x), _used(y.T)
     result, live = acc.copy(), acc[rows, columns]
     top = (x_binades.T[:, rows, None] * y_binades[:, None, columns]).max(0)
     scale = 2.0**_FRACTION_BITS / np.maximum(top, _binades(live, 0.0)).clip(min=_LEAST_BINADE)
@@ -65,8 +65,8 @@ def _instruction(
     return (result.view(np.uint32) & _KEPT).view(np.float32)
 
 
-def _used(nonzero: np.ndarray) -> slice:
-    return slice(np.flatnonzero(nonzero).max(initial=-1) + 1)
+def _used(rows: np.ndarray) -> slice:
+    return slice(np.flatnonzero(rows.any(1)).max(initial=-1) + 1)
 
 
 def _binades(values: np.ndarray, least: float) -> np.ndarray:

@@ -12,6 +12,7 @@ import fuzzkern as fk
 from fuzzkern.cases.case import Mark, Values
 from fuzzkern.execution.triton import wgmma
 from fuzzkern.execution.triton.formats import Handle
+from fuzzkern.oracle.noise import MARGIN, Arithmetic
 from tests.support import broken, case_of
 
 DECLARED = "float8 accumulation"
@@ -89,6 +90,24 @@ def test_the_model_gives_the_hardwares_bits(dtype, imprecise, spread):
         tiles = Handle(x.numpy(), FORMATS[dtype]), Handle(y.numpy().T, FORMATS[dtype])
         acc = wgmma.dot(*tiles, acc, imprecise or wgmma.UNLIMITED)
     assert np.array_equal(matmul(a.cuda(), b.cuda(), imprecise=imprecise).cpu().numpy(), acc)
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+@pytest.mark.parametrize("depth", [2, 3, 8, 32, 128, 512])
+@pytest.mark.parametrize("precision", [None, DECLARED])
+def test_the_budget_bounds_the_model_for_any_codes(dtype, depth, precision):
+    """Each row draws its positive codes from a span of its own, subnormals included."""
+    rng = np.random.default_rng(depth)
+    spans = np.sort(rng.integers(0, 0x7C, (2, 2, 96, 1)), 0)
+    codes = np.zeros((2, 96, max(depth, 32)), np.uint8)
+    codes[..., :depth] = rng.integers(spans[0], spans[1] + 1, (2, 96, depth))
+    codes[:, ::2, 0] = rng.integers(0, 0x7C, (2, 48))
+    a, b = torch.from_numpy(codes).view(dtype).double()
+    tiles = (Handle(x.float().numpy(), FORMATS[dtype]) for x in (a, b.T))
+    got = wgmma.dot(*tiles, np.zeros((96, 96), np.float32), wgmma.UNLIMITED if precision else 128)
+    count, size, squares = a.sign() @ b.sign().T, a @ b.T, a.square() @ b.square().T
+    error = Arithmetic.of("float32", precision, True).float8_error(count, size, squares)
+    assert ((torch.from_numpy(got) - size).abs() <= MARGIN * error).all()
 
 
 def target_of(how, precision=None, factor=1.0):
