@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -173,9 +174,26 @@ def _join(address: str) -> None:
             if not (parts.hostname and parts.port):
                 raise ValueError("give HOST:PORT, or auto")
             socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+            if parts.scheme != "ray" and not _runs_a_node(parts.port):  # Ray Client needs none.
+                raise ValueError(
+                    "this machine is not one of its nodes, and Ray's driver must be on one."
+                    " Run fuzzkern on a node, or make this machine one with"
+                    f" `ray start --address={address} --num-cpus=0 --num-gpus=0`"
+                )
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, ValueError, RuntimeError) as error:
         raise UsageError(f"cannot join a Ray cluster at {address}: {error}") from None
+
+
+def _runs_a_node(port: int) -> bool:
+    """Whether a raylet here has a head with this port. The head's host may go by many names."""
+    commands = (process.info["cmdline"] or [""] for process in psutil.process_iter(["cmdline"]))
+    return any(
+        argument.startswith("--gcs-address=") and argument.endswith(f":{port}")
+        for command in commands
+        if "raylet" in Path(command[0]).name
+        for argument in command
+    )
 
 
 def _home(node: dict[str, Any], index: int, on_gpu: bool) -> RemoteHome:

@@ -9,6 +9,7 @@ import tempfile
 
 import pytest
 
+from fuzzkern.errors import UsageError
 from tests.support import ROOT, write_row_sum
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
@@ -43,3 +44,13 @@ def test_an_address_where_nothing_listens_is_refused_at_once(cli):
         address = f"127.0.0.1:{closed.getsockname()[1]}"
         said = cli("run", "--target", "demo_softmax", "--ray", address, code=2)
     assert f"cannot join a Ray cluster at {address}" in said
+
+
+def test_a_machine_that_is_no_node_of_the_cluster_is_told_so(monkeypatch):
+    from fuzzkern.engine import remote
+
+    monkeypatch.setattr(remote.ray, "init", lambda *_, **__: pytest.fail("Ray would wait a minute"))
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        address = f"127.0.0.1:{head.getsockname()[1]}"
+        with pytest.raises(UsageError, match=r"not one of its nodes.*ray start"):
+            remote.connect(address, "cpu").__enter__()
