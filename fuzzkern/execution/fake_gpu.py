@@ -5,13 +5,14 @@ Only the user's code is answered. torch, Triton and fuzzkern go on seeing a mach
 1. Queries that would raise, such as `torch.cuda.get_device_capability()`, describe a typical card.
    `torch.cuda.is_available()` stays false, so code that has a CPU path still takes it.
 2. A call or an import that then fails for want of a GPU, as `assert x.is_cuda` does, is made again
-   with the tensors disguised.
+   with the tensors disguised. With FUZZKERN_CPU_DISGUISE=1 they are from the start.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -44,6 +45,7 @@ _ORDERING = ("synchronize", "stream", "Stream", "Event")
 class _State:
     architecture: Architecture | None = None
     """None unless this process is a CPU worker."""
+    always_disguises: bool = False
     was_described: bool = False
     needs_disguise: bool = False
     """For the kernel's calls."""
@@ -68,6 +70,7 @@ def install(architecture: Architecture) -> None:
     if _state.architecture:
         return
     _state.architecture = architecture
+    _state.always_disguises = os.environ.get("FUZZKERN_CPU_DISGUISE") == "1"
     answers = disguise.cuda_functions(architecture)
     answers |= dict.fromkeys(("device", "device_of"), _DeviceGuard)
     public = {name: answer for name, answer in answers.items() if not name.startswith("_")}
@@ -98,7 +101,8 @@ def install(architecture: Architecture) -> None:
 def load_harness(source: Source) -> list[Target]:
     """Imports a harness, and again in disguise if it fails for want of a GPU."""
     try:
-        return load(source)
+        with _disguised() if _state.always_disguises else contextlib.nullcontext():
+            return load(source)
     except HarnessError as error:
         if not (_state.architecture and error.__cause__ and _may_need_disguise(error.__cause__)):
             raise
@@ -119,14 +123,15 @@ def retried_in_disguise(run: Callable[P, T]) -> Callable[P, T]:
     def retrying(*args: P.args, **kwargs: P.kwargs) -> T:
         if not _state.architecture or _state.needs_disguise:
             return run(*args, **kwargs)
-        _state.wants_retry = False
-        try:
-            result = run(*args, **kwargs)
-            if not _state.wants_retry:
-                return result
-        except Unrunnable:
-            if not _state.wants_retry:
-                raise
+        if not _state.always_disguises:
+            _state.wants_retry = False
+            try:
+                result = run(*args, **kwargs)
+                if not _state.wants_retry:
+                    return result
+            except Unrunnable:
+                if not _state.wants_retry:
+                    raise
         _state.needs_disguise = _state.is_on_trial = True
         _state.has_failed = False
         try:

@@ -9,7 +9,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from fuzzkern.engine import checkup
-from tests.support import ROOT
+from tests.support import ROOT, write_row_sum
 
 MAZE = """
 import os, random
@@ -62,3 +62,16 @@ def test_branches_on_one_line_lead_to_one_input_in_a_million():
 def test_doctor_warns_and_does_not_fail(without_atheris):
     check = checkup.atheris()
     assert check.status == "warn" and "built-in engine" in check.detail
+
+
+def test_a_run_finds_a_nested_bug_and_says_once_what_is_lost(without_atheris, cli, tmp_path):
+    body = """
+        if M == 37:
+            if N == 1337:
+                y = y + 1
+    """
+    harness = write_row_sum(tmp_path, body)
+    options = ("--cases", 3000, "--seed", 1, "--workers", 1, "--max-findings", 1)
+    said = cli("run", "--target", harness, "--device", "cpu", *options, code=1)
+    assert said.count("atheris does not import") == 1
+    assert "M=37 N=1337" in said
