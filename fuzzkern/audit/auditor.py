@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import threading
 import time
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 
 from fuzzkern.audit import cases, preparation
@@ -21,7 +23,8 @@ from fuzzkern.engine.deaths import Death
 from fuzzkern.engine.homes import MachineTrouble
 from fuzzkern.engine.replay import Replayer
 from fuzzkern.engine.settings import Limits, Settings
-from fuzzkern.errors import HarnessError
+from fuzzkern.errors import HarnessError, InternalError
+from fuzzkern.execution.clock import Phase
 from fuzzkern.oracle.verdict import OUTCOMES
 from fuzzkern.report.documents import finding_json
 from fuzzkern.store.database import Database, Statistics
@@ -54,6 +57,10 @@ def ignored_findings(database: Database, target: str) -> list[str]:
     return [own.id for own in database.findings(target) if own.status == "ignored"]
 
 
+def _is_the_candidates(death: Death) -> bool:
+    return death.phase == Phase.KERNEL and death.how != "memory" and not death.came_from_outside
+
+
 class Audit:
     def __init__(
         self,
@@ -79,6 +86,8 @@ class Audit:
                 self._audit()
             except HarnessError as error:
                 result.verdict, result.reason = "broken", str(error)
+            except InternalError as error:
+                self._note_failure(error)
             except (NoVerdict, Death) as reason:
                 result.reason = str(reason)
             except MachineTrouble as trouble:
@@ -122,7 +131,7 @@ class Audit:
         if battery.skipped:
             result.notes.append(f"{battery.skipped} of the core cases were not run")
         self._done("core cases")
-        confirmer, scopes = self._confirmer(battery), Scopes(searcher, battery)
+        confirmer, scopes = self._confirmer(), Scopes(searcher, battery)
         self._confirm(battery, confirmer, scopes)
         further = cases.further(plan, domain, battery.base, first.config_count)
         budgets = 1 if confirmer.findings else _BUDGETS_FOR_A_PASS
@@ -132,12 +141,37 @@ class Audit:
         self._record(battery, confirmer)
         self._checker.close()
         self._search(battery, confirmer, scopes)
-        judged, undecidable = result.cases["judged"], result.cases["undecidable"]
-        if not judged:
-            raise NoVerdict(f"no case could be judged: {first.note}")
-        if judged <= undecidable:
-            raise NoVerdict(f"most cases were undecidable: {battery.usual_doubt}")
+        self._require_evidence(battery)
         result.verdict = "pass"
+
+    def _require_evidence(self, battery: Battery) -> None:
+        """Raises NoVerdict unless the absence of a finding would mean something."""
+        counts, first, notes = Counter(self._result.cases), battery.first, self._result.notes
+        if not counts["judged"]:
+            raise NoVerdict(f"no case could be judged: {first.note}")
+        unjudged = {name: counts[name] for name in ("undecidable", "unsettled", "invalid")}
+        if counts["judged"] <= sum(unjudged.values()):
+            commonest = max(unjudged, key=unjudged.__getitem__)
+            raise NoVerdict(f"most cases were {commonest}: {battery.usual_doubt}")
+        if first.outcome == "unsettled":
+            raise NoVerdict(f"ordinary values looked wrong, and have no budget: {first.note}")
+        if counts["unsettled"]:
+            notes.append(f"{counts['unsettled']} cases looked wrong, and have no budget")
+        kept = f"kept in the corpus of {self._files.name}"
+        if counts["unexamined"] and not self._result.findings:
+            raise NoVerdict(f"time ran out for {counts['unexamined']} suspects; they are {kept}")
+        if counts["unconfirmed"] > 1:
+            raise NoVerdict(f"{counts['unconfirmed']} suspects did not fail again in a new worker")
+        if counts["unconfirmed"]:
+            notes.append("1 suspect did not fail again in a new worker")
+
+    def _note_failure(self, error: InternalError) -> None:
+        """The case joins the corpus, where a `run` of the generated harness starts."""
+        self._result.reason = str(error)
+        case = json.loads(error.case) if error.case else None
+        self._result.internal_error = {"detail": error.detail, "case": case}
+        if error.case:
+            self._workdir.add_to_corpus(self._files.name, error.case)
 
     def _prepare(self) -> Battery:
         searcher, files, limits = self._searcher, self._files, self._options.limits
@@ -172,11 +206,13 @@ class Audit:
         try:
             if plan.importable and not battery.is_halted:
                 answer = self._searcher.ask("loose", plan=plan.to_json(), dims=dims)
-        except Death as death:
-            answer["why"] = str(death)
-        except NoVerdict as reason:
-            self._result.notes.append(f"KernelBench's check could not run: {reason}")
-            return
+        except (Death, NoVerdict) as reason:
+            if isinstance(reason, Death) and _is_the_candidates(reason):
+                answer["why"] = str(reason)
+            else:
+                self._searcher.close()  # The reference may have faulted the device.
+                self._result.notes.append(f"KernelBench's check could not run: {reason}")
+                return
         if answer.get("lost"):
             self._searcher.close()
         gap = math.inf if answer["gap"] is None else float(answer["gap"])
@@ -189,14 +225,8 @@ class Audit:
             "dims": dims,
         }
 
-    def _confirmer(self, battery: Battery) -> Confirmer:
-        confirmer = Confirmer(
-            self._checker,
-            self._files,
-            self._environment,
-            self._database,
-            lambda: not battery.first.violations or battery.imprecise is not None,
-        )
+    def _confirmer(self) -> Confirmer:
+        confirmer = Confirmer(self._checker, self._files, self._environment, self._database)
         for stored in self._database.findings(self._files.name):
             confirmer.recheck(stored)
         return confirmer
@@ -210,7 +240,10 @@ class Audit:
         usual, self._deadline = self._deadline, min(self._deadline, time.monotonic() + patience)
         try:
             for suspect in suspects:
+                unconfirmed = confirmer.desk.unconfirmed
                 finding = confirmer.take(suspect, within_tf32=suspect is battery.imprecise)
+                if confirmer.desk.unconfirmed > unconfirmed:
+                    self._workdir.add_to_corpus(self._files.name, suspect.case.dumps())
                 if finding and suspect is battery.imprecise and finding.kind != "exception":
                     confirmer.allow_tf32(finding)
         except OutOfTime:
@@ -224,7 +257,7 @@ class Audit:
     def _record(self, battery: Battery, confirmer: Confirmer) -> None:
         counts, result = battery.counts, self._result
         counts["unconfirmed"] = confirmer.desk.unconfirmed
-        names = ("cases", *OUTCOMES, "unconfirmed", "torch_errs_too", "sound_outside")
+        names = ("cases", *OUTCOMES, "unconfirmed", "unexamined", "torch_errs_too", "sound_outside")
         result.cases = {name: counts[name] for name in names}
         result.refusals = list(battery.refusals)
         run = self._database.start_run(self._options.seed, asdict(self._options))

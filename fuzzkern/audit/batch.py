@@ -14,7 +14,7 @@ from fuzzkern.audit.auditor import Audit, Options, ignored_findings
 from fuzzkern.audit.files import Pair
 from fuzzkern.audit.result import Result
 from fuzzkern.engine.catalogue import TargetInfo
-from fuzzkern.errors import UsageError
+from fuzzkern.errors import InternalError, UsageError
 from fuzzkern.store.workdir import Workdir
 
 
@@ -60,7 +60,7 @@ def audit_all(
             found[at] = row
         elif isinstance(key := _key(row, options, machine, ignored[row.name]), Result):
             found[at] = key
-        elif resume and key in journal.results and journal.results[key].is_judged:
+        elif resume and key in journal.results and _is_final(journal.results[key]):
             found[at] = replace(journal.results[key], id=row.label)
         else:
             waiting.setdefault(key, []).append((at, row))
@@ -79,6 +79,10 @@ def audit_all(
     return [found[at] for at in range(len(rows))]
 
 
+def _is_final(result: Result) -> bool:
+    return result.is_judged and not result.internal_error
+
+
 def _key(pair: Pair, *conditions: object) -> str | Result:
     try:
         return pair.digest(*conditions)
@@ -93,9 +97,10 @@ def _audit(
         return Audit(pair, start, options, workdir, stop).run()
     except (UsageError, OSError):
         raise  # The workdir or the zygote is gone, for every other pair too.
-    except Exception as error:
-        reason = f"fuzzkern itself failed: {error!r}\n{traceback.format_exc(-3)}"
-        return Result(pair.label, reason=reason)
+    except Exception:
+        failure = InternalError(traceback.format_exc(-3))
+        said = {"detail": failure.detail, "case": None}
+        return Result(pair.label, reason=str(failure), internal_error=said)
 
 
 @contextlib.contextmanager

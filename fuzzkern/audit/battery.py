@@ -51,8 +51,9 @@ class Battery:
 
     @property
     def usual_doubt(self) -> str:
-        """What most often left a case undecidable."""
-        notes = Counter(own.note for own in self.verdicts.values() if own.outcome == "undecidable")
+        """What most often kept a case from being judged."""
+        verdicts = self.verdicts.values()
+        notes = Counter(v.note for v in verdicts if v.outcome not in ("judged", "rejected"))
         return max(notes, key=notes.__getitem__, default="")
 
     def ordinary(self, dims: Dims) -> Case:
@@ -92,7 +93,7 @@ class Battery:
             self.untried = "it would take too long on this device"
             return
         verdict = self.run(case)
-        self.untried = verdict.note if verdict.outcome == "invalid" else ""
+        self.untried = verdict.note if verdict.outcome in ("invalid", "unsettled") else ""
         if self.untried:
             return
         self.run(cases.as_drawn(plan, case))
@@ -152,5 +153,5 @@ class Battery:
 
     def _look_past_tf32(self, suspect: Suspect) -> None:
         verdict = self.examiner.probe(suspect.case, repeat=False, precision="tf32")
-        if not symptoms.of_family(verdict, symptoms.WRONG_RESULT):
+        if verdict.outcome == "judged" and not symptoms.of_family(verdict, symptoms.WRONG_RESULT):
             self.imprecise, self.examiner.precision = suspect, "tf32"

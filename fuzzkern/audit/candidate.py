@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fuzzkern.audit import modules
+from fuzzkern.audit.blame import users_code
 from fuzzkern.audit.matching import in_form
 from fuzzkern.audit.modules import SEED, as_bytes, tensors_of
 from fuzzkern.audit.patches import Watch
@@ -45,23 +46,23 @@ class Candidate:
     def model(self, task: Task, sizes: Values, seed: int = SEED) -> nn.Module:
         with modules.Relocated("cpu"):
             arguments = task.init_inputs(sizes)
-        with self.watched(), modules.seeded(seed):
+        with self.watched(), modules.seeded(seed), users_code():
             return self.model_class(*arguments)
 
     def forward(
         self, model: nn.Module, arguments: Sequence[Any], device: torch.device | str
-    ) -> Any:
+    ) -> list[Any]:
         """Once it has refused CPU tensors, they tell it that they are on a GPU."""
         with without_streams():  # A CPU cannot show whether it waits for its streams.
             if not self._insists_on_a_gpu:
                 try:
-                    return model(*arguments)
+                    return modules.outputs_of(model, arguments, device)
                 except Exception as error:
                     if str(device) != "cpu" or not asks_for_a_gpu(error):
                         raise
                 self._insists_on_a_gpu = True
             with disguised():
-                return model(*arguments)
+                return modules.outputs_of(model, arguments, device)
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
@@ -142,10 +143,7 @@ class Caller:
             if plan.precision and device.type != "cpu":
                 stack.enter_context(_CudnnLayouts())
             outputs = finished_outputs(
-                lambda: modules.flattened(
-                    candidate.forward(self._model, arguments, device), device
-                ),
-                device,
+                lambda: candidate.forward(self._model, arguments, device), device
             )
         candidate.check_patches()
         return outputs
@@ -161,7 +159,8 @@ class Caller:
             self._model = candidate.model(reference.task, key[0])
             load_state(self._model, plan.links, given)  # For the views that `to` leaves behind.
             as_declared = dtype is getattr(torch, plan.dtypes[0]) is torch.float32
-            self._model.to(device, None if as_declared else dtype)
+            with users_code():
+                self._model.to(device, None if as_declared else dtype)
             modules.set_mode(self._model, training)
             self._linked = load_state(self._model, plan.links, given)
             self._key, self._values = key, values

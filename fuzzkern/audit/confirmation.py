@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from fuzzkern.audit.examiner import Examiner
 from fuzzkern.audit.files import Files
-from fuzzkern.cases.aspects import aspects
 from fuzzkern.engine.sites import Site
 from fuzzkern.store.database import Database
 from fuzzkern.triage import attribution, symptoms
@@ -16,16 +14,9 @@ from fuzzkern.triage.finding import Finding
 from fuzzkern.triage.inquiry import Inquiry, replay
 from fuzzkern.triage.life import FAILING
 
-_SLIGHT = 0.03
-_ROUNDING = 0.003
-"""Of the largest element: more than tf32 explains."""
-_MOSTLY = 5
-"""Where tf32 is known to cover an error, a smaller one of another cause may lie beneath."""
-
 
 class Confirmer:
-    """On a GPU one worker, which has not searched, confirms all of a pair's findings. Only a
-    candidate that keeps something from call to call gets a new one for each."""
+    """Confirms each suspect in a fresh worker, and gives it its gate as a run's triage does."""
 
     def __init__(
         self,
@@ -33,10 +24,8 @@ class Confirmer:
         files: Files,
         environment: dict[str, str],
         database: Database,
-        passes: Callable[[], bool],
     ) -> None:
-        """`passes`: whether the ordinary case does."""
-        self._examiner, self._database, self._passes = examiner, database, passes
+        self._examiner, self._database = examiner, database
         self._environment, self._name = environment, files.name
         self.source = str(files.source)
         self._unchecked = [Site(examiner.replayer.target.zygote)]
@@ -52,7 +41,6 @@ class Confirmer:
             self._save,
             database.ids().__contains__,
         )
-        examiner.keeps_worker = "gpu" in environment
 
     @property
     def findings(self) -> list[Finding]:
@@ -73,8 +61,6 @@ class Confirmer:
         finding = self.desk.take(suspect, hurried=True)
         if finding is None:
             return self.desk.likely_cause(suspect)[0]
-        if finding.family == symptoms.STATEFUL and finding.kind in ("stale", "alias"):
-            self._examiner.keeps_worker = False
         if finding.family == symptoms.WRONG_RESULT:
             self.desk.adopt(finding := self._attributed(finding, within_tf32))
         return finding
@@ -84,25 +70,17 @@ class Confirmer:
         self._examiner.precision = "tf32"
 
     def _attributed(self, finding: Finding, within_tf32: bool) -> Finding:
-        """The case has one oddity at most, so its gate can be told before it is shrunk."""
-        examiner, case, violation = self._examiner, finding.case, finding.violation
-        slight = violation.kind == "value" and violation.drift < _SLIGHT
-        resized = case.dims != examiner.plan.reduced and not aspects(case, examiner.domain)
-        cause = replace(finding.cause, slight=slight, by_shape=resized and self._passes())
-        gate, kind = attribution.provisional(violation, cause)
-        if (gate, kind) == ("CMP-01", "value"):
-            if "dtype" in cause.aspects:
-                gate = "PRC-01"
-            elif cause.by_shape and not (slight and violation.drift < _ROUNDING):
-                gate = "CMP-03"
-            elif slight or cause.aspects:
-                inquiry = Inquiry(examiner.domain, examiner, case, violation)
-                inquiry.attempt(case, same_symptom=False)
-                if within_tf32 and attribution.rounds_operands(inquiry, _MOSTLY):
-                    gate, kind = "PRC-02", "operands"
-                else:
-                    gate, kind = attribution.attribute(inquiry, cause)
-        return replace(finding, gate=gate, kind=kind, cause=cause)
+        """The finding keeps its case. Only the oddities that it does not need are taken off."""
+        inquiry = Inquiry(self._examiner.domain, self._examiner, finding.case, finding.violation)
+        inquiry.allow_for(finding.reproduced)
+        inquiry.attempt(finding.case, same_symptom=False)  # For the verdict that goes with it.
+        inquiry.shrinker().ablate()
+        cause = inquiry.cause(with_rule=False)
+        # An error that tf32 covers is slight, whatever another bug does at other sizes.
+        cause = replace(cause, slight=cause.slight or within_tf32)
+        gate, kind = attribution.attribute(inquiry, cause)
+        slight = cause.slight or kind in attribution.LOST_PRECISION
+        return replace(finding, gate=gate, kind=kind, cause=replace(cause, slight=slight))
 
     def _save(self, finding: Finding) -> None:
         if self._unchecked:  # Raises MachineTrouble if the device, not the kernel, is at fault.

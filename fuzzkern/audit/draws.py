@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from fuzzkern.audit.blame import audits_code
 from fuzzkern.audit.modules import seeded, storage_id
 from fuzzkern.audit.task import Task, Values, hollow
+from fuzzkern.execution.blame import own_code
 from fuzzkern.execution.modes import Mode
 
 _UNIFORM = {"rand", "rand_like", "uniform_"}
@@ -36,10 +38,14 @@ class _Follower(Mode):
         return self._origins.get(storage_id(tensor), (Origin(),))[0]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), func._opname
-        given = [own for own in tree_leaves(args) if torch.is_tensor(own)]
-        if func.is_view:
-            return result
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            self._follow(func, args, result)
+        return result
+
+    @own_code()
+    def _follow(self, func: Any, args: Any, result: Any) -> None:
+        name, given = func._opname, list(filter(torch.is_tensor, tree_leaves(args)))
         if _is_draw(func):
             origin = Origin(frozenset([len(self.draws)]), name in _UNIFORM | _NORMAL)
             self.draws.append((name, result.shape))
@@ -56,7 +62,6 @@ class _Follower(Mode):
             )
         for made in filter(torch.is_tensor, tree_leaves(result)):
             self._origins[storage_id(made)] = origin, made  # Kept, so that no id comes twice.
-        return result
 
 
 def describe_inputs(task: Task) -> dict[int, dict[str, Any]]:
@@ -89,6 +94,11 @@ class _Substitute(Mode):
         self._left -= _is_draw(func)
         if not _is_draw(func) or self._left != -1 or result.numel() != self._values.numel():
             return result
+        self._overwrite(name, args, result)
+        return result
+
+    @audits_code()
+    def _overwrite(self, name: str, args: Any, result: torch.Tensor) -> None:
         values = self._values.to(result.device).reshape(result.shape)
         if name in ("rand", "rand_like"):
             result.copy_((values.abs() / (1 + values.abs())).clamp(2.0**-24, 1 - 2.0**-24))
@@ -97,7 +107,6 @@ class _Substitute(Mode):
         elif name == "randint":
             low, high = (0, *args[:-1])[-2:]
             result.copy_((values.abs().clamp(max=1e6) * 1009).long() % (high - low) + low)
-        return result
 
 
 def derive(

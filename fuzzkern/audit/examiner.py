@@ -15,13 +15,17 @@ from fuzzkern.cases.case import Case
 from fuzzkern.engine.catalogue import TargetInfo, describe
 from fuzzkern.engine.deaths import Death
 from fuzzkern.engine.faults import pinned
+from fuzzkern.engine.homes import MachineTrouble
 from fuzzkern.engine.replay import Replayer
 from fuzzkern.engine.zygotes import Zygote
-from fuzzkern.errors import UsageError
+from fuzzkern.errors import HarnessError, InternalError, UsageError
 from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.spec.domain import Domain
 from fuzzkern.spec.sources import Source
 from fuzzkern.triage.prober import OutOfTime
+
+_PRELOAD = str(Path(__file__).with_name("preload.py"))
+_ANSWER = "fuzzkern.audit.session:answer"
 
 
 class NoVerdict(Exception):
@@ -30,7 +34,7 @@ class NoVerdict(Exception):
 
 def preloaded(zygote: Zygote) -> TargetInfo:
     """What every examiner's worker starts from."""
-    return describe(zygote, Source(str(Path(__file__).with_name("preload.py"))), check=False)[0]
+    return describe(zygote, Source(_PRELOAD), check=False)[0]
 
 
 class Examiner:
@@ -42,19 +46,30 @@ class Examiner:
         self.precision: str | None = None
         """For cases in the declared dtype, once a loss of precision is known that would hide
         every other bug."""
-        self.keeps_worker = False
-        """Whether to ignore a request for a fresh worker."""
         self.launched = False
         """A case has seen the candidate launch a kernel of its own."""
         self._starting: threading.Thread | None = None
 
     def ask(self, step: str, **given: Any) -> Any:
-        """Runs a step of `Session`. Raises Death, HarnessError, NoVerdict or OutOfTime."""
+        """Runs a step of `Session`.
+
+        Raises Death, HarnessError, InternalError, NoVerdict or OutOfTime.
+        """
         if self._starting not in (None, threading.current_thread()):
             self._wait()
         files = [str(own) for own in (self._files.reference, self._files.candidate)]
         files.append(str(self._files.harness))
-        answer = self.replayer.job("fuzzkern.audit.session:answer", files=files, step=step, **given)
+        try:
+            answer = self.replayer.job(_ANSWER, files=files, step=step, **given)
+        except Death as death:
+            if death.how != "failed":
+                raise
+            case = Case.from_json(given["case"]).dumps() if "case" in given else ""
+            raise InternalError(death.detail, case) from None
+        except HarnessError as error:
+            if str(error).startswith(_PRELOAD):  # The worker never got as far as the pair.
+                raise NoVerdict(f"a worker could not start: {error}") from None
+            raise
         if "unrunnable" in answer:
             raise NoVerdict(answer["unrunnable"])
         return answer["value"]
@@ -72,7 +87,9 @@ class Examiner:
             return
 
         def start() -> None:
-            with contextlib.suppress(Death, UsageError, NoVerdict, OutOfTime):
+            # Nothing is judged here, and the first confirmation meets the same trouble again.
+            troubles = (Death, InternalError, MachineTrouble, NoVerdict, OutOfTime, UsageError)
+            with contextlib.suppress(*troubles):
                 case = ordinary(self.plan, self.domain, self.plan.reduced).to_json()
                 self.ask("warm_up", plan=self.plan.to_json(), case=case)
 
@@ -109,7 +126,7 @@ class Examiner:
         return verdict
 
     def refresh(self) -> None:
-        if self.count and not self.keeps_worker:
+        if self.count:  # Or else only the reference has run there, to warm it up.
             self.close()
 
     def close(self) -> None:

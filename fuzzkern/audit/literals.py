@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fuzzkern.audit.blame import users_code
+
 _LOOK_UP = "__fuzzkern_size__"
 _MAKERS = ("get_inputs", "get_init_inputs")
 
@@ -37,7 +39,8 @@ class Resizable:
     def run(self, values: Mapping[int, int]) -> dict[str, Any]:
         """The file's globals, with these values for the literals at these positions."""
         scope = self._globals | {_LOOK_UP: values.get}
-        exec(self._code, scope)
+        with users_code():
+            exec(self._code, scope)
         return scope
 
     def source(self, values: Mapping[int, int]) -> str:

@@ -10,11 +10,13 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from fuzzkern.audit import modules
+from fuzzkern.audit.blame import audits_code, users_code
 from fuzzkern.audit.candidate import Candidate, load_state
 from fuzzkern.audit.reference import Reference
 from fuzzkern.audit.task import DryRun
 from fuzzkern.execution import triton
 from fuzzkern.execution.clock import Clock, Phase
+from fuzzkern.execution.kernel import is_plain
 from fuzzkern.execution.trace import Trace, Unrunnable
 from fuzzkern.spec.domain import Dims
 from fuzzkern.spec.loading import describe
@@ -50,23 +52,31 @@ def needed_tolerance(
         with torch.no_grad(), modules.Relocated(device):
             overwrites = any(own.overwritten for own in plan.arguments.values())
             copies = tree_map_only(torch.Tensor, torch.clone, inputs) if overwrites else inputs
-            wanted = modules.flattened(ours(*copies), device)
+            wanted = modules.outputs_of(ours, copies, device)
         clock.enter(Phase.KERNEL)
         try:
-            with triton.tracing(trace), candidate.watched(), torch.no_grad():
+            with audits_code(device), triton.tracing(trace), candidate.watched(), torch.no_grad():
                 if theirs is None:
                     theirs = candidate.model(task, sizes)
                     load_state(theirs, plan.links, given)
-                    modules.set_mode(theirs.to(device), plan.training[0])
-                got = modules.flattened(candidate.forward(theirs, inputs, device), device)
+                    with users_code():
+                        modules.set_mode(theirs.to(device), plan.training[0])
+                got = candidate.forward(theirs, inputs, device)
             if device != "cpu":
                 torch.cuda.synchronize(device)
-            clock.enter(Phase.OURS)
-            worst = max([worst, *(_gap(*pair) for pair in zip(wanted, got, strict=True))])
         except (Exception, SystemExit) as error:
             if isinstance(cause := triton.explain(error), Unrunnable):
                 raise cause from None
             return math.inf, describe(cause, "ModelNew")[:500]
+        clock.enter(Phase.OURS)
+        if difference := _difference_in_kind(wanted, got):
+            return math.inf, difference
+        try:
+            worst = max([worst, *(_gap(*pair) for pair in zip(wanted, got, strict=True))])
+        except Exception as error:
+            if all(output is None or is_plain(output, device) for output in got):
+                raise
+            return math.inf, f"the output cannot be compared: {error}"[:500]
         del inputs, copies, wanted, got
     return worst, "NaN or Inf" if math.isinf(worst) else ""
 
@@ -77,14 +87,25 @@ def _ready(model: nn.Module, device: str, training: bool) -> None:
     modules.set_mode(model, training)
 
 
+def _difference_in_kind(wanted: list[Any], got: list[Any]) -> str:
+    """The first one in the outputs' number, types, dtypes or shapes."""
+
+    def kind(output: Any) -> str:
+        is_tensor = torch.is_tensor(output)
+        return f"{output.dtype} {list(output.shape)}" if is_tensor else type(output).__name__
+
+    if len(wanted) != len(got):
+        return f"there are {len(got)} outputs, not {len(wanted)}"
+    for found, right in zip(map(kind, got), map(kind, wanted), strict=True):
+        if found != right:
+            return f"the output is {found}, not {right}"
+    return ""
+
+
 def _gap(want: Any, got: Any) -> float:
     """As `torch.allclose(want, got)` has it."""
     if want is None and got is None:
         return 0.0
-    if (want.shape, want.dtype) != (got.shape, got.dtype):
-        raise ValueError(
-            f"the output is {got.dtype} {list(got.shape)}, not {want.dtype} {list(want.shape)}"
-        )
     gaps = [0.0]
     for a, b in zip(want.flatten().split(_CHUNK), got.flatten().split(_CHUNK), strict=True):
         a, b = a.double(), b.double()

@@ -7,7 +7,7 @@ import importlib.machinery
 import importlib.util
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,6 +18,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from fuzzkern.audit.blame import users_code
 from fuzzkern.errors import HarnessError
 from fuzzkern.execution.memory import bits
 
@@ -33,7 +34,8 @@ def import_file(path: Path, name: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    with users_code():
+        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
     return module
 
 
@@ -58,6 +60,7 @@ def seeded(seed: int) -> Iterator[None]:
         torch.set_rng_state(states[2])
 
 
+@users_code()
 def tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
     """Parameters, buffers and plain attributes by path, in the order of their creation."""
     found: dict[int, tuple[str, torch.Tensor]] = {}
@@ -68,12 +71,19 @@ def tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
     return dict(found.values())
 
 
+@users_code()
 def set_mode(model: nn.Module, training: bool) -> None:
     """Dropout stays off, since no two implementations draw the same mask."""
     model.train(training)
     for module in model.modules():
         if isinstance(module, nn.modules.dropout._DropoutNd):
             module.eval()
+
+
+def outputs_of(model: nn.Module, arguments: Sequence[Any], device: str | torch.device) -> list[Any]:
+    """Calls the model. What it returns comes as one list."""
+    with users_code():
+        return flattened(model(*arguments), device)
 
 
 def flattened(returned: Any, device: str | torch.device) -> list[Any]:

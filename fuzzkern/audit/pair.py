@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from fuzzkern.audit import draws
+from fuzzkern.audit.blame import audits_code
 from fuzzkern.audit.candidate import Caller, Candidate, asks_for_a_gpu
 from fuzzkern.audit.plan import Argument, Plan, Size
 from fuzzkern.audit.reference import TRAINING, Given, Reference
@@ -20,6 +21,7 @@ from fuzzkern.cases import layouts
 from fuzzkern.cases.case import Layout
 from fuzzkern.errors import HarnessError
 from fuzzkern.execution import triton
+from fuzzkern.execution.blame import OwnFailure
 from fuzzkern.execution.trace import Breach, Unrunnable
 from fuzzkern.execution.triton.current import current_trace, flush
 from fuzzkern.oracle.gates import is_out_of_memory
@@ -65,7 +67,11 @@ def pair_target(
         _ = model_class  # The search follows this name to the candidate's code and constants.
         dtype = next((given[name].dtype for name in (*working, *plan.state)), torch.float32)
         try:
-            return caller.call(load(), given, dtype)
+            with audits_code(str(reference.device(given))):
+                return caller.call(load(), given, dtype)
+        except OwnFailure:
+            load().check_patches()  # Unless the candidate broke what the audit calls.
+            raise
         except Exception as error:
             if reference.device(given).type == "cpu" and asks_for_a_gpu(error):
                 raise Unrunnable(f"the candidate needs a GPU: {describe(error, name)}") from None
@@ -124,14 +130,16 @@ def _argument(reference: Reference, own: Argument) -> Input:
         return TensorInput(tuple(own.shape), own.dtype)
 
     def derive(values: torch.Tensor, dims: Dims, seed: int) -> torch.Tensor:
-        sizes = reference.sizes(dims)
-        return draws.derive(reference.task, sizes, own.position, own.draw, values, seed)
+        with audits_code(str(values.device)):
+            sizes = reference.sizes(dims)
+            return draws.derive(reference.task, sizes, own.position, own.draw, values, seed)
 
     return TensorInput(tuple(own.shape), own.dtype, finite=True, derive=derive)
 
 
 def _initial(reference: Reference, path: str, like: torch.Tensor, dims: Dims, _: int) -> Any:
-    return reference.initial(path, dims).to(like.device)
+    with audits_code(str(like.device)):
+        return reference.initial(path, dims).to(like.device)
 
 
 def _weights(values: torch.Tensor) -> torch.Tensor:

@@ -25,6 +25,8 @@ def survey(examiner: Examiner, files: Files, memory: int) -> tuple[Plan, int]:
     try:
         answer = examiner.ask("survey", memory=memory)
     except Death as death:
+        if death.how != "ended" or death.came_from_outside:  # It may be sound, and only large.
+            raise NoVerdict(f"the sizes of {files.reference} were not inferred: {death}") from None
         raise HarnessError(f"{files.reference}: {death}") from None
     return Plan.from_json(answer["plan"]), answer["loose"]
 
@@ -33,6 +35,8 @@ def load(examiner: Examiner, files: Files, plan: Plan) -> Plan:
     try:
         return replace(plan, importable=examiner.ask("load"))
     except Death as death:
+        if death.came_from_outside or death.how == "memory":
+            raise NoVerdict(f"while {files.candidate} loaded, {death}") from None
         if death.how != "ended":
             raise HarnessError(f"{files.candidate}: while it loaded, {death}") from None
         return replace(plan, importable=False)
@@ -80,13 +84,13 @@ def _match(examiner: Examiner, plan: Plan) -> tuple[list[dict[str, Link]], str]:
             found = examiner.ask("match", plan=plan.to_json(), dims=dims)
         except HarnessError as error:
             complaints.append(str(error))
-        except Death:
-            return [{}], ""  # It dies in the first case too, which is a finding.
+        except Death as death:  # If it dies in the first case too, that is a finding.
+            return [{}], f"the parameters (while they were matched, {death})"
         else:
             guesses = [{n: Link(**link) for n, link in own.items()} for own in found["guesses"]]
             return [own for own, _ in itertools.groupby(guesses)], found["doubt"]
     if plan.largest == plan.declared:
-        return [{}], ""  # Likewise, since it raises within the declared task.
+        return [{}], f"the parameters ({complaints[0]})"  # Likewise if it raises there.
     raise NoVerdict(f"ModelNew cannot be built at any size that fits: {complaints[0]}")
 
 

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fuzzkern.audit import modules
+from fuzzkern.audit.blame import audits_code
 from fuzzkern.audit.dims import values_of
 from fuzzkern.audit.plan import Plan
 from fuzzkern.audit.task import Task, Values
@@ -89,6 +90,10 @@ class Reference:
 
     def run(self, given: Given, wide: bool) -> list[Any]:
         """`wide`: the floating tensors are float64."""
+        with audits_code(str(self.device(given))):
+            return self._run(given, wide)
+
+    def _run(self, given: Given, wide: bool) -> list[Any]:
         plan, device = self.plan, self.device(given)
         written = [n for n, own in (plan.arguments | plan.state).items() if own.overwritten]
         given = {**given, **{name: given[name].clone() for name in written}}
@@ -108,4 +113,4 @@ class Reference:
                 stack.enter_context(modules.Relocated(device, wide))
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float64 if wide else torch.float32)
-            return modules.flattened(model(*arguments), device)
+            return modules.outputs_of(model, arguments, device)

@@ -38,6 +38,8 @@ class Result:
     seconds: float = 0.0
     stages: dict[str, float] = field(default_factory=dict)
     """The seconds after which each was done."""
+    internal_error: dict[str, Any] | None = None
+    """If fuzzkern's own code failed: its `detail`, and the `case` or None."""
 
     @property
     def is_judged(self) -> bool:
@@ -58,7 +60,7 @@ class Result:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Result:
-        return cls(**{key: data[key] for key in cls.__dataclass_fields__})
+        return cls(**{key: data[key] for key in cls.__dataclass_fields__ if key in data})
 
 
 def summary(results: Sequence[Result]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from fuzzkern.audit import loose, matching
+from fuzzkern.audit.blame import audits_code
 from fuzzkern.audit.candidate import Candidate
 from fuzzkern.audit.pair import pair_target
 from fuzzkern.audit.plan import Plan
@@ -32,6 +33,7 @@ from fuzzkern.execution.kernel import is_lost
 from fuzzkern.execution.reference import run_reference
 from fuzzkern.execution.trace import Unrunnable
 from fuzzkern.oracle.examine import Options, examine_case
+from fuzzkern.oracle.gates import is_out_of_memory
 from fuzzkern.oracle.verdict import Verdict
 from fuzzkern.spec.loading import describe
 from fuzzkern.spec.target import Target
@@ -125,11 +127,16 @@ class Session:
     def loose(self, plan: dict[str, Any], dims: dict[str, int]) -> dict[str, Any]:
         self._adopt(plan)
         try:
-            gap, why = loose.needed_tolerance(
-                self._reference, self._candidate(), dims, self._device, self._clock
-            )
-        except torch.OutOfMemoryError:
-            raise Unrunnable("out of memory") from None
+            with audits_code(self._device):
+                gap, why = loose.needed_tolerance(
+                    self._reference, self._candidate(), dims, self._device, self._clock
+                )
+        except HarnessError:
+            raise
+        except Exception as error:  # The reference's, or the device's.
+            if is_out_of_memory(error):
+                raise Unrunnable("out of memory") from None
+            raise Unrunnable(describe(error, self._paths[0])[:500]) from None
         if not (lost := is_lost(self._device)) and self._device != "cpu":
             torch.cuda.empty_cache()
         return {"gap": None if math.isinf(gap) else gap, "why": why, "lost": lost}
@@ -149,10 +156,13 @@ class Session:
         """The user's code runs inside, against the timeout."""
         self._clock.enter(Phase.KERNEL)
         try:
-            yield
+            with audits_code():
+                yield
         except HarnessError:
             raise
         except kinds as error:
+            if is_out_of_memory(error):
+                raise Unrunnable(f"out of memory in {file}") from None
             if isinstance(cause := triton.explain(error), Unrunnable):
                 raise cause from None
             if self._device == "cpu" and "CUDA_HOME" in str(error):

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fuzzkern.audit import draws, modules
+from fuzzkern.audit.blame import audits_code
 from fuzzkern.audit.dims import Inference, Shapes, values_of
 from fuzzkern.audit.plan import BYTES_PER_ELEMENT, Argument, Plan, State
 from fuzzkern.audit.reference import TRAINING
@@ -31,6 +32,8 @@ def survey(task: Task, device: str, memory: int, tick: Callable[[], None]) -> Pl
     """Raises what the reference raises, or Unrunnable if it cannot be compared with."""
     inference, name = Inference(task, tick), _Namer()
     declared = inference.run(())
+    if declared.error and re.search(r"(?i)\bmeta\b", str(declared.error)):
+        raise Unrunnable(f"the reference's sizes cannot be inferred: {declared.error}")
     if declared.error:
         raise declared.error
     if not any(map(torch.is_tensor, declared.inputs)):
@@ -163,8 +166,8 @@ class _Trial:
         given: dict[Any, Any] = dict(enumerate(tree_leaves(inputs))) | modules.tensors_of(model)
         before = {key: own.detach().clone() for key, own in given.items() if torch.is_tensor(own)}
         try:
-            with modules.seeded(seed), modules.Relocated("cpu"), torch.no_grad():
-                outputs = modules.flattened(model(*inputs), "cpu")
+            with audits_code(), modules.seeded(seed), modules.Relocated("cpu"), torch.no_grad():
+                outputs = modules.outputs_of(model, inputs, "cpu")
         except Exception:
             if not training:
                 raise
@@ -175,9 +178,13 @@ class _Trial:
     def output_dtypes(self, dtype: str, declared: bool) -> list[str | None] | None:
         """None if the reference cannot run in this dtype."""
         try:
-            outputs = self._run(False, 0, None if declared else getattr(torch, dtype))
+            with audits_code():
+                outputs = self._run(False, 0, None if declared else getattr(torch, dtype))
         except Exception:
             return None
+        if others := [out for out in outputs if out is not None and not torch.is_tensor(out)]:
+            kind = type(others[0]).__name__
+            raise HarnessError(f"{self._task.module.__file__}: Model returns a {kind}")
         return [own if own is None else dtype_name(own.dtype) for own in outputs]
 
 

@@ -15,8 +15,10 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fuzzkern.audit import modules
+from fuzzkern.audit.blame import audits_code, users_code
 from fuzzkern.audit.literals import Resizable
 from fuzzkern.audit.modules import SEED, Relocated, seeded
+from fuzzkern.execution.blame import own_code
 from fuzzkern.execution.modes import Mode
 
 MODULE = "fuzzkern_reference"
@@ -61,14 +63,19 @@ class _Hollow(Mode):
         self._run = run
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, run = func._opname, self._run
-        if name == "_local_scalar_dense" and args[0].is_meta:
+        if func._opname == "_local_scalar_dense" and args[0].is_meta:
             return torch.ones((), dtype=args[0].dtype, device="cpu").item()
         kwargs = dict(kwargs or {})
         if "device" in kwargs:
             kwargs["device"] = torch.device("meta")
         args = tree_map_only(torch.Tensor, lambda own: own if own.is_meta else own.to("meta"), args)
         result = func(*args, **kwargs)
+        self._note_sizes(func._opname, args, result)
+        return result
+
+    @own_code()
+    def _note_sizes(self, name: str, args: Any, result: Any) -> None:
+        run = self._run
         made = [own.numel() for own in tree_leaves(result) if torch.is_tensor(own)]
         run.largest = max([run.largest, *made])
         if name == "convolution":
@@ -76,7 +83,6 @@ class _Hollow(Mode):
             run.unfolded = max(run.unfolded, places * args[1].shape[1:].numel())
         if "scaled_dot_product" in name:  # The witnesses make the scores.
             run.largest = max(run.largest, args[0].shape[:-1].numel() * args[1].shape[-2])
-        return result
 
 
 @contextlib.contextmanager
@@ -106,7 +112,7 @@ class Task:
 
     def inputs(self, values: Values, device: str) -> list[Any]:
         scope = self.scope(values, device == "meta")
-        with torch.device(device), Relocated(device):
+        with torch.device(device), Relocated(device), users_code():
             drawn = scope["get_inputs"]()
         return list(drawn) if isinstance(drawn, list | tuple) else [drawn]
 
@@ -117,25 +123,27 @@ class Task:
 
     def init_inputs(self, values: Values, dry: bool = False) -> list[Any]:
         scope = self.scope(values, dry)
-        with seeded(SEED):
+        with seeded(SEED), users_code():
             return list(scope.get("get_init_inputs", list)() or ())
 
     def model(self, values: Values, seed: int = SEED) -> nn.Module:
         """On the host, as KernelBench builds it."""
         with Relocated("cpu"):
             arguments = self.init_inputs(values)
-            with seeded(seed):
+            with seeded(seed), users_code():
                 return self.model_class(*arguments)
 
     def _dry_run(self, values: Values) -> DryRun:
         run = DryRun()
         try:
-            with hollow(run), torch.no_grad():
+            with audits_code(), hollow(run), torch.no_grad():
                 given = self.inputs(values, "meta")
-                model = self.model_class(*self.init_inputs(values, dry=True))
+                arguments = self.init_inputs(values, dry=True)
+                with users_code():
+                    model = self.model_class(*arguments)
                 run.inputs, run.state = tree_leaves(given), modules.tensors_of(model)
                 modules.set_mode(model, training=False)
-                run.outputs = modules.flattened(model(*given), "meta")
+                run.outputs = modules.outputs_of(model, given, "meta")
         except Exception as error:
             needs_data = isinstance(error, NotImplementedError)
             if not (run.inputs and (needs_data or any(s in str(error) for s in _NEEDS_DATA))):

@@ -23,7 +23,7 @@ _SCOPES = {
 def details(result: Result) -> str:
     lines = [f"{result.id}: {result.verdict.upper()}" + f": {result.reason}" * bool(result.reason)]
     if not result.is_judged:
-        return lines[0]
+        return "\n".join([*lines, *(f"note: {note}" for note in result.notes)])
     declared = result.declared
     untried = "" if declared["tried"] else f"; not tried, since {declared['reason']}"
     lines.append(f"declared  {_shape(declared['dims'], declared['dtype'])}{untried}")
@@ -47,7 +47,7 @@ def details(result: Result) -> str:
     return "\n".join([*lines, *(f"note: {note}" for note in result.notes)])
 
 
-_COUNTED = ("judged", "invalid", "rejected", "undecidable", "unconfirmed")
+_COUNTED = ("judged", "invalid", "rejected", "undecidable", "unsettled", "unconfirmed")
 
 
 def row(result: Result) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 from pathlib import Path
@@ -92,6 +93,8 @@ def audit(
             option = "" if str(workdir.path) == "crashes" else f" --workdir {workdir.path}"
             say(f"\nnext: fuzzkern show {found[0]}{option}")
     verdicts = {own.verdict for own in results}
+    if any(result.internal_error for result in results):
+        sys.exit(os.EX_SOFTWARE)
     if "fail" in verdicts:
         sys.exit(common.FOUND)
     if "broken" in verdicts and not is_batch:
