@@ -25,7 +25,7 @@ import torch
 from fuzzkern.errors import HarnessError
 from fuzzkern.execution import disguise, gpu_checks
 from fuzzkern.execution.trace import Unrunnable
-from fuzzkern.execution.triton.errors import genuine
+from fuzzkern.execution.triton.errors import genuine, is_genuine
 from fuzzkern.spec.architectures import Architecture
 from fuzzkern.spec.loading import load
 from fuzzkern.spec.sources import Source
@@ -174,6 +174,8 @@ def without_streams() -> Iterator[None]:
 
 def _sort_out(error: Exception, architecture: Architecture) -> None:
     """Asks for a retry, or raises Unrunnable, unless the error is the kernel's own."""
+    if is_genuine(error):
+        return
     said = f"{type(error).__name__}: {error}"
     if isinstance(error, AttributeError) and disguise.is_fake(error.obj):
         raise Unrunnable(f"the kernel's library needs a GPU ({said})") from error

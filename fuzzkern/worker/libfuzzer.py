@@ -13,6 +13,8 @@ from typing import Any
 
 import atheris
 
+from fuzzkern.execution import torch_compile
+
 _COUNTERS = 2**14
 """Reserved up front: thousands of late reservations crash libFuzzer."""
 _FLAGS = (
@@ -27,7 +29,7 @@ _FLAGS = (
 
 class LibFuzzer:
     def __init__(self, functions: Iterable[FunctionType]) -> None:
-        subjects: list[Any] = [_self_test_subject, *functions]
+        subjects: list[Any] = [_self_test_subject, *torch_compile.instrumentable(functions)]
         for function in subjects:
             # Comparison tracing stays off: it keeps every compared tensor alive.
             function.__code__ = atheris.patch_code(function.__code__, False)
