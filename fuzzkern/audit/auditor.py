@@ -8,7 +8,9 @@ import math
 import threading
 import time
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from types import SimpleNamespace
+from typing import cast
 
 from fuzzkern.audit import cases, preparation
 from fuzzkern.audit.battery import Battery
@@ -21,14 +23,16 @@ from fuzzkern.engine.campaign import Campaign
 from fuzzkern.engine.catalogue import TargetInfo, describe
 from fuzzkern.engine.deaths import Death
 from fuzzkern.engine.homes import MachineTrouble
+from fuzzkern.engine.kept_cases import KeptCases
 from fuzzkern.engine.replay import Replayer
+from fuzzkern.engine.scribe import Scribe
 from fuzzkern.engine.settings import Limits, Settings
 from fuzzkern.errors import HarnessError, InternalError
 from fuzzkern.execution.clock import Phase
 from fuzzkern.oracle.verdict import OUTCOMES
 from fuzzkern.report.documents import finding_json
 from fuzzkern.store.database import Database, Statistics
-from fuzzkern.store.workdir import Workdir
+from fuzzkern.store.workdir import Workdir, slug
 from fuzzkern.triage.life import FAILING
 from fuzzkern.triage.prober import OutOfTime
 
@@ -77,6 +81,8 @@ class Audit:
         self._result = Result(pair.label, target=files.name)
         self._result.reference, self._result.candidate = str(files.reference), str(files.candidate)
         self._deadline = math.inf
+        at_once = cast(Scribe, SimpleNamespace(later=lambda write: write()))
+        self._kept = KeptCases(replace(start, name=files.name), workdir, at_once)
         self._searcher, self._checker = self._examiner("search0"), self._examiner("replay")
 
     def run(self) -> Result:
@@ -157,21 +163,19 @@ class Audit:
             raise NoVerdict(f"ordinary values looked wrong, and have no budget: {first.note}")
         if counts["unsettled"]:
             notes.append(f"{counts['unsettled']} cases looked wrong, and have no budget")
-        kept = f"kept in the corpus of {self._files.name}"
         if counts["unexamined"] and not self._result.findings:
-            raise NoVerdict(f"time ran out for {counts['unexamined']} suspects; they are {kept}")
+            raise NoVerdict(f"time ran out for {counts['unexamined']} suspects of the search")
+        kept = f"see {self._workdir.path / 'suspects' / slug(self._files.name)}"
         if counts["unconfirmed"] > 1:
-            raise NoVerdict(f"{counts['unconfirmed']} suspects did not fail again in a new worker")
+            raise NoVerdict(f"{counts['unconfirmed']} suspects did not fail again; {kept}")
         if counts["unconfirmed"]:
-            notes.append("1 suspect did not fail again in a new worker")
+            notes.append(f"1 suspect did not fail again; {kept}")
 
     def _note_failure(self, error: InternalError) -> None:
-        """The case joins the corpus, where a `run` of the generated harness starts."""
         self._result.reason = str(error)
         case = json.loads(error.case) if error.case else None
         self._result.internal_error = {"detail": error.detail, "case": case}
-        if error.case:
-            self._workdir.add_to_corpus(self._files.name, error.case)
+        self._kept.update((), [error])
 
     def _prepare(self) -> Battery:
         searcher, files, limits = self._searcher, self._files, self._options.limits
@@ -240,10 +244,7 @@ class Audit:
         usual, self._deadline = self._deadline, min(self._deadline, time.monotonic() + patience)
         try:
             for suspect in suspects:
-                unconfirmed = confirmer.desk.unconfirmed
                 finding = confirmer.take(suspect, within_tf32=suspect is battery.imprecise)
-                if confirmer.desk.unconfirmed > unconfirmed:
-                    self._workdir.add_to_corpus(self._files.name, suspect.case.dumps())
                 if finding and suspect is battery.imprecise and finding.kind != "exception":
                     confirmer.allow_tf32(finding)
         except OutOfTime:
@@ -252,6 +253,7 @@ class Audit:
             self._result.notes.append("time ran out before every suspect was confirmed")
         finally:
             self._deadline = usual
+            self._kept.update(confirmer.desk.unexplained, ())
             self._report(scopes)
 
     def _record(self, battery: Battery, confirmer: Confirmer) -> None:
@@ -284,11 +286,16 @@ class Audit:
             limits=options.limits,
         )
         campaign = Campaign([target], settings, self._workdir)
-        progress = campaign.run(lambda _: campaign.interrupt(0) if self._stop.is_set() else None)
-        for name in self._result.cases:
-            self._result.cases[name] += progress.targets[0].counts[name]
-        self._deadline = time.monotonic() + _LAST_RESORT_SECONDS
-        self._report(scopes)
+        try:
+            campaign.run(lambda _: campaign.interrupt(0) if self._stop.is_set() else None)
+        finally:  # What it found before a failure still counts.
+            progress = campaign.progress
+            for name in self._result.cases:
+                self._result.cases[name] += sum(done.counts[name] for done in progress.targets)
+            self._deadline = time.monotonic() + _LAST_RESORT_SECONDS
+            self._report(scopes)
+        if progress.trouble:
+            raise MachineTrouble(progress.trouble)
         self._done("search")
 
     def _report(self, scopes: Scopes) -> None:

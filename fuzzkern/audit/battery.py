@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fuzzkern.audit import cases
 from fuzzkern.audit.examiner import Examiner
@@ -133,7 +133,7 @@ class Battery:
             return self.verdicts[key]
         examiner = self.examiner
         verdict = examiner.probe(case, repeat=repeat, allowance=self.allowance)
-        self.verdicts[key] = verdict
+        self.verdicts[key], before = verdict, examiner.calls_before
         self.counts.update(tally(case, examiner.domain, verdict))
         is_outside = case != cases.in_task(examiner.plan, case, self.base.dims)
         is_outside &= case != cases.in_task(examiner.plan, case, examiner.plan.declared)
@@ -143,7 +143,8 @@ class Battery:
         if verdict.outcome == "rejected":
             self.refusals[verdict.note.removeprefix("the kernel refused: ")[:300]] = None
         for violation in symptoms.leading(verdict):
-            self.suspects.append(Suspect(case, violation, self.counts["cases"], novel=True))
+            suspect = Suspect(case, violation, self.counts["cases"], novel=True, before=before)
+            self.suspects.append(replace(suspect, digest=verdict.digest, outputs=verdict.outputs))
             self.alarm()
             self._deaths += violation.kind in ("signal", "device", "exit", "memory")
             self._deaths += _MOST_DEATHS * (violation.gate == "RUN-02")

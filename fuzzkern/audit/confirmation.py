@@ -52,8 +52,8 @@ class Confirmer:
         if found:
             self.desk.adopt(replace(stored, status="open", source=self.source))
         elif stored.status in FAILING and verdict.outcome in ("judged", "rejected"):
-            crashed = any(own.gate.startswith("RUN") for own in verdict.violations)
-            if not crashed and stored.environment.get("gpu") == self._environment.get("gpu"):
+            is_hidden = symptoms.hidden_by(stored.violation, verdict)
+            if not is_hidden and stored.environment.get("gpu") == self._environment.get("gpu"):
                 self._database.save(replace(stored, status="fixed"), self._environment)
 
     def take(self, suspect: Suspect, within_tf32: bool) -> Finding | None:

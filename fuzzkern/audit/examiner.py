@@ -11,6 +11,7 @@ from typing import Any
 from fuzzkern.audit.cases import ordinary
 from fuzzkern.audit.files import Files
 from fuzzkern.audit.plan import Plan
+from fuzzkern.cases.call_log import CUT_SHORT, CallLog, log_line
 from fuzzkern.cases.case import Case
 from fuzzkern.engine.catalogue import TargetInfo, describe
 from fuzzkern.engine.deaths import Death
@@ -48,6 +49,9 @@ class Examiner:
         every other bug."""
         self.launched = False
         """A case has seen the candidate launch a kernel of its own."""
+        self._calls, self._logged_worker = CallLog(), 0
+        self.calls_before = self._calls.so_far()
+        """The candidate's calls that came before the latest case, in that case's worker."""
         self._starting: threading.Thread | None = None
 
     def ask(self, step: str, **given: Any) -> Any:
@@ -75,7 +79,7 @@ class Examiner:
         return answer["value"]
 
     def adopt(self, plan: Plan) -> None:
-        self.plan = plan
+        self.plan, self._calls = plan, CallLog()  # Cases of another plan could not be replayed.
         self.domain = Domain.from_json(self.ask("domain", plan=plan.to_json()))
 
     def follow(self, other: Examiner) -> None:
@@ -115,15 +119,28 @@ class Examiner:
         return pinned(run(), partial(run, blocking=True)) if final else run()
 
     def _probe(self, case: Case, **options: Any) -> Verdict:
+        if case.history:
+            self.close()
+        self.calls_before = self._calls.so_far()
         try:
             answer = self.ask("probe", plan=self.plan.to_json(), case=case.to_json(), **options)
         except Death as death:
+            self._calls = CallLog()
             return death.verdict(case, self.domain)
         self.launched |= answer["custom"]
         verdict = Verdict.from_json(answer["verdict"])
-        if verdict.device_lost:
+        if answer.get("calls"):
+            self._log_calls(case, answer["worker"], answer["calls"], verdict.outcome == "invalid")
+        if verdict.device_lost or case.history:
             self.replayer.close()
         return verdict
+
+    def _log_calls(self, case: Case, worker: int, calls: int, was_cut: bool) -> None:
+        if worker != self._logged_worker:
+            self._calls, self._logged_worker = CallLog(), worker
+            self.calls_before = self._calls.so_far()
+        lines = [log_line(case.dumps(), calls - was_cut)] * (calls > was_cut)
+        self._calls.extend("\n".join(lines + [CUT_SHORT] * was_cut))
 
     def refresh(self) -> None:
         if self.count:  # Or else only the reference has run there, to warm it up.

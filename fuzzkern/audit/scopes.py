@@ -49,6 +49,10 @@ class Scopes:
                     self._known[own.merged_into] = self._known[own.id]
 
     def _scope(self, finding: Finding) -> Scope:
+        if history := finding.case.history:
+            calls = (finding.case, *(earlier.case for earlier in history))
+            is_within = all(case == self._in_task(case) for case in calls)
+            return self._within if is_within else "generalise"
         tried = (finding.case, finding.original)
         if any(case == self._in_task(case) for case in tried):
             return self._within

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import os
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,13 @@ from fuzzkern.audit.reference import Reference
 from fuzzkern.audit.survey import survey
 from fuzzkern.audit.task import Task
 from fuzzkern.cases.case import Case
-from fuzzkern.cases.nominal import completed, misfit
+from fuzzkern.cases.nominal import completed
 from fuzzkern.errors import HarnessError
 from fuzzkern.execution import triton
 from fuzzkern.execution.call import build_call
 from fuzzkern.execution.clock import Clock, Phase
 from fuzzkern.execution.fake_gpu import LIBRARIES
+from fuzzkern.execution.history import fitted
 from fuzzkern.execution.jobs import gauge_for
 from fuzzkern.execution.kernel import is_lost
 from fuzzkern.execution.reference import run_reference
@@ -60,6 +62,7 @@ class Session:
             lambda: Candidate(self._paths[1], self._harness.with_name("builds"))
         )
         self._plan: dict[str, Any] | None = None
+        self._kernel_calls = 0
 
     def survey(self, memory: int) -> dict[str, Any]:
         with self._blaming(self._paths[0]):
@@ -109,8 +112,8 @@ class Session:
     ) -> dict[str, Any]:
         """With `watch`, a call of an extension counts as a launch too; watching is slow."""
         target, launches = self._adopt(plan), []
-        whole = completed(Case.from_json(case), target.domain)
-        if reason := misfit(whole, target.domain):
+        whole, reason = fitted(Case.from_json(case), target.domain)
+        if reason:
             return {"verdict": Verdict("invalid", note=reason).to_json(), "custom": False}
         options["allowance"] = options["allowance"] or math.inf
         chosen = Options(
@@ -120,9 +123,15 @@ class Session:
             **options,
         )
         with contextlib.ExitStack() as stack:
+            before = self._kernel_calls
             calls = stack.enter_context(self._extension_calls()) if watch else []
             verdict = examine_case(target, whole, self._device, chosen)
-        return {"verdict": verdict.to_json(), "custom": any(launches) or bool(calls)}
+        return {
+            "verdict": verdict.to_json(),
+            "custom": any(launches) or bool(calls),
+            "worker": os.getpid(),
+            "calls": self._kernel_calls - before,
+        }
 
     def loose(self, plan: dict[str, Any], dims: dict[str, int]) -> dict[str, Any]:
         self._adopt(plan)
@@ -145,10 +154,14 @@ class Session:
         if plan != self._plan:
             self._reference = Reference(self._task, Plan.from_json(plan))
             self._clock.enter(Phase.COMPILING)
-            self._target = pair_target(
-                "audit", self._reference, self._candidate, str(self._harness)
-            )
-            self._plan = plan
+            target = pair_target("audit", self._reference, self._candidate, str(self._harness))
+
+            @functools.wraps(target.kernel)
+            def counted(**inputs: Any) -> Any:
+                self._kernel_calls += 1
+                return target.kernel(**inputs)
+
+            self._target, self._plan = replace(target, kernel=counted), plan
         return self._target
 
     @contextlib.contextmanager

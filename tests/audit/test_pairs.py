@@ -187,9 +187,11 @@ def test_a_pair_that_is_mostly_undecidable_does_not_pass(audit):
         assert x.is_meta or torch.equal((x / 3).nan_to_num(), (x / 3).nan_to_num()), "on an edge"
         return x.relu()
     """
-    result = audit(reference(forward), candidate("return x.relu() * 2"))
+    result = audit(reference(forward), candidate("return x.relu() * 1.002"))
     assert result.verdict == "no verdict", result
     assert "on an edge" in result.reason
+    # A gross error needs no budget.
+    assert audit(reference(forward), candidate("return x.relu() * 2")).verdict == "fail"
 
 
 @pytest.mark.parametrize(("result", "verdict"), [("x.relu()", "pass"), ("x.abs()", "fail")])

@@ -98,6 +98,12 @@ def test_suspects_that_do_not_fail_again_are_told_and_kept(
     assert len(list(workdir.path.glob("corpus/*/*"))) == times
 
 
+def test_a_failure_that_needs_earlier_calls_is_found_with_them(audit):
+    forward = "widths.add(x.shape[1])\nreturn x.relu() + (len(widths) > 1)"
+    result = audit(reference(), candidate(forward, before="widths = set()"))
+    assert found(result) == {"ORD-02:history generalise"}
+
+
 def test_a_reference_that_outlasts_a_limit_is_not_broken(audit):
     result = audit(reference("threading.Event().wait()"), candidate(), limits=Limits(timeout=1))
     assert result.verdict == "no verdict" and "did not return" in result.reason
