@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from fuzzkern.execution.boundary import EXPORTS
 from fuzzkern.execution.dispatch import Dispatch, ReferenceMode
-from fuzzkern.execution.widening import REAL, WIDER
+from fuzzkern.execution.widening import REAL, WIDER, is_metadata
 
 _DTYPE_READS = {
     torch.Tensor.dtype.__get__,  # type: ignore[attr-defined]
@@ -71,3 +71,24 @@ class FunctionWatch(TorchFunctionMode):
             casts = any(isinstance(value, torch.Tensor | torch.dtype) for value in values[1:])
             return casts and self._dtype_reads
         return self._dtype_reads
+
+
+class Listing:
+    """Lists the arithmetic operators and numbers of a run, on their way to `run`.
+
+    A reference that only passes `x.dtype` on, as in `torch.zeros(n, dtype=x.dtype)`, has the same
+    listing whether it is widened or not. A cast, a branch on a dtype or `finfo` makes them differ.
+    """
+
+    def __init__(self, run: Dispatch) -> None:
+        self._run = run
+        self.entries: list[Any] = []
+
+    def __call__(self, func: Any, types: Any, args: tuple, kwargs: dict | None) -> Any:
+        kwargs = kwargs or {}
+        if func._opname == "lift_fresh":
+            self.entries.append(args[0].tolist())
+        elif not is_metadata(func):
+            numbers = [value for value in (*args, *kwargs.values()) if type(value) in (int, float)]
+            self.entries.append((func, repr(numbers)))
+        return self._run(func, types, args, kwargs)

@@ -248,6 +248,11 @@ def _kind(func: Any) -> str:
     return "random" if draws and torch.Tag.nondeterministic_seeded in func.tags else "arithmetic"
 
 
+def is_metadata(func: Any) -> bool:
+    """Whether an operator only makes a view or allocates, so that it has no twin to run on."""
+    return _kind(func) == "metadata"
+
+
 def _written(func: Any, args: tuple, kwargs: dict) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
     for position, name in _written_parameters(func):

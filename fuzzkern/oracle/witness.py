@@ -16,8 +16,9 @@ from fuzzkern.execution import places
 from fuzzkern.execution.blame import ReferenceRaised
 from fuzzkern.execution.call import Call, Operand
 from fuzzkern.execution.clock import Clock, Phase
+from fuzzkern.execution.evaluation import Change, Evaluation, run_natively
 from fuzzkern.execution.modes import Meter
-from fuzzkern.execution.reference import Change, Evaluation, Expected, run_natively, run_reference
+from fuzzkern.execution.reference import Expected, run_reference
 from fuzzkern.execution.trace import TooCostly
 from fuzzkern.execution.widening import Widening
 from fuzzkern.oracle.casts import CAST_MARGIN, Casting

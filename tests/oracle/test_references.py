@@ -342,3 +342,19 @@ def test_an_outer_product_has_the_declared_operand_precision():
     for precision, gates in ((None, ["CMP-01:value"]), ("bfloat16", [])):
         target = target_of(kernel, lambda x: x[:, :, None] * x[:, None, :], precision=precision)
         assert broken(target) == gates
+
+
+@pytest.mark.parametrize(
+    ("reference", "widened"),
+    [
+        (lambda x: x + torch.ones(N, dtype=x.dtype) * (x > 0).to(x.dtype), False),
+        (lambda x: x + torch.finfo(x.dtype).eps, True),
+        (lambda x: x.exp() if x.dtype == torch.float64 else x.sin(), True),
+        (lambda x: x.double().exp().to(x.dtype) * 2, True),
+    ],
+)
+def test_a_search_stops_widening_a_reference_that_only_passes_its_dtype_on(reference, widened):
+    target = target_of(reference, reference)
+    call = build_call(target, case_of(target, dtype="bfloat16", seed=1), "cpu")
+    runs = [run_reference(target, call, math.inf, fast) for fast in (True, True, False)]
+    assert [run.widened for run in runs] == [True, widened, True]
