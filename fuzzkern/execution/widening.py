@@ -33,6 +33,7 @@ WIDER |= dict.fromkeys((torch.complex64, torch.complex32), torch.complex128)
 REAL = {dtype: dtype.to_real() for dtype in (*WIDER, torch.float64, torch.complex128)}
 """Every dtype that is computed in float64, and the dtype of its components."""
 
+_COMPLEX = {torch.float64: torch.complex128, torch.float16: torch.complex32}
 _BLANK = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _NORMS = {"native_layer_norm", "native_group_norm", "native_batch_norm", "cudnn_batch_norm"}
 _NORMS |= {"_native_batch_norm_legit", "_native_batch_norm_legit_no_training", "_fused_rms_norm"}
@@ -117,6 +118,8 @@ class Widening(ReferenceMode):
         return self.narrow(self._run(func, (), (wide,), {}), dtype)
 
     def dispatch(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        if func is torch.ops.aten._efficientzerotensor.default:  # It has no memory to read.
+            func = torch.ops.aten.zeros.default
         kind = _kind(func)
         if kind == "composite" and torch.is_inference_mode_enabled():
             with self:  # Outside inference mode, autograd has taken it apart already.
@@ -195,7 +198,7 @@ class Widening(ReferenceMode):
         if not isinstance(result, torch.Tensor) or result.dtype not in REAL:
             return result
         if result.is_complex():
-            dtype = torch.complex128 if dtype is torch.float64 else torch.complex64
+            dtype = _COMPLEX.get(dtype, torch.complex64)
         tensor = self.narrow(result, dtype)
         self._computed(func, tensor, result, operands)
         return tensor

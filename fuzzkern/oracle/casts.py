@@ -14,7 +14,7 @@ from fuzzkern.execution.widening import REAL, WIDER, Widening
 from fuzzkern.oracle import operators
 from fuzzkern.oracle.noise import FLOAT32, MARGIN, Noise
 from fuzzkern.oracle.operators import finite_size, name_of
-from fuzzkern.oracle.rounding import Rounding, sum_growth
+from fuzzkern.oracle.rounding import Rounding, held_in, sum_growth
 
 CAST_MARGIN = 3.0
 """A budget allows this many roundoffs for a cast, which errs by at most one. `MARGIN` of them
@@ -23,6 +23,7 @@ _HIDDEN_TERMS = 2.0
 """The size of the terms that may have cancelled unseen in Python, as in `1 - exp(-x)`."""
 _ARRAYS_FOLLOWED = 8
 """A loop may make an array for each row; only the latest are looked at for writes."""
+_HALVES: dict[Any, str] = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 _CASTS = ("_to_copy", "copy")
 
 
@@ -74,6 +75,9 @@ class Casting(Widening):
     ) -> Any:
         if any(map(self._is_cast_down, operands)) and not _only_moves(func, *given, dtype):
             wide = self._with_errors(func, given[0], wide[0]), wide[1]
+        if self._noise.style.flush and dtype in _HALVES and name_of(func) in operators.STORING:
+            held = (held_in(a, _HALVES[dtype]) if type(a) is float else a for a in wide[0])
+            wide = tuple(held), wide[1]
         rounding, declared = self._rounding, self._rounding.arithmetic
         if dtype is not torch.float64 and declared.roundoff < FLOAT32.roundoff:
             rounding.arithmetic = replace(declared, roundoff=FLOAT32.roundoff)

@@ -39,6 +39,8 @@ MOVES = _names("""
     tril triu where zero
 """)
 """To round their result is to round their arguments."""
+STORING = _names("clamp clamp_max clamp_min masked_fill")
+"""They put a Python number into their result, where it has the result's dtype."""
 SCATTERS = _names("index_add scatter_add index_put _index_put_impl scatter copy")
 """In place, they leave most of their first argument unread."""
 
@@ -132,9 +134,14 @@ def functional(func: Any) -> Any:
     """The form of an operator that writes to none of its arguments."""
     if not func._schema.is_mutable:
         return func
-    return getattr(
-        getattr(torch.ops.aten, name_of(func), None), func._overloadname, None
-    ) or getattr(torch.ops.aten, name_of(func), None)
+    packet = getattr(torch.ops.aten, name_of(func), None)
+    overloads = (getattr(packet, name) for name in packet.overloads()) if packet else ()
+    pure = (overload for overload in overloads if not overload._schema.is_mutable)
+    return next((overload for overload in pure if _inputs(overload) == _inputs(func)), packet)
+
+
+def _inputs(func: Any) -> list[str]:
+    return [str(parameter.type) for parameter in func._schema.arguments if not parameter.is_out]
 
 
 def is_view(func: Any) -> bool:
@@ -142,7 +149,9 @@ def is_view(func: Any) -> bool:
 
 
 def is_float(value: Any) -> TypeGuard[torch.Tensor]:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
+    """Whether it is a dense floating tensor."""
+    dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
+    return dense and value.is_floating_point()
 
 
 def mapped(args: tuple, change: Callable[[torch.Tensor], torch.Tensor]) -> tuple:
@@ -152,4 +161,5 @@ def mapped(args: tuple, change: Callable[[torch.Tensor], torch.Tensor]) -> tuple
 def finite_size(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return abs(value) if math.isfinite(value) else 0.0
-    return value.abs().nan_to_num_(0, 0, 0) if value.is_floating_point() else value.double().abs()
+    inexact = value.is_floating_point() or value.is_complex()
+    return value.abs().nan_to_num_(0, 0, 0) if inexact else value.double().abs()

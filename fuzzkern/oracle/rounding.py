@@ -63,7 +63,7 @@ class Rounding(ReferenceMode):
     def restored(self, saved: torch.Tensor) -> torch.Tensor:
         """A tensor of the forward pass, as the backward pass may see it."""
         narrow = self.arithmetic.saved
-        if not narrow or not saved.is_floating_point() or self.is_input(saved):
+        if not narrow or not is_float(saved) or self.is_input(saved):
             return saved
         return self._noise.coarsened(saved, narrow)
 
@@ -78,13 +78,17 @@ class Rounding(ReferenceMode):
             raise
 
     def _with_noise(self, func: Any, args: tuple, kwargs: dict) -> Any:
-        rule = _rule(func)
+        rule, pure = _rule(func), functional(func)
+        if rule and "out" in kwargs and is_float(out := kwargs["out"]) and _has_one_result(pure):
+            result = self._with_noise(pure, args, {k: v for k, v in kwargs.items() if k != "out"})
+            self.whole.note(out, None)
+            return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
         self.operators += rule is not None
         if rule is None:
             return run_operator(func, *args, **kwargs)
         if self.operators > self.most_operators:
             raise TooCostly("the witnesses are too slow at this size")
-        if rule is not Rounding._exact and any(map(_is_complex, args)):
+        if rule is not Rounding._exact and any(map(_has_no_rules, args)):
             rule = Rounding._unknown
         self._note_mask_value(func, args)
         terms = self.whole.terms(func, args, kwargs)
@@ -107,7 +111,10 @@ class Rounding(ReferenceMode):
     def _exact(self, func: Any, args: tuple, kwargs: dict) -> Any:
         """A kernel holds a Python number in float32, and may compare in the working dtype."""
         if self._noise.style.gain >= 1 and self._dtype != "float64":
-            compares = name_of(func) in operators.COMPARISONS and self._noise.style.flush
+            stores = self.arithmetic.intermediates and name_of(func) in operators.STORING
+            compares = (
+                stores or name_of(func) in operators.COMPARISONS
+            ) and self._noise.style.flush
             # No kernel compares in float8.
             narrow = self._dtype in FLOATS and not FLOATS[self._dtype].is_float8
             dtype = self._dtype if compares and narrow else "float32"
@@ -221,6 +228,8 @@ class Rounding(ReferenceMode):
 
     def _skipping_zeros(self, name: str, func: Any, args: tuple, kwargs: dict) -> Any:
         """A blocked kernel skips what a mask zeroes; the reference multiplies NaN by it."""
+        if self._noise.style.strong_zero and name in ("convolution", "convolution_backward"):
+            return _skipping_padding(func, args, kwargs)
         if not (self._noise.style.strong_zero and name in ("mm", "bmm")):
             return func(*args, **kwargs)
         finite = mapped(args, lambda x: x.nan_to_num(0, 0, 0))
@@ -385,11 +394,35 @@ def held_in(number: float, dtype: str) -> float:
     return torch.tensor(number, dtype=torch.float64).to(getattr(torch, dtype)).item()
 
 
+def _has_one_result(func: Any) -> bool:
+    return hasattr(func, "_schema") and len(func._schema.returns) == 1
+
+
+def _skipping_padding(func: Any, args: tuple, kwargs: dict) -> Any:
+    """A convolution in which NaN times the padding is zero."""
+    result = func(*args, **kwargs)
+    if kwargs or all(a.isfinite().all() for a in args if is_float(a)):
+        return result
+    changes = (torch.ones_like, lambda x: x.isfinite().to(x.dtype), lambda x: x.nan_to_num(0, 0, 0))
+    parts = (_listed(func(*mapped(args, change))) for change in changes)
+    for out, terms, finite_terms, finite in zip(_listed(result), *parts, strict=True):
+        if is_float(out):
+            out.copy_(out.where(terms > finite_terms + 0.5, finite))
+    return result
+
+
 def _is_outer_product(args: tuple) -> bool:
     """`k[..., None] * v[..., None, :]`, which a kernel computes with a matrix product."""
     if not all(is_float(a) and a.dim() >= 2 for a in args) or args[0].dim() != args[1].dim():
         return False
     return any(a.shape[-1] == 1 and b.shape[-2] == 1 for a, b in (args, args[::-1]))
+
+
+def _has_no_rules(value: Any) -> bool:
+    """Whether it is a complex or a sparse tensor."""
+    if not isinstance(value, torch.Tensor):
+        return False
+    return value.is_complex() or value.layout is not torch.strided
 
 
 def _is_complex(value: Any) -> bool:
@@ -411,4 +444,4 @@ def _all_finite(args: tuple) -> torch.Tensor:
 
 
 def _storage(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+    return tensor.untyped_storage()._cdata

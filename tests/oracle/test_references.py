@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import fuzzkern as fk
-from fuzzkern.cases.case import Recipe, Values
+from fuzzkern.cases.case import Mark, Recipe, Values
 from fuzzkern.execution.call import build_call
 from fuzzkern.execution.reference import run_reference
 from fuzzkern.oracle.examine import Options, examine_case
@@ -119,6 +119,7 @@ DIFFERENTIABLE = {
     "a cast midway": lambda x: (x.float().sigmoid().to(x.dtype).float() * x).to(x.dtype),
     "used twice": lambda x: (x * x.float().square().mean(-1, keepdim=True).rsqrt()).to(x.dtype),
     "half": lambda x: (x.half() * 3).float().abs().sqrt(),
+    "sgn": lambda x: x.half().sgn().float() * x.float(),
     "buffers": into_buffers,
     "out=": by_out,
     "autocast": autocast,
@@ -157,6 +158,7 @@ def python_sums(x):
 
 
 FORWARD_ONLY = {
+    "sparse": lambda x: torch.sparse.mm(x.float().relu().to_sparse(), WEIGHT.to(x.device)),
     "bit-cast": lambda x: (x.float().view(torch.int32) & 0x7FFFFFFF).view(torch.float32).exp(),
     "inference mode": torch.inference_mode()(lambda x: F.linear(x.float(), x.float()).to(x.dtype)),
     "numpy": numpy_gelu,
@@ -358,3 +360,28 @@ def test_a_search_stops_widening_a_reference_that_only_passes_its_dtype_on(refer
     call = build_call(target, case_of(target, dtype="bfloat16", seed=1), "cpu")
     runs = [run_reference(target, call, math.inf, fast) for fast in (True, True, False)]
     assert [run.widened for run in runs] == [True, widened, True]
+
+
+def test_a_bound_may_be_held_in_the_working_dtype():
+    def reference(x):
+        return x.abs().clamp(min=0.3).float() / 3
+
+    target = target_of(reference, reference)
+    assert broken(target, with_values(target, "bfloat16")) == []
+
+
+def test_a_convolution_may_skip_its_padding():
+    def kernel(x):
+        return x[:, :1] * x[0, 1]
+
+    target = target_of(kernel, lambda x: F.conv1d(x[:, None, :1], x[None, :1, :3], padding=1)[:, 0])
+    first_weight = Mark("nan", ((2, 1), (0, 1)))
+    assert broken(target, with_values(target, marks=(first_weight,))) == []
+
+
+def test_a_product_into_out_gets_a_budget():
+    def reference(x):
+        return torch.mm(x, x.T, out=x.new_empty(0))
+
+    assert broken(target_of(reference, reference, n=500)) == []
+    assert broken(target_of(spoiled(reference, 1.001), reference)) == ["CMP-01:value"]
