@@ -17,7 +17,8 @@ from fuzzkern.execution.dispatch import Dispatch, is_machine_error
 from fuzzkern.execution.evaluation import Evaluation, run_natively
 from fuzzkern.execution.generic import FunctionWatch, Listing, NotGeneric, OperatorWatch
 from fuzzkern.execution.memory import overlap
-from fuzzkern.execution.modes import Meter, Mode
+from fuzzkern.execution.modes import Mode
+from fuzzkern.execution.sums import SumMeter
 from fuzzkern.execution.widening import REAL, Widening
 from fuzzkern.spec.target import Function, Target
 
@@ -42,6 +43,8 @@ class Expected:
     """It came from the fast reference."""
     widened: bool = False
     """The reference depends on dtypes, so it has to be run under a `Widening`."""
+    longest_sum: int = 0
+    """The most terms that its forward pass adds up in torch."""
 
 
 def run_reference(target: Target, call: Call, allowance: float, fast: bool = False) -> Expected:
@@ -54,7 +57,7 @@ def run_reference(target: Target, call: Call, allowance: float, fast: bool = Fal
     fused = target.fast_reference if fast and call.device != "cpu" else None
 
     def attempt(way: Way) -> Expected:
-        meter = Meter(call.device, allowance)
+        meter = SumMeter(call.device, allowance)
         return _attempt(target, call, way, meter, meter.__torch_dispatch__, fused)
 
     if fused or target.native:  # A fast reference, and the audit's, see to float64 themselves.
@@ -110,7 +113,7 @@ def _compare_listings(target: Target, call: Call, allowance: float) -> None:
     listings, forward = [], replace(call, grad=())
     try:
         for way in ("watching casts", "widened"):
-            meter = Meter(call.device, allowance)
+            meter = SumMeter(call.device, allowance)
             listings.append(listing := Listing(meter.__torch_dispatch__))
             _attempt(target, forward, way, meter, listing)
     except (NotGeneric, ReferenceRaised):
@@ -123,7 +126,7 @@ def _attempt(
     target: Target,
     call: Call,
     way: Way,
-    meter: Meter,
+    meter: SumMeter,
     run: Dispatch,
     fused: Function | None = None,
 ) -> Expected:
@@ -142,7 +145,7 @@ def _attempt(
             f"{target.file}:{target.line}: the reference returns no tensor and updates no input"
             " that is listed in `inplace`, so there is nothing to compare"
         )
-    outputs = evaluation.outputs
+    outputs, longest_sum = evaluation.outputs, meter.longest
     dtypes = {
         places.output(position): dtype
         for position, dtype in enumerate(_output_dtypes(target, call, evaluation))
@@ -160,7 +163,9 @@ def _attempt(
         if output is not None and any(overlap(output, given) for given in inputs)
     )
     widened = way == "widened"
-    return Expected(results, dtypes, outputs, aliasing, meter.cost, fused is not None, widened)
+    return Expected(
+        results, dtypes, outputs, aliasing, meter.cost, fused is not None, widened, longest_sum
+    )
 
 
 def _output_dtypes(target: Target, call: Call, evaluation: Evaluation) -> list[torch.dtype | None]:
