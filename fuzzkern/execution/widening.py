@@ -147,7 +147,8 @@ class Widening(ReferenceMode):
         def widened(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
                 if value.dtype in REAL:
-                    operands.append(value)
+                    if value.layout is torch.strided:  # A sparse one has no twin, but is float64.
+                        operands.append(value)
                     return self.wide(value)
             elif isinstance(value, list):
                 return [widened(item) for item in value]
