@@ -74,7 +74,13 @@ def parse_json(text: bytes) -> Any:
 
 def _unfit(case: Case, domain: Domain) -> str | None:
     whole = completed(case, domain)
-    return misfit(whole, domain) or oversize(case, domain) or next(_bad_marks(whole, domain), None)
+    earlier = filter(None, (_unfit(call.case, domain) for call in case.history))
+    return (
+        misfit(whole, domain)
+        or oversize(case, domain)
+        or next(_bad_marks(whole, domain), None)
+        or next((f"in its history, {problem}" for problem in earlier), None)
+    )
 
 
 def _bad_marks(case: Case, domain: Domain) -> Iterator[str]:
