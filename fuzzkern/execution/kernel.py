@@ -21,7 +21,7 @@ from fuzzkern.execution.launches import launch_features
 from fuzzkern.execution.memory import POISONS, Buffer, Damage, overlap
 from fuzzkern.execution.modes import STEP_COST, GuardedAllocations
 from fuzzkern.execution.reference import Expected
-from fuzzkern.execution.trace import InterpreterFailed, Trace, Unrunnable, Withheld
+from fuzzkern.execution.trace import AdapterFailed, Trace, Unrunnable, Withheld
 from fuzzkern.execution.tuning import Tuning, recent_choices
 from fuzzkern.spec.target import Target
 
@@ -86,7 +86,7 @@ class Runner:
             return probed
         if self._must_not_run_plain(trace):
             probed.results.clear()
-            if not trace.bad_access:
+            if not trace.strayed(self.target.waive):
                 probed.error = probed.error or Withheld()
             return probed
         plain = self.run(conditions)
@@ -98,8 +98,8 @@ class Runner:
 
     def _must_not_run_plain(self, trace: Trace) -> bool:
         """Whether probes stopped something that could fault the device, and it is not waived."""
-        bad, false, waived = trace.bad_access, trace.false_promise, self.target.waive
-        if bad and {"MEM-01", f"MEM-01:{bad.access}"}.isdisjoint(waived):
+        false, waived = trace.false_promise, self.target.waive
+        if trace.strayed(waived):
             return True
         return bool(
             false and false.may_fault and {"RUN-01", f"RUN-01:{false.kind}"}.isdisjoint(waived)
@@ -182,9 +182,9 @@ class Runner:
             if isinstance(cause, OwnFailure):
                 raise cause
         error = triton.explain(raised)
-        if isinstance(error, Unrunnable) and trace.bad_access:
+        if isinstance(error, Unrunnable) and trace.strayed(self.target.waive):
             return error  # What it did before it was stopped still counts.
-        if isinstance(error, InterpreterFailed):
+        if isinstance(error, AdapterFailed):
             raise OwnFailure(str(error)) from error.__cause__
         if isinstance(error, Unrunnable):
             raise error

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Literal
@@ -37,8 +37,8 @@ class NeedsCompile(Unrunnable):
         return f"{self.kernel} has yet to be compiled for these arguments"
 
 
-class InterpreterFailed(Unrunnable):
-    """The interpreter's own code raised, and not at a limit that it knows of.
+class AdapterFailed(Unrunnable):
+    """Our interpreter or one of our hooks in Triton raised, and not at a limit that it knows of.
 
     Where a case is being judged, this becomes an `OwnFailure`.
     """
@@ -199,3 +199,8 @@ class Trace:
     """Spent compiling and loading kernels."""
     unread: list[Callable[[], None]] = field(default_factory=list)
     """Each fetches what probes have left on a device. `flush` calls them."""
+
+    def strayed(self, waived: Container[str]) -> bool:
+        """Whether there was a bad access that no waiver covers."""
+        bad = self.bad_access
+        return bad is not None and not ("MEM-01" in waived or f"MEM-01:{bad.access}" in waived)

@@ -24,7 +24,7 @@ _TRIAL_ALLOWANCE = 4
 def with_tuning(runner: Runner, seen: gates.Observation, compare: Compare) -> gates.Observation:
     """Adds what the autotuner spoils. Only a call that was repeated gets trial runs."""
     usual, choices = seen.run, seen.run.trace.choices
-    if not choices or usual.error is not None or usual.trace.bad_access or seen.mismatches:
+    if not choices or usual.error or usual.trace.strayed(runner.target.waive) or seen.mismatches:
         return seen
     allowance = runner.allowance * _TRIAL_ALLOWANCE
     reruns = _Reruns(replace(runner, allowance=allowance), usual, compare)

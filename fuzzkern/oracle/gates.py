@@ -64,7 +64,7 @@ def res_02_resources(seen: Observation) -> Violations:
 def run_01_exceptions(seen: Observation) -> Violations:
     error = seen.run.error
     # An exception that follows a suppressed access is that access's doing.
-    if error is None or seen.run.trace.overrun or seen.run.trace.bad_access:
+    if error is None or seen.run.trace.overrun or seen.run.trace.strayed(seen.target.waive):
         return
     if _refused_write(error) or isinstance(error, Withheld):
         return
@@ -95,7 +95,7 @@ def run_01_exceptions(seen: Observation) -> Violations:
 def run_01_promises(seen: Observation) -> Violations:
     false = seen.run.trace.false_promise
     # What a suppressed load reads is made up, and proves nothing false.
-    if false is None or seen.run.trace.bad_access:
+    if false is None or seen.run.trace.strayed(seen.target.waive):
         return
     where = false.site
     message = (

@@ -61,6 +61,24 @@ def test_a_bug_in_a_mode_or_the_interpreter_is_ours_whatever_the_kernel_catches(
         runner.run(Conditions(fresh_poison=0))
 
 
+def test_a_bug_in_the_autotuners_hook_is_ours(device, monkeypatch):
+    tuned = triton.autotune([triton.Config({}, num_warps=n) for n in (1, 2)], key=[])(double)
+    target = doubling(lambda x: tuned[(len(x),)](x, torch.empty_like(x)))
+    runner = runner_for(target, "cuda:0" if device == "cuda" else device)
+    monkeypatch.setattr("fuzzkern.execution.triton.autotune.Choice", None)
+    with pytest.raises(OwnFailure):
+        runner.run(Conditions())
+
+
+def test_an_exception_after_a_waived_stray_access_is_still_a_finding():
+    def kernel(x):
+        current_trace().bad_access = BadAccess("read", "stand_in", "", 1, "", "x", 9, (0, 0, 0))
+        raise ValueError
+
+    assert broken(doubling(kernel)) == ["MEM-01:read"]
+    assert broken(doubling(kernel, waive={"MEM-01": "padding"})) == ["RUN-01:exception"]
+
+
 def test_running_out_of_memory_for_guard_zones_is_not_our_failure(monkeypatch):
     def exhausted(*_):
         raise torch.OutOfMemoryError("no room")

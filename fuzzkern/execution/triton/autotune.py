@@ -20,7 +20,7 @@ from fuzzkern.execution.frames import uncompiled
 from fuzzkern.execution.memory import assign, bits
 from fuzzkern.execution.trace import Trace
 from fuzzkern.execution.triton.current import current_trace
-from fuzzkern.execution.triton.errors import forwarder, hook_code
+from fuzzkern.execution.triton.errors import forwarder, genuine, hook_code
 from fuzzkern.execution.tuning import Choice, TunedArgument
 
 # The failures that make Triton's autotuner pass over a config.
@@ -36,7 +36,6 @@ def install() -> None:
 
 
 @uncompiled
-@forwarder
 def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     trace = current_trace()
     launch = _Launch(tuner, args, kwargs, trace)
@@ -50,6 +49,8 @@ def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     # A subclass may have loaded the config that it ships for this key.
     if (shipped := tuner.cache.get(key)) is not None and shipped not in configs:
         configs.append(shipped)
+    if not configs:
+        raise genuine(ValueError(f"pruning leaves {launch.name} with no config"))
     trace.config_count = max(trace.config_count, len(configs))
     first = trace.config % len(configs)
     has_trials = len(configs) >= _FEWEST_TO_TRY
@@ -86,7 +87,13 @@ class _Launch:
         names = self._tuner.arg_names
         given = self._positional | {n: v for n, v in self._kwargs.items() if n in names}
         values = [given[name] for name in self._tuner.keys if name in given]
-        return (*values, *(str(v.dtype) for v in given.values() if hasattr(v, "dtype")))
+        key = (*values, *(str(v.dtype) for v in given.values() if hasattr(v, "dtype")))
+        try:
+            hash(key)
+        except TypeError as error:
+            genuine(error)
+            raise
+        return key
 
     def unkeyed(self) -> dict[str, object]:
         """The numbers and flags that are no part of the key, and the shapes of tensors."""
@@ -97,6 +104,7 @@ class _Launch:
             if name not in self._tuner.keys
         }
 
+    @forwarder
     def pruned(self) -> list[Any]:
         self._tuner.nargs = self._positional
         try:
@@ -115,6 +123,7 @@ class _Launch:
         self._trace.features.add(f"{self.name}:config:{text}")
         return kernel
 
+    @forwarder
     def trial_run(self, configs: list[Any], chosen: int) -> None:
         """One trial stands for the hundreds that Triton times.
 
@@ -130,6 +139,7 @@ class _Launch:
             self._tuner.pre_hook(self._named | configs[chosen].all_kwargs(), reset_only=True)
         self._trace.overrun = earlier_overrun
 
+    @forwarder
     def _try(self, config: Any) -> None:
         tuner, settings = self._tuner, config.all_kwargs()
         self._trace.configs[self.name] = str(config)

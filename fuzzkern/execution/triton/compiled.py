@@ -17,7 +17,7 @@ from fuzzkern.execution.frames import uncompiled
 from fuzzkern.execution.trace import Fault, Overrun, Trace
 from fuzzkern.execution.triton import cache, specialisation
 from fuzzkern.execution.triton.current import current_trace
-from fuzzkern.execution.triton.errors import hook_code
+from fuzzkern.execution.triton.errors import forwarder, hook_code
 from fuzzkern.execution.triton.grid import EMPTY, checked_grid
 from fuzzkern.execution.triton.probes import launch as probes
 from fuzzkern.execution.triton.probes import twin
@@ -91,6 +91,7 @@ def _traced(run: Callable[..., Any]) -> Callable[..., Any]:
 
         # Before a twin runs, an empty launch of the kernel itself compiles, loads and checks it.
         # So errors and skipped configs are the kernel's own, and so is what the caller gets back.
+        @forwarder
         def checked(arguments: dict[str, Any]) -> Any:
             nonlocal values, size
             values = arguments

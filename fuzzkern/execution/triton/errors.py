@@ -12,7 +12,7 @@ from types import CodeType
 from typing import TypeVar
 
 from fuzzkern.execution.blame import OwnFailure
-from fuzzkern.execution.trace import InterpreterFailed, Unrunnable, is_device_trouble
+from fuzzkern.execution.trace import AdapterFailed, Unrunnable, is_device_trouble
 
 E = TypeVar("E", bound=BaseException)
 F = TypeVar("F", bound=Callable[..., object])
@@ -29,7 +29,11 @@ _TESTS_THE_DEVICE = re.compile(r"\bis_cuda\b|cuda\.is_available|device\.type\b.*
 # The compiler wraps constants and tuples in classes of its own; here they are plain Python.
 _WRAPPER_ATTRIBUTES = ("value", "values", "type")
 
-_OUR_BUG = "the interpreter failed"
+_OUR_BUG = "fuzzkern's adapter for Triton failed"
+_HOOKS = tuple(
+    _ADAPTER + name
+    for name in ("autotune.py", "cache.py", "compiled.py", "specialisation.py", f"probes{os.sep}")
+)
 
 _forwarders: set[CodeType] = set()
 
@@ -73,7 +77,7 @@ def explain(error: BaseException) -> BaseException:
     reason = _limit(error)
     if reason is None:
         return error
-    kind = InterpreterFailed if reason == _OUR_BUG else Unrunnable
+    kind = AdapterFailed if reason == _OUR_BUG else Unrunnable
     limit = kind(f"{reason} ({type(error).__name__}: {error})")
     limit.__cause__ = error
     return limit.with_traceback(error.__traceback__)
@@ -115,14 +119,20 @@ def _limit(error: Exception) -> str | None:
             return "the interpreter lacks the methods of aggregates"
         if interpreted and error.name in _WRAPPER_ATTRIBUTES and error.obj is not None:
             return "the interpreter holds constants as plain Python values"
-    if interpreted and _raised_by_interpreter(frames) and not _is_the_machines(error):
-        return _OUR_BUG
+    in_a_hook = _raised_by_a_hook(error)
+    if in_a_hook or (interpreted and _raised_by_interpreter(frames)):
+        return None if _is_the_machines(error) else _OUR_BUG
     return None
+
+
+def _raised_by_a_hook(error: Exception) -> bool:
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return bool(codes) and codes[-1].co_filename.startswith(_HOOKS) and codes[-1] not in _forwarders
 
 
 def _is_the_machines(error: Exception) -> bool:
     """`tl.device_print` on a full disk, say."""
-    return isinstance(error, OSError | MemoryError)
+    return isinstance(error, OSError) or is_device_trouble(error)
 
 
 def _rejects_the_cpu(error: Exception, frames: list[tuple[CodeType, int]]) -> bool:

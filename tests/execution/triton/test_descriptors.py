@@ -1,4 +1,4 @@
-"""Descriptors in the interpreter. The expected outcomes are those of an H200."""
+"""Descriptors in the interpreter. The expected outcomes are those of a Hopper GPU."""
 
 import contextvars
 
