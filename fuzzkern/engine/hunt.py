@@ -10,7 +10,7 @@ import time
 import zlib
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -261,6 +261,9 @@ class Hunt:
             return Counter()
         case, self._false_starts = Case.loads(death.case), 0
         verdict = death.verdict(case, self.target.domain)
+        # Only a result that looks wrong takes enough time or memory to end a worker.
+        if not verdict.violations and getattr(worker.board, "is_comparing", False):
+            verdict = replace(verdict, outcome="unsettled")
         self._hangs |= any(violation.gate == "RUN-02" for violation in verdict.violations)
         if verdict.note:
             self._notes[verdict.outcome] = verdict.note

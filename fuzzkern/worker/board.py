@@ -23,6 +23,7 @@ _IN_MEMORY = "/dev/shm"
 class _Layout(ctypes.Structure):
     _fields_ = (
         ("phase", ctypes.c_int64),
+        ("has_called_kernel", ctypes.c_int64),
         ("since", ctypes.c_double),
         ("slowest", ctypes.c_double),
         ("code_bytes", ctypes.c_int64),
@@ -53,6 +54,7 @@ class Board(Clock):
     def enter(self, phase: Phase) -> None:
         shared, now = self._shared, time.monotonic()
         if shared.phase == Phase.KERNEL:
+            shared.has_called_kernel = True
             shared.slowest = max(shared.slowest, now - shared.since)
         # In this order, the reader never pairs a new phase with an old start.
         shared.since = now
@@ -72,7 +74,7 @@ class Board(Clock):
             self.enter(Phase.COMPILING if self._pauses else Phase.KERNEL)
 
     def post(self, case: bytes) -> None:
-        self._shared.case = case
+        self._shared.case, self._shared.has_called_kernel = case, False
 
     def post_calls(self, lines: str) -> None:
         """The end of the call log, which has not been sent yet."""
@@ -107,6 +109,11 @@ class Board(Clock):
     @property
     def case(self) -> bytes:
         return self._shared.case
+
+    @property
+    def is_comparing(self) -> bool:
+        """Whether the kernel has returned on the posted case, and its results are being judged."""
+        return bool(self._shared.has_called_kernel) and self.phase == Phase.OURS
 
     @property
     def calls(self) -> str:

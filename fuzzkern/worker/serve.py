@@ -18,7 +18,7 @@ import torch
 from fuzzkern.cases import mutate
 from fuzzkern.cases.case import Case
 from fuzzkern.cases.nominal import nominal_case
-from fuzzkern.errors import HarnessError
+from fuzzkern.errors import HarnessError, UsageError
 from fuzzkern.execution import devices, patterns, triton
 from fuzzkern.execution.blame import OwnFailure, ReferenceRaised
 from fuzzkern.execution.call import build_call
@@ -166,12 +166,12 @@ def _check_reference(target: Target, device: str, board: Board) -> None:
     for _ in range(_REFERENCE_ATTEMPTS):
         board.enter(Phase.OURS)
         board.post(case.dumps().encode())
-        built = False
+        built = is_checking_model = False
         try:
             if target.domain.elements(case.dims) < 2**20:
                 call, built = build_call(target, case, device), True
                 expected = run_reference(target, call, _REFERENCE_ALLOWANCE)
-                if target.witness:
+                if is_checking_model := target.witness is not None:
                     Witnesses(target, call, expected, Arithmetic(), board).check_model()
                 return
         except TooCostly:
@@ -182,6 +182,12 @@ def _check_reference(target: Target, device: str, board: Board) -> None:
             if built:
                 return  # It cannot be judged, which the search will say.
             first = first or str(reason)
+        except UsageError:
+            raise
+        except (Exception, OwnFailure):
+            if is_checking_model:
+                raise
+            return  # It is our failure. The search meets it on the same case, and keeps that.
         finally:
             board.enter(Phase.IDLE)
         case = mutate.fresh(at)

@@ -50,17 +50,21 @@ class _Alarm(Clock):
     """Prints where the kernel is, and ends the process, once it has run too long."""
 
     def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+        self._timeout, self._pauses = timeout, 0
         self.phase = multiprocessing.RawValue("i", Phase.IDLE)
         """Shared with the parent, which reads it if the child dies."""
 
     def enter(self, phase: Phase) -> None:
         self.phase.value = phase
-        self.pause(phase != Phase.KERNEL)
+        self._restart()
 
     def pause(self, paused: bool) -> None:
+        self._pauses = max(self._pauses + (1 if paused else -1), 0)
+        self._restart()
+
+    def _restart(self) -> None:
         faulthandler.cancel_dump_traceback_later()
-        if not paused and self.phase.value == Phase.KERNEL:
+        if not self._pauses and self.phase.value == Phase.KERNEL:
             faulthandler.dump_traceback_later(self._timeout, exit=True, file=2)
 
 
