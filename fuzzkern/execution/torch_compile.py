@@ -92,7 +92,8 @@ def staying_compiled() -> Iterator[None]:
     finally:
         _state.in_kernel = outer
         while _state.set_aside:
-            function, function.__code__ = _state.set_aside.popitem()
+            function, code = _state.set_aside.popitem()
+            function.__code__ = code
 
 
 @own_code()
