@@ -155,8 +155,9 @@ class Casting(Widening):
             unit = drawn + drawn.sign() / 2
         step = bound.minimum(size) * (unit * style.gain * CAST_MARGIN / MARGIN)
         moved = wide + step.maximum(-size) * wide.sign().nan_to_num()
-        if style.flush:  # What the format cannot hold may become zero or infinite.
-            moved = moved.masked_fill((held == 0) & (wide != 0), 0)
+        if style.flush or style.sign:  # What the format cannot hold may become zero.
+            moved = moved.masked_fill(held == 0, 0)
+        if style.flush:  # Or infinite.
             return moved.where(moved.abs() <= info.max, moved * math.inf).where(held != wide, wide)
         if info.bits == 8 and style.gain >= 1:  # Or it may saturate.
             return moved.clamp(-info.max, info.max)

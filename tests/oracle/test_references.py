@@ -362,6 +362,11 @@ def test_a_search_stops_widening_a_reference_that_only_passes_its_dtype_on(refer
     assert [run.widened for run in runs] == [True, widened, True]
 
 
+def test_a_cast_down_may_lose_a_subnormal():
+    target = target_of(*[DIFFERENTIABLE["sgn"]] * 2)
+    assert broken(target, with_values(target, marks=(Mark("1e-38", ((0, 1),)),))) == []
+
+
 def test_a_bound_may_be_held_in_the_working_dtype():
     def reference(x):
         return x.abs().clamp(min=0.3).float() / 3
