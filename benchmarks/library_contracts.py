@@ -247,7 +247,9 @@ def transformers(root):
     gated = modeling("mamba2", "Mamba2RMSNormGated")
     yield (
         "Mamba2RMSNormGated",
-        lambda x, gate, w: torch.func.functional_call(gated(len(w)), {"weight": w}, (x, gate)),
+        lambda x, gate, w: torch.func.functional_call(
+            gated(len(w), len(w)), {"weight": w}, (x, gate)
+        ),
         contract(ROWS, x="M N", gate="M N", w="N"),
     )
 
@@ -259,14 +261,19 @@ def transformers(root):
     )
     rotate = modeling("llama4", "apply_rotary_emb")
     angles = fk.tensor("1 T K", "float32", range=(-1e3, 1e3))
-    yield (
-        "apply_rotary_emb",
-        lambda q, k, angles: rotate(
-            *(x.clone(memory_format=torch.contiguous_format) for x in (q, k)),
-            torch.polar(torch.ones_like(angles), angles),
-        ),
-        contract(HEADS, q="1 T H 2*K", k="1 T H 2*K", angles=angles),
-    )
+
+    def rotated(q, k, angles):
+        """torch views only an aligned tensor as complex, so inputs and gradients are copied."""
+        aligned = partial(torch.clone, memory_format=torch.contiguous_format)
+        outputs = rotate(aligned(q), aligned(k), torch.polar(torch.ones_like(angles), angles))
+        for output in outputs:
+            if output.requires_grad:
+                output.register_hook(
+                    lambda gradient: gradient if gradient is None else aligned(gradient)
+                )
+        return outputs
+
+    yield "apply_rotary_emb", rotated, contract(HEADS, q="1 T H 2*K", k="1 T H 2*K", angles=angles)
 
     def causal(attention, **options):
         def reference(q, k, v):

@@ -399,15 +399,19 @@ def _has_one_result(func: Any) -> bool:
 
 
 def _skipping_padding(func: Any, args: tuple, kwargs: dict) -> Any:
-    """A convolution in which NaN times the padding is zero."""
+    """A convolution that makes no NaN by multiplying the padding with NaN or Inf."""
     result = func(*args, **kwargs)
     if kwargs or all(a.isfinite().all() for a in args if is_float(a)):
         return result
-    changes = (torch.ones_like, lambda x: x.isfinite().to(x.dtype), lambda x: x.nan_to_num(0, 0, 0))
-    parts = (_listed(func(*mapped(args, change))) for change in changes)
-    for out, terms, finite_terms, finite in zip(_listed(result), *parts, strict=True):
+
+    def of(change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        return _listed(func(*mapped(args, change)))
+
+    probes = of(lambda x: torch.ones_like(x).masked_fill_(~x.isfinite(), math.inf))
+    terms, numbers = of(torch.ones_like), of(lambda x: (~x.isnan()).to(x.dtype))
+    for at, out in enumerate(_listed(result)):
         if is_float(out):
-            out.copy_(out.where(terms > finite_terms + 0.5, finite))
+            out.masked_fill_(probes[at].isnan() & (terms[at] < numbers[at] + 0.5), 0)
     return result
 
 
