@@ -103,7 +103,7 @@ class ValueOracle:
             hearing.update()
             comparison.excused = not hearing.open
         if self.target.witness and witnesses.count and self._checks_model:
-            witnesses.check_model()
+            comparison.unsettled = witnesses.check_model()
         comparison.witnesses, comparison.cost = witnesses.count, witnesses.cost
         comparison.ratio = max([comparison.ratio, *hearing.ratios.values()])
 

@@ -273,8 +273,11 @@ class Witnesses:
         if not style.flush:
             torch.maximum(spread.unflushed, deviation, out=spread.unflushed)
 
-    def check_model(self) -> None:
-        """A model that is not the reference's equal in float64 could excuse a bug."""
+    def check_model(self) -> str:
+        """A model that is not the reference's equal in float64 could excuse a bug.
+
+        Raises HarnessError for such a one. Returns why it could not tell, or an empty string.
+        """
         gradients = any(map(places.is_gradient, self.spreads))
         noisy: list[Results] = []
         for place, got in self._exact_model().items():
@@ -289,8 +292,7 @@ class Witnesses:
             try:
                 noisy = noisy or [self._run(self._model, s, gradients)[0] for s in STYLES[:3]]
             except _Broken as reason:
-                self.failure = str(reason)
-                return
+                return str(reason)
             own = torch.stack([(n[place] - got).abs().nan_to_num(math.inf) for n in noisy]).amax(0)
             excess = gap - own / MARGIN - want.abs().nan_to_num(0, 0) * 2.0**-24 - 2.0**-102
             if (excess > 0).any():
@@ -299,6 +301,7 @@ class Witnesses:
                     f"its {place} is {got.flatten()[at]:.9g} where the reference has"
                     f" {want.flatten()[at]:.9g}"
                 )
+        return ""
 
     @property
     def _model(self) -> Function:
