@@ -28,7 +28,7 @@ with ExitOnInterrupt():
         verify,
     )
     from fuzzkern.engine.homes import MachineTrouble
-    from fuzzkern.errors import UsageError
+    from fuzzkern.errors import InternalError, UsageError
     from fuzzkern.report.text import safe
 
 
@@ -48,6 +48,9 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except UsageError as error:
             common.say(f"error: {error}", err=True)
+        except InternalError as error:
+            common.say(f"error: {error}", err=True)
+            sys.exit(os.EX_SOFTWARE)
         except MachineTrouble as trouble:
             common.say(f"error: the machine is at fault, and not a kernel: {trouble}", err=True)
             sys.exit(common.UNJUDGED)

@@ -17,7 +17,7 @@ from fuzzkern.cases.nominal import unrunnable_size
 from fuzzkern.engine import stalls
 from fuzzkern.engine.deaths import Death
 from fuzzkern.engine.homes import Home
-from fuzzkern.engine.processes import Worker
+from fuzzkern.engine.processes import Worker, start_failure
 from fuzzkern.engine.restarts import despite_kills
 from fuzzkern.engine.settings import Limits
 from fuzzkern.errors import HarnessError, UsageError
@@ -57,7 +57,7 @@ def describe(
         if not (problem := stalls.stalled_reference(death)):
             line = stalls.last_line(death)
             problem = f"on the first run of the reference, {death}" + f", at {line}" * bool(line)
-        raise HarnessError(f"{source}: {problem}") from None
+        raise start_failure(death, f"{source}: {problem}") from None
     targets = [
         TargetInfo(
             own["name"],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import re
 import signal
 import socket
 import time
@@ -15,12 +16,12 @@ from typing import Any
 import psutil
 
 from fuzzkern.engine.deaths import Death
-from fuzzkern.engine.homes import Interrupted
+from fuzzkern.engine.homes import Interrupted, MachineTrouble
 from fuzzkern.engine.logs import MAX_LOG_BYTES, WorkerLog
 from fuzzkern.engine.restarts import despite_kills
 from fuzzkern.engine.settings import Limits
 from fuzzkern.engine.wear import Reading, Wear
-from fuzzkern.errors import HarnessError
+from fuzzkern.errors import HarnessError, InternalError
 from fuzzkern.execution.clock import Phase
 from fuzzkern.spec.sources import Source
 from fuzzkern.worker.board import Board
@@ -28,7 +29,7 @@ from fuzzkern.worker.channel import Channel, Message
 from fuzzkern.worker.footprint import resident_bytes
 from fuzzkern.worker.zygote import STATUS
 
-__all__ = ["MAX_LOG_BYTES", "Interrupted", "Worker"]
+__all__ = ["MAX_LOG_BYTES", "Interrupted", "Worker", "start_failure"]
 
 _POLL_SECONDS = 0.02
 _OWN_WORK_SECONDS = 120
@@ -37,9 +38,19 @@ _LAST_REFERENCE_SECONDS = 10.0
 """For the reference once a time limit has passed, unless the kernel's timeout is longer."""
 _COMPILE_SECONDS = 1200
 _COMPILERS = {"ninja", "nvcc", "ptxas", "cicc", "cc1", "cc1plus", "clang", "ld", "cmake"}
+_DEVICE_FAILURE = re.compile(r"CUDA (driver |unknown )?(error|init|out of memory)|No CUDA GPUs")
 _STUCK_SECONDS = 30.0
 _WEAR_SECONDS = 5.0
 """What a worker holds between cases is the least that it held over this long."""
+
+
+def start_failure(death: Death, of_the_harness: str) -> Exception:
+    """The error for a worker that ended before its search. The text is for a harness's fault."""
+    if death.how != "failed":
+        return HarnessError(of_the_harness)
+    if said := next(filter(_DEVICE_FAILURE.search, reversed(death.detail.splitlines())), None):
+        return MachineTrouble(f"a worker cannot use it: {said.strip()}")
+    return InternalError(death.detail, death.case.decode())
 
 
 class Worker:
@@ -91,7 +102,7 @@ class Worker:
         try:
             despite_kills(attempt, interrupted)
         except Death as death:
-            raise HarnessError(f"{self._source}: while it loaded, {death}") from None
+            raise start_failure(death, f"{self._source}: while it loaded, {death}") from None
         self.board.enter(Phase.IDLE)
         self.wear = Wear(resident_bytes(self._pid), self._limits.memory)
         self._window = time.monotonic()

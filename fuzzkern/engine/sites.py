@@ -16,7 +16,7 @@ from fuzzkern.engine.replay import Replayer
 from fuzzkern.engine.restarts import despite_kills
 from fuzzkern.engine.settings import Limits
 from fuzzkern.engine.zygotes import Zygote
-from fuzzkern.errors import UsageError
+from fuzzkern.errors import InternalError, UsageError
 from fuzzkern.spec.sources import Source
 from fuzzkern.triage.prober import OutOfTime
 
@@ -81,7 +81,7 @@ class Site:
                 trouble = despite_kills(attempt, interrupted)
             except MachineTrouble as error:
                 trouble = str(error)
-            except (Death, UsageError, OSError) as error:
+            except (Death, UsageError, InternalError, OSError) as error:
                 trouble = f"a worker with no kernel in it fails: {error}"
             self.report(trouble)
         if trouble:

@@ -204,3 +204,17 @@ def test_code_that_a_kernel_keeps_loading_is_no_leak(zygote, tmp_path, monkeypat
     (statistics,) = run.run(watch).targets
     assert statistics.counts["reloaded"] and not statistics.counts["recycled"]
     assert not statistics.counts["crashes"] and not list(caveats(statistics))
+
+
+@pytest.mark.parametrize(
+    ("message", "blamed"),
+    [("a bug", fk.InternalError), ("CUDA error: device is busy or unavailable", MachineTrouble)],
+)
+def test_a_failure_before_the_search_is_not_the_harnesses(fuzz, tmp_path, message, blamed):
+    text = f"""
+        from fuzzkern.execution import triton
+        def self_test(): raise RuntimeError({message!r})
+        triton.self_test = self_test
+    """
+    with pytest.raises(blamed, match=message):
+        fuzz(write_harness(tmp_path, text), cases=1)
