@@ -17,7 +17,7 @@ import torch
 
 from fuzzkern.cases import mutate
 from fuzzkern.cases.case import Case
-from fuzzkern.cases.nominal import nominal_case
+from fuzzkern.cases.nominal import nominal_case, unrunnable_size
 from fuzzkern.errors import HarnessError, UsageError
 from fuzzkern.execution import devices, patterns, triton
 from fuzzkern.execution.blame import OwnFailure, ReferenceRaised
@@ -161,6 +161,8 @@ def _description(target: Target, device: str) -> dict[str, Any]:
 
 def _check_reference(target: Target, device: str, board: Board) -> None:
     """A reference that raises on some cases marks them invalid. One that always does is broken."""
+    if unrunnable_size(target.domain):
+        return  # The supervisor refuses it, and drawing cases would take seconds.
     at, first = mutate.Context(target.domain, random.Random(0)), ""
     case = nominal_case(target.domain)
     for _ in range(_REFERENCE_ATTEMPTS):
