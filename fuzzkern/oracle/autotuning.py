@@ -11,7 +11,6 @@ from dataclasses import replace
 
 from fuzzkern.execution.kernel import Run, Runner
 from fuzzkern.execution.repeats import differing
-from fuzzkern.execution.trace import TooCostly
 from fuzzkern.execution.tuning import Choice, TunedArgument, Tuning, recent_choices
 from fuzzkern.oracle import gates
 from fuzzkern.oracle.staleness import Compare
@@ -22,21 +21,21 @@ _TRIAL_ALLOWANCE = 4
 
 
 def with_tuning(runner: Runner, seen: gates.Observation, compare: Compare) -> gates.Observation:
-    """Adds what the autotuner spoils. Only a call that was repeated gets trial runs."""
+    """Adds what the autotuner spoils. Only a call that was repeated gets trial runs.
+
+    Raises TooCostly if they pass the allowance, so that the case does not count as judged.
+    """
     usual, choices = seen.run, seen.run.trace.choices
     if not choices or usual.error or usual.trace.strayed(runner.target.waive) or seen.mismatches:
         return seen
     allowance = runner.allowance * _TRIAL_ALLOWANCE
     reruns = _Reruns(replace(runner, allowance=allowance), usual, compare)
     found = None
-    try:
-        if seen.repeats and any(choice.has_trials for choice in choices.values()):
-            found = _first_call(reruns)
-        for key, choice in choices.items():
-            if not found and (kept := recent_choices.unsuitable(key, choice)):
-                found = _later_call(reruns, key, kept)
-    except TooCostly:  # Only a search has an allowance, and it has cheaper cases to try.
-        pass
+    if seen.repeats and any(choice.has_trials for choice in choices.values()):
+        found = _first_call(reruns)
+    for key, choice in choices.items():
+        if not found and (kept := recent_choices.unsuitable(key, choice)):
+            found = _later_call(reruns, key, kept)
     if found is None:
         return seen
     return replace(seen, run=replace(usual, device_lost=reruns.latest.device_lost), tuning=(found,))
