@@ -115,6 +115,8 @@ def database(file: Path) -> Check:
     if not os.path.exists(file):
         return Check("database", "ok", "none yet")
     rescue = f"copy {file} aside; restore a backup, or rebuild it with sqlite3's .recover"
+    if (size := os.path.getsize(file)) < 512:  # SQLite would take it for a new one.
+        return Check("database", "fail", f"{file} is cut short, to {size} bytes", rescue)
     try:
         connection = sqlite3.connect(f"{file.absolute().as_uri()}?mode=ro", uri=True, timeout=30)
         with contextlib.closing(connection):

@@ -16,16 +16,18 @@ from pathlib import Path
 
 from fuzzkern.engine.cache import own_cache
 from fuzzkern.engine.processes import Worker
+from fuzzkern.engine.restarts import Backoff
 from fuzzkern.engine.settings import Limits
 from fuzzkern.errors import UsageError
 from fuzzkern.execution.devices import check_name
 from fuzzkern.spec.sources import Source
 from fuzzkern.worker.lineage import environment_for
+from fuzzkern.worker.signals import STOP_SIGNALS
 from fuzzkern.worker.zygote import WORKER
 
 _LAUNCH = "import sys; sys.path[:0] = sys.argv[3:]; import fuzzkern.worker.zygote as z; z.main()"
 _IMPORT_SECONDS = 600
-_ATTEMPTS = 5
+_EXIT_SECONDS = 10
 
 
 class _Root:
@@ -54,7 +56,8 @@ class _Root:
         self._stop()
 
     def _start(self) -> tuple[str, ...]:
-        for _ in range(_ATTEMPTS):
+        backoff = Backoff()
+        while True:
             with tempfile.TemporaryFile() as output:
                 self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
                 with theirs:
@@ -69,18 +72,21 @@ class _Root:
                         start_new_session=True,
                     )
                 try:
-                    answer = self._control.recv(4096).decode()
+                    if not (answer := self._control.recv(4096).decode()):
+                        with contextlib.suppress(subprocess.TimeoutExpired):
+                            self._process.wait(_EXIT_SECONDS)
                 except BaseException:
                     self._stop()
                     raise
                 if answer and not answer.startswith("!"):
                     return tuple(answer.split())
+                was_killed = -(self._process.poll() or 0) in STOP_SIGNALS
                 self._stop()
                 output.seek(0)
                 said = output.read().decode(errors="replace").strip()[-1500:]
-            if answer or said:  # Or else it was killed.
-                break
-        raise UsageError(answer[1:] or f"workers cannot start:\n{said}")
+            if answer or not was_killed:
+                raise UsageError(answer[1:] or f"workers cannot start:\n{said}")
+            backoff.after_kill("while it imported torch", lambda: self._closed)
 
     def _stop(self) -> None:
         self._control.close()
@@ -143,11 +149,11 @@ class Zygote:
         return self
 
     def worker(self, source: Source, limits: Limits, log: Path | None) -> Worker:
-        for _ in range(_ATTEMPTS):
-            if (worker := Worker(self._fork, source, limits, log)).was_born:
-                return worker
+        backoff = Backoff()
+        while not (worker := Worker(self._fork, source, limits, log)).was_born:
             worker.close()
-        raise UsageError("workers cannot start: the process that forks them keeps dying")
+            backoff.after_kill("as was the process that forks them", lambda: False)
+        return worker
 
     def _fork(self, descriptors: list[int]) -> None:
         message = WORKER + self.device.encode()
