@@ -26,7 +26,7 @@ _NAMES = {
 }
 _LARGEST = 2**62
 _AXIS, _GAP = range(64), range(2**20 + 1)
-_RANGES = {
+_RANGES: dict[tuple[type, str], range] = {
     **{(Layout, name): _AXIS for name in ("order", "broadcast", "far")},
     **{(Layout, name): _GAP for name in ("pad", "step", "offset")},
     **{(Values, name): _AXIS for name in ("axis", "tied")},

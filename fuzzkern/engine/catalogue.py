@@ -71,8 +71,8 @@ def describe(
         for own in described
     ]
     for target in targets if check else ():
-        if problem := unrunnable_size(target.domain):
-            raise HarnessError(f"{target.source}: {problem}")
+        if too_large := unrunnable_size(target.domain):
+            raise HarnessError(f"{target.source}: {too_large}")
     return targets
 
 

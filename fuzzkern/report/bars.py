@@ -10,6 +10,7 @@ from fuzzkern.report.text import safe
 
 _QUIET_SECONDS = 0.5
 """A command that is over this soon shows nothing."""
+_FEWEST_ITEMS = 20
 _LINE_EVERY_SECONDS = 5.0
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ class Bars:
 
     def __call__(self, items: Sequence[T], doing: str) -> Iterator[T]:
         for done, item in enumerate(items):
-            if time.monotonic() >= self._due:
+            if len(items) >= _FEWEST_ITEMS and time.monotonic() >= self._due:
                 yield from self._shown(items, done, safe(doing))
                 return
             yield item

@@ -34,6 +34,7 @@ def nominal_dims(domain: Domain, stated: Dims) -> dict[str, int] | None:
     if domain.admits(wanted):
         return wanted
     candidates = _candidates(domain, wanted, open_dims)
+    admitted: Iterator[dict[str, int]]
     admitted = filter(domain.admits, itertools.islice(candidates, _FIRST_ATTEMPTS))
     if first := list(itertools.islice(admitted, _ENOUGH)):
         admitted = itertools.chain(first, filter(domain.admits, candidates))

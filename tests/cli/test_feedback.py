@@ -33,6 +33,7 @@ def test_ctrl_c_during_an_import_is_a_quiet_exit(tmp_path, module):
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_a_slow_merge_shows_its_progress_on_standard_error(tmp_path, monkeypatch, is_terminal):
     monkeypatch.setattr(bars, "_QUIET_SECONDS", 0.0)
+    monkeypatch.setattr(bars, "_FEWEST_ITEMS", 1)
     monkeypatch.setattr(bars, "_LINE_EVERY_SECONDS", 0.0)
     monkeypatch.setenv("TERM", "xterm" if is_terminal else "dumb")
     monkeypatch.setenv("FORCE_COLOR", "1")
