@@ -11,9 +11,10 @@ from typing import Any
 from fuzzkern import worker
 from fuzzkern.engine.checkup import Check
 from fuzzkern.engine.deaths import Death
+from fuzzkern.engine.homes import MachineTrouble
 from fuzzkern.engine.settings import Limits
 from fuzzkern.engine.zygotes import Zygote, start_zygote
-from fuzzkern.errors import UsageError
+from fuzzkern.errors import InternalError, UsageError
 from fuzzkern.spec.sources import Source
 
 _HARNESS = Source(str(Path(worker.__file__).with_name("checkup.py")))
@@ -21,6 +22,7 @@ _DRIVER = Path("/proc/driver/nvidia/version")
 _LITTLE_MEMORY = 2 * 2**30
 _OTHER_TRITON = "install a Triton from 3.6 to 3.9, best the one that your torch was built with"
 _SICK = "mend any failure above first; on a GPU, look at nvidia-smi, and at dmesg for Xid errors"
+_FAILURES = (Death, UsageError, InternalError, MachineTrouble)
 _TRIALS = {
     "health": ("canary:check", "memory can be had, and torch's operators are right", _SICK),
     "hooks": ("checkup:hooks", "fuzzkern's hooks into Triton take effect", _OTHER_TRITON),
@@ -35,7 +37,7 @@ def check_devices(requested: str) -> list[Check]:
         with start_zygote(requested) as zygote, ThreadPoolExecutor() as pool:
             each = pool.map(lambda name: check_device(zygote.on(name), requested), zygote.devices)
             return [check for checks in each for check in checks]
-    except UsageError as error:
+    except (UsageError, MachineTrouble) as error:
         absent = "CUDA devices" in str(error)
         advice = _why_no_gpu() if absent else "see that `python -c 'import torch, triton'` works"
         return [Check(requested, "fail", _last_line(error), advice)]
@@ -45,12 +47,12 @@ def check_device(zygote: Zygote, requested: str) -> list[Check]:
     name = zygote.device
     try:
         checks = [_described(name, _job(zygote, "checkup:survey"), requested)]
-    except (Death, UsageError) as error:
+    except _FAILURES as error:
         return [Check(name, "fail", _last_line(error), _SICK)]
     for trial, (job, success, advice) in _TRIALS.items():
         try:
             complaint = _job(zygote, job)
-        except (Death, UsageError) as error:
+        except _FAILURES as error:
             complaint = _last_line(error)
         failed = Check(f"{name} {trial}", "fail", complaint, advice)
         checks.append(failed if complaint else Check(failed.name, "ok", success))
