@@ -153,7 +153,15 @@ def cuda_functions(architecture: Architecture) -> dict[str, Any]:
     }
     functions = {name: _answering(answer) for name, answer in answers.items()}
     classes = {"Stream": torch.Stream, "Event": torch.Event}
-    return functions | {name: type(name, (_Queue, base), {}) for name, base in classes.items()}
+    return functions | {name: _queue_class(name, base) for name, base in classes.items()}
+
+
+def _queue_class(name: str, base: Any) -> type:
+    def on_the_cpu(kind: type, *args: Any, **kwargs: Any) -> Any:
+        """A CUDA build of torch would make it on the GPU, even if no device is named."""
+        return base.__new__(kind, device="cpu")
+
+    return type(name, (_Queue, base), {"__new__": on_the_cpu})
 
 
 def install(architecture: Architecture) -> None:

@@ -33,6 +33,7 @@ def double(x):
     major, _ = torch.get_device_module().get_device_capability(x.device)
     with torch.cuda.device(x.device), torch.cuda.stream(torch.cuda.current_stream()):
         double_kernel[(1,)](x, y := torch.empty_like(x), len(x), major - {less})
+    torch.cuda.Stream(device="cuda:0", priority=-1).wait_event(torch.cuda.Event(True))
     torch.cuda.synchronize()
     return y
 """
