@@ -15,6 +15,8 @@ from fuzzkern.cases.nominal import nominal_case
 from fuzzkern.spec.domain import Dims, Domain
 from fuzzkern.spec.inputs import ChoiceInput
 
+TRITON_KERNELS = "its Triton kernels"
+"""Not declared, but named by the code of a target. Any launch exercises them."""
 _MOST_COMBINATIONS = 4096
 _DRAWS = 2000
 """To find dims that satisfy `where` beside a listed value."""

@@ -17,7 +17,7 @@ from typing import Any
 
 from fuzzkern.cases.call_log import CallLog
 from fuzzkern.cases.case import Case
-from fuzzkern.cases.declared import used_by
+from fuzzkern.cases.declared import TRITON_KERNELS, used_by
 from fuzzkern.engine.catalogue import TargetInfo
 from fuzzkern.engine.caveats import Caveats
 from fuzzkern.engine.compilers import ColdCase, ColdCases
@@ -215,6 +215,7 @@ class Hunt:
             case "redundant":
                 self.corpus.note_redundant(message["case"])
             case "kernels":
+                self.caveats.add(exercised=[TRITON_KERNELS] * bool(message["feedback"]))
                 with self._lock:
                     self._kernels |= message["feedback"]
                     self._possible |= message["possible"]

@@ -11,6 +11,7 @@ from fuzzkern.execution.trace import Unrunnable
 from fuzzkern.spec.loading import describe
 from fuzzkern.spec.target import Target
 
+REFUSED_WRITE = "this machine failed a write of the kernel's"
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.EPIPE)
 # A compiler that runs as a subprocess passes on only the text.
 _NO_ROOM = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "File size limit exceeded")
@@ -23,7 +24,7 @@ def raise_unless_the_kernels(error: BaseException, target: Target) -> None:
     for cause in causes(error):
         refused = isinstance(cause, OSError) and cause.errno in _CANNOT_WRITE
         if refused or any(text in str(cause) for text in _NO_ROOM):
-            raise Unrunnable(f"this machine failed a write of the kernel's: {cause}") from None
+            raise Unrunnable(f"{REFUSED_WRITE}: {cause}") from None
     if isinstance(error, ImportError) and not isinstance(error, target.rejects):
         where = describe(error, f"{target.file}:{target.line}")
         raise HarnessError(f"{where} (when {target.name} was called)") from None

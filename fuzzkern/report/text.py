@@ -88,7 +88,8 @@ def run_summary(progress: Progress, workdir: Path) -> str:
     if progress.ignored:
         lines.append(f"ignored, and still failing: {', '.join(sorted(progress.ignored))}")
     if not progress.findings:
-        return "\n".join([*lines, "no findings"])
+        is_lost = any("could not be stored" in warning for warning in progress.warnings)
+        return "\n".join([*lines, "no findings could be stored" if is_lost else "no findings"])
     ranked = sorted(
         progress.findings.values(), key=lambda f: (f.id not in progress.new, not f.tolerance_free)
     )

@@ -30,6 +30,14 @@ class Reach:
     numbers: set[float] = field(default_factory=set)
     files: dict[str, None] = field(default_factory=dict)
     """The user's source files and extension modules, nearest first."""
+    names_triton_kernels: bool = False
+
+    @property
+    def asks_for_cuda(self) -> bool:
+        """Whether any of the functions may behave differently without a GPU."""
+        codes = [code for function in self.functions for code in nested_code(function.__code__)]
+        words = (word for code in codes for word in (*code.co_names, *code.co_consts))
+        return any(word in ("is_cuda", "is_cpu", "is_available", "cuda", "cpu") for word in words)
 
     @property
     def integers(self) -> list[int]:
@@ -57,6 +65,7 @@ def reach(kernel: Any) -> Reach:
         elif id(thing) not in seen:
             seen[id(thing)] = thing
             if inner := triton.kernel_function(thing):
+                found.names_triton_kernels = True
                 found.numbers |= triton.config_constants(thing)
                 found.files[inner.__code__.co_filename] = None
                 queue.extend(_used_by(inner))

@@ -18,6 +18,7 @@ from fuzzkern.cases.frontier import Entry, Frontier
 from fuzzkern.cases.nominal import completed, misfit, nominal_case
 from fuzzkern.cases.pace import Pace
 from fuzzkern.errors import HarnessError
+from fuzzkern.execution.failures import REFUSED_WRITE
 from fuzzkern.execution.trace import NeedsCompile, Trace
 from fuzzkern.oracle import remarks
 from fuzzkern.oracle.examine import Options, examine_case
@@ -45,8 +46,12 @@ _RETRY_EVERY_SECONDS = 0.5
 _FIRST_SWEEP = 64
 """From this case on, at each doubling, whatever is declared and has not been drawn gets a case."""
 _NO_GRADIENT = "the reference gave none: its outputs are detached, or do not depend on that input"
+_TOOK_A_FALLBACK = (
+    "none was launched, so the launcher seems to take a path for CPUs;"
+    " use a GPU, or set FUZZKERN_CPU_DISGUISE=1"
+)
 _STARVED_CASES = 20
-"""So many in a row that run out of memory: something leaks it, or another process holds it."""
+"""So many in a row that run out of memory or disk: something leaks it, or another process has it."""
 
 
 class Search:
@@ -81,12 +86,21 @@ class Search:
         self._pace.takes_long_shots = job["may_cut_calls"]
         self._checklist = declared.Checklist(target.domain, job["exercised"])
         if job["survey"]:
-            channel.send("surveyed", prevented=declared.out_of_reach(target.domain))
+            self._survey(own if self._guided else reach(target.kernel))
 
     def run(self) -> None:
         self._libfuzzer.run(
             self._job["seed"], MAX_CASE_BYTES, self._fatal(self._test), self._fatal(self._next)
         )
+
+    def _survey(self, code: Reach) -> None:
+        """Tells what cannot be exercised, and what stays unexercised until a case shows otherwise."""
+        missed, prevented = {}, declared.out_of_reach(self._target.domain)
+        if code.names_triton_kernels and self._device == "cpu" and code.asks_for_cuda:
+            prevented[declared.TRITON_KERNELS] = _TOOK_A_FALLBACK
+        elif code.names_triton_kernels:
+            missed[declared.TRITON_KERNELS] = "none was launched"
+        self._channel.send("surveyed", missed=missed, prevented=prevented)
 
     def _next(self, parent: bytes, other: bytes | None) -> bytes:
         if self._job["shared"] and time.monotonic() - self._asked > _NEWS_EVERY_SECONDS:
@@ -165,7 +179,7 @@ class Search:
         self._board.count(tally(case, self._target.domain, verdict))
         strayed = any(violation.gate == "MEM-01" for violation in verdict.violations)
         self._log_calls(text, finished=verdict.outcome != "invalid" and not strayed)
-        short = verdict.note == "out of memory" or any(
+        short = verdict.note.startswith(("out of memory", REFUSED_WRITE)) or any(
             v.kind == "memory" for v in verdict.violations
         )
         self._starved = self._starved + 1 if short else 0

@@ -33,7 +33,7 @@ def test_from_a_finding_to_its_mend(cli, tmp_path):
     cli("repro", finding["id"], *CPU, code=1)
 
     write_row_sum(tmp_path, "assert N < 1000")
-    assert "now breaks RUN-01" in cli("repro", finding["id"], *CPU)
+    assert "now breaks RUN-01" in cli("repro", finding["id"], *CPU, code=3)
     write_row_sum(tmp_path)
     assert run_script(script).stdout == "passed\n"
     shutil.move(harness, moved := tmp_path / "moved.py")

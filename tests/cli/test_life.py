@@ -37,7 +37,7 @@ def test_a_finding_lives_through_marks_mends_and_moves(cli, fuzz, tmp_path):
     cli("triage", name, "confirmed")
 
     write_row_sum(tmp_path, "").write_text(harness.read_text().replace("4096", "8"))
-    (warning,) = fuzz(harness, "work dir", cases=1).warnings
+    (warning,) = (w for w in fuzz(harness, "work dir", cases=1).warnings if "corpus" not in w)
     assert "stays confirmed" in warning and "the harness has changed" in warning
 
     mended = commit(tmp_path, "")

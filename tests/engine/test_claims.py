@@ -217,3 +217,27 @@ def test_a_suspect_is_cleared_only_if_the_full_judgement_accepts_the_same_result
     overflow = Violation("EXC-01", "minted", "gradient of x", "not finite", backward=True)
     assert desk.take(Suspect(case_of(target), overflow, 1, digest=digest)) is None
     assert (desk.cleared, desk.unconfirmed) == (cleared, unconfirmed)
+
+
+FALLBACK = """
+import triton, triton.language as tl
+
+@triton.jit
+def copy(x, y, n):
+    at = tl.arange(0, 64)
+    tl.store(y + at, tl.load(x + at, at < n), at < n)
+
+def launch(x):
+    if {condition}:
+        return x * 2
+    copy[(1,)](x.contiguous(), y := x.new_empty(len(x)), len(x))
+    return y * 2
+"""
+
+
+@pytest.mark.parametrize(("condition", "tested"), [("not x.is_cuda", False), ("x.is_meta", True)])
+def test_a_launcher_that_takes_its_cpu_fallback_is_not_tested(fuzz, tmp_path, condition, tested):
+    file = harness(tmp_path, before=FALLBACK.format(condition=condition), kernel="launch(x)")
+    progress = fuzz(file, cases=3, seed=1)
+    assert progress.targets[0].tested == tested
+    assert ("its Triton kernels" in summary(progress)) != tested
