@@ -127,8 +127,8 @@ DIFFERENTIABLE = {
     "complex": rotated,
     "module": with_module,
     "attention": attention,
-    "function": CastingSquare.apply,
-    "numpy function": NumpyExp.apply,
+    "function": lambda x: CastingSquare.apply(x),
+    "numpy function": lambda x: NumpyExp.apply(x),
 }
 # A gradient in these is rounded to the working dtype before it is added to another.
 SUMMED_GRADIENTS = {"dtype=", "used twice", "a cast midway", "out="}
@@ -191,8 +191,8 @@ def test_its_own_run_passes_and_an_error_of_five_percent_does_not(name, dtype, d
         (lambda x: x * torch.tensor(0.1, dtype=x.dtype), lambda x: x * 0.1),
         (into_buffers, lambda x: x.cumsum(-1)),
         (autocast, lambda x: (x.abs() @ WEIGHT.double()).sqrt()),
-        (NumpyExp.apply, torch.exp),
-        (CastingSquare.apply, torch.square),
+        (lambda x: NumpyExp.apply(x), torch.exp),
+        (lambda x: CastingSquare.apply(x), torch.square),
     ],
 )
 def test_the_answer_is_float64_forward_and_backward(reference, exact):
