@@ -51,7 +51,7 @@ _TOOK_A_FALLBACK = (
     " use a GPU, or set FUZZKERN_CPU_DISGUISE=1"
 )
 _STARVED_CASES = 20
-"""So many in a row that run out of memory or disk: something leaks it, or another process has it."""
+"""So many in a row that run out of memory or disk: something leaks it, or is using it up."""
 
 
 class Search:
@@ -94,7 +94,7 @@ class Search:
         )
 
     def _survey(self, code: Reach) -> None:
-        """Tells what cannot be exercised, and what stays unexercised until a case shows otherwise."""
+        """Tells what cannot be exercised, and what no case has exercised yet."""
         missed, prevented = {}, declared.out_of_reach(self._target.domain)
         if code.names_triton_kernels and self._device == "cpu" and code.asks_for_cuda:
             prevented[declared.TRITON_KERNELS] = _TOOK_A_FALLBACK
