@@ -14,16 +14,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fuzzkern.audit.batch import Journal
-from fuzzkern.audit.plan import Plan
-from fuzzkern.execution.devices import activate, prepare
+from fuzzkern.backends.devices import activate, prepare
 from fuzzkern.store.workdir import Workdir, slug
+from fuzzkern.synth.plan import Plan
 
 TIMEOUT = 90
 
 
 def reduced_source(result, workdir):
-    from fuzzkern.audit.dims import values_of
-    from fuzzkern.audit.literals import Resizable
+    from fuzzkern.synth.dims import values_of
+    from fuzzkern.synth.literals import Resizable
 
     harness = ast.parse((workdir / "audit" / slug(result.target) / "harness.py").read_bytes())
     plan = Plan.from_json(ast.literal_eval(harness.body[-1].value.keywords[-1].value))
@@ -65,7 +65,7 @@ def main():
     sys.path.insert(0, str(given.lethe / "src"))
     import lethe.verifier.audit_harness  # noqa: F401  Once, before the forks.
 
-    import fuzzkern.audit.dims  # noqa: F401
+    import fuzzkern.synth.dims  # noqa: F401
 
     results = [own for own in Journal(Workdir(given.workdir)).results.values() if own.reduced]
     results.sort(key=lambda own: own.verdict != "pass")

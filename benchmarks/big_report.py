@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from fuzzkern.worker.heat import MARKS
+from fuzzkern.workers.heat_map import MARKS
 from tests.report.browser import CHROMIUM, chromium
 from tests.report.nights import MAP, finding, night, report
 from tests.support import ROOT

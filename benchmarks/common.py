@@ -8,11 +8,11 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import Queue
 from pathlib import Path
 
-from fuzzkern.engine.campaign import Campaign
-from fuzzkern.engine.catalogue import describe_all
-from fuzzkern.engine.zygotes import start_zygote
-from fuzzkern.spec.sources import resolve
+from fuzzkern.campaign.campaign import Campaign
+from fuzzkern.harness.sources import resolve
 from fuzzkern.store.workdir import Workdir
+from fuzzkern.workers.catalogue import describe_all
+from fuzzkern.workers.zygotes import start_zygote
 
 ROOT = Path(__file__).resolve().parent.parent
 _zygotes = {}

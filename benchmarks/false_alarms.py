@@ -9,9 +9,9 @@ from collections import Counter
 from functools import partial
 
 from benchmarks.common import fuzz, jobs, processor
-from fuzzkern.engine.settings import Settings
-from fuzzkern.oracle.verdict import OUTCOMES
+from fuzzkern.model.verdict import OUTCOMES
 from fuzzkern.report.text import explanation
+from fuzzkern.workers.settings import Settings
 from tests.quality.catalogue import BLIND, BY_NAME, CONTROLS
 
 COLUMNS = (*OUTCOMES, "unconfirmed")

@@ -89,7 +89,7 @@ def choose_device():
     import triton
 
     if triton.knobs.runtime.interpret:
-        from fuzzkern.execution.triton import install
+        from fuzzkern.backends.triton import install
 
         install()
         return "cpu"

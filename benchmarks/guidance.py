@@ -9,7 +9,7 @@ import statistics
 from functools import partial
 
 from benchmarks.common import ROOT, fuzz, jobs, processor
-from fuzzkern.engine.settings import Settings
+from fuzzkern.workers.settings import Settings
 
 FAULTS = sorted((ROOT / "benchmarks" / "nested").glob("[!_]*.py"))
 

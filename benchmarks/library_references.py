@@ -19,10 +19,10 @@ import torch
 
 import fuzzkern as fk
 from benchmarks.library_contracts import LIBRARIES
-from fuzzkern.cases import mutate
-from fuzzkern.cases.nominal import nominal_case
-from fuzzkern.execution.places import outputs_of
-from fuzzkern.oracle.examine import Options, examine_case
+from fuzzkern.executors.examine import Options, examine_case
+from fuzzkern.fuzzer import mutate
+from fuzzkern.fuzzer.nominal import nominal_case
+from fuzzkern.model.places import outputs_of
 
 DTYPES = ("float32", "bfloat16")
 UNJUDGED = ("undecidable", "unsettled", "invalid")

@@ -9,9 +9,9 @@ import statistics
 import tempfile
 
 from benchmarks.common import ROOT, fuzz
-from fuzzkern.engine.settings import Settings
-from fuzzkern.oracle.verdict import OUTCOMES
+from fuzzkern.model.verdict import OUTCOMES
 from fuzzkern.report.text import explanation
+from fuzzkern.workers.settings import Settings
 from tests.quality.catalogue import CONTROLS
 
 TARGET = ROOT / "benchmarks" / "memory_target.py"

@@ -9,8 +9,8 @@ import traceback
 from functools import partial
 
 from benchmarks.common import fuzz, jobs, processor
-from fuzzkern.engine.settings import Settings
 from fuzzkern.report.text import shape_of
+from fuzzkern.workers.settings import Settings
 from tests.quality.catalogue import BY_NAME, FAULTS, passes_one_shape_test
 
 TRIAGE_SECONDS = 30
@@ -36,7 +36,7 @@ def hunt(name, options):
 
 
 def one_shape_results(names):
-    from fuzzkern.execution.devices import prepare
+    from fuzzkern.backends.devices import prepare
 
     return [passes_one_shape_test(name, prepare("cpu")) for name in names]
 

@@ -7,7 +7,7 @@ import argparse
 import sys
 
 from benchmarks.common import ROOT, fuzz
-from fuzzkern.engine.settings import Settings
+from fuzzkern.workers.settings import Settings
 
 HARNESS = ROOT / "tests" / "quality" / "long_sums.py"
 NAMES = ("dropped_element", "tf32_operands", "relative_error", "half_accumulator")

@@ -8,9 +8,9 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.common import ROOT, fuzz
-from fuzzkern.engine.settings import Settings
-from fuzzkern.spec.loading import load
-from fuzzkern.spec.sources import Source
+from fuzzkern.harness.loading import load
+from fuzzkern.harness.sources import Source
+from fuzzkern.workers.settings import Settings
 
 HARNESSES = ROOT / "benchmarks" / "throughput_targets.py"
 WARM_UP_SECONDS = 6

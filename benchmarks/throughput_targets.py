@@ -6,8 +6,8 @@ import triton.language as tl
 
 import fuzzkern as fk
 from fuzzkern import glr as kernels
-from fuzzkern.spec.loading import load
-from fuzzkern.spec.sources import Source
+from fuzzkern.harness.loading import load
+from fuzzkern.harness.sources import Source
 
 
 @triton.jit(do_not_specialize=["width"])

@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fuzzkern.errors import UsageError
-from fuzzkern.spec.architectures import architectures
-from fuzzkern.spec.homes import refuse_while_loading, sources_of
-from fuzzkern.spec.sources import Source
-from fuzzkern.spec.target import Target
+from fuzzkern.harness.locate import refuse_while_loading, sources_of
+from fuzzkern.harness.sources import Source
+from fuzzkern.harness.target import Target
+from fuzzkern.model.architectures import architectures
 
 if TYPE_CHECKING:
-    from fuzzkern.engine.settings import Settings
-    from fuzzkern.engine.verification import Verification
-    from fuzzkern.engine.zygotes import Zygote
+    from fuzzkern.campaign.verification import Verification
+    from fuzzkern.executors.single import Request
     from fuzzkern.report.outcome import Outcome
-    from fuzzkern.worker.single import Request
+    from fuzzkern.workers.settings import Settings
+    from fuzzkern.workers.zygotes import Zygote
 
 
 def fuzz(
@@ -39,8 +39,8 @@ def fuzz(
     It stops after `seconds` or `cases`, or 10 seconds if neither is given. A finding does not
     raise: call the outcome's `check`. The target must have a name at the top level of a file.
     """
-    from fuzzkern.engine.brief import Budget, default_workdir
-    from fuzzkern.engine.zygotes import start_zygote
+    from fuzzkern.campaign.short_run import Budget, default_workdir
+    from fuzzkern.workers.zygotes import start_zygote
 
     refuse_while_loading("fk.fuzz")
     settings = Budget(seconds, cases, seed, workers, timeout, arch, max_findings).settings()
@@ -51,9 +51,9 @@ def fuzz(
 
 def fuzz_from(zygote: Zygote, sources: list[Source], settings: Settings, folder: Path) -> Outcome:
     """`fuzz`, for a caller that keeps one zygote for many targets."""
-    from fuzzkern.engine.brief import run_briefly
-    from fuzzkern.engine.catalogue import describe_all
+    from fuzzkern.campaign.short_run import run_briefly
     from fuzzkern.report.outcome import Outcome
+    from fuzzkern.workers.catalogue import describe_all
 
     found = describe_all(zygote, sources, seconds=settings.seconds)
     target = _only(found, ", ".join(map(str, sources)))
@@ -74,9 +74,10 @@ def verify(
 
     The workers import the target's file, so it must be defined at that file's top level.
     """
-    from fuzzkern.engine import catalogue, verification
-    from fuzzkern.engine.settings import Limits
-    from fuzzkern.engine.zygotes import start_zygote
+    from fuzzkern.campaign import verification
+    from fuzzkern.workers import catalogue
+    from fuzzkern.workers.settings import Limits
+    from fuzzkern.workers.zygotes import start_zygote
 
     refuse_while_loading("fk.verify")
     sources, limits = sources_of(target), Limits(timeout, arch=",".join(architectures(arch or ())))
@@ -109,11 +110,11 @@ def check(
 
     Raises UsageError if the call cannot be judged, and InternalError if fuzzkern itself fails.
     """
-    from fuzzkern.execution.devices import prepare
-    from fuzzkern.execution.fake_gpu import load_harness as load
+    from fuzzkern.backends.devices import prepare
+    from fuzzkern.backends.fake_gpu import load_harness as load
+    from fuzzkern.executors.single import Request, examine_apart
+    from fuzzkern.model.symptoms import is_family
     from fuzzkern.report.text import safe
-    from fuzzkern.triage.symptoms import is_family
-    from fuzzkern.worker.single import Request, examine_apart
 
     refuse_while_loading("fk.check")
     if tries < 1:
@@ -145,11 +146,12 @@ def _check_elsewhere(
     target: Target | str | os.PathLike[str], archs: Sequence[str], request: Request
 ) -> tuple[list[str], str]:
     """One line for each violation, and why the call could not be followed to its end."""
-    from fuzzkern.engine.cache import own_cache
-    from fuzzkern.execution.clock import Clock
-    from fuzzkern.triage.symptoms import family
-    from fuzzkern.worker import elsewhere, parcels
-    from fuzzkern.worker.emulators import emulating
+    from fuzzkern.crossarch import checks as elsewhere
+    from fuzzkern.crossarch import saved_call as parcels
+    from fuzzkern.crossarch.emulators import emulating
+    from fuzzkern.model.clock import Clock
+    from fuzzkern.model.symptoms import family
+    from fuzzkern.workers.cache import own_cache
 
     source = _only(sources_of(target), target)
     with emulating(archs, source, own_cache()) as emulators:

@@ -15,13 +15,13 @@ import pytest
 
 from fuzzkern import api
 from fuzzkern.errors import UsageError
-from fuzzkern.spec.checks import unknown
-from fuzzkern.spec.homes import sources_of
-from fuzzkern.spec.target import Target
+from fuzzkern.harness.checks import unknown
+from fuzzkern.harness.locate import sources_of
+from fuzzkern.harness.target import Target
 
 if TYPE_CHECKING:
-    from fuzzkern.engine.zygotes import Zygote
     from fuzzkern.report.outcome import Outcome
+    from fuzzkern.workers.zygotes import Zygote
 
 _SETTINGS: dict[str, tuple[Callable[[str], Any], str]] = {
     "seconds": (float, "time to fuzz each target (default: 10, unless cases are given)"),
@@ -101,7 +101,7 @@ class TargetItem(pytest.Function):
         self.add_report_section("call", "fuzzkern", str(outcome))
 
     def _fuzz(self) -> Outcome:
-        from fuzzkern.engine.brief import Budget, default_workdir
+        from fuzzkern.campaign.short_run import Budget, default_workdir
 
         if any(mark.name == "parametrize" for mark in self.own_markers):
             raise UsageError("a target takes no parameters; vary them with fk.choice in its inputs")
@@ -152,7 +152,7 @@ def _is_same_file(first: str, second: Path) -> bool:
 
 def _zygote(config: pytest.Config, device: str) -> Zygote:
     """One for the session, since each takes seconds to import torch."""
-    from fuzzkern.engine.zygotes import start_zygote
+    from fuzzkern.workers.zygotes import start_zygote
 
     started = config.stash.setdefault(_ZYGOTES, {})
     if device not in started:

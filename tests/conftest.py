@@ -14,7 +14,7 @@ torch.set_num_threads(1)
 
 
 def pytest_configure(config):
-    from fuzzkern.execution.triton import install
+    from fuzzkern.backends.triton import install
 
     install()
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
@@ -42,7 +42,7 @@ def cli(tmp_path):
 
 @pytest.fixture(scope="session")
 def zygote():
-    from fuzzkern.engine.zygotes import start_zygote
+    from fuzzkern.workers.zygotes import start_zygote
 
     with start_zygote("cpu") as made:
         yield made
@@ -51,11 +51,11 @@ def zygote():
 @pytest.fixture
 def fuzz(zygote, tmp_path):
     """Runs a campaign on the CPU, without the seconds that starting the command takes."""
-    from fuzzkern.engine.campaign import Campaign
-    from fuzzkern.engine.catalogue import describe_all
-    from fuzzkern.engine.settings import Settings
-    from fuzzkern.spec.sources import resolve
+    from fuzzkern.campaign.campaign import Campaign
+    from fuzzkern.harness.sources import resolve
     from fuzzkern.store.workdir import Workdir
+    from fuzzkern.workers.catalogue import describe_all
+    from fuzzkern.workers.settings import Settings
 
     def run(harness, workdir="workdir", **settings):
         (tmp_path / workdir).mkdir(exist_ok=True)

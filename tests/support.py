@@ -7,9 +7,9 @@ import textwrap
 from dataclasses import replace
 from pathlib import Path
 
-from fuzzkern.cases.case import Case
-from fuzzkern.cases.nominal import nominal_case
-from fuzzkern.oracle.examine import Options, examine_case
+from fuzzkern.executors.examine import Options, examine_case
+from fuzzkern.fuzzer.nominal import nominal_case
+from fuzzkern.model.case import Case
 
 ROOT = Path(__file__).resolve().parent.parent
 ROW_SUM = """

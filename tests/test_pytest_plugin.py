@@ -9,10 +9,10 @@ from xml.etree import ElementTree
 import pytest
 
 import fuzzkern as fk
-from fuzzkern.engine.settings import Settings
-from fuzzkern.spec.sources import resolve
+from fuzzkern.harness.sources import resolve
 from fuzzkern.store.sharing import claimed
 from fuzzkern.store.workdir import Workdir
+from fuzzkern.workers.settings import Settings
 from tests.support import ROOT, write_harness, write_row_sum
 
 PROJECT = {

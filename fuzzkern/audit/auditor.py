@@ -15,26 +15,26 @@ from typing import cast
 from fuzzkern.audit import cases, preparation
 from fuzzkern.audit.battery import Battery
 from fuzzkern.audit.confirmation import Confirmer
-from fuzzkern.audit.examiner import Examiner, NoVerdict
 from fuzzkern.audit.files import Files, Pair
+from fuzzkern.audit.pair_executor import NoVerdict, PairExecutor
 from fuzzkern.audit.result import TOLERANCES, WIDE_TOLERANCE, Result
 from fuzzkern.audit.scopes import Scopes
-from fuzzkern.engine.campaign import Campaign
-from fuzzkern.engine.catalogue import TargetInfo, describe
-from fuzzkern.engine.deaths import Death
-from fuzzkern.engine.homes import MachineTrouble
-from fuzzkern.engine.kept_cases import KeptCases
-from fuzzkern.engine.replay import Replayer
-from fuzzkern.engine.scribe import Scribe
-from fuzzkern.engine.settings import Limits, Settings
+from fuzzkern.campaign.campaign import Campaign
+from fuzzkern.campaign.kept_cases import KeptCases
+from fuzzkern.campaign.store_writer import StoreWriter
 from fuzzkern.errors import HarnessError, InternalError
-from fuzzkern.execution.clock import Phase
-from fuzzkern.oracle.verdict import OUTCOMES
+from fuzzkern.model.clock import Phase
+from fuzzkern.model.executor import OutOfTime
+from fuzzkern.model.status import FAILING
+from fuzzkern.model.verdict import OUTCOMES
 from fuzzkern.report.documents import finding_json
 from fuzzkern.store.database import Database, Statistics
 from fuzzkern.store.workdir import Workdir, slug
-from fuzzkern.triage.life import FAILING
-from fuzzkern.triage.prober import OutOfTime
+from fuzzkern.workers.catalogue import TargetInfo, describe
+from fuzzkern.workers.deaths import Death
+from fuzzkern.workers.executor import WorkerExecutor
+from fuzzkern.workers.launcher import MachineTrouble
+from fuzzkern.workers.settings import Limits, Settings
 
 _CORE_BUDGETS, _LEAST_CORE_SECONDS = 3, 20.0
 """The core cases may overrun the budget, up to so many times it."""
@@ -81,7 +81,7 @@ class Audit:
         self._result = Result(pair.label, target=files.name)
         self._result.reference, self._result.candidate = str(files.reference), str(files.candidate)
         self._deadline = math.inf
-        at_once = cast(Scribe, SimpleNamespace(later=lambda write: write()))
+        at_once = cast(StoreWriter, SimpleNamespace(later=lambda write: write()))
         self._kept = KeptCases(replace(start, name=files.name), workdir, at_once)
         self._searcher, self._checker = self._examiner("search0"), self._examiner("replay")
 
@@ -306,11 +306,11 @@ class Audit:
         for document, finding in zip(self._result.findings, failing, strict=True):
             document["scope"] = scopes.of(finding)
 
-    def _examiner(self, role: str) -> Examiner:
+    def _examiner(self, role: str) -> PairExecutor:
         log = self._workdir.log(self._files.name, role)
-        replayer = Replayer(self._start, self._options.limits, log)
+        replayer = WorkerExecutor(self._start, self._options.limits, log)
         replayer.deadline = lambda: 0 if self._stop.is_set() else self._deadline
-        return Examiner(replayer, self._files)
+        return PairExecutor(replayer, self._files)
 
     @property
     def _core_seconds(self) -> float:

@@ -13,9 +13,9 @@ from dataclasses import replace
 from fuzzkern.audit.auditor import Audit, Options, ignored_findings
 from fuzzkern.audit.files import Pair
 from fuzzkern.audit.result import Result
-from fuzzkern.engine.catalogue import TargetInfo
 from fuzzkern.errors import InternalError, UsageError
 from fuzzkern.store.workdir import Workdir
+from fuzzkern.workers.catalogue import TargetInfo
 
 
 class Journal:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from fuzzkern.audit import cases
-from fuzzkern.audit.examiner import Examiner
-from fuzzkern.cases.case import Case
+from fuzzkern.audit.pair_executor import PairExecutor
+from fuzzkern.harness.domain import Dims
+from fuzzkern.model import symptoms
+from fuzzkern.model.case import Case
+from fuzzkern.model.verdict import Verdict
 from fuzzkern.oracle.exercised import tally
-from fuzzkern.oracle.verdict import Verdict
-from fuzzkern.spec.domain import Dims
-from fuzzkern.triage import symptoms
-from fuzzkern.triage.desk import Suspect
+from fuzzkern.triage.triager import Suspect
 
 _LEAST_ALLOWANCE = 5e6
 """Estimated microseconds for one case."""
@@ -26,7 +26,7 @@ _MOST_DEATHS = 2
 
 @dataclass
 class Battery:
-    examiner: Examiner
+    examiner: PairExecutor
     seconds: float
     alarm: Callable[[], None]
     """Is called at each suspect."""

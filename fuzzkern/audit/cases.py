@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fuzzkern.audit.plan import Plan
-from fuzzkern.cases.case import Case, Layout, Mark, Recipe, Values
-from fuzzkern.cases.nominal import nominal_case
-from fuzzkern.cases.sizes import fits
-from fuzzkern.spec.domain import Dims, Domain
-from fuzzkern.spec.dtypes import FLOATS
+from fuzzkern.fuzzer.nominal import nominal_case
+from fuzzkern.fuzzer.sizes import fits
+from fuzzkern.harness.domain import Dims, Domain
+from fuzzkern.model.case import Case, Layout, Mark, Recipe, Values
+from fuzzkern.model.dtypes import FLOATS
+from fuzzkern.synth.plan import Plan
 
 _FIRST, _LAST, _INSIDE = ((0, 1),) * 8, ((-1, 1),) * 8, ((5, 1),) * 8
 _LONGEST = 2**17

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fuzzkern.audit.examiner import Examiner
 from fuzzkern.audit.files import Files
-from fuzzkern.engine.sites import Site
+from fuzzkern.audit.pair_executor import PairExecutor
+from fuzzkern.campaign.devices import ManagedDevice
+from fuzzkern.model import symptoms
+from fuzzkern.model.finding import Finding
+from fuzzkern.model.status import FAILING
 from fuzzkern.store.database import Database
-from fuzzkern.triage import attribution, symptoms
-from fuzzkern.triage.desk import Desk, Suspect
-from fuzzkern.triage.finding import Finding
-from fuzzkern.triage.inquiry import Inquiry, replay
-from fuzzkern.triage.life import FAILING
+from fuzzkern.triage import attribution
+from fuzzkern.triage.analysis import FailureAnalysis, replay
+from fuzzkern.triage.triager import Suspect, Triager
 
 
 class Confirmer:
@@ -20,7 +21,7 @@ class Confirmer:
 
     def __init__(
         self,
-        examiner: Examiner,
+        examiner: PairExecutor,
         files: Files,
         environment: dict[str, str],
         database: Database,
@@ -28,10 +29,10 @@ class Confirmer:
         self._examiner, self._database = examiner, database
         self._environment, self._name = environment, files.name
         self.source = str(files.source)
-        self._unchecked = [Site(examiner.replayer.target.zygote)]
+        self._unchecked = [ManagedDevice(examiner.replayer.target.zygote)]
         self.imprecise: Finding | None = None
         """A finding that tf32 operands would cover. Later suspects are judged as if allowed."""
-        self.desk = Desk(
+        self.desk = Triager(
             files.name,
             self.source,
             examiner.domain,
@@ -71,7 +72,9 @@ class Confirmer:
 
     def _attributed(self, finding: Finding, within_tf32: bool) -> Finding:
         """The finding keeps its case. Only the oddities that it does not need are taken off."""
-        inquiry = Inquiry(self._examiner.domain, self._examiner, finding.case, finding.violation)
+        inquiry = FailureAnalysis(
+            self._examiner.domain, self._examiner, finding.case, finding.violation
+        )
         inquiry.allow_for(finding.reproduced)
         inquiry.attempt(finding.case, same_symptom=False)  # For the verdict that goes with it.
         inquiry.shrinker().ablate()

@@ -9,11 +9,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from fuzzkern.audit.plan import Plan
 from fuzzkern.errors import UsageError
 from fuzzkern.files import read_at_most
-from fuzzkern.spec.sources import Source
+from fuzzkern.harness.sources import Source
 from fuzzkern.store.workdir import Workdir, slug
+from fuzzkern.synth.plan import Plan
 
 _MOST_BYTES = 2**24
 _HARNESS = '''\

@@ -9,17 +9,17 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from fuzzkern.audit import modules
-from fuzzkern.audit.blame import audits_code, users_code
-from fuzzkern.audit.candidate import Candidate, load_state
-from fuzzkern.audit.reference import Reference
-from fuzzkern.audit.task import DryRun
-from fuzzkern.execution import triton
-from fuzzkern.execution.clock import Clock, Phase
-from fuzzkern.execution.kernel import is_plain
-from fuzzkern.execution.trace import Trace, Unrunnable
-from fuzzkern.spec.domain import Dims
-from fuzzkern.spec.loading import describe
+from fuzzkern.backends import triton
+from fuzzkern.harness.domain import Dims
+from fuzzkern.harness.loading import describe
+from fuzzkern.model.clock import Clock, Phase
+from fuzzkern.model.trace import Trace, Unrunnable
+from fuzzkern.runtime.kernel import is_plain
+from fuzzkern.synth import modules
+from fuzzkern.synth.blame import audits_code, users_code
+from fuzzkern.synth.candidate import Candidate, load_state
+from fuzzkern.synth.reference import Reference
+from fuzzkern.synth.task import DryRun
 
 DRAWS = 5
 _CHUNK = 2**24

@@ -5,7 +5,7 @@ from torch import nn
 
 import fuzzkern as fk
 import fuzzkern.audit.session
-from fuzzkern.audit.task import hollow
+from fuzzkern.synth.task import hollow
 
 # The first meta operators import much of torch's compiler, which takes seconds.
 with hollow():

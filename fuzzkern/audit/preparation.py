@@ -6,13 +6,13 @@ import itertools
 from dataclasses import replace
 
 from fuzzkern.audit import cases
-from fuzzkern.audit.examiner import Examiner, NoVerdict
 from fuzzkern.audit.files import Files
-from fuzzkern.audit.plan import Link, Plan
-from fuzzkern.engine.deaths import Death
+from fuzzkern.audit.pair_executor import NoVerdict, PairExecutor
 from fuzzkern.errors import HarnessError
-from fuzzkern.oracle.verdict import Verdict
-from fuzzkern.triage.symptoms import WRONG_RESULT, family
+from fuzzkern.model.symptoms import WRONG_RESULT, family
+from fuzzkern.model.verdict import Verdict
+from fuzzkern.synth.plan import Link, Plan
+from fuzzkern.workers.deaths import Death
 
 _QUICK = 1e5
 """Estimated microseconds for a case."""
@@ -20,7 +20,7 @@ _AGREEMENT = 0.02
 """Of the largest element. A wrong parameter or mode errs by far more, lost precision by less."""
 
 
-def survey(examiner: Examiner, files: Files, memory: int) -> tuple[Plan, int]:
+def survey(examiner: PairExecutor, files: Files, memory: int) -> tuple[Plan, int]:
     """The plan so far, and the bytes that KernelBench's check needs at the declared size."""
     try:
         answer = examiner.ask("survey", memory=memory)
@@ -31,7 +31,7 @@ def survey(examiner: Examiner, files: Files, memory: int) -> tuple[Plan, int]:
     return Plan.from_json(answer["plan"]), answer["loose"]
 
 
-def load(examiner: Examiner, files: Files, plan: Plan) -> Plan:
+def load(examiner: PairExecutor, files: Files, plan: Plan) -> Plan:
     try:
         return replace(plan, importable=examiner.ask("load"))
     except Death as death:
@@ -42,7 +42,7 @@ def load(examiner: Examiner, files: Files, plan: Plan) -> Plan:
         return replace(plan, importable=False)
 
 
-def settle(examiner: Examiner, plan: Plan, interpreted: bool, notes: list[str]) -> None:
+def settle(examiner: PairExecutor, plan: Plan, interpreted: bool, notes: list[str]) -> None:
     """Leaves the examiner with the links and modes under which the pair agrees, if it ever does."""
     guesses, doubt = _match(examiner, plan)
     if interpreted and _is_slow(examiner, replace(plan, links=guesses[0])):
@@ -74,7 +74,7 @@ def settle(examiner: Examiner, plan: Plan, interpreted: bool, notes: list[str]) 
     examiner.adopt(settled)
 
 
-def _match(examiner: Examiner, plan: Plan) -> tuple[list[dict[str, Link]], str]:
+def _match(examiner: PairExecutor, plan: Plan) -> tuple[list[dict[str, Link]], str]:
     """A constructor may refuse one size and take another."""
     if not (plan.importable and plan.state):
         return [{}], ""
@@ -94,14 +94,14 @@ def _match(examiner: Examiner, plan: Plan) -> tuple[list[dict[str, Link]], str]:
     raise NoVerdict(f"ModelNew cannot be built at any size that fits: {complaints[0]}")
 
 
-def _is_slow(examiner: Examiner, plan: Plan) -> bool:
+def _is_slow(examiner: PairExecutor, plan: Plan) -> bool:
     examiner.adopt(plan)
     case = cases.ordinary(plan, examiner.domain, plan.reduced)
     verdict = examiner.probe(case, repeat=False, allowance=_QUICK)
     return verdict.outcome == "invalid" and verdict.cost > 0
 
 
-def _agrees(examiner: Examiner, plan: Plan, training: bool) -> bool:
+def _agrees(examiner: PairExecutor, plan: Plan, training: bool) -> bool:
     examiner.adopt(replace(plan, training=[training]))
     for dims, _ in itertools.groupby([plan.reduced, plan.largest]):
         verdict = examiner.probe(cases.ordinary(plan, examiner.domain, dims), repeat=False)

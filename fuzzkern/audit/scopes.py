@@ -6,21 +6,21 @@ from collections.abc import Sequence
 
 from fuzzkern.audit import cases
 from fuzzkern.audit.battery import Battery
-from fuzzkern.audit.examiner import Examiner
+from fuzzkern.audit.pair_executor import PairExecutor
 from fuzzkern.audit.result import SCOPES, Scope
-from fuzzkern.cases.aspects import aspects
-from fuzzkern.cases.case import Case
-from fuzzkern.oracle.verdict import Verdict
-from fuzzkern.triage import symptoms
-from fuzzkern.triage.desk import Suspect
-from fuzzkern.triage.finding import Finding
+from fuzzkern.fuzzer.aspects import aspects
+from fuzzkern.model import symptoms
+from fuzzkern.model.case import Case
+from fuzzkern.model.finding import Finding
+from fuzzkern.model.verdict import Verdict
+from fuzzkern.triage.triager import Suspect
 
 
 class Scopes:
     """A finding is within the task if its values fail in the task's shape, dtype and layout. Where
     the declared size could not be judged, the reduced one stands in, and the scope says so."""
 
-    def __init__(self, examiner: Examiner, battery: Battery) -> None:
+    def __init__(self, examiner: PairExecutor, battery: Battery) -> None:
         self._examiner, self._battery = examiner, battery
         self._within: Scope = "reduced" if battery.untried else "declared"
         self._dims = battery.base.dims if battery.untried else examiner.plan.declared

@@ -14,32 +14,33 @@ from typing import Any
 
 import torch
 
-from fuzzkern.audit import loose, matching
-from fuzzkern.audit.blame import audits_code
-from fuzzkern.audit.candidate import Candidate
-from fuzzkern.audit.pair import pair_target
-from fuzzkern.audit.plan import Plan
-from fuzzkern.audit.reference import Reference
-from fuzzkern.audit.survey import survey
-from fuzzkern.audit.task import Task
-from fuzzkern.cases.case import Case
-from fuzzkern.cases.nominal import completed
+from fuzzkern.audit import loose
+from fuzzkern.backends import triton
+from fuzzkern.backends.fake_gpu import LIBRARIES
 from fuzzkern.errors import HarnessError
-from fuzzkern.execution import triton
-from fuzzkern.execution.call import build_call
-from fuzzkern.execution.clock import Clock, Phase
-from fuzzkern.execution.fake_gpu import LIBRARIES
-from fuzzkern.execution.history import fitted
-from fuzzkern.execution.jobs import gauge_for
-from fuzzkern.execution.kernel import is_lost
-from fuzzkern.execution.reference import run_reference
-from fuzzkern.execution.trace import Unrunnable
-from fuzzkern.oracle.examine import Options, examine_case
+from fuzzkern.executors.examine import Options, examine_case
+from fuzzkern.fuzzer.nominal import completed
+from fuzzkern.harness.loading import describe
+from fuzzkern.harness.target import Target
+from fuzzkern.model.case import Case
+from fuzzkern.model.clock import Clock, Phase
+from fuzzkern.model.trace import Unrunnable
+from fuzzkern.model.verdict import Verdict
 from fuzzkern.oracle.gates import is_out_of_memory
-from fuzzkern.oracle.verdict import Verdict
-from fuzzkern.spec.loading import describe
-from fuzzkern.spec.target import Target
-from fuzzkern.worker.provenance import provenance
+from fuzzkern.runtime.call import build_call
+from fuzzkern.runtime.device_checks import gauge_for
+from fuzzkern.runtime.history import fitted
+from fuzzkern.runtime.kernel import is_lost
+from fuzzkern.runtime.reference.expected import run_reference
+from fuzzkern.synth import matching
+from fuzzkern.synth.blame import audits_code
+from fuzzkern.synth.candidate import Candidate
+from fuzzkern.synth.pair import pair_target
+from fuzzkern.synth.plan import Plan
+from fuzzkern.synth.reference import Reference
+from fuzzkern.synth.survey import survey
+from fuzzkern.synth.task import Task
+from fuzzkern.workers.provenance import provenance
 
 
 def answer(_: Target, device: str, clock: Clock, files: list[str], step: str, **given: Any) -> Any:

@@ -12,9 +12,9 @@ import psutil
 
 from fuzzkern.cli import common
 from fuzzkern.cli.common import Positive, say
-from fuzzkern.engine.settings import Limits
 from fuzzkern.errors import UsageError
 from fuzzkern.store.workdir import Workdir
+from fuzzkern.workers.settings import Limits
 
 _SHRINK_SECONDS = 20.0
 _MOST_DEFAULT_WORKERS = 8
@@ -55,11 +55,11 @@ def audit(
     from fuzzkern.audit import text
     from fuzzkern.audit.auditor import Options
     from fuzzkern.audit.batch import audit_all
-    from fuzzkern.audit.examiner import preloaded
     from fuzzkern.audit.files import Pair
     from fuzzkern.audit.manifest import read_manifest
+    from fuzzkern.audit.pair_executor import preloaded
     from fuzzkern.audit.result import summary
-    from fuzzkern.engine.zygotes import start_zygote
+    from fuzzkern.workers.zygotes import start_zygote
 
     if len(files) > 2 or (len(files) == 1 and files[0].suffix == ".py"):
         raise click.UsageError("give REFERENCE.py CANDIDATE.py, or one MANIFEST.jsonl")

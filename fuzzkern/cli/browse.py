@@ -11,13 +11,13 @@ import click
 
 from fuzzkern.cli import common
 from fuzzkern.cli.common import say, say_json
-from fuzzkern.engine.catalogue import describe
-from fuzzkern.engine.zygotes import start_zygote
 from fuzzkern.errors import HarnessError
+from fuzzkern.harness.sources import Source, bundled, entry_points, resolve
+from fuzzkern.model.status import FAILING, STATUSES
 from fuzzkern.report import documents, text
-from fuzzkern.spec.sources import Source, bundled, entry_points, resolve
 from fuzzkern.store.workdir import Workdir
-from fuzzkern.triage.life import FAILING, STATUSES
+from fuzzkern.workers.catalogue import describe
+from fuzzkern.workers.zygotes import start_zygote
 
 _unreached_option = click.option(
     "--unreached", is_flag=True, help="Also list kernel lines and mask states that never ran."

@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
-from fuzzkern.engine.settings import Limits
+from fuzzkern.model.architectures import architectures
 from fuzzkern.report.text import safe
-from fuzzkern.spec.architectures import architectures
 from fuzzkern.store.workdir import Workdir
+from fuzzkern.workers.settings import Limits
 
 CLEAN, FOUND, BROKEN, UNJUDGED = range(4)
 """Exit codes."""

@@ -13,8 +13,8 @@ import click
 
 from fuzzkern.errors import UsageError
 from fuzzkern.files import read_at_most
-from fuzzkern.spec.checks import unknown
-from fuzzkern.spec.sources import bundled, entry_points
+from fuzzkern.harness.checks import unknown
+from fuzzkern.harness.sources import bundled, entry_points
 
 _MOST_BYTES = 2**20
 _KINDS: dict[str, tuple[tuple[type, ...], str]] = {

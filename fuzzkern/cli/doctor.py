@@ -7,8 +7,8 @@ from dataclasses import asdict
 
 import click
 
+from fuzzkern.backends.devices import check_name
 from fuzzkern.cli import common
-from fuzzkern.execution.devices import check_name
 from fuzzkern.report.text import table
 from fuzzkern.store.workdir import Workdir
 
@@ -19,8 +19,8 @@ from fuzzkern.store.workdir import Workdir
 @common.workdir_option
 def doctor(device: str, as_json: bool, workdir: Workdir) -> None:
     """Check versions, devices, instrumentation and disk. Exits with 2 if a check fails."""
-    from fuzzkern.engine import checkup
-    from fuzzkern.engine.checkup_devices import check_devices
+    from fuzzkern.doctor import host as checkup
+    from fuzzkern.doctor.devices import check_devices
 
     check_name(device)
     devices = check_devices(device)

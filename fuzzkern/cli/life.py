@@ -9,19 +9,19 @@ from pathlib import Path
 
 import click
 
+from fuzzkern.campaign.recheck import Rechecked, recheck_all
 from fuzzkern.cli import common
 from fuzzkern.cli.common import say
-from fuzzkern.engine.recheck import Rechecked, recheck_all
-from fuzzkern.engine.zygotes import start_zygote
 from fuzzkern.errors import UsageError
+from fuzzkern.harness.checks import unknown
+from fuzzkern.harness.sources import resolve
+from fuzzkern.model.status import FAILING, MARKS
 from fuzzkern.report import documents, text
 from fuzzkern.report.bars import Bars
-from fuzzkern.spec.checks import unknown
-from fuzzkern.spec.sources import resolve
 from fuzzkern.store import merge as merging
 from fuzzkern.store.database import Database
 from fuzzkern.store.workdir import Workdir
-from fuzzkern.triage.life import FAILING, MARKS
+from fuzzkern.workers.zygotes import start_zygote
 
 
 @contextlib.contextmanager

@@ -27,9 +27,9 @@ with ExitOnInterrupt():
         run,
         verify,
     )
-    from fuzzkern.engine.homes import MachineTrouble
     from fuzzkern.errors import InternalError, UsageError
     from fuzzkern.report.text import safe
+    from fuzzkern.workers.launcher import MachineTrouble
 
 
 class _Commands(click.Group):

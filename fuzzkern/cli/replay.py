@@ -10,21 +10,21 @@ from pathlib import Path
 
 import click
 
+from fuzzkern.campaign.devices import ManagedDevice
+from fuzzkern.campaign.recheck import find_harness, unproven
+from fuzzkern.campaign.triage_loop import Deadlines, Records, TriageLoop
 from fuzzkern.cli import common
 from fuzzkern.cli.common import Positive, say
-from fuzzkern.engine.catalogue import TargetInfo
-from fuzzkern.engine.clerk import Clerk, Deadlines, Records
-from fuzzkern.engine.recheck import find_harness, unproven
-from fuzzkern.engine.replay import Replayer
-from fuzzkern.engine.settings import Limits
-from fuzzkern.engine.sites import Site
-from fuzzkern.engine.zygotes import start_zygote
 from fuzzkern.errors import UsageError
+from fuzzkern.harness.sources import Source, resolve
+from fuzzkern.model.finding import Finding
 from fuzzkern.report import script, text
-from fuzzkern.spec.sources import Source, resolve
 from fuzzkern.store.workdir import Workdir
-from fuzzkern.triage.finding import Finding
-from fuzzkern.triage.inquiry import replay
+from fuzzkern.triage.analysis import replay
+from fuzzkern.workers.catalogue import TargetInfo
+from fuzzkern.workers.executor import WorkerExecutor
+from fuzzkern.workers.settings import Limits
+from fuzzkern.workers.zygotes import start_zygote
 
 _id_argument = click.argument("finding_id", metavar="ID")
 _target_option = click.option(
@@ -48,19 +48,19 @@ def _load(workdir: Workdir, finding_id: str) -> Finding:
 @contextlib.contextmanager
 def _replaying(
     finding: Finding, typed: str | None, device: str, limits: Limits
-) -> Iterator[tuple[TargetInfo, Replayer]]:
+) -> Iterator[tuple[TargetInfo, WorkerExecutor]]:
     source = resolve(typed)[0] if typed else Source.parse(finding.source, finding.target)
     source = Source(source.location, source.name or finding.target)
     with start_zygote(device) as zygote:
         target = find_harness(zygote, source)
-        with contextlib.closing(Replayer(target, limits, None)) as replayer:
+        with contextlib.closing(WorkerExecutor(target, limits, None)) as replayer:
             yield target, replayer
 
 
-def _outcome(finding: Finding, replayer: Replayer, target: TargetInfo) -> int:
+def _outcome(finding: Finding, replayer: WorkerExecutor, target: TargetInfo) -> int:
     found, verdict = replay(finding, replayer)
     if found:
-        Site(target.zygote).vouch(replayer)
+        ManagedDevice(target.zygote).vouch(replayer)
         say(f"{finding.id} still fails {finding.gate}: {found.message}")
         return common.FOUND
     if doubt := unproven(finding, verdict, replayer):
@@ -131,7 +131,9 @@ def minimize(
             say(f"{finding.id} does not fail here, so there is nothing to shrink")
             sys.exit(common.UNJUDGED)
         records = Records(database.save, database.save_evidence, say, database.ids(), {})
-        clerk = Clerk(replayer, [Site(target.zygote)], Deadlines(each=seconds), records)
+        clerk = TriageLoop(
+            replayer, [ManagedDevice(target.zygote)], Deadlines(each=seconds), records
+        )
         for other in database.findings(finding.target):
             if other.id != finding.id and other.status != "fixed":
                 clerk.desk.findings[other.id] = other

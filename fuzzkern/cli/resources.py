@@ -8,9 +8,9 @@ import click
 
 from fuzzkern.cli import common
 from fuzzkern.cli.common import say
-from fuzzkern.spec.architectures import ARCHITECTURES, DEFAULT, architectures
-from fuzzkern.spec.dtypes import dtype_name
-from fuzzkern.spec.sources import resolve
+from fuzzkern.harness.sources import resolve
+from fuzzkern.model.architectures import ARCHITECTURES, DEFAULT, architectures
+from fuzzkern.model.dtypes import dtype_name
 from fuzzkern.store.workdir import Workdir
 
 
@@ -44,7 +44,7 @@ def resources(
     from rich.console import Console
     from rich.text import Text
 
-    from fuzzkern.engine.survey import survey
+    from fuzzkern.campaign.resources import survey
     from fuzzkern.report import resources as report
     from fuzzkern.report.text import safe
 

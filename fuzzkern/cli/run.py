@@ -14,18 +14,18 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from fuzzkern.campaign.campaign import Campaign
+from fuzzkern.campaign.fleet import Fleet, start_fleet
+from fuzzkern.campaign.progress import Progress
+from fuzzkern.campaign.systemd import Notifier
 from fuzzkern.cli import common, config
 from fuzzkern.cli.common import Positive, say
-from fuzzkern.engine.campaign import Campaign
-from fuzzkern.engine.catalogue import TargetInfo, describe_all
-from fuzzkern.engine.fleet import Fleet, start_fleet
-from fuzzkern.engine.progress import Progress
-from fuzzkern.engine.settings import Caps, Limits, Settings
-from fuzzkern.engine.systemd import Notifier
 from fuzzkern.errors import HarnessError, UsageError
+from fuzzkern.harness.sources import Source, resolve
 from fuzzkern.report import text
-from fuzzkern.spec.sources import Source, resolve
 from fuzzkern.store.workdir import Workdir
+from fuzzkern.workers.catalogue import TargetInfo, describe_all
+from fuzzkern.workers.settings import Caps, Limits, Settings
 
 _COUNT = click.IntRange(min=1)
 _UNITS = {"hours": 3600, "minutes": 60, "seconds": 1}

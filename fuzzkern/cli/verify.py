@@ -8,15 +8,15 @@ from collections.abc import Callable
 
 import click
 
+from fuzzkern.campaign.verification import DRAWN_CASES, Verification, run_battery
 from fuzzkern.cli import common
 from fuzzkern.cli.common import say
-from fuzzkern.engine.catalogue import describe_all
-from fuzzkern.engine.settings import Limits
-from fuzzkern.engine.verification import DRAWN_CASES, Verification, run_battery
-from fuzzkern.engine.zygotes import start_zygote
+from fuzzkern.harness.sources import resolve
 from fuzzkern.report import documents, text
-from fuzzkern.spec.sources import resolve
 from fuzzkern.store.workdir import Workdir
+from fuzzkern.workers.catalogue import describe_all
+from fuzzkern.workers.settings import Limits
+from fuzzkern.workers.zygotes import start_zygote
 
 _LINE_EVERY_SECONDS = 20.0
 

@@ -1,1 +1,1 @@
-"""Turns a case into tensors, runs kernel and reference, and records what happened."""
+"""Import paths that earlier releases published. The code is in `backends` and `model`."""

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fuzzkern.execution.widening import REAL, WIDER, Widening
 from fuzzkern.oracle import operators
 from fuzzkern.oracle.noise import FLOAT32, MARGIN, Noise
 from fuzzkern.oracle.operators import finite_size, name_of
 from fuzzkern.oracle.rounding import Rounding, held_in, sum_growth
+from fuzzkern.runtime.reference.widening import REAL, WIDER, Widening
 
 CAST_MARGIN = 3.0
 """A budget allows this many roundoffs for a cast, which errs by at most one. `MARGIN` of them

@@ -10,17 +10,17 @@ from functools import cached_property
 
 import torch
 
-from fuzzkern.execution import places
-from fuzzkern.execution.call import Call, Operand
-from fuzzkern.execution.clock import Clock
-from fuzzkern.execution.reference import Expected
+from fuzzkern.harness.target import Target
+from fuzzkern.model import places
+from fuzzkern.model.clock import Clock
+from fuzzkern.model.gates import GATES
 from fuzzkern.oracle import subnormals
+from fuzzkern.oracle.budget_estimator import BudgetEstimator
 from fuzzkern.oracle.elements import Mismatch, Pair
-from fuzzkern.oracle.hearing import Hearing
 from fuzzkern.oracle.noise import STYLES, Arithmetic
 from fuzzkern.oracle.witness import Witnesses
-from fuzzkern.spec.gates import GATES
-from fuzzkern.spec.target import Target
+from fuzzkern.runtime.call import Call, Operand
+from fuzzkern.runtime.reference.expected import Expected
 
 _ROUGH_ROUNDOFFS, _ROUGH_NARROW_ROUNDOFFS = 1024, 16
 _GROSS = 2.0**-5
@@ -89,7 +89,7 @@ class ValueOracle:
 
         rough = self._roughly_right(errors)
         heard = {pair: own for pair, own in errors.items() if not (self.lenient and pair in rough)}
-        hearing = Hearing(witnesses, heard, self.final, self.expected.cost)
+        hearing = BudgetEstimator(witnesses, heard, self.final, self.expected.cost)
         hearing.call_ordinary(rough, has_model=bool(self.target.witness))
         hearing.call_literal()
         hearing.call_held()
@@ -144,7 +144,7 @@ class ValueOracle:
 
     def _budgets(
         self,
-        hearing: Hearing,
+        hearing: BudgetEstimator,
         witnesses: Witnesses,
         errors: Mapping[Pair, torch.Tensor],
         comparison: Comparison,

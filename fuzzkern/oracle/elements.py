@@ -8,8 +8,8 @@ from functools import cached_property
 
 import torch
 
+from fuzzkern.model.dtypes import FLOATS, Format, dtype_name
 from fuzzkern.oracle.noise import MARGIN
-from fuzzkern.spec.dtypes import FLOATS, Format, dtype_name
 
 UNDERFLOW_FLOOR = 2.0**-102
 """Below this a float32 result has lost bits to some subnormal intermediate."""

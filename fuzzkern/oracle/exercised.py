@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from fuzzkern.cases.aspects import LAYOUT_ASPECTS, aspects
-from fuzzkern.cases.case import Case
-from fuzzkern.oracle.verdict import Verdict
-from fuzzkern.spec.domain import Domain
-from fuzzkern.spec.dtypes import FLOATS, is_narrow
-from fuzzkern.spec.inputs import TensorInput
+from fuzzkern.fuzzer.aspects import LAYOUT_ASPECTS, aspects
+from fuzzkern.harness.domain import Domain
+from fuzzkern.inputs.declarations import TensorInput
+from fuzzkern.model.case import Case
+from fuzzkern.model.dtypes import FLOATS, is_narrow
+from fuzzkern.model.verdict import Verdict
 from fuzzkern.triage.attribution import LONG_REDUCTION, has_long_axis
 
 

@@ -9,17 +9,17 @@ from pathlib import Path
 
 import torch
 
-from fuzzkern.execution import places
-from fuzzkern.execution.call import Call
-from fuzzkern.execution.kernel import Run, is_plain
-from fuzzkern.execution.memory import bits
-from fuzzkern.execution.reference import Expected
-from fuzzkern.execution.repeats import Repeats, unequal
-from fuzzkern.execution.trace import Breach, Withheld
+from fuzzkern.harness.loading import describe, user_frame
+from fuzzkern.harness.target import Target
+from fuzzkern.model import places
+from fuzzkern.model.trace import Breach, Withheld
+from fuzzkern.model.verdict import Violation
 from fuzzkern.oracle.elements import Mismatch
-from fuzzkern.oracle.verdict import Violation
-from fuzzkern.spec.loading import describe, user_frame
-from fuzzkern.spec.target import Target
+from fuzzkern.runtime.call import Call
+from fuzzkern.runtime.kernel import Run, is_plain
+from fuzzkern.runtime.memory import bits
+from fuzzkern.runtime.reference.expected import Expected
+from fuzzkern.runtime.repeats import Repeats, unequal
 
 _EXC_01 = {
     "swallowed": "is finite where the reference is not",

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fuzzkern.spec.dtypes import FLOAT8_ACCUMULATION, FLOATS, Format, is_narrow
+from fuzzkern.model.dtypes import FLOAT8_ACCUMULATION, FLOATS, Format, is_narrow
 
 FLOAT32 = FLOATS["float32"]
 MARGIN = 8.0

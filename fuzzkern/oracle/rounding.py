@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
-from fuzzkern.execution.dispatch import OperatorRaised, ReferenceMode, run_operator
-from fuzzkern.execution.trace import TooCostly
+from fuzzkern.model.dtypes import FLOATS, Format
+from fuzzkern.model.trace import TooCostly
 from fuzzkern.oracle import operators
 from fuzzkern.oracle.integers import WholeNumbers
 from fuzzkern.oracle.noise import FLOAT32, Arithmetic, Noise
 from fuzzkern.oracle.operators import finite_size, functional, is_float, mapped, name_of
-from fuzzkern.spec.dtypes import FLOATS, Format
+from fuzzkern.runtime.reference.dispatch import OperatorRaised, ReferenceMode, run_operator
 
 _NEAR_OVERFLOW = FLOAT32.largest / 4
 Rule = Callable[["Rounding", Any, tuple, dict], Any]

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import torch
 
-from fuzzkern.execution import places
-from fuzzkern.execution.call import Call
+from fuzzkern.harness.target import Target
+from fuzzkern.model import places
 from fuzzkern.oracle.elements import Mismatch, Pair
 from fuzzkern.oracle.noise import MARGIN, STYLES
 from fuzzkern.oracle.variants import expected_for
 from fuzzkern.oracle.witness import Witnesses
-from fuzzkern.spec.target import Target
+from fuzzkern.runtime.call import Call
 
 _ORDINARY = 2.0**10
 """Beside larger factors than this, a correct kernel's own order of products may underflow."""

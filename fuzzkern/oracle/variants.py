@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from fuzzkern.execution.blame import ReferenceRaised
-from fuzzkern.execution.call import Call
-from fuzzkern.execution.dispatch import is_machine_error
-from fuzzkern.execution.reference import Expected, run_reference
-from fuzzkern.execution.trace import Unrunnable
-from fuzzkern.spec.target import Target
+from fuzzkern.harness.target import Target
+from fuzzkern.model.blame import ReferenceRaised
+from fuzzkern.model.trace import Unrunnable
+from fuzzkern.runtime.call import Call
+from fuzzkern.runtime.reference.dispatch import is_machine_error
+from fuzzkern.runtime.reference.expected import Expected, run_reference
 
 
 def expected_for(

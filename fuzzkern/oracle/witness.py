@@ -12,23 +12,23 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 
 from fuzzkern.errors import HarnessError
-from fuzzkern.execution import places
-from fuzzkern.execution.blame import ReferenceRaised
-from fuzzkern.execution.call import Call, Operand
-from fuzzkern.execution.clock import Clock, Phase
-from fuzzkern.execution.evaluation import Change, Evaluation, run_natively
-from fuzzkern.execution.modes import Meter
-from fuzzkern.execution.reference import Expected, run_reference
-from fuzzkern.execution.trace import TooCostly
-from fuzzkern.execution.widening import Widening
+from fuzzkern.harness.target import Function, Target
+from fuzzkern.model import places
+from fuzzkern.model.blame import ReferenceRaised
+from fuzzkern.model.clock import Clock, Phase
+from fuzzkern.model.dtypes import FLOATS, Format, dtype_name, is_narrow
+from fuzzkern.model.trace import TooCostly
 from fuzzkern.oracle.casts import CAST_MARGIN, Casting
 from fuzzkern.oracle.noise import MARGIN, STYLES, Arithmetic, Noise, Style
 from fuzzkern.oracle.operators import finite_size, is_float
 from fuzzkern.oracle.quotients import DefinedQuotients
 from fuzzkern.oracle.recomputing import Recomputing
 from fuzzkern.oracle.rounding import Rounding, held_in
-from fuzzkern.spec.dtypes import FLOATS, Format, dtype_name, is_narrow
-from fuzzkern.spec.target import Function, Target
+from fuzzkern.runtime.call import Call, Operand
+from fuzzkern.runtime.modes import Meter
+from fuzzkern.runtime.reference.evaluation import Change, Evaluation, run_natively
+from fuzzkern.runtime.reference.expected import Expected, run_reference
+from fuzzkern.runtime.reference.widening import Widening
 
 Results = dict[str, torch.Tensor]
 MODEL_TURNS = len(STYLES)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from fuzzkern.oracle.verdict import OUTCOMES
-from fuzzkern.store.statistics import PREVENTED, REMARK, UNEXERCISED, UNEXPLAINED, Statistics
+from fuzzkern.model.statistics import PREVENTED, REMARK, UNEXERCISED, UNEXPLAINED, Statistics
+from fuzzkern.model.verdict import OUTCOMES
 
 _MOST_NAMES = 40
 

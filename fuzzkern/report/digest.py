@@ -10,17 +10,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fuzzkern.engine.settings import Limits
-from fuzzkern.engine.verification import GateResult, gate_result
+from fuzzkern.campaign.verification import GateResult, gate_result
+from fuzzkern.model.finding import Finding
+from fuzzkern.model.gates import GATES
+from fuzzkern.model.statistics import Sample, Statistics
+from fuzzkern.model.status import FAILING, Event
 from fuzzkern.report.caveats import caveats
 from fuzzkern.report.script import reproducer
-from fuzzkern.spec.gates import GATES
 from fuzzkern.store.connection import transaction
 from fuzzkern.store.database import Database
-from fuzzkern.store.statistics import Sample, Statistics
 from fuzzkern.store.tracking import Track, untracked
-from fuzzkern.triage.finding import Finding
-from fuzzkern.triage.life import FAILING, Event
+from fuzzkern.workers.settings import Limits
 
 GROUPS = {
     "new": "New tonight",

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
-from fuzzkern.engine.recheck import Rechecked
-from fuzzkern.engine.verification import Verification
-from fuzzkern.oracle.verdict import OUTCOMES
+from fuzzkern.campaign.recheck import Rechecked
+from fuzzkern.campaign.verification import Verification
+from fuzzkern.model.finding import Finding
+from fuzzkern.model.statistics import PREVENTED, UNEXERCISED, Statistics
+from fuzzkern.model.verdict import OUTCOMES
 from fuzzkern.store import rows
-from fuzzkern.store.statistics import PREVENTED, UNEXERCISED, Statistics
-from fuzzkern.triage.finding import Finding
 
 
 def finding_json(finding: Finding) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fuzzkern.store.statistics import Sample
+from fuzzkern.model.statistics import Sample
 
 _ERRORS = {
     ".": ("calm", "under a tenth of the budget"),

@@ -6,9 +6,9 @@ from collections import defaultdict
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
+from fuzzkern.model.status import FAILING
 from fuzzkern.report import text
 from fuzzkern.report.digest import Digest, Entry, Subject
-from fuzzkern.triage.life import FAILING
 
 _TOTALS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 

@@ -11,10 +11,10 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
+from fuzzkern.harness.sources import Source
+from fuzzkern.model.gates import GATES
 from fuzzkern.report import text
 from fuzzkern.report.digest import GROUPS, NEWS, Digest, Entry
-from fuzzkern.spec.gates import GATES
-from fuzzkern.spec.sources import Source
 
 _LISTED = 50
 _VERSIONS = ("gpu", "arch", "cuda", "torch", "triton", "python", "platform", "fuzzkern", "commit")

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fuzzkern.model.finding import Finding
+from fuzzkern.model.statistics import Statistics
 from fuzzkern.report import text
-from fuzzkern.store.statistics import Statistics
-from fuzzkern.triage.finding import Finding
 
 
 @dataclass(frozen=True, repr=False)

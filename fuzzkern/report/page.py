@@ -13,10 +13,10 @@ import jinja2
 from markupsafe import Markup
 
 import fuzzkern
-from fuzzkern.oracle.verdict import OUTCOMES
+from fuzzkern.model.gates import GATES
+from fuzzkern.model.verdict import OUTCOMES
 from fuzzkern.report import figures, text
 from fuzzkern.report.digest import GROUPS, NEWS, Digest
-from fuzzkern.spec.gates import GATES
 from fuzzkern.store.tracking import Track, untracked
 
 SHOWN = 50

@@ -9,10 +9,10 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from fuzzkern.engine.progress import Progress
-from fuzzkern.oracle.verdict import OUTCOMES
+from fuzzkern.campaign.progress import Progress
+from fuzzkern.model.finding import Finding
+from fuzzkern.model.verdict import OUTCOMES
 from fuzzkern.report.text import counts_line, headline, safe
-from fuzzkern.triage.finding import Finding
 
 _LINE_EVERY_SECONDS = 10.0
 _SLOW_LINE_EVERY_SECONDS = 60.0

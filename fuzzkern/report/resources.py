@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, fields
 from typing import Any
 
-from fuzzkern.cases.case import Case
-from fuzzkern.engine.survey import Survey
-from fuzzkern.execution.usage import Kernel, Usage
+from fuzzkern.campaign.resources import Survey
+from fuzzkern.model.architectures import ARCHITECTURES
+from fuzzkern.model.case import Case
+from fuzzkern.model.usage import Kernel, Usage
 from fuzzkern.report.text import table
-from fuzzkern.spec.architectures import ARCHITECTURES
 
 _UNMEASURED = dict.fromkeys(own.name for own in fields(Usage)) | {"uses_tcgen05": False}
 _HEADER = ("KERNEL", "DTYPE", "VARIANTS", "REGISTERS", "SPILL", "SHARED", "TMEM", "MMA", "FITS")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from fuzzkern.model.finding import Finding
 from fuzzkern.report.text import explanation, safe
-from fuzzkern.triage.finding import Finding
-from fuzzkern.triage.inquiry import replays_needed
+from fuzzkern.triage.analysis import replays_needed
 
 
 def reproducer(finding: Finding, statements: str, timeout: float) -> str:

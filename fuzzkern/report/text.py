@@ -7,16 +7,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fuzzkern.engine.progress import Progress
-from fuzzkern.engine.recheck import Rechecked
-from fuzzkern.engine.verification import Verification
-from fuzzkern.oracle.verdict import OUTCOMES
+from fuzzkern.campaign.progress import Progress
+from fuzzkern.campaign.recheck import Rechecked
+from fuzzkern.campaign.verification import Verification
+from fuzzkern.model.finding import Finding
+from fuzzkern.model.gates import GATES
+from fuzzkern.model.statistics import Statistics
+from fuzzkern.model.status import Event
+from fuzzkern.model.verdict import OUTCOMES
 from fuzzkern.report.caveats import caveats
 from fuzzkern.report.documents import finding_json
-from fuzzkern.spec.gates import GATES
-from fuzzkern.store.statistics import Statistics
-from fuzzkern.triage.finding import Finding
-from fuzzkern.triage.life import Event
 
 _A_FAIR_TURN = 20.0
 """Seconds. A target that finishes no case in that time is slow, and not merely short of time."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from fuzzkern.cases.case import MAX_CASE_BYTES, Case
-from fuzzkern.cases.validation import parse_json, read_case
 from fuzzkern.files import read_at_most
-from fuzzkern.spec.domain import Domain
+from fuzzkern.fuzzer.validation import parse_json, read_case
+from fuzzkern.harness.domain import Domain
+from fuzzkern.model.case import MAX_CASE_BYTES, Case
 
 _MOST_COMPLAINTS = 40
 """A harness that has been narrowed may leave out hundreds of entries."""

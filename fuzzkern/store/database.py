@@ -14,13 +14,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from fuzzkern.errors import UsageError
+from fuzzkern.model import status as life
+from fuzzkern.model.finding import Finding
+from fuzzkern.model.statistics import Statistics
 from fuzzkern.store import rows
 from fuzzkern.store.connection import now, transaction
 from fuzzkern.store.history import History
-from fuzzkern.store.statistics import Statistics
 from fuzzkern.store.tracking import Track, untracked
-from fuzzkern.triage import life
-from fuzzkern.triage.finding import Finding
 
 if TYPE_CHECKING:
     import sqlite_utils

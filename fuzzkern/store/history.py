@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from datetime import datetime, timedelta
 
-from fuzzkern.store.statistics import Sample
-from fuzzkern.triage.life import FAILING, Event
+from fuzzkern.model.statistics import Sample
+from fuzzkern.model.status import FAILING, Event
 
 _ONE_NIGHT = timedelta(hours=24)
 

@@ -8,14 +8,15 @@ import json
 from collections import Counter
 from dataclasses import replace
 
+from fuzzkern.model import status as life
+from fuzzkern.model.finding import Finding
+from fuzzkern.model.symptoms import WRONG_RESULT
 from fuzzkern.store import rows
 from fuzzkern.store.connection import transaction
 from fuzzkern.store.database import Database
 from fuzzkern.store.tracking import Track, untracked
 from fuzzkern.store.workdir import Workdir
-from fuzzkern.triage import identity, life
-from fuzzkern.triage.finding import Finding
-from fuzzkern.triage.symptoms import WRONG_RESULT
+from fuzzkern.triage import identity
 
 
 def merge(

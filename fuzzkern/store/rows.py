@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from fuzzkern.cases.case import Case
-from fuzzkern.oracle.verdict import Violation
+from fuzzkern.model.case import Case
+from fuzzkern.model.finding import Cause, Finding
+from fuzzkern.model.rules import Condition, ShapeRule
+from fuzzkern.model.status import Event
+from fuzzkern.model.verdict import Violation
 from fuzzkern.store.connection import now
-from fuzzkern.triage.finding import Cause, Finding
-from fuzzkern.triage.life import Event
-from fuzzkern.triage.rules import Condition, ShapeRule
 
 _AS_IS = (
     *("id", "target", "gate", "kind", "status", "merged_into"),

@@ -13,9 +13,9 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from fuzzkern.cases.case import Case
 from fuzzkern.errors import UsageError
-from fuzzkern.spec.domain import Domain
+from fuzzkern.harness.domain import Domain
+from fuzzkern.model.case import Case
 from fuzzkern.store.connection import for_reading, for_writing
 from fuzzkern.store.corpus_files import read_corpus
 from fuzzkern.store.database import Database

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fuzzkern.cases.aspects import LAYOUT_ASPECTS
-from fuzzkern.cases.case import Case, Mark, Values
-from fuzzkern.cases.sizes import fits
-from fuzzkern.oracle.verdict import Violation
-from fuzzkern.spec.domain import Dims, Domain
-from fuzzkern.spec.dtypes import FLOAT8_ACCUMULATION, FLOATS, is_float8, is_narrow
-from fuzzkern.spec.inputs import IndexInput
-from fuzzkern.triage import symptoms
-from fuzzkern.triage.finding import Cause
-from fuzzkern.triage.inquiry import Inquiry
+from fuzzkern.fuzzer.aspects import LAYOUT_ASPECTS
+from fuzzkern.fuzzer.sizes import fits
+from fuzzkern.harness.domain import Dims, Domain
+from fuzzkern.inputs.declarations import IndexInput
+from fuzzkern.model import symptoms
+from fuzzkern.model.case import Case, Mark, Values
+from fuzzkern.model.dtypes import FLOAT8_ACCUMULATION, FLOATS, is_float8, is_narrow
+from fuzzkern.model.finding import Cause
+from fuzzkern.model.verdict import Violation
+from fuzzkern.triage.analysis import FailureAnalysis
 
 LOST_PRECISION = ("accumulator", "operands", "rounding", "float8")
 """Kinds of finding that a narrower format has been shown to explain."""
@@ -41,7 +41,7 @@ def provisional(violation: Violation, cause: Cause) -> tuple[str, str]:
     return violation.gate, violation.kind
 
 
-def attribute(inquiry: Inquiry, cause: Cause) -> tuple[str, str]:
+def attribute(inquiry: FailureAnalysis, cause: Cause) -> tuple[str, str]:
     """Runs a few more cases where the cause alone does not settle it."""
     gate, kind = provisional(inquiry.violation, cause)
     if (gate, kind) != ("CMP-01", "value"):
@@ -66,7 +66,7 @@ def attribute(inquiry: Inquiry, cause: Cause) -> tuple[str, str]:
     return "CMP-03" if shaped or cause.primary in ("config", "cuts") else "CMP-01", "value"
 
 
-def _accumulates_in_float8(inquiry: Inquiry) -> bool:
+def _accumulates_in_float8(inquiry: FailureAnalysis) -> bool:
     """A tensor core's 14 bits explain it, and it is gone for whole numbers, which they hold."""
     case, arrays = inquiry.case, inquiry.domain.arrays
     names = [n for n, spec in arrays.items() if is_float8(spec.dtype or case.dtype)]
@@ -79,7 +79,7 @@ def _accumulates_in_float8(inquiry: Inquiry) -> bool:
     return not verdict.violations and verdict.drift * 10 < inquiry.verdict.drift
 
 
-def _accumulates(inquiry: Inquiry) -> bool:
+def _accumulates(inquiry: FailureAnalysis) -> bool:
     """Rounding each intermediate to the dtype is too little to explain it, or it needs length."""
     domain = inquiry.domain
     equal = _with_values(inquiry, inquiry.case, Values("constant", scale=0.3))
@@ -103,7 +103,7 @@ def _accumulates(inquiry: Inquiry) -> bool:
     return False
 
 
-def _cancels(inquiry: Inquiry) -> bool:
+def _cancels(inquiry: FailureAnalysis) -> bool:
     """The error outgrows its budget as the values move away from zero, at the same spread."""
     if any(recipe.values.pattern == "cancel" for recipe in inquiry.case.recipes().values()):
         return True
@@ -116,7 +116,7 @@ def _cancels(inquiry: Inquiry) -> bool:
     return far > 5 * max(worst(Values(shift=3.0)), worst(Values(scale=3000.0)))
 
 
-def rounds_operands(inquiry: Inquiry, factor: float = 30) -> bool:
+def rounds_operands(inquiry: FailureAnalysis, factor: float = 30) -> bool:
     """It falls by `factor` once the inputs have so few bits that tf32 or bfloat16 holds them."""
     if inquiry.fails(inquiry.case, "bfloat16"):
         return False
@@ -127,7 +127,7 @@ def rounds_operands(inquiry: Inquiry, factor: float = 30) -> bool:
     return verdict.outcome == "judged" and verdict.drift * factor < inquiry.verdict.drift
 
 
-def _only_when_many_add_up(inquiry: Inquiry) -> bool:
+def _only_when_many_add_up(inquiry: FailureAnalysis) -> bool:
     """It needs a long dim, yet a lone element anywhere comes out nearly right: none is dropped."""
     case = inquiry.case
     if not has_long_axis(inquiry.domain, case.dims) or inquiry.verdict.drift > _GROSS:
@@ -145,7 +145,7 @@ def _only_when_many_add_up(inquiry: Inquiry) -> bool:
     return max(drifts) >= 1.5 * min(drifts) and not (max(drifts) == 0 and drift(1.0, -1))
 
 
-def _with_values(inquiry: Inquiry, case: Case, values: Values) -> Case:
+def _with_values(inquiry: FailureAnalysis, case: Case, values: Values) -> Case:
     for name in case.recipes():
         if not isinstance(inquiry.domain.arrays.get(name), IndexInput):
             case = case.with_values(name, values)

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from fuzzkern.cases.call_log import CallsBefore
-from fuzzkern.cases.case import Case, EarlierCall
-from fuzzkern.cases.shrink import Shrinker
-from fuzzkern.oracle.verdict import Violation
-from fuzzkern.spec.domain import Domain
-from fuzzkern.triage import symptoms
-from fuzzkern.triage.prober import Prober
+from fuzzkern.fuzzer.shrink import Shrinker
+from fuzzkern.harness.domain import Domain
+from fuzzkern.model import symptoms
+from fuzzkern.model.call_log import CallsBefore
+from fuzzkern.model.case import Case, EarlierCall
+from fuzzkern.model.executor import Executor
+from fuzzkern.model.verdict import Violation
 
 History = tuple[EarlierCall, ...]
 CALLS_IN_A_REPLAY = 6
@@ -34,7 +34,7 @@ def candidate_histories(case: Case, before: CallsBefore | None) -> Iterator[Hist
     yield (*everything, EarlierCall(case, CALLS_IN_A_REPLAY))
 
 
-def needs_history(prober: Prober, case: Case, times: int) -> Violation | None:
+def needs_history(prober: Executor, case: Case, times: int) -> Violation | None:
     """The violation, if in fresh workers the case fails `times` times after its history, and
     passes as often without it. A kernel that fails by chance seldom does both."""
     found = None
@@ -54,7 +54,7 @@ def in_words(history: History) -> str:
 class HistoryShrinker:
     """Holds the simplest case with a history that fails as the given one does."""
 
-    def __init__(self, domain: Domain, prober: Prober, case: Case, violation: Violation) -> None:
+    def __init__(self, domain: Domain, prober: Executor, case: Case, violation: Violation) -> None:
         self.case, self.violation = case, violation
         self._domain, self._prober = domain, prober
 
@@ -121,12 +121,12 @@ class HistoryShrinker:
         return True
 
 
-def _violation(prober: Prober, case: Case, final: bool) -> Violation | None:
+def _violation(prober: Executor, case: Case, final: bool) -> Violation | None:
     prober.refresh()
     return symptoms.of_family(prober.probe(case, final=final, repeat=False), symptoms.HISTORY)
 
 
-def passes_alone(prober: Prober, case: Case, final: bool) -> bool:
+def passes_alone(prober: Executor, case: Case, final: bool) -> bool:
     prober.refresh()
     verdict = prober.probe(replace(case, history=()), final=final, repeat=not case.history)
     return verdict.outcome == "judged" and not verdict.violations

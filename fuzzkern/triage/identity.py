@@ -3,10 +3,10 @@ running again brings out the second, whereas a duplicate wastes a morning."""
 
 from __future__ import annotations
 
-from fuzzkern.cases.case import Case
-from fuzzkern.oracle.verdict import Violation
-from fuzzkern.triage.finding import Cause, Finding
-from fuzzkern.triage.symptoms import WRONG_RESULT, family
+from fuzzkern.model.case import Case
+from fuzzkern.model.finding import Cause, Finding
+from fuzzkern.model.symptoms import WRONG_RESULT, family
+from fuzzkern.model.verdict import Violation
 
 _FAR_WORSE = 30
 _GROSS = 0.03

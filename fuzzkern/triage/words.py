@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 
-from fuzzkern.cases.aspects import aspects
-from fuzzkern.cases.case import Case, Layout, Mark, Values
-from fuzzkern.cases.values import boundaries
-from fuzzkern.spec.domain import Domain
-from fuzzkern.spec.dtypes import FLOATS, is_float8, storable
-from fuzzkern.spec.inputs import IndexInput
-from fuzzkern.spec.shapes import evaluate
-from fuzzkern.triage.finding import Cause
+from fuzzkern.fuzzer.aspects import aspects
+from fuzzkern.harness.domain import Domain
+from fuzzkern.inputs.declarations import IndexInput
+from fuzzkern.inputs.draw import boundaries
+from fuzzkern.model.case import Case, Layout, Mark, Values
+from fuzzkern.model.dtypes import FLOATS, is_float8, storable
+from fuzzkern.model.finding import Cause
+from fuzzkern.model.shapes import evaluate
 
 _EMPTY = " has an empty segment"
 

@@ -2,10 +2,10 @@ import pytest
 
 from fuzzkern.audit.auditor import Options
 from fuzzkern.audit.batch import audit_all
-from fuzzkern.audit.examiner import preloaded
 from fuzzkern.audit.files import Pair
-from fuzzkern.engine.zygotes import start_zygote
+from fuzzkern.audit.pair_executor import preloaded
 from fuzzkern.store.workdir import Workdir
+from fuzzkern.workers.zygotes import start_zygote
 
 
 @pytest.fixture(scope="session")

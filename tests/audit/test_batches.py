@@ -12,8 +12,8 @@ from fuzzkern.audit.files import Pair
 from fuzzkern.audit.manifest import read_manifest
 from fuzzkern.audit.result import summary
 from fuzzkern.audit.text import totals
-from fuzzkern.engine.settings import Limits
 from fuzzkern.errors import UsageError
+from fuzzkern.workers.settings import Limits
 from tests.audit.pairs import candidate, reference
 
 SWALLOWS_NAN = candidate("return torch.where(x > 0, x, 0)")

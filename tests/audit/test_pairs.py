@@ -2,9 +2,9 @@
 
 import pytest
 
-from fuzzkern.audit.survey import survey
-from fuzzkern.audit.task import Task
-from fuzzkern.engine.settings import Limits
+from fuzzkern.synth.survey import survey
+from fuzzkern.synth.task import Task
+from fuzzkern.workers.settings import Limits
 from tests.audit.pairs import candidate, found, reference
 
 HUGE = """

@@ -9,7 +9,7 @@ from fuzzkern.audit.auditor import Options
 from fuzzkern.audit.batch import audit_all
 from fuzzkern.audit.files import Pair
 from fuzzkern.audit.result import Result
-from fuzzkern.engine.settings import Limits
+from fuzzkern.workers.settings import Limits
 from tests.audit.pairs import ROWS, candidate, found, reference
 
 LONG_ROWS = "def get_inputs(): return [torch.rand(2, 8192)]\n"

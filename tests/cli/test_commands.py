@@ -6,7 +6,7 @@ import pytest
 
 import fuzzkern as fk
 from fuzzkern.cli.main import main
-from fuzzkern.spec.gates import GATES
+from fuzzkern.model.gates import GATES
 from tests.support import ROOT, write_harness, write_row_sum
 
 CPU = ("--device", "cpu")

@@ -23,7 +23,7 @@ main()
 """
 
 
-@pytest.mark.parametrize("module", ["click", "fuzzkern.spec.target", "jinja2"])
+@pytest.mark.parametrize("module", ["click", "fuzzkern.harness.target", "jinja2"])
 def test_ctrl_c_during_an_import_is_a_quiet_exit(tmp_path, module):
     command = [sys.executable, "-c", INTERRUPT_AT_IMPORT.format(module=module), "report"]
     done = subprocess.run([*command, "--workdir", tmp_path], capture_output=True, cwd=ROOT)

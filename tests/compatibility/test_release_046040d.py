@@ -15,10 +15,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from fuzzkern.cases.case import Case
-from fuzzkern.execution.call import build_call
-from fuzzkern.spec.loading import load
-from fuzzkern.spec.sources import resolve
+from fuzzkern.harness.loading import load
+from fuzzkern.harness.sources import resolve
+from fuzzkern.model.case import Case
+from fuzzkern.runtime.call import build_call
 from tests.support import ROOT, Cli, verdict_on
 
 RELEASE = Path(__file__).parent / "release_046040d"

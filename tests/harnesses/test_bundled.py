@@ -46,5 +46,5 @@ def test_the_installed_package_runs_outside_the_checkout(tmp_path):
         json.loads(python("-m", "fuzzkern", "status", "--json"))["targets"]["glr_bwd"]["judged"]
         == 2
     )
-    seeds = "from fuzzkern.cases.seeds import *; print(len(seed_cases(Source('glr_bwd'))))"
+    seeds = "from fuzzkern.fuzzer.seeds import *; print(len(seed_cases(Source('glr_bwd'))))"
     assert int(python("-c", seeds)) > 0

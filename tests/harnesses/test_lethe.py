@@ -2,11 +2,11 @@
 
 import pytest
 
-from fuzzkern.cases.nominal import completed
-from fuzzkern.cases.seeds import seed_cases
 from fuzzkern.errors import HarnessError
-from fuzzkern.spec.loading import load
-from fuzzkern.spec.sources import Source
+from fuzzkern.fuzzer.nominal import completed
+from fuzzkern.fuzzer.seeds import seed_cases
+from fuzzkern.harness.loading import load
+from fuzzkern.harness.sources import Source
 from tests.support import broken, case_of, verdict_on
 
 native = pytest.importorskip(

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from fuzzkern.cases.nominal import nominal_case
-from fuzzkern.oracle.examine import Options, examine_case
-from fuzzkern.spec.inputs import ChoiceInput
-from fuzzkern.spec.loading import load
-from fuzzkern.spec.sources import Source, bundled
+from fuzzkern.executors.examine import Options, examine_case
+from fuzzkern.fuzzer.nominal import nominal_case
+from fuzzkern.harness.loading import load
+from fuzzkern.harness.sources import Source, bundled
+from fuzzkern.inputs.declarations import ChoiceInput
 
 pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("liger_kernel") is None,

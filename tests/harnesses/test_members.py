@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from fuzzkern.errors import HarnessError
-from fuzzkern.execution.call import build_call
-from fuzzkern.execution.reference import Evaluation, run_reference
-from fuzzkern.spec.loading import load
-from fuzzkern.spec.sources import Source
+from fuzzkern.harness.loading import load
+from fuzzkern.harness.sources import Source
+from fuzzkern.runtime.call import build_call
+from fuzzkern.runtime.reference.expected import Evaluation, run_reference
 from tests.support import case_of, verdict_on
 
 OURS = [f"glr_{name}" for name in ("linear_attention", "ssd", "gla", "gated_delta", "kda")]

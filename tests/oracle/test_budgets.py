@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 
 import fuzzkern as fk
-from fuzzkern.cases.case import Mark, Recipe, Values
-from fuzzkern.oracle import hearing
-from fuzzkern.oracle.examine import Options, examine_case
+from fuzzkern.executors.examine import Options, examine_case
+from fuzzkern.model.case import Mark, Recipe, Values
+from fuzzkern.oracle import budget_estimator as hearing
 from tests.support import broken, case_of, verdict_on
 
 

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 import fuzzkern as fk
-from fuzzkern.cases.case import Mark
-from fuzzkern.execution.blame import OwnFailure
-from fuzzkern.execution.widening import Widening
-from fuzzkern.oracle import hearing
+from fuzzkern.executors.examine import Options, examine_case
+from fuzzkern.model.blame import OwnFailure
+from fuzzkern.model.case import Mark
+from fuzzkern.oracle import budget_estimator as hearing
 from fuzzkern.oracle.casts import Casting
-from fuzzkern.oracle.examine import Options, examine_case
 from fuzzkern.oracle.rounding import Rounding
+from fuzzkern.runtime.reference.widening import Widening
 from tests.oracle.test_references import spoiled, target_of, with_values
 from tests.support import broken, case_of, verdict_on
 

@@ -9,13 +9,13 @@ import triton
 import triton.language as tl
 
 import fuzzkern as fk
-from fuzzkern.cases.aspects import aspects
-from fuzzkern.cases.battery import battery
-from fuzzkern.cases.case import Layout, Mark, Values
 from fuzzkern.errors import HarnessError
-from fuzzkern.execution.call import build_call
-from fuzzkern.execution.memory import bits
-from fuzzkern.execution.script import input_statements
+from fuzzkern.fuzzer.aspects import aspects
+from fuzzkern.fuzzer.battery import battery
+from fuzzkern.model.case import Layout, Mark, Values
+from fuzzkern.runtime.call import build_call
+from fuzzkern.runtime.memory import bits
+from fuzzkern.runtime.script import input_statements
 from tests.support import broken, case_of, verdict_on
 
 E4, E5 = "float8_e4m3fn", "float8_e5m2"

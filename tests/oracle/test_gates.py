@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fuzzkern as fk
-from fuzzkern.cases.case import Layout, Mark, Recipe, Values
+from fuzzkern.model.case import Layout, Mark, Recipe, Values
 from tests.support import broken, case_of, verdict_on
 
 CALLS = itertools.count()

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import fuzzkern as fk
-from fuzzkern.execution.call import build_call
-from fuzzkern.execution.clock import Clock
-from fuzzkern.execution.reference import run_reference
+from fuzzkern.model.clock import Clock
 from fuzzkern.oracle.noise import LEANING, RECOMPUTING, STYLES, Arithmetic
 from fuzzkern.oracle.witness import Witnesses
+from fuzzkern.runtime.call import build_call
+from fuzzkern.runtime.reference.expected import run_reference
 from tests.support import broken, case_of
 
 REFERENCES = {

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import fuzzkern as fk
-from fuzzkern.cases.case import Recipe, Values
-from fuzzkern.oracle import hearing
+from fuzzkern.model.case import Recipe, Values
+from fuzzkern.oracle import budget_estimator as hearing
 from tests.quality.controls._flash import FlashAttention, scores
 from tests.support import broken, case_of
 

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 
 import fuzzkern as fk
-from fuzzkern.cases.case import Mark, Recipe, Values
-from fuzzkern.execution.call import build_call
-from fuzzkern.execution.reference import run_reference
-from fuzzkern.oracle.examine import Options, examine_case
+from fuzzkern.executors.examine import Options, examine_case
+from fuzzkern.model.case import Mark, Recipe, Values
+from fuzzkern.runtime.call import build_call
+from fuzzkern.runtime.reference.expected import run_reference
 from tests.support import broken, case_of, verdict_on
 
 N = 12

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fuzzkern as fk
-from fuzzkern.cases.case import Values
-from fuzzkern.execution.blame import OwnFailure
+from fuzzkern.model.blame import OwnFailure
+from fuzzkern.model.case import Values
 from fuzzkern.oracle import variants
 from tests.support import broken, case_of, verdict_on
 

@@ -7,11 +7,17 @@ import ast
 from dataclasses import dataclass
 from pathlib import Path
 
-from fuzzkern.cases.nominal import nominal_case
-from fuzzkern.spec import loading
-from fuzzkern.spec.inputs import ChoiceInput, IndexInput, NumberInput, OffsetsInput, TensorInput
-from fuzzkern.spec.shapes import evaluate
-from fuzzkern.spec.sources import Source
+from fuzzkern.fuzzer.nominal import nominal_case
+from fuzzkern.harness import loading
+from fuzzkern.harness.sources import Source
+from fuzzkern.inputs.declarations import (
+    ChoiceInput,
+    IndexInput,
+    NumberInput,
+    OffsetsInput,
+    TensorInput,
+)
+from fuzzkern.model.shapes import evaluate
 
 DRAWS = 3
 TOLERANCE = 1e-2

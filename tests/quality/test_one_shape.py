@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fuzzkern.spec.gates import GATES
+from fuzzkern.model.gates import GATES
 from tests.quality import catalogue
 from tests.quality.catalogue import BLIND, BY_NAME, CONTROLS, FAULTS, as_tuple, ordinary_inputs
 

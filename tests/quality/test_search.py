@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks import sharpness
-from fuzzkern.engine.settings import Limits
+from fuzzkern.workers.settings import Limits
 from tests.quality.catalogue import BLIND, CONTROLS, FAULTS
 
 

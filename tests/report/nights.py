@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from click.testing import CliRunner
 
-from fuzzkern.cases.case import Case
 from fuzzkern.cli.main import main
-from fuzzkern.oracle.verdict import Violation
-from fuzzkern.spec.gates import GATES
+from fuzzkern.model.case import Case
+from fuzzkern.model.finding import Finding
+from fuzzkern.model.gates import GATES
+from fuzzkern.model.statistics import Sample, Statistics
+from fuzzkern.model.verdict import Violation
 from fuzzkern.store.connection import now
-from fuzzkern.store.statistics import Sample, Statistics
 from fuzzkern.store.workdir import Workdir
-from fuzzkern.triage.finding import Finding
 
 ENVIRONMENT = {"gpu": "A GPU", "torch": "2.11", "triton": "3.6", "timeout": "10", "memory": "1"}
 MAP = {"dims": {"M": 2, "N": 3}, "dtype": "float32", "place": "output 0", "measure": "budget"}

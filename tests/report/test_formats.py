@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
+from fuzzkern.model.statistics import Sample
 from fuzzkern.report import figures
-from fuzzkern.store.statistics import Sample
-from fuzzkern.worker.heat import MARKS
+from fuzzkern.workers.heat_map import MARKS
 from tests.report.nights import EVIDENCE, MAP, finding, night, report, two_nights
 from tests.support import ROOT
 

@@ -18,8 +18,8 @@ from click.testing import CliRunner
 from markdown_it import MarkdownIt
 
 from fuzzkern.cli.main import main
-from fuzzkern.engine import zygotes
 from fuzzkern.report.text import safe
+from fuzzkern.workers import zygotes
 from tests.support import ROOT, write_harness
 
 MARKUP = "<img id=made>&amp;'\"]]>[bold red]x[/nothing]:smile:```{0}%s{{7*7}}$(touch made)'; --"

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from fuzzkern.cases.case import Case
+from fuzzkern.model.case import Case
+from fuzzkern.model.statistics import Statistics
 from fuzzkern.store.merge import merge
-from fuzzkern.store.statistics import Statistics
 from fuzzkern.store.workdir import Workdir
 from tests.store.test_workdir import FINDING
 

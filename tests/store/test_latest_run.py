@@ -1,7 +1,7 @@
 from collections import Counter
 
+from fuzzkern.model.statistics import Statistics
 from fuzzkern.report.caveats import caveats
-from fuzzkern.store.statistics import Statistics
 from fuzzkern.store.workdir import Workdir
 
 

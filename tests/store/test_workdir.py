@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 
 import fuzzkern as fk
-from fuzzkern.cases.case import Case
-from fuzzkern.oracle.verdict import Violation
+from fuzzkern.model.case import Case
+from fuzzkern.model.finding import Cause, Finding
+from fuzzkern.model.rules import Condition, ShapeRule
+from fuzzkern.model.verdict import Violation
 from fuzzkern.store.workdir import Workdir
-from fuzzkern.triage.finding import Cause, Finding
-from fuzzkern.triage.rules import Condition, ShapeRule
 
 HOSTILE = "x'); DROP TABLE findings; --\x1b[2J/../"
 CASE = Case({"N": 3}, "float32")

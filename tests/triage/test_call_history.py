@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from fuzzkern.cases.call_log import CallLog, log_line
-from fuzzkern.cases.case import Case, EarlierCall
+from fuzzkern.model.call_log import CallLog, log_line
+from fuzzkern.model.case import Case, EarlierCall
 from fuzzkern.report.caveats import caveats
 from tests.support import write_harness
 
@@ -90,7 +90,7 @@ def test_suspects_that_recur_leave_the_target_untested_and_triage_ends(fuzz, tmp
 
 def test_a_sound_kernel_is_not_blamed_for_a_call_that_was_stopped_half_way(fuzz, tmp_path):
     source = """
-        from fuzzkern.execution.trace import TooCostly
+        from fuzzkern.model.trace import TooCostly
         state = dict(busy=False, stopped=False)
 
         @fk.target(reference=lambda x: x * 2, inputs={"x": fk.tensor("N")}, dims={"N": (1, 64)})

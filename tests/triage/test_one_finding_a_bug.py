@@ -3,8 +3,8 @@ import textwrap
 import pytest
 
 import fuzzkern as fk
-from fuzzkern.cases.case import Values
-from fuzzkern.triage.finding import Cause
+from fuzzkern.model.case import Values
+from fuzzkern.model.finding import Cause
 from fuzzkern.triage.words import depends_on
 from tests.support import case_of, write_harness, write_row_sum
 

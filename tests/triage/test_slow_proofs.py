@@ -1,14 +1,14 @@
 import pytest
 
 import fuzzkern as fk
-from fuzzkern.oracle.verdict import Verdict, Violation
-from fuzzkern.triage.desk import Desk, Suspect
+from fuzzkern.model.verdict import Verdict, Violation
+from fuzzkern.triage.triager import Suspect, Triager
 from tests.support import case_of
 
 WRONG = Violation("CMP-01", "value", "output 0", "wrong", ratio=5.0)
 
 
-class Prober:
+class Executor:
     """Fails past one size when it takes short cuts, and past another when it is final."""
 
     def __init__(self, quick, final):
@@ -30,8 +30,8 @@ class Prober:
 def test_a_smaller_case_is_confirmed_first_and_the_suspect_is_not_lost(quick, final, confirmed_at):
     inputs, dims = {"x": fk.tensor("T")}, {"T": (1, 2048)}
     target = fk.target(reference=lambda x: x, inputs=inputs, dims=dims, name="t")(lambda x: x)
-    prober = Prober(quick, final)
-    desk = Desk("t", "", target.domain, {}, {}, prober, lambda _: None, lambda _: False)
+    prober = Executor(quick, final)
+    desk = Triager("t", "", target.domain, {}, {}, prober, lambda _: None, lambda _: False)
     finding = desk.take(Suspect(case_of(target, {"T": 2000}), WRONG, 1, proof_cost=2e7))
     assert prober.confirmed_at == confirmed_at
     assert (finding.case.dims["T"], desk.unconfirmed) == (confirmed_at[-1], 0)

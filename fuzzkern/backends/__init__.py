@@ -1,0 +1,1 @@
+"""Adapters that observe the launches of one kind of kernel."""

@@ -1,0 +1,62 @@
+"""A Triton driver that describes a GPU which is not there."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from fuzzkern.model.architectures import BLOCK_REGISTERS, WARP_SIZE, Architecture
+from fuzzkern.model.trace import Unrunnable
+
+
+class Description(SimpleNamespace):
+    """A part of a GPU that is not there. It may lack attributes that the real one has."""
+
+
+def fake_driver(architecture: Architecture, device: torch.device) -> Any:
+    """`device` is where it tells launchers to put their tensors."""
+    major, minor = architecture.capability
+    properties = {
+        "max_shared_mem": architecture.shared_bytes,
+        "max_num_regs": BLOCK_REGISTERS,
+        "multiprocessor_count": architecture.multiprocessors,
+        "warpSize": WARP_SIZE,
+        # An H100's, in kHz and bits, whatever the architecture. Only estimates of speed use them.
+        "sm_clock_rate": 1_980_000,
+        "mem_clock_rate": 2_619_000,
+        "mem_bus_width": 5120,
+    }
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise Unrunnable("the launcher benchmarks, or loads a kernel that it compiled by hand")
+
+    return Description(
+        get_current_target=lambda: GPUTarget("cuda", 10 * major + minor, WARP_SIZE),
+        get_device_capability=lambda device=None: (major, minor),
+        get_current_device=lambda: 0,
+        set_current_device=lambda device: None,
+        get_current_stream=lambda device=None: 0,
+        get_active_torch_device=lambda: device,
+        get_device_interface=lambda: torch.cuda,
+        get_empty_cache_for_benchmark=refuse,
+        get_benchmarker=lambda: refuse,
+        launcher_cls=refuse,
+        utils=Description(get_device_properties=lambda device: dict(properties)),
+    )
+
+
+def show_to(is_shown: Callable[[FrameType], bool], architecture: Architecture) -> None:
+    """Makes `triton.runtime.driver.active` a fake one for the callers that `is_shown` accepts."""
+    config = type(triton.runtime.driver)
+    real, fake = config.active.fget, fake_driver(architecture, torch.device("cpu"))
+
+    def active(drivers: Any) -> Any:
+        return fake if drivers._active is None and is_shown(sys._getframe(1)) else real(drivers)
+
+    config.active = property(active)

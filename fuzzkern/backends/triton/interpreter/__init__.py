@@ -1,0 +1,1 @@
+"""Runs Triton kernels on a CPU, with the semantics of compiled code."""

@@ -1,0 +1,133 @@
+"""Launching a kernel in the interpreter, on its arguments' own memory."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from triton.runtime.errors import OutOfResources
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
+
+from fuzzkern.backends.triton import specialisation
+from fuzzkern.backends.triton.current import current_trace, is_tracing
+from fuzzkern.backends.triton.errors import NotCompiled, explain, forwarder, genuine
+from fuzzkern.backends.triton.grid import Grid, checked_grid
+from fuzzkern.backends.triton.interpreter import ordering
+from fuzzkern.backends.triton.interpreter.arguments import Signature
+from fuzzkern.backends.triton.interpreter.bounds import Bounds
+from fuzzkern.backends.triton.interpreter.builder import builder
+from fuzzkern.backends.triton.interpreter.rewrite import rewritten
+from fuzzkern.backends.triton.interpreter.running import running
+from fuzzkern.model.trace import Overrun, TooCostly, Trace, Unrunnable
+from fuzzkern.runtime.frames import uncompiled
+
+_WARP_SIZE = 32
+_MAX_THREADS = 1024
+
+
+def install() -> None:
+    InterpretedFunction.run = run
+    InterpretedFunction.__call__ = call
+    _add_lazy("fuzzkern_body", lambda kernel: rewritten(kernel.fn))
+    _add_lazy("fuzzkern_signature", Signature)
+    _add_lazy("fuzzkern_may_wait", lambda kernel: ordering.may_wait(kernel.fn))
+    JITFunction.run = _refuse_to_compile
+
+
+def _add_lazy(name: str, compute: Callable[[Any], Any]) -> None:
+    attribute = functools.cached_property(compute)
+    attribute.__set_name__(InterpretedFunction, name)
+    setattr(InterpretedFunction, name, attribute)
+
+
+def _refuse_to_compile(kernel: Any, /, *args: Any, **kwargs: Any) -> None:
+    raise Unrunnable(f"{kernel.__name__} can only be compiled, as Gluon kernels are")
+
+
+@forwarder
+def call(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """One Triton function calling another."""
+    if not running.kernel:
+        raise genuine(RuntimeError("Cannot call @triton.jit'd outside of the scope of a kernel"))
+    return kernel.fuzzkern_body(*args, **kwargs)
+
+
+@uncompiled
+@forwarder
+def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> NotCompiled:
+    if warmup:
+        return NotCompiled()
+    for hook in kernel.pre_run_hooks:
+        hook(*args, **kwargs)
+    try:
+        _launch(kernel, args, kwargs, grid)
+    except Exception as error:
+        # At once, or a launcher that falls back on any exception would hide the limit.
+        if isinstance(limit := explain(error), Unrunnable):
+            raise limit from error
+        raise
+    return NotCompiled()
+
+
+def _size(grid: Any, values: dict[str, Any]) -> Any:
+    try:
+        return grid(values) if callable(grid) else grid
+    except TypeError as error:  # A grid function that takes other parameters.
+        genuine(error)
+        raise
+
+
+def _launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> None:
+    trace, name = current_trace(), kernel.__name__
+    values = kernel.fuzzkern_signature.bind(args, kwargs)
+    _set_options(kernel, kwargs, trace)
+    grid = checked_grid(_size(grid, values), name, trace)
+
+    count = math.prod(grid)
+    trace.launches += 1
+    trace.kernels.add(kernel.fn)
+    trace.feedback[name] = "interpreter"
+    trace.features |= specialisation.features(
+        name, kernel.fuzzkern_signature.params.values(), values
+    )
+    trace.programs = max(trace.programs, count)
+    if trace.steps + count > trace.max_steps:
+        raise TooCostly(f"{name} has {count} programs, too many to interpret")
+    with np.errstate(all="ignore"), torch._C.DisableTorchFunction():  # Lifts any disguise.
+        _run_programs(kernel, values, grid, trace)
+
+
+def _set_options(kernel: Any, kwargs: Mapping[str, Any], trace: Trace) -> None:
+    warps = builder.options.num_warps = kwargs.get("num_warps") or 4
+    debug = kwargs.get("debug", kernel.kwargs.get("debug"))
+    builder.options.debug = bool(debug or triton.knobs.runtime.debug)
+    if warps < 0 or warps & (warps - 1):
+        raise genuine(AssertionError("num_warps must be a power of 2"))
+    if (threads := warps * _WARP_SIZE) > _MAX_THREADS:
+        trace.overrun = trace.overrun or Overrun("threads", kernel.__name__, threads, _MAX_THREADS)
+        raise genuine(OutOfResources(threads, _MAX_THREADS, "threads"))
+
+
+def _run_programs(kernel: Any, values: Mapping[str, Any], grid: Grid, trace: Trace) -> None:
+    body = kernel.fuzzkern_body
+    arguments, tensors = kernel.fuzzkern_signature.convert(values)
+    reverse = trace.reverse and not kernel.fuzzkern_may_wait
+    idle = running.trace
+    try:
+        running.trace, running.kernel, running.grid = trace, kernel.__name__, grid
+        running.function = kernel.fn
+        running.bounds = Bounds(trace.regions, tensors) if is_tracing() else None
+        running.programs_left, running.while_depth = math.prod(grid), 0
+        for running.program in ordering.programs(grid, reverse):
+            running.programs_left -= 1
+            running.checkpoint()
+            body(**arguments)
+    finally:
+        running.trace, running.kernel, running.bounds = idle, "", None
+        running.adders.clear()

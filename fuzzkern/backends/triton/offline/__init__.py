@@ -1,0 +1,1 @@
+"""Compiles Triton kernels for a GPU that is not there."""

@@ -1,0 +1,1 @@
+"""The supervisor of a run: scheduling, triage, storing, `verify` and `recheck`."""

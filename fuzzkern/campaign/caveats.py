@@ -1,0 +1,62 @@
+"""Collects, over one run of one target, what its search did not cover."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Mapping
+
+from fuzzkern.errors import InternalError
+from fuzzkern.fuzzer.declared import declared, ends_out_of_reach
+from fuzzkern.harness.domain import Domain
+from fuzzkern.model.statistics import PREVENTED, UNEXERCISED
+
+_MOST_ERRORS = 10
+"""After so many failures of fuzzkern itself, the target is given up for this run."""
+
+
+class Caveats:
+    """Any thread may add to it."""
+
+    def __init__(self, domain: Domain) -> None:
+        self.errors: list[InternalError] = []
+        self.is_surveyed = False
+        """Whether a worker has said which listed dims no case can have."""
+        self._lock = threading.Lock()
+        self._missed = dict.fromkeys(declared(domain), "") | ends_out_of_reach(domain)
+        self._prevented: dict[str, str] = {}
+        self._exercised: set[str] = set()
+
+    @property
+    def exercised(self) -> list[str]:
+        with self._lock:
+            return sorted(self._exercised)
+
+    @property
+    def has_too_many_errors(self) -> bool:
+        return len(self.errors) >= _MOST_ERRORS
+
+    def add(
+        self,
+        exercised: Iterable[str] = (),
+        missed: Mapping[str, str] | None = None,
+        prevented: Mapping[str, str] | None = None,
+    ) -> None:
+        """Declared things by name, the last two with a reason for each."""
+        with self._lock:
+            self._exercised.update(exercised)
+            self._missed |= missed or {}
+            self._prevented |= prevented or {}
+
+    def add_error(self, error: InternalError) -> None:
+        if not self.has_too_many_errors:
+            self.errors.append(error)
+
+    def notes(self) -> dict[str, str]:
+        """For `Statistics.notes`."""
+        with self._lock:
+            reasons = self._missed | self._prevented
+            return {
+                (PREVENTED if name in self._prevented else UNEXERCISED) + name: why
+                for name, why in reasons.items()
+                if name not in self._exercised
+            }

@@ -1,0 +1,31 @@
+"""How a run stands."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from fuzzkern.model.finding import Finding
+from fuzzkern.model.statistics import Statistics
+
+
+@dataclass
+class Progress:
+    seconds: float = 0.0
+    searching: bool = True
+    targets: list[Statistics] = field(default_factory=list)
+    findings: dict[str, Finding] = field(default_factory=dict)
+    """Those that failed in this run, and are stored. Ignored ones are left out."""
+    new: set[str] = field(default_factory=set)
+    """Ids of those among them that were unknown, or known as fixed."""
+    fixed: dict[str, Finding] = field(default_factory=dict)
+    """Those that this run found mended."""
+    ignored: set[str] = field(default_factory=set)
+    """Ids of ignored findings that still fail."""
+    warnings: list[str] = field(default_factory=list)
+    trouble: str = ""
+    """Why the run ended early, if no device stayed fit for use."""
+
+    def warn(self, text: str) -> None:
+        """Once, unless it was long ago."""
+        if text not in self.warnings[-50:]:
+            self.warnings.append(text)

@@ -1,0 +1,215 @@
+"""Feeds one target's suspects to triage, and keeps triage within its deadlines."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import queue
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from fuzzkern.campaign.devices import ManagedDevice, likest
+from fuzzkern.campaign.recheck import fresh_evidence, recheck
+from fuzzkern.errors import InternalError
+from fuzzkern.model.case import Case
+from fuzzkern.model.executor import OutOfTime
+from fuzzkern.model.finding import Finding
+from fuzzkern.model.status import FAILING
+from fuzzkern.model.symptoms import family
+from fuzzkern.triage.triager import Suspect, Triager
+from fuzzkern.workers.executor import WorkerExecutor
+from fuzzkern.workers.launcher import MachineTrouble
+from fuzzkern.workers.processes import Interrupted
+from fuzzkern.workers.settings import Settings
+
+_MOST_UNEXAMINED = 10
+_IDLE_SECONDS = 20.0
+"""An idle replay worker is ended after this, to free its memory on the device."""
+
+
+@dataclass
+class Deadlines:
+    """Moments on the monotonic clock, which the campaign brings forward as it winds down."""
+
+    searching: bool = True
+    shrinking: float = math.inf
+    confirming: float = math.inf
+    each: float = Settings.shrink_seconds
+    """Seconds to shrink one finding."""
+
+
+@dataclass(frozen=True)
+class Records:
+    """Where a clerk's results go."""
+
+    save: Callable[[Finding, Mapping[str, str]], object]
+    """Also given the environment that the finding was just replayed in."""
+    save_evidence: Callable[[str, Mapping[str, Any]], object]
+    warn: Callable[[str], object]
+    taken: set[str]
+    """The ids in use."""
+    evidenced: Mapping[str, str] | None
+    """The kernel hash that each finding's evidence shows; None if no evidence is wanted."""
+
+
+def _raise(error: InternalError) -> None:
+    raise error
+
+
+class TriageLoop:
+    def __init__(
+        self,
+        replayer: WorkerExecutor,
+        sites: Sequence[ManagedDevice],
+        deadlines: Deadlines,
+        records: Records,
+    ) -> None:
+        """The replayer starts on the first of the sites, and moves to wherever a suspect arose."""
+        self._target = target = replayer.target
+        self._replayer, self._deadlines, self._records = replayer, deadlines, records
+        self._sites, self._site = sites, sites[0]
+        self.desk = Triager(
+            target.name,
+            str(target.source),
+            target.domain,
+            target.waive,
+            target.environment | replayer.limits.recorded(),
+            replayer,
+            self._store,
+            records.taken.__contains__,
+        )
+        self.shrinking: str | None = None
+        """The id of a new finding that may yet turn out to be a known one."""
+        self.unexamined: list[Case] = []
+        """Suspects that no known bug could explain, and for which time or the machine gave out."""
+        self.unchecked: set[str] = set()
+        """Ids of stored failing findings whose replay proved nothing."""
+        self.on_error: Callable[[InternalError], None] = _raise
+        """Is given each failure of fuzzkern's own code, after which triage goes on."""
+        self.desk.skipped = self._set_aside
+        replayer.deadline = lambda: deadlines.confirming
+
+    def work(self, stored: Sequence[Finding], suspects: queue.Queue[Suspect]) -> None:
+        suspect = None
+        self.unchecked = {finding.id for finding in stored if finding.status in FAILING}
+        try:
+            for finding in stored:
+                self._on(finding.environment.get("gpu"), partial(self._recheck, finding))
+            for finding in list(self.desk.findings.values()):
+                if not finding.minimised and finding.id in self.desk.findings:
+                    resume = partial(self.minimise, self.desk.findings[finding.id])
+                    self._on(finding.environment.get("gpu"), resume)
+            while suspect := self._next(suspects):
+                self._take(suspect)
+        except (OutOfTime, Interrupted):
+            pass
+        finally:
+            self._replayer.close()
+        while suspect or not suspects.empty():
+            self._set_aside(suspect or suspects.get())
+            suspect = None
+
+    def minimise(self, finding: Finding) -> None:
+        usual, cap = self._replayer.deadline, time.monotonic() + self._deadlines.each
+        before = dict(self.desk.findings)
+        self._replayer.deadline = lambda: min(cap, self._deadlines.shrinking)
+        try:
+            with contextlib.suppress(OutOfTime):  # It resumes in the next run.
+                self.desk.minimise(finding)
+        finally:
+            self._replayer.deadline = usual
+        # It may have been merged into another, whose case is then the one that changed.
+        for own in list(self.desk.findings.values()):
+            if own.id == finding.id or own.case != before[own.id].case:
+                self._gather(own)
+
+    def _gather(self, finding: Finding) -> None:
+        if self._records.evidenced is not None and finding.status != "waived":
+            if evidence := fresh_evidence(finding, self._replayer):
+                self._records.save_evidence(finding.id, evidence)
+
+    def _on(self, gpu: str | None, task: Callable[[], None], first: str = "") -> bool:
+        """Does the task on a device of that model, the site named `first` if it is well."""
+        sites = sorted(self._sites, key=lambda site: site.name != first)
+        if not (chosen := likest(sites, self._target, gpu, self._replayer.is_late)):
+            return False
+        self._site, placed = chosen
+        self._replayer.move(placed)
+        self.desk.environment = placed.environment | self._replayer.limits.recorded()
+        try:
+            task()
+        except MachineTrouble as trouble:
+            self._replayer.close()
+            self._site.report(trouble)
+            return False
+        except InternalError as error:
+            self.on_error(error)
+        return True
+
+    def _take(self, suspect: Suspect) -> None:
+        if time.monotonic() > self._deadlines.shrinking:
+            # Without shrinking, a second bug of a family cannot be told from the first.
+            if any(own.family == family(suspect.violation) for own in self.desk.findings.values()):
+                self._set_aside(suspect)
+                return
+
+        def examine() -> None:
+            if finding := self.desk.take(suspect, hurried=self._deadlines.shrinking < math.inf):
+                self.minimise(finding)
+
+        try:
+            # Any device of the suspect's model will do, and staying saves a worker's start.
+            if not self._on(suspect.gpu, examine, self._site.name):
+                self._set_aside(suspect)
+        finally:
+            self.shrinking = None
+
+    def _set_aside(self, suspect: Suspect) -> None:
+        before = suspect.before
+        may_be_our_doing = before and before.has_cut_calls and before.log.is_spoiled
+        if len(self.unexamined) >= _MOST_UNEXAMINED or may_be_our_doing:
+            return
+        if not self.desk.likely_cause(suspect)[0]:
+            self.unexamined.append(suspect.case)
+
+    def _next(self, suspects: queue.Queue[Suspect]) -> Suspect | None:
+        idle_since = time.monotonic()
+        while time.monotonic() < self._deadlines.confirming:
+            searching = self._deadlines.searching
+            self._replayer.make_room()
+            with contextlib.suppress(queue.Empty):
+                return suspects.get(timeout=0.05)
+            if not searching:
+                break
+            if time.monotonic() - idle_since > _IDLE_SECONDS:
+                self._replayer.close()
+        return None
+
+    def _recheck(self, finding: Finding) -> None:
+        """Only a finding that still fails may absorb new suspects."""
+        seen = recheck(finding, self._replayer)
+        if seen.result != "unknown":
+            self.unchecked.discard(finding.id)
+        if seen.violation:
+            if seen.finding.status == finding.status:
+                self.desk.findings[finding.id] = finding  # No news, so no need to vouch for it.
+            self.desk.adopt(seen.finding)
+            shown = (self._records.evidenced or {}).get(finding.id)
+            if finding.minimised and shown != self.desk.environment.get("kernel"):
+                self._gather(replace(finding, violation=seen.violation))
+        elif seen.finding.status != finding.status:
+            self._records.save(seen.finding, self.desk.environment)
+        elif seen.result == "unknown" and finding.status in FAILING:
+            self._records.warn(f"{finding.id} stays {finding.status}, unchecked: {seen.detail}")
+
+    def _store(self, finding: Finding) -> None:
+        known = self.desk.findings.get(finding.id)
+        if finding.status != "duplicate" and (known is None or known.case != finding.case):
+            self._site.vouch(self._replayer)
+        if finding.id not in self._records.taken:
+            self._records.taken.add(finding.id)
+            self.shrinking = finding.id
+        self._records.save(finding, self.desk.environment)

@@ -1,1 +1,0 @@
-"""Cases as data: generating, mutating and simplifying them. Nothing here imports torch."""

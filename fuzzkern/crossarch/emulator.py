@@ -1,0 +1,177 @@
+"""The process that stands in for a GPU of one architecture. `emulators.py` is its other end."""
+
+from __future__ import annotations
+
+import os
+import resource
+import signal
+import sys
+import warnings
+from collections.abc import Hashable
+from dataclasses import asdict
+from typing import Any
+
+from fuzzkern.backends import devices
+from fuzzkern.backends import fake_cuda as disguise
+from fuzzkern.backends.triton.offline import launches as offline
+from fuzzkern.backends.triton.offline.builds import Build
+from fuzzkern.crossarch import saved_call as parcels
+from fuzzkern.crossarch.compile_only import Rehearsal, rehearse
+from fuzzkern.crossarch.emulators import LAUNCHER_SECONDS, LOAD_SECONDS
+from fuzzkern.errors import UsageError
+from fuzzkern.harness.loading import load
+from fuzzkern.harness.sources import Source
+from fuzzkern.harness.target import Target
+from fuzzkern.model.architectures import ARCHITECTURES
+from fuzzkern.model.case import Case
+from fuzzkern.model.trace import NeedsCompile, Overrun, TooCostly, Unrunnable
+from fuzzkern.model.usage import Kernel
+from fuzzkern.model.verdict import Violation
+from fuzzkern.runtime.call import Call, build_call
+from fuzzkern.runtime.forks import end_with_parent
+from fuzzkern.runtime.reference.expected import run_reference
+from fuzzkern.workers.channel import Channel, Message
+
+_REFERENCE_ALLOWANCE = 3e5
+_UNITS = {
+    "shared": "bytes of shared memory",
+    "tmem": "columns of tensor memory",
+    "threads": "threads in a block",
+    "registers": "registers in a block",
+    "grid": "blocks on one axis of its grid",
+}
+
+
+def main() -> None:
+    """Its arguments are the socket's descriptor and the architecture."""
+    end_with_parent()
+    channel, architecture = Channel(int(sys.argv[1])), ARCHITECTURES[sys.argv[2]]
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    warnings.simplefilter("ignore", UserWarning)
+    devices.use_one_thread()
+    offline.install(architecture)
+    disguise.install(architecture)
+    try:
+        request = channel.receive()
+        signal.alarm(LOAD_SECONDS)
+        offline.self_test()
+        with disguise.disguised():
+            targets = load(Source(request["location"], request["name"]))
+        stages = {target.name: _Stage(target) for target in targets}
+        answer: Any = {target.name: target.domain.to_json() for target in targets}
+        while True:
+            signal.alarm(0)
+            channel.send("answer", value=answer)
+            request = channel.receive()
+            signal.alarm(LAUNCHER_SECONDS)
+            answer = stages[request["target"]].answer(request)
+    except EOFError:
+        pass
+    except (UsageError, Unrunnable) as error:
+        channel.send("broken", message=str(error))
+    os._exit(0)
+
+
+def _pause(paused: bool) -> None:
+    signal.alarm(0 if paused else LAUNCHER_SECONDS)
+
+
+class _Stage:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._outlines: set[Hashable] = set()
+
+    def answer(self, request: Message) -> dict[str, Any]:
+        try:
+            if "parcel" in request:
+                call = parcels.unpack(self._target, request["parcel"])
+            else:
+                call = build_call(self._target, Case.from_json(request["case"]), "cpu")
+            match request["kind"]:
+                case "check":
+                    return self._check(call, request.get("thrifty", False))
+                case "prepare":
+                    self._rehearse(call, strict=False, every_config=True)
+                    return {}
+                case _:
+                    return self._survey(call)
+        except NeedsCompile:
+            return {"deferred": True}
+        except (Unrunnable, UsageError) as reason:
+            return {"gap": str(reason)}
+
+    def _rehearse(self, call: Call, **how: Any) -> Rehearsal:
+        return rehearse(self._target, call, offline.Launches(**how), _pause)
+
+    def _check(self, call: Call, thrifty: bool) -> dict[str, Any]:
+        """A `thrifty` check puts off what differs from a compiled kernel only in small ways."""
+
+        def may_compile(build: Build) -> bool:
+            is_variant = build.outline in self._outlines
+            self._outlines.add(build.outline)
+            return build.is_started or not (thrifty and is_variant)
+
+        done = self._rehearse(call, may_compile=may_compile)
+        answer: dict[str, Any] = {"gap": done.gap, "launches": len(done.launches)}
+        if done.failure and self._is_valid(call):
+            answer["violation"] = asdict(_violation(done.failure, done.launches[-1]))
+        return answer
+
+    def _survey(self, call: Call) -> dict[str, Any]:
+        done = self._rehearse(call, every_config=True)
+        launches, doomed = done.launches, []
+        if done.failure:
+            if not self._is_valid(call):
+                return {"gap": "the reference raises on it"}
+            # Go on as if it had loaded, for the kernels that come after it.
+            later = self._rehearse(call, strict=False, every_config=True).launches[len(launches) :]
+            launches, doomed = launches + later, [launches[-1], *filter(offline.is_doomed, later)]
+        fatal = {build for builds in doomed for build in builds}
+        overruns = dict([done.failure] if done.failure else [])  # A grid is no part of a build.
+        kernels = []
+        for guessed, listed in ((False, launches), (True, done.guessed)):
+            for build in dict.fromkeys(build for builds in listed for build in builds):
+                problem = _problem(build, overruns.get(build, build.overrun))
+                skipped = problem is not None and build not in fatal and not guessed
+                kernels.append(asdict(_kernel(build, problem, skipped, guessed)))
+        return {"gap": done.gap, "kernels": kernels}
+
+    def _is_valid(self, call: Call) -> bool:
+        """A case on which the reference raises is never a finding."""
+        try:
+            run_reference(self._target, call, _REFERENCE_ALLOWANCE)
+        except TooCostly:
+            pass
+        except Exception:
+            return False
+        return True
+
+
+def _kernel(build: Build, problem: str | None, skipped: bool, guessed: bool) -> Kernel:
+    return Kernel(
+        key=build.entry.key,
+        name=build.name,
+        location=build.location,
+        constants=build.constants,
+        num_warps=build.options["num_warps"],
+        num_stages=build.options["num_stages"],
+        usage=build.usage,
+        problem=problem,
+        skipped=skipped,
+        guessed=guessed,
+    )
+
+
+def _problem(build: Build, over: Overrun | None) -> str | None:
+    if over:
+        return f"needs {over.required} {_UNITS[over.resource]}; the limit is {over.limit}"
+    return None if build.usage else f"does not compile: {build.compile_error}"
+
+
+def _violation(failure: offline.Failure, choices: list[Build]) -> Violation:
+    build, over = failure
+    message = f"on {build.on.name}, {build.name} {_problem(build, over)}"
+    if len(choices) > 1 and all(own.exception() for own in choices):
+        message += f" (none of its {len(choices)} autotune configs loads)"
+    kind = over.resource if over else "compile"
+    return Violation("RES-02", kind, build.name, message, build.name, build.location)

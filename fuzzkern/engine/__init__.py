@@ -1,1 +1,0 @@
-"""The supervisor. It imports neither torch nor atheris, and owns deadlines and restarts."""

@@ -1,0 +1,1 @@
+"""Takes a case through reference, kernel and gates, in this process."""

@@ -1,0 +1,277 @@
+"""Takes one call all the way: reference, kernel, comparison, repeats, gates."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from fuzzkern.executors import remarks
+from fuzzkern.executors.autotuning import with_tuning
+from fuzzkern.executors.staleness import stale_output
+from fuzzkern.fuzzer.sizes import SMALL_CASE
+from fuzzkern.harness.target import Target
+from fuzzkern.model import places
+from fuzzkern.model.blame import ReferenceRaised
+from fuzzkern.model.case import Case
+from fuzzkern.model.clock import Clock, Phase
+from fuzzkern.model.trace import NeedsCompile, TooCostly, Trace, Unrunnable
+from fuzzkern.model.verdict import Outcome, Verdict, Violation
+from fuzzkern.oracle import gates, outputs
+from fuzzkern.oracle.compare import Comparison, ValueOracle
+from fuzzkern.oracle.noise import MARGIN, Arithmetic
+from fuzzkern.runtime.call import Call, build_call
+from fuzzkern.runtime.grad_mode import allowing_gradients
+from fuzzkern.runtime.history import call_earlier
+from fuzzkern.runtime.kernel import Conditions, Run, Runner, is_lost
+from fuzzkern.runtime.memory import POISONS
+from fuzzkern.runtime.modes import ELEMENT_COST
+from fuzzkern.runtime.reference.expected import Expected, run_reference
+from fuzzkern.runtime.repeats import repeat
+from fuzzkern.triage.attribution import LONG_REDUCTION
+
+_REFERENCE_ALLOWANCE = 3e5
+"""At least this, or a long shot would never get as far as the kernel."""
+_OVERHEAD = 1500.0
+_PASSES_PER_ELEMENT = 12
+"""What building, guarding and comparing add to a case's cost."""
+_RANDOM_REFERENCES: weakref.WeakSet[Target] = weakref.WeakSet()
+"""The targets whose reference has been seen to be random, on some cases at least."""
+
+
+@dataclass(frozen=True)
+class Options:
+    repeat: Callable[[Run], bool] = lambda run: True
+    """Whether a case that looks right gets the costly checks. One that looks wrong always does."""
+    final: bool = True
+    """False allows short cuts that suit a search, whose suspects are examined again."""
+    lenient: Callable[[], bool] = lambda: False
+    """Whether a result that is roughly right goes without witnesses."""
+    precision: str | None = None
+    """Replaces the target's own."""
+    allowance: float = math.inf
+    clock: Clock = field(default_factory=Clock)
+    may_compile: bool = True
+    """If not, a case that needs the compiler raises NeedsCompile."""
+    blocking: bool = False
+    """Wait for each Triton launch, to learn which one faults the device."""
+    profiled: bool = False
+    """Take features from the names and shapes of GPU launches."""
+    remarks: bool = False
+    """Look for NaN and Inf that the reference makes from finite inputs."""
+    inspect: Callable[[Trace], None] = lambda trace: None
+    """Is shown the first run's trace."""
+    observe: Callable[[gates.Observation], None] = lambda seen: None
+    """Is shown what the gates are shown."""
+
+
+def examine_case(target: Target, case: Case, device: str, options: Options) -> Verdict:
+    options.clock.enter(Phase.OURS)
+    try:
+        with allowing_gradients(bool(case.grad)):
+            for earlier in case.history:
+                call = build_call(target, earlier.case, device)
+                call_earlier(target, call, earlier.times, options.clock)
+            options = after_history(options) if case.history else options
+            verdict = examine(target, build_call(target, case, device), options)
+        return verdict.after_calls(case.earlier_calls)
+    except TooCostly as reason:
+        spent = options.allowance + target.domain.elements(case.dims) * _element_cost(device)
+        return Verdict("invalid", note=str(reason), cost=min(spent, 1e9))
+    except NeedsCompile:
+        raise
+    except Unrunnable as reason:
+        return Verdict("invalid", note=str(reason))
+    except (RuntimeError, MemoryError) as error:
+        if gates.is_out_of_memory(error):
+            return Verdict("invalid", note="out of memory", cost=min(options.allowance, 1e9))
+        if not is_lost(device):
+            raise
+        return Verdict(
+            "invalid", note=f"the device failed outside the kernel: {error}"[:300], device_lost=True
+        )
+    finally:
+        if device != "cpu" and case.is_far:
+            _release_far_memory()
+        options.clock.enter(Phase.IDLE)
+
+
+def after_history(options: Options) -> Options:
+    """A repeat would be one more call, so after a history only a wrong result gets any."""
+    return replace(options, repeat=lambda _: False)
+
+
+def examine(target: Target, call: Call, options: Options) -> Verdict:
+    """Raises Unrunnable if the call cannot be judged here."""
+    try:
+        expected = run_reference(
+            target, call, max(options.allowance, _REFERENCE_ALLOWANCE), fast=not options.final
+        )
+    except ReferenceRaised as error:
+        note = f"{error} (in the reference)"
+        return Verdict("invalid", note=note, device_lost=is_lost(call.device))
+    margin = MARGIN * Arithmetic.of(call.dtype, _precision(target, call, options)).roundoff
+    limits = options.allowance, options.may_compile
+    runner = Runner(target, call, expected, options.clock, *limits, margin, options.blocking)
+    poison = POISONS[call.seed % 2]
+    run = runner.first_run(Conditions(poison, poison), options.profiled)
+    options.inspect(run.trace)
+    if (fault := run.trace.fault) and fault.by_twin:
+        note = f"{fault.kernel} faulted the device with probes inside"
+        return Verdict("invalid", note=note, device_lost=True)
+    elements = sum(own.values.numel() for _, own in call.operands())
+    elements += sum(want.numel() for want in expected.results.values())
+    base = Verdict(
+        "judged",
+        cost=_OVERHEAD + expected.cost + run.cost + elements * _element_cost(call.device),
+        output_shapes=tuple(tuple(out.shape) for out in expected.outputs if out is not None),
+        config_count=run.trace.config_count,
+        configs=run.trace.configs,
+    )
+    if run.error is not None and not run.device_lost:
+        if isinstance(run.error, target.rejects):
+            return replace(base, outcome="rejected", note=f"the kernel refused: {run.error!r}")
+        if gates.is_out_of_memory(run.error) and elements >= SMALL_CASE:
+            raise TooCostly("out of memory")
+    seen, comparison = _observe(runner, run, options)
+    seen = with_tuning(runner, seen, partial(_compare, runner, options))
+    options.observe(seen)
+    violations = [violation for gate in gates.GATES for violation in gate(seen)]
+    violations = [
+        replace(v, backward=True) if places.is_gradient(v.place) else v for v in violations
+    ]
+    remark = ""
+    if _needs_a_steady_reference(seen, comparison, violations):
+        if remarks.is_random(target, call, expected):
+            _RANDOM_REFERENCES.add(target)
+            remark, comparison = remarks.IS_RANDOM, Comparison(undecidable=remarks.IS_RANDOM)
+            violations = [v for v in violations if not _may_be_chance(v)]
+    # On a GPU this waits for the device, so it shares the cases that get the costly checks.
+    if options.remarks and not remark and (call.device == "cpu" or seen.repeats):
+        remark = remarks.minted(call, expected)
+    # A wrong value's gate is not known yet, so its waiver is for triage to apply.
+    waivers = {v: v.kind != "value" and v.waiver(target.waive) for v in violations}
+    standing = tuple(v for v in violations if not waivers[v])
+    witness_cost = 0 if comparison.mismatches else comparison.cost
+    outcome: Outcome = "judged"
+    if not standing and (comparison.unsettled or comparison.undecidable):
+        outcome = "unsettled" if comparison.unsettled else "undecidable"
+    return replace(
+        base,
+        outcome=outcome,
+        note=comparison.unsettled or comparison.undecidable,
+        violations=standing,
+        waived=tuple(key for key in waivers.values() if key),
+        witnesses=comparison.witnesses,
+        cost=base.cost + witness_cost,
+        witness_cost=witness_cost,
+        proof_cost=comparison.cost - witness_cost,
+        exercised=_exercised(seen) + ("native",) * comparison.excused,
+        ratio=comparison.ratio,
+        drift=comparison.drift,
+        device_lost=seen.run.device_lost,
+        gradients=tuple(name for name in call.grad if places.gradient(name) in run.results),
+        remark=remark,
+        **_kept_outputs(seen, bool(standing), options.final),
+    )
+
+
+def _needs_a_steady_reference(
+    seen: gates.Observation, comparison: Comparison, violations: list[Violation]
+) -> bool:
+    """A random reference would blame a sound kernel, or give any kernel a huge budget."""
+    if seen.run.device_lost:
+        return False
+    sampled = seen.repeats is not None or seen.target in _RANDOM_REFERENCES
+    doubted = comparison.witnesses > 0 or bool(comparison.unsettled)
+    return any(map(_may_be_chance, violations)) or (sampled and doubted)
+
+
+def _may_be_chance(violation: Violation) -> bool:
+    return violation.kind in ("value", "repeat", "order", "stale") or violation.gate[:3] == "EXC"
+
+
+def _kept_outputs(seen: gates.Observation, is_wrong: bool, final: bool) -> dict[str, Any]:
+    if seen.run.device_lost or not (is_wrong or final):
+        return {}
+    results = seen.run.results
+    excerpt = outputs.excerpt(results, seen.expected.results, seen.mismatches) if is_wrong else ""
+    return {"digest": outputs.digest(results), "outputs": excerpt}
+
+
+def _observe(runner: Runner, run: Run, options: Options) -> tuple[gates.Observation, Comparison]:
+    seen = gates.Observation(runner.target, runner.call, runner.expected, run)
+    strayed = run.trace.bad_access and not _waives_bounds(runner.target)
+    if run.device_lost or (strayed and not run.forward_sound):
+        return seen, Comparison()
+    try:
+        comparison = _compare(runner, options, runner.call, runner.expected, run)
+    except (RuntimeError, MemoryError) as error:
+        if not gates.is_out_of_memory(error):
+            raise
+        return seen, Comparison(unsettled="memory ran out while its results were compared")
+    seen = replace(seen, mismatches=tuple(comparison.mismatches))
+    doubted = comparison.mismatches or comparison.unsettled
+    if run.error is not None or strayed or not (options.repeat(run) or doubted):
+        return seen, comparison
+    try:
+        repeats = repeat(runner, run, thorough=options.final)
+    except (Unrunnable, RuntimeError, MemoryError) as error:
+        is_a_limit = isinstance(error, Unrunnable) or gates.is_out_of_memory(error)
+        if not (is_a_limit and comparison.mismatches):
+            raise
+        return seen, comparison  # The first run was wrong, whatever stops a second.
+    if repeats.other.error is not None:
+        if isinstance(repeats.other.error, runner.target.rejects):
+            return seen, comparison
+        return replace(seen, run=repeats.other, mismatches=()), comparison
+    if comparison.mismatches or repeats.differing:
+        return replace(seen, repeats=repeats), comparison
+    stale = stale_output(runner, repeats.other, partial(_compare, runner, options))
+    return replace(seen, repeats=repeats, stale=stale), comparison
+
+
+def _compare(
+    runner: Runner, options: Options, call: Call, expected: Expected, run: Run
+) -> Comparison:
+    precision = _precision(runner.target, call, options)
+    oracle = ValueOracle(
+        runner.target, call, expected, options.clock, precision, options.final, options.lenient()
+    )
+    return oracle.compare(run.results, run.gaps if expected is runner.expected else {})
+
+
+def _precision(target: Target, call: Call, options: Options) -> str | None:
+    return options.precision or target.precision.get(call.dtype)
+
+
+def _element_cost(device: str) -> float:
+    return _PASSES_PER_ELEMENT * ELEMENT_COST[device.partition(":")[0]]
+
+
+def _waives_bounds(target: Target) -> bool:
+    return any(key.startswith("MEM-01") for key in target.waive)
+
+
+def _exercised(seen: gates.Observation) -> tuple[str, ...]:
+    """What this case could have caught, of the things that not every case can."""
+    checks = {
+        "values": any(r is not None and r.numel() for r in seen.run.results.values()),
+        "gradients": any(map(places.is_gradient, seen.run.results)),
+        "repeats": seen.repeats is not None,
+        # A fast reference's sums cannot be seen, and it is there because they are long.
+        "long sum": seen.expected.longest_sum >= LONG_REDUCTION or seen.expected.fused,
+        "launches": seen.run.trace.launches > 0,
+    }
+    return tuple(name for name, done in checks.items() if done)
+
+
+def _release_far_memory() -> None:
+    """Gigabytes that the caching allocator would otherwise keep from other workers."""
+    if not is_lost("cuda"):
+        torch.cuda.empty_cache()

@@ -1,0 +1,50 @@
+"""Observations about a reference that are no finding, but that limit what a pass means."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from fuzzkern.harness.target import Target
+from fuzzkern.model import places
+from fuzzkern.model.blame import ReferenceRaised
+from fuzzkern.oracle.elements import UNDERFLOW_FLOOR
+from fuzzkern.runtime.call import Call
+from fuzzkern.runtime.reference.expected import Expected, run_reference
+
+MINTS_NAN = "the reference makes NaN from finite inputs, so a kernel that does too passes"
+MINTS_INF = "the reference makes Inf from finite inputs, so a kernel that does too passes"
+IS_RANDOM = "the reference gives another answer each time, so values cannot be compared"
+_REORDERING = 2.0**-20
+"""Of a result's largest element: far more than float64 atomics on a GPU can change it by."""
+
+
+def minted(call: Call, expected: Expected) -> str:
+    """`MINTS_NAN` or `MINTS_INF` if that is so on this call, and otherwise nothing."""
+    outputs = [want for place, want in expected.results.items() if not places.is_gradient(place)]
+    if all(want.isfinite().all() for want in outputs):
+        return ""
+    scalars = (value for value in call.arguments.values() if isinstance(value, float))
+    tensors = (operand.values.double() for _, operand in call.operands())
+    if not (all(map(math.isfinite, scalars)) and all(t.isfinite().all() for t in tensors)):
+        return ""
+    return MINTS_NAN if any(want.isnan().any() for want in outputs) else MINTS_INF
+
+
+def is_random(target: Target, call: Call, expected: Expected) -> bool:
+    """Whether a second run of the reference on the same inputs gives other results."""
+    try:
+        again = run_reference(target, call, math.inf, expected.fused).results
+    except ReferenceRaised:
+        return True
+    return any(_differ(want, again.get(place)) for place, want in expected.results.items())
+
+
+def _differ(first: torch.Tensor, second: torch.Tensor | None) -> bool:
+    if second is None or first.shape != second.shape:
+        return True
+    if not first.numel() or torch.equal(first, second):
+        return False
+    first, second = first.double().nan_to_num(0, 0, 0), second.double().nan_to_num(0, 0, 0)
+    return bool((first - second).abs().max() > _REORDERING * first.abs().max() + UNDERFLOW_FLOOR)

@@ -1,0 +1,79 @@
+"""Puts new values in tensors that the kernel has just seen, and looks for the old answer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+
+import torch
+
+from fuzzkern.inputs.declarations import Input, TensorInput
+from fuzzkern.model.trace import Unrunnable
+from fuzzkern.oracle.compare import Comparison
+from fuzzkern.oracle.variants import expected_for
+from fuzzkern.runtime.call import Call, Operand, redrawn
+from fuzzkern.runtime.kernel import Run, Runner
+from fuzzkern.runtime.memory import bits, is_far
+from fuzzkern.runtime.reference.expected import Expected
+
+Compare = Callable[[Call, Expected, Run], Comparison]
+_SEED = 7919
+"""The same for every call, so that an exported script draws what the search drew."""
+
+
+def stale_output(runner: Runner, latest: Run, compare: Compare) -> str | None:
+    """An output that is wrong for the new values, and right had some input kept its old ones."""
+    operands = dict(runner.call.operands())
+    if runner.target.inplace or any(is_far(o.values.shape, o.strides) for o in operands.values()):
+        return None
+    new = {
+        name: values
+        for position, (name, operand) in enumerate(operands.items())
+        if (values := _other_values(runner.target.inputs[name], operand, position)) is not None
+    }
+    if not new:
+        return None
+    second = replace(runner, call=_renewed(runner.call, new)).run(latest.conditions, reuse=latest)
+    if second.device_lost:
+        raise Unrunnable("the device failed on new values in the same tensors")
+
+    def compared(names: Collection[str]) -> Comparison | None:
+        call = _renewed(runner.call, {name: new[name] for name in names})
+        expected = expected_for(runner.target, call, runner.allowance, runner.expected.fused)
+        if expected is None:
+            return None
+        shapes = {place: want.shape for place, want in expected.results.items()}
+        same = all(
+            got is not None and got.shape == shapes.get(p) for p, got in second.results.items()
+        )
+        return compare(call, expected, second) if same else None
+
+    # A kernel that is simply wrong may well give zeros twice.
+    now = compared(new)
+    wrong = [m.place for m in now.mismatches if m.kind == "value" and m.actual] if now else []
+    for renewed in [(), *(new.keys() - {name} for name in new)] if wrong else ():
+        then = compared(renewed)
+        # Nearly exactly right, so that a wide budget cannot pass for an explanation.
+        if now and then and not (then.mismatches or then.undecidable or then.unsettled):
+            if then.drift * 100 < now.drift:
+                return wrong[0]
+    return None
+
+
+def _renewed(call: Call, new: Mapping[str, torch.Tensor]) -> Call:
+    return replace(call.mapped(lambda name, values: new.get(name, values)), grad=())
+
+
+def _other_values(spec: Input, operand: Operand, position: int) -> torch.Tensor | None:
+    """Values for the same tensor that the harness also allows, or None if none are known.
+
+    Reversing keeps a declared range. What a transform established takes a new draw through it.
+    """
+    values = operand.values
+    if not values.is_floating_point():
+        return None
+    if isinstance(spec, TensorInput) and (spec.derive or spec.parameter):
+        return None
+    if isinstance(spec, TensorInput) and spec.transform:
+        return redrawn(operand, spec, _SEED + position)
+    return bits(values).flip(list(range(values.dim()))).view(values.dtype)

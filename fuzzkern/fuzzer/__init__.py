@@ -1,0 +1,1 @@
+"""Drawing, mutating, choosing and shrinking cases. It runs no kernel."""

@@ -1,0 +1,75 @@
+"""Fixed sets of cases: each oddity once, on a case that is otherwise ordinary."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fuzzkern.fuzzer.nominal import nominal_case
+from fuzzkern.fuzzer.sizes import fits
+from fuzzkern.harness.domain import Domain
+from fuzzkern.inputs.declarations import TensorInput
+from fuzzkern.model.case import Case, Layout, Mark, Recipe, Values
+from fuzzkern.model.dtypes import FLOATS, is_float8
+
+_STRIDED = (Layout(order=(1,)), Layout(pad=(3,)), Layout(step=(2,)), Layout(broadcast=(0,)))
+_EDGES = (((0, 1),) * 8, ((-1, 1),) * 8)
+_PATTERNS = (
+    *(Values(scale=2.0**7), Values(scale=2.0**-12), Values(shift=1e3)),
+    *(Values(pattern) for pattern in ("constant", "cancel", "onehot", "integers")),
+)
+
+
+def carry_sweep(case: Case, domain: Domain) -> Iterator[Case]:
+    """For a case on which a loop first goes round again: values that test what it carries over."""
+    plain = replace(case, tensors=nominal_case(domain).tensors, same={}, upstream=(Recipe(),))
+    floats = {n: spec for n, spec in domain.arrays.items() if isinstance(spec, TensorInput)}
+    for name in sorted(floats, key=lambda n: -math.prod(domain.shape(n, case.dims)))[:1]:
+        yield plain.with_values(name, Values(shift=1e3))
+        for mark in (Mark("-inf", ((0, -1),)), Mark("nan", _EDGES[0]), Mark("100.0", _EDGES[1])):
+            if floats[name].admits(float(mark.value)):
+                yield plain.with_values(name, Values(marks=(mark,)))
+
+
+def battery(domain: Domain) -> Iterator[Case]:
+    """What `verify` starts with."""
+    nominal = nominal_case(domain)
+    for dtype in domain.dtypes:
+        ordinary = replace(nominal, dtype=dtype)
+        yield ordinary
+        for name in nominal.recipes():
+            yield ordinary.with_values(name, Values("uniform"))
+    for name in nominal.recipes():
+        spec = domain.arrays.get(name, domain.upstream)
+        for layout in (Layout(offset=1), *(() if spec.contiguous else _STRIDED)):
+            yield nominal.with_layout(name, layout)
+        if isinstance(spec, TensorInput):
+            yield from (nominal.with_values(name, own) for own in _values(spec, nominal.dtype))
+    for name in domain.free_dims:
+        dim = domain.dims[name]
+        others = {other: domain.dims[other].nearest(2) for other in domain.free_dims}
+        for size in dict.fromkeys((dim.low, dim.nearest(1), dim.nearest(67), dim.high)):
+            options = (nominal.with_dims(rest | {name: size}) for rest in (others, {}))
+            if case := next((own for own in options if fits(domain, own.dims)), None):
+                yield from (replace(case, dtype=dtype) for dtype in domain.dtypes)
+                if size == dim.high:
+                    yield from _positive_float8(case, domain)
+
+
+def _positive_float8(case: Case, domain: Domain) -> Iterator[Case]:
+    """A tensor core truncates its sums of float8 products, which adds up only if signs agree."""
+    for dtype in domain.dtypes:
+        names = [name for name, spec in domain.arrays.items() if is_float8(spec.dtype or dtype)]
+        if len(names) > 1:
+            positive = dict.fromkeys(names, Recipe(values=Values("uniform")))
+            yield replace(case, dtype=dtype, tensors={**case.tensors, **positive})
+
+
+def _values(spec: TensorInput, dtype: str) -> Iterator[Values]:
+    yield from _PATTERNS
+    if limits := FLOATS.get(spec.dtype or dtype):
+        yield Values("constant", scale=limits.smallest_normal / 2)
+        for special in ("nan", "inf", "-inf"):
+            if spec.admits(float(special)):
+                yield from (Values(marks=(Mark(special, box),)) for box in _EDGES)

@@ -1,0 +1,159 @@
+"""Tracks which of a harness's dtypes, listed dims, choices and gradients have been judged."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from fuzzkern.fuzzer import sizes
+from fuzzkern.fuzzer.nominal import nominal_case
+from fuzzkern.harness.domain import Dims, Domain
+from fuzzkern.inputs.declarations import ChoiceInput
+from fuzzkern.model.case import Case
+
+TRITON_KERNELS = "its Triton kernels"
+"""Not declared, but named by the code of a target. Any launch exercises them."""
+_MOST_COMBINATIONS = 4096
+_DRAWS = 2000
+"""To find dims that satisfy `where` beside a listed value."""
+_MOST_AT_ONCE = 32
+_FAILURES_BEFORE_PLAIN, _FAILURES_TO_GIVE_UP = 3, 5
+
+
+def declared(domain: Domain) -> list[str]:
+    """The name of each thing that a run has to exercise."""
+    return [
+        *(f"dtype {dtype}" for dtype in domain.dtypes),
+        *(f"the gradient of {name}" for name in domain.grad),
+        *(f"{name}={size}" for name, dim in domain.dims.items() for size in dim.allowed),
+        *(f"{name}={label!r}" for name, spec in _choices(domain) for label in spec.labels),
+    ]
+
+
+def used_by(case: Case, domain: Domain, gradients: Iterable[str]) -> set[str]:
+    """The declared things in a case, given the inputs whose gradients count."""
+    return {
+        f"dtype {case.dtype}",
+        *(f"the gradient of {name}" for name in gradients),
+        *(f"{name}={size}" for name, size in case.dims.items() if domain.dims[name].allowed),
+        *(f"{name}={case.scalars[name]!r}" for name, _ in _choices(domain)),
+    }
+
+
+def out_of_reach(domain: Domain) -> dict[str, str]:
+    """Listed dims, alone or together, that no case can have, each with the reason."""
+    listed = {name: dim.allowed for name, dim in domain.dims.items() if dim.allowed}
+    found = {}
+    for name, allowed in listed.items():
+        for size in allowed:
+            if (dims := _small_dims(domain, {name: size})) is None:
+                found[f"{name}={size}"] = "no dims that satisfy `where` were found with it"
+            elif reason := _too_large(domain, {name: size}):
+                found[f"{name}={size}"] = reason
+    combinations: Iterable[tuple[int, ...]] = itertools.product(*listed.values())
+    if math.prod(map(len, listed.values())) > _MOST_COMBINATIONS:
+        combinations = itertools.islice(
+            itertools.product(*((allowed[-1], allowed[0]) for allowed in listed.values())),
+            _MOST_COMBINATIONS,
+        )
+    for combination in combinations:
+        dims = dict(zip(listed, combination, strict=True))
+        names = [f"{name}={size}" for name, size in dims.items()]
+        if len(found) < _MOST_AT_ONCE and found.keys().isdisjoint(names):
+            if (reason := _too_large(domain, dims)) and _small_dims(domain, dims, draws=50):
+                found[" ".join(names)] = reason
+    return found
+
+
+def ends_out_of_reach(domain: Domain) -> dict[str, str]:
+    """The upper ends of ranges that are too large even beside the smallest other dims."""
+    ends = {name: dim.high for name, dim in domain.dims.items() if not dim.allowed}
+    reasons = {f"{name}={high}": _too_large(domain, {name: high}) for name, high in ends.items()}
+    return {end: reason for end, reason in reasons.items() if reason}
+
+
+class Checklist:
+    """The declared things that no judged case has had yet, and plain cases that would have them."""
+
+    def __init__(self, domain: Domain, done: Iterable[str]) -> None:
+        self._domain = domain
+        self.left = set(declared(domain)) - set(done)
+        self._choices = {f"{n}={label!r}" for n, spec in _choices(domain) for label in spec.labels}
+        self._failures: Counter[str] = Counter()
+        self._plain: dict[str, Case | None] = {}
+        self._plain_failed: set[str] = set()
+
+    def tick(self, case: Case, gradients: Iterable[str]) -> set[str]:
+        """Takes a judged case, and returns what it was the first to exercise."""
+        done = self.left & used_by(case, self._domain, gradients)
+        self.left -= done
+        return done
+
+    def miss(self, case: Case) -> set[str]:
+        """Takes a case that ran, after `tick`, and returns what it should have exercised."""
+        missed = self.left & used_by(case, self._domain, case.grad)
+        self._failures.update(missed)
+        self._plain_failed |= {name for name in missed if self._plain.get(name) == case}
+        return missed
+
+    def is_prevented(self, name: str) -> bool:
+        """Whether its plainest case and several others all failed to exercise it."""
+        tried = name in self._plain_failed and self._failures[name] >= _FAILURES_TO_GIVE_UP
+        return tried and name not in self._choices
+
+    def plain_cases(self, everything: bool) -> Iterator[Case]:
+        """One for each thing that keeps being missed, or for `everything` that is left."""
+        failing = (n for n in self.left if self._failures[n] >= _FAILURES_BEFORE_PLAIN)
+        due = self.left if everything else {name for name in failing if name not in self._plain}
+        for name in sorted(due, key=lambda name: (name in self._plain, name))[:_MOST_AT_ONCE]:
+            if name not in self._plain:
+                self._plain[name] = self._plain_case(name)
+            if case := self._plain[name]:
+                yield case
+
+    def _plain_case(self, wanted: str) -> Case | None:
+        domain, nominal = self._domain, nominal_case(self._domain)
+        for name, dim in domain.dims.items():
+            for size in (size for size in dim.allowed if f"{name}={size}" == wanted):
+                dims = _small_dims(domain, {name: size})
+                return nominal.with_dims(dims) if dims and sizes.fits(domain, dims) else None
+        variants = [replace(nominal, dtype=dtype) for dtype in domain.dtypes]
+        variants += (
+            replace(nominal, scalars={**nominal.scalars, name: label})
+            for name, spec in _choices(domain)
+            for label in spec.labels
+        )
+        return next(case for case in variants if wanted in used_by(case, domain, case.grad))
+
+
+def _choices(domain: Domain) -> Iterator[tuple[str, ChoiceInput]]:
+    return ((n, spec) for n, spec in domain.scalars.items() if isinstance(spec, ChoiceInput))
+
+
+def _least_dims(domain: Domain, size: int) -> dict[str, int]:
+    return {name: dim.nearest(size) for name, dim in domain.dims.items()}
+
+
+def _too_large(domain: Domain, fixed: Dims) -> str:
+    elements = domain.elements(_least_dims(domain, 1) | dict(fixed))
+    if elements <= sizes.MAX_ELEMENTS:
+        return ""
+    return f"it needs {elements:,} input elements, and the limit is {sizes.MAX_ELEMENTS:,}"
+
+
+def _small_dims(domain: Domain, fixed: Dims, draws: int = _DRAWS) -> Dims | None:
+    """Dims with these fixed sizes that the harness accepts, small ones if possible."""
+    rng, given = random.Random(0), [size for size in fixed.values() if size]
+    usual = (_least_dims(domain, 2), _least_dims(domain, 1), dict(domain.nominal))
+    drawn = (
+        {name: sizes.draw_size(dim, given, given, rng) for name, dim in domain.dims.items()}
+        for _ in range(draws)
+    )
+    options = (dims | dict(fixed) for dims in itertools.chain(usual, drawn))
+    admitted = filter(domain.admits, options)
+    first = list(itertools.islice(admitted, 3))
+    return next((dims for dims in first if sizes.fits(domain, dims)), first[0] if first else None)

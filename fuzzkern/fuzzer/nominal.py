@@ -1,0 +1,101 @@
+"""The ordinary case of a target, and fitting a stored case to a harness."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fuzzkern.fuzzer.sizes import MAX_ELEMENTS
+from fuzzkern.harness.domain import Dims, Domain
+from fuzzkern.inputs.declarations import ChoiceInput, Scalar, ScalarInput
+from fuzzkern.model.case import Case, Recipe
+
+_HOPELESS_ELEMENTS = 2**29
+"""Each of the many float64 copies of so many takes 4 GB. Below this, more memory may do."""
+
+
+def nominal_case(domain: Domain) -> Case:
+    """What an author's own test runs: one shape, contiguous normal values, the widest dtype."""
+    return Case(
+        dims=dict(domain.nominal),
+        dtype="float32" if "float32" in domain.dtypes else domain.dtypes[0],
+        tensors=dict.fromkeys(domain.arrays, Recipe()),
+        scalars={name: _ordinary(spec) for name, spec in domain.scalars.items()},
+        cuts=dict.fromkeys(domain.offsets, ()),
+        grad=domain.grad,
+    )
+
+
+def _ordinary(spec: ScalarInput) -> Scalar:
+    if isinstance(spec, ChoiceInput):
+        return spec.labels[0]
+    if spec.low <= 1 <= spec.high:
+        return 1 if spec.integral else 1.0
+    return spec.low if spec.integral else (spec.low + spec.high) / 2
+
+
+def completed(case: Case, domain: Domain) -> Case:
+    """Fills what the case leaves out from the nominal case, so that a seed can be short."""
+    nominal = nominal_case(domain)
+    return replace(
+        case,
+        dims={**nominal.dims, **case.dims},
+        tensors={**nominal.tensors, **case.tensors},
+        scalars={**nominal.scalars, **case.scalars},
+        cuts={**nominal.cuts, **case.cuts},
+    )
+
+
+def misfit(case: Case, domain: Domain) -> str | None:
+    """Why the harness does not accept this completed case, or None if it does."""
+    for kind, used, declared in (
+        ("dim", case.dims, domain.dims),
+        ("tensor", case.tensors, domain.arrays),
+        ("scalar", case.scalars, domain.scalars),
+        ("offsets input", case.cuts, domain.offsets),
+        ("gradient", case.grad, domain.grad),
+        ("dtype", [case.dtype], domain.dtypes),
+        ("shared tensor", [(first, name) for name, first in case.same.items()], domain.twins),
+    ):
+        for name in used:
+            if name not in declared:
+                return f"the harness declares no {kind} {name!r}"
+    for name, given in (*case.tensors.items(), *case.cuts.items()):
+        if given is None and not (domain.arrays | domain.offsets)[name].optional:
+            return f"the harness does not allow {name}=None"
+    for name, value in case.scalars.items():
+        if not _allows(domain.scalars[name], value):
+            return f"the harness does not allow {name}={value!r}"
+    if not domain.admits(case.dims):
+        return f"the harness does not allow the dims {dict(case.dims)}"
+    return None
+
+
+def oversize(case: Case, domain: Domain) -> str | None:
+    """Why a case that the harness accepts is too large to run, or None."""
+    case = completed(case, domain)
+    return None if misfit(case, domain) else excess(domain, case.dims)
+
+
+def unrunnable_size(domain: Domain) -> str | None:
+    """Why even the smallest case is too large to try, or None."""
+    lows = {name: dim.low for name, dim in domain.dims.items()}
+    smallest = min(lows, domain.nominal, key=domain.elements)
+    if domain.elements(smallest) <= _HOPELESS_ELEMENTS:
+        return None
+    return f"its smallest case is too large: {excess(domain, smallest)}; declare smaller dims"
+
+
+def excess(domain: Domain, dims: Dims) -> str | None:
+    """By how much inputs of these dims pass the limit on a case's size, or None."""
+    if (elements := domain.elements(dims)) <= MAX_ELEMENTS:
+        return None
+    sizes = "".join(f"{name}={size} " for name, size in dims.items())
+    where = f"at {sizes}" if sizes else ""
+    return f"{where}the inputs have {elements:,} elements, and the limit is {MAX_ELEMENTS:,}"
+
+
+def _allows(spec: ScalarInput, value: Scalar) -> bool:
+    if isinstance(spec, ChoiceInput):
+        return spec.position(value) is not None
+    kinds = int if spec.integral else int | float
+    return isinstance(value, kinds) and spec.low <= value <= spec.high

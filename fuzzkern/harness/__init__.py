@@ -1,0 +1,1 @@
+"""Declaring a target, checking the declaration, and loading it from a file."""

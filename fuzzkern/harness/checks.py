@@ -1,0 +1,203 @@
+"""Checks and normalises each argument of `target`, with a message that names the mistake."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+from fuzzkern.errors import HarnessError
+from fuzzkern.harness.domain import Dim, Dims
+from fuzzkern.inputs.declarations import IndexInput, Input, OffsetsInput, SizeInput, TensorInput
+from fuzzkern.model.dtypes import FLOAT8_ACCUMULATION, FLOATS, dtype_name, is_float8
+from fuzzkern.model.gates import GATES
+from fuzzkern.model.shapes import names_in
+
+_PRECISIONS = ("tf32", "tf32 convolutions", "dtype", FLOAT8_ACCUMULATION)
+
+
+def unknown(what: str, name: object, known: Collection[str]) -> str:
+    """A message for a name that does not exist, with the likeliest intended one."""
+    close = difflib.get_close_matches(str(name), known, n=1)
+    hint = f"did you mean {close[0]!r}?" if close else f"known: {', '.join(known) or 'none'}"
+    return f"unknown {what} {name!r}; {hint}"
+
+
+def listed(values: Any) -> tuple[Any, ...]:
+    """Accepts one value where a list of them is expected."""
+    many = isinstance(values, Iterable) and not isinstance(values, str)
+    return tuple(values) if many else (values,)
+
+
+def name(given: object) -> str:
+    if not isinstance(given, str) or not given:
+        raise HarnessError("the target needs a name: pass name=...")
+    return given.encode(errors="backslashreplace").decode()  # SQLite takes no lone surrogate.
+
+
+def dim(key: str, values: object) -> Dim:
+    sizes = listed(values)
+    if not isinstance(key, str) or not key.isidentifier():
+        raise HarnessError(f"dim {key!r} is not a valid name")
+    if not sizes or not all(type(size) is int and size >= 0 for size in sizes):
+        raise HarnessError(f"dim {key!r} needs integers of 0 or more, not {values!r}")
+    if not isinstance(values, tuple):
+        return Dim(min(sizes), max(sizes), tuple(sorted(set(sizes))))
+    if len(sizes) != 2 or sizes[0] > sizes[1]:
+        raise HarnessError(
+            f"dim {key!r} needs (low, high) with low <= high, or a list of values, not {values!r}"
+        )
+    return Dim(*sizes)
+
+
+def inputs(declared: Mapping[str, Input], dims: Collection[str]) -> None:
+    if not isinstance(declared, Mapping) or not declared:
+        raise HarnessError("inputs must map each argument's name to fk.tensor(...) or its like")
+    for key, spec in declared.items():
+        if not isinstance(spec, Input):
+            raise HarnessError(
+                f"input {key!r} is {spec!r}; use fk.tensor, indices, offsets, choice or number"
+            )
+        for used in (used for size in _sizes(spec) for used in names_in(size)):
+            if used not in dims:
+                raise HarnessError(f"input {key!r} uses {unknown('dim', used, dims)}")
+
+
+def _sizes(spec: Input) -> tuple[str, ...]:
+    match spec:
+        case TensorInput():
+            return spec.shape
+        case IndexInput():
+            return (*spec.shape, spec.below)
+        case OffsetsInput():
+            return (spec.total, spec.segments or "1")
+        case SizeInput():
+            return (spec.size,)
+    return ()
+
+
+def ranges(declared: Mapping[str, Input], working: Collection[str]) -> None:
+    """float8 has so few values that a range may lie between two of them, or beyond the last."""
+    for key, spec in declared.items():
+        if not isinstance(spec, TensorInput) or spec.range is None or spec.transform:
+            continue
+        for dtype in filter(is_float8, [spec.dtype] if spec.dtype else working):
+            if not spec.admits(FLOATS[dtype].rounded_down(spec.range[1])):
+                raise HarnessError(
+                    f"input {key!r} has range={spec.range}, which holds no {dtype} value;"
+                    " widen it, or give the input another dtype"
+                )
+
+
+def accepts(role: str, function: Callable[..., Any], names: Collection[str]) -> None:
+    if not callable(function):
+        raise HarnessError(f"{role} must be a function, not {function!r}")
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        return  # A builtin, which does not publish its parameters.
+    try:
+        signature.bind(**dict.fromkeys(names))
+    except TypeError as error:
+        raise HarnessError(
+            f"{role} cannot take the inputs {', '.join(names)} by keyword: {error}"
+        ) from None
+
+
+def grad(names: Iterable[str], declared: Mapping[str, Input]) -> tuple[str, ...]:
+    wanted = listed(names)
+    for key in wanted:
+        if key not in declared:
+            raise HarnessError(f"grad names an {unknown('input', key, declared)}")
+        spec = declared[key]
+        if not isinstance(spec, TensorInput) or (spec.dtype or "float32") not in FLOATS:
+            raise HarnessError(f"grad names {key!r}, which is not a floating tensor")
+    return tuple(key for key in declared if key in wanted)
+
+
+def inplace(names: Iterable[str], declared: Mapping[str, Input]) -> frozenset[str]:
+    found = set()
+    for key in listed(names):
+        if key == "grad_output" and key not in declared:
+            key = "upstream"  # torch's name for it
+        if key not in declared and not re.fullmatch(r"upstream(\.\d+)?", str(key)):
+            raise HarnessError(f"inplace names an {unknown('input', key, [*declared, 'upstream'])}")
+        found.add(key)
+    return frozenset(found)
+
+
+def where(predicate: Callable[..., bool], dims: Collection[str]) -> Callable[[Dims], bool]:
+    if not callable(predicate):
+        raise HarnessError(f"where must be a function of dims, not {predicate!r}")
+    used: list[str] = []
+    for parameter in inspect.signature(predicate).parameters.values():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            used = list(dims)
+        elif parameter.name in dims:
+            used.append(parameter.name)
+        elif parameter.default is parameter.empty:
+            raise HarnessError(f"where uses {unknown('dim', parameter.name, dims)}")
+
+    def holds(sizes: Dims) -> bool:
+        given = {key: sizes[key] for key in used}
+        try:
+            return bool(predicate(**given))
+        except ZeroDivisionError:
+            return False
+        except Exception as error:
+            raise HarnessError(f"where raised {error!r} for {given}") from error
+
+    return holds
+
+
+def nominal(stated: Mapping[str, int], dims: Mapping[str, Dim]) -> Dims:
+    for key, size in stated.items():
+        if key not in dims:
+            raise HarnessError(f"nominal names an {unknown('dim', key, dims)}")
+        if type(size) is not int or size not in dims[key]:
+            raise HarnessError(f"nominal {key}={size!r} is outside that dim's range")
+    return stated
+
+
+def precision(declared: object, working: Iterable[str]) -> dict[str, str]:
+    by_dtype = declared if isinstance(declared, Mapping) else dict.fromkeys(working, declared)
+    found = {}
+    for dtype, value in by_dtype.items():
+        if value in _PRECISIONS:
+            found[dtype_name(dtype)] = value
+        elif value is not None:
+            label = str(value).removeprefix("torch.")
+            if label not in FLOATS:
+                raise HarnessError(unknown("precision", value, [*_PRECISIONS, *FLOATS]))
+            found[dtype_name(dtype)] = label
+    return found
+
+
+def rejects(declared: object) -> tuple[type[BaseException], ...]:
+    for kind in (kinds := listed(declared)):
+        if not (isinstance(kind, type) and issubclass(kind, BaseException)):
+            raise HarnessError(f"rejects needs exception types, not {kind!r}")
+    return kinds
+
+
+def waivers(declared: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(declared, Mapping):
+        raise HarnessError('waive must map each gate to a reason: {"EXC-01:spread": "why"}')
+    for key, reason in declared.items():
+        gate, _, kind = str(key).partition(":")
+        if gate not in GATES:
+            raise HarnessError(f"waive names an {unknown('gate', gate, GATES)}")
+        if kind and kind not in GATES[gate].kinds:
+            raise HarnessError(f"waive names an {unknown(f'{gate} kind', kind, GATES[gate].kinds)}")
+        if not isinstance(reason, str) or not reason.strip():
+            raise HarnessError(f"the waiver of {key} needs a written reason")
+    return dict(declared)
+
+
+def out_dtype(declared: object) -> str | tuple[str | None, ...] | None:
+    def one(dtype: object) -> str | None:
+        return dtype if dtype is None or dtype == "dtype" else dtype_name(dtype)
+
+    return tuple(map(one, declared)) if isinstance(declared, tuple | list) else one(declared)

@@ -1,0 +1,73 @@
+"""The parts of a harness that can make a failing case pass with no change to the kernel."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from fuzzkern.harness.target import Target
+from fuzzkern.inputs.declarations import TensorInput
+
+
+def contract_of(target: Target) -> str:
+    """Those declarations as JSON, which is stored with each finding."""
+    inputs = {name: _limits(spec) for name, spec in target.inputs.items() if _is_tensor(spec)}
+    declared = {
+        "precision": dict(target.precision),
+        "witness": target.witness is not None,
+        "rejects": sorted(kind.__name__ for kind in target.rejects),
+        "inplace": sorted(target.inplace),
+        "out_dtype": target.out_dtype,
+        "inputs": inputs,
+        "upstream": _limits(target.domain.upstream),
+    }
+    return json.dumps(declared, sort_keys=True, separators=(",", ":"))
+
+
+def changed_terms(earlier: str, now: str) -> list[str]:
+    """The arguments of `fk.target` in which two contracts differ. An empty one is unknown."""
+    if not (earlier and now):
+        return []
+    before, after = json.loads(earlier), json.loads(now)
+    return [term for term in before if before[term] != after.get(term)]
+
+
+def under_contract(target: Target, contract: str) -> Target:
+    """Today's kernel and reference, with the declarations of an earlier contract."""
+    terms = json.loads(contract)
+    inputs = {
+        name: _restored(spec, terms["inputs"][name])
+        if _is_tensor(spec) and name in terms["inputs"]
+        else spec
+        for name, spec in target.inputs.items()
+    }
+    upstream = _restored(target.domain.upstream, terms["upstream"])
+    out_dtype = terms["out_dtype"]
+    return replace(
+        target,
+        domain=replace(target.domain, inputs=inputs, upstream=upstream),
+        precision=terms["precision"],
+        witness=target.witness if terms["witness"] else None,
+        rejects=tuple(kind for kind in target.rejects if kind.__name__ in terms["rejects"]),
+        inplace=frozenset(terms["inplace"]),
+        out_dtype=tuple(out_dtype) if isinstance(out_dtype, list) else out_dtype,
+    )
+
+
+def _is_tensor(spec: object) -> bool:
+    return isinstance(spec, TensorInput)
+
+
+def _limits(spec: Any) -> dict[str, Any]:
+    limits = {"range": spec.range, "finite": spec.finite, "transform": bool(spec.transform)}
+    return {name: value for name, value in limits.items() if value}
+
+
+def _restored(spec: Any, limits: dict[str, Any]) -> TensorInput:
+    return replace(
+        spec,
+        range=tuple(limits["range"]) if "range" in limits else None,
+        finite="finite" in limits,
+        transform=spec.transform if "transform" in limits else None,
+    )

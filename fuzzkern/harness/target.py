@@ -1,0 +1,156 @@
+"""The `target` decorator: checks a harness's declaration and holds it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fuzzkern.errors import HarnessError
+from fuzzkern.harness import checks
+from fuzzkern.harness.domain import Domain
+from fuzzkern.harness.nominal_dims import nominal_dims
+from fuzzkern.inputs.declarations import Input, TensorInput
+from fuzzkern.model.dtypes import DEFAULT_DTYPES, FLOATS, dtype_name
+
+Function = Callable[..., Any]
+_MODEST_GRADIENT = 1e3
+"""Bounds the upstream gradient when every input is bounded: beyond common loss scaling."""
+
+
+@dataclass(eq=False)
+class Target:
+    """A kernel with its contract. Calling it calls the kernel."""
+
+    name: str
+    kernel: Function
+    reference: Function
+    domain: Domain
+    precision: Mapping[str, str]
+    """Working dtype to the precision declared for it."""
+    witness: Function | None
+    fast_reference: Function | None
+    inplace: frozenset[str]
+    rejects: tuple[type[BaseException], ...]
+    waive: Mapping[str, str]
+    out_dtype: str | tuple[str | None, ...] | None
+    file: str
+    line: int
+    native: Function | None = None
+    """What torch itself gives, in the case's own dtypes. An error that it makes too is excused."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.kernel(*args, **kwargs)
+
+    @property
+    def inputs(self) -> Mapping[str, Input]:
+        return self.domain.inputs
+
+    @property
+    def grad(self) -> tuple[str, ...]:
+        return self.domain.grad
+
+    def may_overwrite(self, name: str) -> bool:
+        """Whether `inplace` covers this input, or this upstream gradient ("upstream.0")."""
+        return name in self.inplace or name.partition(".")[0] in self.inplace
+
+
+def target(
+    *,
+    reference: Function,
+    inputs: Mapping[str, Input],
+    dims: Mapping[str, tuple[int, int] | Sequence[int] | int] | None = None,
+    dtypes: Iterable[object] = DEFAULT_DTYPES,
+    grad: Iterable[str] = (),
+    where: Callable[..., bool] | None = None,
+    precision: object = None,
+    witness: Function | None = None,
+    inplace: Iterable[str] = (),
+    rejects: type[BaseException] | Iterable[type[BaseException]] = (),
+    waive: Mapping[str, str] | None = None,
+    name: str | None = None,
+    nominal: Mapping[str, int] | None = None,
+    out_dtype: object = None,
+    upstream: TensorInput | None = None,
+    fast_reference: Function | None = None,
+) -> Callable[[Function], Target]:
+    """Declares the decorated function a fuzzing target. docs/harness.md explains each argument."""
+    caller = inspect.stack(0)[1]
+    sizes = {key: checks.dim(key, values) for key, values in (dims or {}).items()}
+    checks.inputs(inputs, sizes)
+    checks.accepts("reference", reference, inputs)
+    for role, function in (("witness", witness), ("fast_reference", fast_reference)):
+        if function is not None:
+            checks.accepts(role, function, inputs)
+    if upstream is not None and not isinstance(upstream, TensorInput):
+        raise HarnessError(f"upstream must be fk.gradient(...), not {upstream!r}")
+    working = tuple(dict.fromkeys(map(dtype_name, checks.listed(dtypes))))
+    if not working:
+        raise HarnessError("dtypes is empty")
+    checks.ranges(inputs, working)
+    overwritten = checks.inplace(inplace, inputs)
+    differentiated = checks.grad(grad, inputs)
+    domain = Domain(
+        dims=sizes,
+        dtypes=working,
+        inputs=dict(inputs),
+        grad=differentiated,
+        upstream=upstream or _default_upstream(inputs),
+        nominal={},
+        twins=_twins(inputs, overwritten, differentiated),
+        where=None if where is None else checks.where(where, sizes),
+    )
+    ordinary = nominal_dims(domain, checks.nominal(nominal or {}, sizes))
+    if ordinary is None:
+        culprit = "`where`" if where else "the shapes"
+        raise HarnessError(f"no dims in the declared ranges satisfy {culprit}" + _given(nominal))
+
+    def declare(kernel: Function) -> Target:
+        checks.accepts("the kernel", kernel, inputs)
+        declared = Target(
+            name=checks.name(name or getattr(kernel, "__name__", None)),
+            kernel=kernel,
+            reference=reference,
+            domain=replace(domain, nominal=ordinary),
+            precision=checks.precision(precision, working),
+            witness=witness,
+            fast_reference=fast_reference,
+            inplace=overwritten,
+            rejects=checks.rejects(rejects),
+            waive=checks.waivers(waive or {}),
+            out_dtype=checks.out_dtype(out_dtype),
+            file=caller.filename,
+            line=caller.lineno,
+        )
+        functools.update_wrapper(declared, kernel, updated=())
+        return declared
+
+    return declare
+
+
+def _given(nominal: Mapping[str, int] | None) -> str:
+    return f" together with nominal={dict(nominal)}" if nominal else ""
+
+
+def _default_upstream(inputs: Mapping[str, Input]) -> TensorInput:
+    """A harness that keeps every input tame means the upstream gradient to be tame too."""
+    floats = [
+        spec
+        for spec in inputs.values()
+        if isinstance(spec, TensorInput) and (spec.dtype is None or spec.dtype in FLOATS)
+    ]
+    if all(spec.range for spec in floats):
+        return TensorInput((), range=(-_MODEST_GRADIENT, _MODEST_GRADIENT))
+    return TensorInput((), finite=all(spec.finite or spec.range for spec in floats))
+
+
+def _twins(
+    inputs: Mapping[str, Input], inplace: frozenset[str], grad: tuple[str, ...]
+) -> tuple[tuple[str, str], ...]:
+    names = [n for n, spec in inputs.items() if isinstance(spec, TensorInput) and n not in inplace]
+    names = [name for name in names if not getattr(inputs[name], "parameter", False)]
+    pairs = itertools.combinations(names, 2)
+    return tuple((a, b) for a, b in pairs if inputs[a] == inputs[b] and (a in grad) == (b in grad))

@@ -1,0 +1,206 @@
+"""What a kernel call is run under, and what Triton's hooks saw during it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Container, Hashable
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Literal
+
+from fuzzkern.model.tuning import Choice, TunedArgument, Tuning
+
+_DEVICE_TROUBLE = re.compile(r"out of memory|can't allocate memory|(CUDA|HIP) error|Error \[CUDA\]")
+
+
+class Unrunnable(BaseException):
+    """This case cannot be run here, through no fault of the kernel.
+
+    Not an `Exception`, so that a kernel's own `except Exception` cannot swallow it.
+    """
+
+
+class TooCostly(Unrunnable):
+    """The case used up its allowance of work while still making progress."""
+
+
+class NeedsCompile(Unrunnable):
+    """A launch needs the compiler, and `Trace.may_compile` forbids it."""
+
+    def __init__(self, kernel: str, key: str) -> None:
+        super().__init__(kernel, key)
+        self.kernel = kernel
+        self.key = key
+        """Names the specialisation. It is the same in every process."""
+
+    def __str__(self) -> str:
+        return f"{self.kernel} has yet to be compiled for these arguments"
+
+
+class AdapterFailed(Unrunnable):
+    """Our interpreter or one of our hooks in Triton raised, and not at a limit that it knows of.
+
+    Where a case is being judged, this becomes an `OwnFailure`.
+    """
+
+
+def is_device_trouble(error: BaseException) -> bool:
+    """Whether memory ran out or the device was lost, which any code that runs next can meet."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and bool(_DEVICE_TROUBLE.search(str(error)))
+
+
+class Breach(Exception):
+    """Raised by a wrapper round a kernel, which has seen it break a gate."""
+
+    def __init__(self, gate: str, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.gate, self.kind = gate, kind
+
+
+@dataclass(frozen=True)
+class Region:
+    """The elements of one tensor. Gaps between them, and memory around them, are off limits."""
+
+    name: str
+    address: int
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    buffer: tuple[int, int]
+    """Start and end address of the memory that holds the tensor, guard zones included."""
+
+
+@dataclass(frozen=True)
+class BadAccess:
+    """A load, store or atomic outside every tensor. It was suppressed."""
+
+    access: Literal["read", "write"]
+    kernel: str
+    file: str
+    line: int
+    source: str
+    tensor: str
+    """The nearest tensor: a region's name, or else the kernel's parameter."""
+    offset: int
+    """Elements from that tensor's first element."""
+    program: tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Overrun:
+    """A launch that asks for more of a resource than the hardware has."""
+
+    resource: Literal["grid", "shared", "registers", "tmem", "threads"]
+    kernel: str
+    required: int
+    limit: int
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The launch after which the device was lost."""
+
+    kernel: str
+    location: str
+    by_twin: bool
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    """The line of a kernel that a feature comes from."""
+
+    file: str
+    line: int
+    source: str
+
+
+@dataclass(frozen=True)
+class FalsePromise:
+    """A `tl.assume`, a `tl.device_assert` or a hint to the compiler that did not hold."""
+
+    builtin: str
+    """Its name in `triton.language`."""
+    kernel: str
+    site: SourceLine
+    program: tuple[int, int, int]
+    may_fault: bool
+    """Whether the kernel as written could fault a GPU there."""
+
+    @property
+    def kind(self) -> str:
+        """Of the gate RUN-01."""
+        return "assert" if self.builtin == "device_assert" else "promise"
+
+
+class Withheld(Exception):
+    """Stands for the run without probes, which was not made lest it fault the device."""
+
+
+def _ignore(*_: object) -> None:
+    return None
+
+
+@dataclass
+class Trace:
+    """One forward and backward call. The caller sets the first group; hooks fill the second."""
+
+    config: int = 0
+    """Picks each autotuned kernel's config. 0 is every kernel's first."""
+    tuning: Tuning = field(default_factory=Tuning)
+    reverse: bool = False
+    """Run interpreted programs last to first."""
+    probed: bool = False
+    """Launch compiled kernels with probes inside, for features and bounds checks."""
+    blocking: bool = False
+    """Wait for each compiled launch, so that a device fault has a `fault`."""
+    may_compile: bool = True
+    """If not, a launch that is missing from Triton's disk cache raises `NeedsCompile`."""
+    poison: int = 0xFF
+    """The byte that a suppressed load reads in the interpreter."""
+    regions: list[Region] = field(default_factory=list)
+    """Grows during the call, as the kernel allocates."""
+    max_steps: int = 10**9
+    progress: Callable[[], None] = _ignore
+    """Restarts the hang clock."""
+    compiling: Callable[[bool], None] = _ignore
+    """Stops the hang clock with True, restarts it with False."""
+
+    steps: int = 0
+    """Interpreted operations: a measure of cost that does not depend on the machine's load."""
+    launches: int = 0
+    ran_twin: bool = False
+    """Some launch had probes inside, so no value of this call may be judged."""
+    programs: int = 0
+    """The largest grid among interpreted launches."""
+    features: set[str] = field(default_factory=set)
+    configs: dict[str, str] = field(default_factory=dict)
+    """Autotuned kernel to the config it ran with."""
+    config_count: int = 1
+    """The most configs that any launched kernel had to choose from."""
+    choices: dict[Hashable, Choice] = field(default_factory=dict)
+    """By autotuner and key."""
+    left_by_trials: dict[TunedArgument, bool] = field(default_factory=dict)
+    """Tensors that a trial run left changed, and whether each held zeros before it."""
+    atomic_sums: bool = False
+    """Several programs added floats atomically to one address."""
+    bad_access: BadAccess | None = None
+    """The first one."""
+    false_promise: FalsePromise | None = None
+    """The first one."""
+    overrun: Overrun | None = None
+    fault: Fault | None = None
+    kernels: set[FunctionType] = field(default_factory=set)
+    """The Triton kernels launched."""
+    feedback: dict[str, str] = field(default_factory=dict)
+    """Kernel to what watched it: "probes", "interpreter" or "launch only: <reason>"."""
+    compile_seconds: float = 0.0
+    """Spent compiling and loading kernels."""
+    unread: list[Callable[[], None]] = field(default_factory=list)
+    """Each fetches what probes have left on a device. `flush` calls them."""
+
+    def strayed(self, waived: Container[str]) -> bool:
+        """Whether there was a bad access that no waiver covers."""
+        bad = self.bad_access
+        return bad is not None and not ("MEM-01" in waived or f"MEM-01:{bad.access}" in waived)

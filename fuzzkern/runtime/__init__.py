@@ -1,0 +1,1 @@
+"""Runs a kernel in guarded memory, and its reference in float64."""

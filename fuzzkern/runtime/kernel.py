@@ -1,0 +1,336 @@
+"""Runs the kernel, forward and backward, in guarded memory."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any
+
+import torch
+
+from fuzzkern.backends import fake_gpu, triton
+from fuzzkern.backends.profiler import launch_features
+from fuzzkern.harness.target import Target
+from fuzzkern.model import places
+from fuzzkern.model.blame import OwnFailure
+from fuzzkern.model.clock import Clock, Phase
+from fuzzkern.model.trace import AdapterFailed, Trace, Unrunnable, Withheld
+from fuzzkern.model.tuning import Tuning, recent_choices
+from fuzzkern.runtime import torch_compile
+from fuzzkern.runtime.backward import as_in_training
+from fuzzkern.runtime.call import Call, Operand
+from fuzzkern.runtime.device_checks import gap_job, gauge_for
+from fuzzkern.runtime.failures import causes, raise_unless_the_kernels
+from fuzzkern.runtime.memory import POISONS, Buffer, Damage, overlap
+from fuzzkern.runtime.modes import STEP_COST, GuardedAllocations
+from fuzzkern.runtime.reference.expected import Expected
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What a correct kernel's answer cannot depend on."""
+
+    guard_poison: int = POISONS[0]
+    fresh_poison: int = POISONS[0]
+    reverse: bool = False
+    tuning: Tuning = field(default_factory=Tuning)
+
+
+@dataclass
+class Run:
+    """What one call of the kernel showed."""
+
+    conditions: Conditions
+    trace: Trace
+    inputs: dict[str, Buffer]
+    outputs: list[Any] = field(default_factory=list)
+    """As returned."""
+    results: dict[str, torch.Tensor | None] = field(default_factory=dict)
+    """By place: copies of the outputs that can be compared, and the gradients."""
+    gaps: dict[str, float] = field(default_factory=dict)
+    """For results that the gauge has read: the largest error, in ulps plus the runner's margin."""
+    error: BaseException | None = None
+    device_lost: bool = False
+    forward_sound: bool = False
+    """The forward pass raised nothing and stayed in bounds."""
+    damage: list[Damage] = field(default_factory=list)
+    aliases: dict[str, str] = field(default_factory=dict)
+    """Output to the input whose memory it shares."""
+    cost: float = 0.0
+
+
+@dataclass(frozen=True)
+class Runner:
+    target: Target
+    call: Call
+    expected: Expected
+    clock: Clock
+    allowance: float
+    may_compile: bool = True
+    margin: float = 0.0
+    blocking: bool = False
+
+    def first_run(self, conditions: Conditions, profiled: bool) -> Run:
+        """The run whose features and values stand for the case."""
+        torch_compile.forget_if_due()
+        if self.call.device == "cpu":
+            return self.run(conditions)
+        return self.probed_then_plain(conditions, profiled)
+
+    def probed_then_plain(self, conditions: Conditions, profiled: bool) -> Run:
+        """On a GPU a probed run goes first. It gives the features, and stops a stray access before
+        that can fault the device. Values always come from the kernel as its author wrote it."""
+        probed = self.run(conditions, probed=True, profiled=profiled)
+        trace = probed.trace
+        if not trace.ran_twin or probed.device_lost:
+            return probed
+        if self._must_not_run_plain(trace):
+            probed.results.clear()
+            if not trace.strayed(self.target.waive):
+                probed.error = probed.error or Withheld()
+            return probed
+        plain = self.run(conditions)
+        plain.trace.features |= trace.features
+        plain.trace.feedback = trace.feedback
+        plain.trace.bad_access, plain.trace.false_promise = trace.bad_access, trace.false_promise
+        plain.trace.compile_seconds += trace.compile_seconds
+        return plain
+
+    def _must_not_run_plain(self, trace: Trace) -> bool:
+        """Whether probes stopped something that could fault the device, and it is not waived."""
+        false, waived = trace.false_promise, self.target.waive
+        if trace.strayed(waived):
+            return True
+        return bool(
+            false and false.may_fault and {"RUN-01", f"RUN-01:{false.kind}"}.isdisjoint(waived)
+        )
+
+    @fake_gpu.retried_in_disguise
+    def run(
+        self,
+        conditions: Conditions,
+        reuse: Run | None = None,
+        *,
+        probed: bool = False,
+        profiled: bool = False,
+    ) -> Run:
+        """With `reuse`, the values go into that run's tensors instead of new ones."""
+        gauge_for(self.call.device)  # It compiles on first use, which is not the kernel's time.
+        trace = Trace(
+            config=self.call.config,
+            tuning=conditions.tuning,
+            reverse=conditions.reverse,
+            poison=conditions.guard_poison,
+            max_steps=int(min(self.allowance / STEP_COST, 1e9)),
+            progress=lambda: self.clock.enter(Phase.KERNEL),
+            compiling=self._compiling_probes if probed else self.clock.pause,
+            probed=probed,
+            blocking=self.blocking,
+            may_compile=self.may_compile,
+        )
+        run = Run(conditions, trace, dict(reuse.inputs) if reuse else {})
+        leaves: dict[str, torch.Tensor] = {}
+
+        def argument(name: str, operand: Operand) -> torch.Tensor:
+            tensor = _place(run, name, operand)
+            if name not in self.call.grad:
+                return tensor
+            if name not in self.target.inplace:
+                return leaves.setdefault(name, tensor.requires_grad_())
+            leaves[name] = operand.values.detach().requires_grad_()
+            return _Writable.apply(leaves[name], [tensor])
+
+        arguments = self.call.bind(argument)
+        allocations = GuardedAllocations(
+            self.call.device, trace, conditions.guard_poison, conditions.fresh_poison
+        )
+        with (
+            triton.tracing(trace),
+            torch_compile.staying_compiled(),
+            launch_features(trace) if profiled else contextlib.nullcontext(),
+        ):
+            with self._calling(run), allocations, fake_gpu.kernel_call():
+                run.outputs = places.outputs_of(self.target.kernel(**arguments))
+            with self._settling(run, allocations):
+                if run.error is None:
+                    self._collect(run)
+            if run.error is None:
+                run.forward_sound = trace.bad_access is None
+                self._backward(run, leaves, allocations)
+        recent_choices.add(trace.choices)
+        run.cost = allocations.cost + trace.steps * STEP_COST
+        return run
+
+    def _compiling_probes(self, compiling: bool) -> None:
+        self.clock.enter(Phase.PROBING if compiling else Phase.KERNEL)
+
+    @contextlib.contextmanager
+    def _calling(self, run: Run) -> Iterator[None]:
+        """Times the user's code, and keeps what it raises as the run's error."""
+        self.clock.enter(Phase.KERNEL)
+        try:
+            yield
+        except BaseException as error:  # SystemExit too.
+            run.error = self._kernels_error(error, run.trace)
+            run.device_lost = is_lost(self.call.device)
+        finally:
+            self.clock.enter(Phase.OURS)
+
+    def _kernels_error(self, raised: BaseException, trace: Trace) -> BaseException:
+        """The root cause of what a call raised. Raises instead if the kernel is not to blame."""
+        for cause in causes(raised):  # A compiler or a launcher may have wrapped it.
+            if isinstance(cause, OwnFailure):
+                raise cause
+        error = triton.explain(raised)
+        if isinstance(error, Unrunnable) and trace.strayed(self.target.waive):
+            return error  # What it did before it was stopped still counts.
+        if isinstance(error, AdapterFailed):
+            raise OwnFailure(str(error)) from error.__cause__
+        if isinstance(error, Unrunnable):
+            raise error
+        raise_unless_the_kernels(error, self.target)
+        return error
+
+    @contextlib.contextmanager
+    def _settling(self, run: Run, allocations: GuardedAllocations) -> Iterator[None]:
+        """Queues the block and the checks behind the kernel, and waits for the device once."""
+        device, buffers = self.call.device, [*run.inputs.values(), *allocations.buffers]
+        if device != "cpu":
+            self.clock.enter(Phase.KERNEL)
+        try:
+            yield
+            triton.flush(run.trace)
+            if run.trace.ran_twin and not self._must_not_run_plain(run.trace):
+                _synchronize(device)  # The run without probes is the one that is checked.
+            elif not run.device_lost:
+                self._check(run, buffers)
+        except RuntimeError as error:
+            if not is_lost(device):
+                raise
+            run.error, run.device_lost = run.error or error, True
+            run.results.clear()
+        finally:
+            self.clock.enter(Phase.OURS)
+
+    def _check(self, run: Run, buffers: list[Buffer]) -> None:
+        if gauge := gauge_for(self.call.device):
+            guards = [buffer.jobs() for buffer in buffers]
+            gaps = {
+                place: job
+                for place, got in run.results.items()
+                if place not in run.gaps and got is not None and place in self.expected.results
+                if (job := gap_job(got, self.expected.results[place], self.margin))
+            }
+            readings = iter(gauge.read([*gaps.values(), *chain(*guards)]))
+            run.gaps |= zip(gaps, readings, strict=False)
+            buffers = [
+                buffer
+                for buffer, jobs in zip(buffers, guards, strict=True)
+                if sum(islice(readings, len(jobs))) or not jobs
+            ]
+        else:
+            _synchronize(self.call.device)
+        self.clock.enter(Phase.OURS)
+        known = {(damage.tensor, damage.inside) for damage in run.damage}
+        found = (damage for buffer in buffers for damage in buffer.damage())
+        run.damage += [damage for damage in found if (damage.tensor, damage.inside) not in known]
+
+    def _collect(self, run: Run) -> None:
+        """Copies the results, since the backward pass or the next call may overwrite them."""
+        if len(run.outputs) != len(self.expected.outputs):
+            return
+        for position, output in enumerate(run.outputs):
+            place = places.output(position)
+            wanted = self.expected.results.get(place)
+            if wanted is None or not is_plain(output, self.call.device):
+                continue
+            if output.shape == wanted.shape:
+                run.results[place] = _copy(output)
+            for name, buffer in run.inputs.items():
+                if overlap(output, buffer.tensor):
+                    run.aliases[place] = name
+        for name, buffer in run.inputs.items():
+            if places.updated(name) in self.expected.results:
+                run.results[places.updated(name)] = _copy(buffer.tensor)
+
+    def _backward(
+        self, run: Run, leaves: dict[str, torch.Tensor], allocations: GuardedAllocations
+    ) -> None:
+        upstream = self.call.gradients
+        if not leaves or not upstream:
+            return
+        for position, operand in upstream.items():
+            output = run.results.get(places.output(position))
+            if output is None or output.dtype != operand.values.dtype:
+                return
+        used = [position for position in upstream if run.outputs[position].requires_grad]
+        outputs = [run.outputs[position] for position in used]
+        gradients = [_place(run, f"upstream.{position}", upstream[position]) for position in used]
+        found: tuple[torch.Tensor | None, ...] = (None,) * len(leaves)
+
+        def differentiate() -> tuple[torch.Tensor | None, ...]:
+            with allocations, fake_gpu.kernel_call():
+                return torch.autograd.grad(
+                    outputs, [*leaves.values()], gradients, allow_unused=True
+                )
+
+        if used:
+            with self._calling(run):
+                found = as_in_training(differentiate, self.call.device)
+        with self._settling(run, allocations):
+            if run.error is None:
+                for name, gradient in zip(leaves, found, strict=True):
+                    dense = gradient if gradient is None else _copy(gradient.to_dense())
+                    run.results[places.gradient(name)] = dense
+
+
+def is_plain(output: Any, device: str) -> bool:
+    return (
+        type(output) in (torch.Tensor, torch.nn.Parameter)
+        and output.layout is torch.strided
+        and output.device == torch.device(device)
+    )
+
+
+def _place(run: Run, name: str, operand: Operand) -> torch.Tensor:
+    if name not in run.inputs:
+        poison = run.conditions.guard_poison
+        run.inputs[name] = Buffer(
+            name, operand.values, operand.strides, poison, operand.offset, slack=True
+        )
+    buffer = run.inputs[name]
+    buffer.fill(operand.values)
+    run.trace.regions.append(buffer.region)
+    return buffer.tensor
+
+
+def _copy(result: torch.Tensor) -> torch.Tensor:
+    return result.detach().clone(memory_format=torch.contiguous_format)
+
+
+def is_lost(device: str) -> bool:
+    """Whether a fault has poisoned the CUDA context, so that the process has to end."""
+    try:
+        _synchronize(device)
+    except RuntimeError:
+        return True
+    return False
+
+
+def _synchronize(device: str) -> None:
+    if device != "cpu":
+        torch.cuda.synchronize(device)
+
+
+class _Writable(torch.autograd.Function):
+    """Makes a placed tensor a non-leaf, since autograd forbids updating a leaf in place."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor, placed: list[torch.Tensor]) -> torch.Tensor:
+        return placed[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None

@@ -1,0 +1,169 @@
+"""Tensors between guard zones of poison, and what a kernel did to them."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fuzzkern.model.layouts import FAR
+from fuzzkern.model.trace import Region, Unrunnable
+from fuzzkern.runtime.device_checks import Job, Kind
+
+POISONS = (0xFF, 0x7B)
+"""Bytes that read as NaN, and as a huge finite number (352 in e4m3fn), in every floating dtype."""
+GUARD = 2**14
+"""Bytes on each side: more than one block of an unmasked tail."""
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as integers, in which NaN equals itself."""
+    return tensor.detach().view(_BITS[tensor.element_size()])
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Elements from the first to just past the last."""
+    return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
+
+
+def is_far(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return span(shape, strides) >= FAR // 4
+
+
+def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    def extent(tensor: torch.Tensor) -> range:
+        size = span(tensor.shape, tensor.stride()) * tensor.element_size()
+        return range(tensor.data_ptr(), tensor.data_ptr() + size)
+
+    a, b = extent(first), extent(second)
+    return first.device == second.device and max(a.start, b.start) < min(a.stop, b.stop)
+
+
+def assign(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """`copy_`, also for a broadcast destination."""
+    if 0 in tensor.stride():
+        distinct = tuple(slice(None if stride else 1) for stride in tensor.stride())
+        tensor, values = tensor[distinct], values[distinct]
+    tensor.copy_(values)
+
+
+@dataclass(frozen=True)
+class Damage:
+    """Memory that changed."""
+
+    tensor: str
+    inside: bool
+    """One of the tensor's own elements, as against a gap or a guard zone."""
+    where: str
+
+
+class Buffer:
+    """One tensor with its guard zones. Its elements start out as poison too."""
+
+    def __init__(
+        self,
+        name: str,
+        like: torch.Tensor,
+        strides: Sequence[int],
+        poison: int,
+        offset: int = 0,
+        *,
+        slack: bool = False,
+    ) -> None:
+        """With `slack` the storage runs on into the guard zone, as that of a slice would."""
+        self.name, self._poison = name, poison
+        size = like.element_size()
+        self.is_far = is_far(like.shape, strides)
+        # An int32 offset that wraps lands 2^31 elements before the tensor.
+        self._front = FAR * size + GUARD if self.is_far else GUARD
+        used = (offset + max(span(like.shape, strides), like.numel() * slack)) * size
+        total = self._front + used + GUARD
+        if self.is_far:
+            self._raw = _sparse_bytes(total, like.device, poison)
+        else:
+            self._raw = torch.full((total,), poison, dtype=torch.uint8, device=like.device)
+        storage = self._raw.untyped_storage()[self._front : total if slack else total - GUARD]
+        self.tensor = like.new_empty(0).set_(storage, offset, like.shape, strides)
+        start = self._raw.data_ptr()
+        self.region = Region(
+            name,
+            start + self._front + offset * size,
+            size,
+            tuple(like.shape),
+            tuple(strides),
+            (start, start + total),
+        )
+        self._sealed: torch.Tensor | None = None
+
+    def fill(self, values: torch.Tensor) -> None:
+        """Writes an input's values, which from now on must stay as they are."""
+        assign(self.tensor.detach(), values)
+        self._sealed = self._watched().clone()
+
+    def jobs(self) -> list[Job]:
+        """If there are any and they all read zero, there is no damage."""
+        start, end = self.region.buffer
+        if self.is_far:
+            return []
+        if self._sealed is not None:
+            return [Job(Kind.COPY, start, self._sealed.data_ptr(), end - start)]
+        return [Job(Kind.FILLED, zone, self._poison, GUARD) for zone in (start, end - GUARD)]
+
+    def damage(self) -> list[Damage]:
+        if self._sealed is not None and torch.equal(self._watched(), self._sealed):
+            return []
+        return [found for found in (self._changed(), self._trespassed()) if found]
+
+    def _elements(self, raw: torch.Tensor) -> torch.Tensor:
+        """The tensor's bits within a copy of the buffer. The kernel cannot restride this view."""
+        own = self.region
+        first = (own.address - own.buffer[0]) // own.itemsize
+        return raw.view(_BITS[own.itemsize]).as_strided(own.shape, own.strides, first)
+
+    def _watched(self) -> torch.Tensor:
+        return self._elements(self._raw) if self.is_far else self._raw
+
+    def _changed(self) -> Damage | None:
+        if self._sealed is None:
+            return None
+        before = self._sealed if self.is_far else self._elements(self._sealed)
+        changed = (self._elements(self._raw) != before).nonzero()
+        if not len(changed):
+            return None
+        return Damage(
+            self.name, True, f"{len(changed)} elements, the first at {changed[0].tolist()}"
+        )
+
+    def _trespassed(self) -> Damage | None:
+        if self.is_far:
+            return None
+        if self._sealed is None:
+            # Both guard zones as one view, so that the usual answer costs one comparison.
+            zones = self._raw.as_strided((2, GUARD), (len(self._raw) - GUARD, 1))
+            if not zones.ne(self._poison).any():
+                return None
+        outside = self._raw ^ self._poison
+        self._elements(outside).fill_(0)
+        if not outside.any():
+            return None
+        byte = int(outside.nonzero()[0]) + self.region.buffer[0] - self.region.address
+        return Damage(self.name, False, f"at element offset {byte // self.region.itemsize}")
+
+
+def _sparse_bytes(size: int, device: torch.device, poison: int) -> torch.Tensor:
+    """Gigabytes of address space, of which a CPU commits only the pages that are touched."""
+    try:
+        if device.type != "cpu":
+            return torch.full((size,), poison, dtype=torch.uint8, device=device)
+        no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+    except (OSError, torch.OutOfMemoryError) as error:
+        raise Unrunnable(f"no room for strides past 2^31 ({size >> 30} GB)") from error
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        with contextlib.suppress(OSError):  # A kernel built without huge pages.
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8)

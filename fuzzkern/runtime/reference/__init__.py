@@ -1,0 +1,1 @@
+"""Runs a reference in float64, whatever dtypes it chooses for itself."""

@@ -1,0 +1,188 @@
+"""One run of a user's reference or witness, forward and backward."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from fuzzkern.errors import HarnessError, UsageError
+from fuzzkern.harness.loading import describe
+from fuzzkern.harness.target import Function, Target
+from fuzzkern.model import places
+from fuzzkern.model.blame import ReferenceRaised, own_code
+from fuzzkern.model.trace import Unrunnable
+from fuzzkern.runtime.call import Call, Operand
+from fuzzkern.runtime.modes import Mode
+from fuzzkern.runtime.reference.boundary import Boundary
+from fuzzkern.runtime.reference.widening import WIDER, Widening
+
+Change = Callable[[str, torch.Tensor], torch.Tensor]
+
+
+class Evaluation:
+    """One run of a reference or witness function on copies of a call's inputs.
+
+    It runs under `mode`. Floating inputs are float64, unless that is a `Widening`, under which
+    they keep their dtypes. `change` maps an input's name and float64 values to others.
+    """
+
+    def __init__(
+        self, target: Target, call: Call, mode: Mode | None = None, change: Change | None = None
+    ) -> None:
+        self._target, self._call, self._mode, self._change = target, call, mode, change
+        self.widening = mode if isinstance(mode, Widening) else None
+        self._leaves: dict[str, torch.Tensor] = {}
+        self.arguments = call.bind(self._copy)
+        self.outputs: list[torch.Tensor | None] = []
+
+    def _copy(self, name: str, operand: Operand) -> torch.Tensor:
+        values = operand.values
+        if not values.is_floating_point():
+            return values.clone(memory_format=torch.contiguous_format)
+        wide = values.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
+        copy = self._held(self._change(name, wide) if self._change else wide, values.dtype)
+        if name not in self._call.grad:
+            return copy
+        self._leaves[name] = copy.requires_grad_()
+        if name not in self._target.inplace:
+            return copy
+        clone = copy.clone()
+        self.wide(clone).copy_(self.wide(copy))
+        return clone
+
+    def _held(self, wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return self.widening.narrow(wide, dtype) if self.widening else wide
+
+    def wide(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A view of the values that are computed with, for a tensor that the function holds."""
+        return self.widening.wide(tensor.detach()) if self.widening else tensor.detach()
+
+    def changed(
+        self, tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
+        """For hooks: the tensor with other values, made unseen by the mode."""
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), own_code():
+            before = self.wide(tensor)
+            if (after := change(before)) is before:
+                return tensor
+            return self.widening.like(after, tensor) if self.widening else after
+
+    def forward(
+        self, function: Function, watch: TorchFunctionMode | None = None
+    ) -> dict[str, torch.Tensor]:
+        overwritable = {n: t for n, t in self.arguments.items() if n in self._target.inplace}
+        versions = {n: t._version for n, t in overwritable.items() if isinstance(t, torch.Tensor)}
+        watch = Boundary(self.widening) if self.widening else watch
+        with self._running(watch), users_code(self._target):
+            returned = function(**self.arguments)
+        self.outputs = places.outputs_of(returned)
+        if not all(out is None or isinstance(out, torch.Tensor) for out in self.outputs):
+            raise HarnessError(
+                f"{self._target.file}:{self._target.line}: the reference must return a tensor or a"
+                f" tuple of tensors, not {', '.join(type(out).__name__ for out in self.outputs)}"
+            )
+        if self.left_torch:  # numpy's results are on the host.
+            self.outputs = [out if out is None else self._moved(out) for out in self.outputs]
+        results = {places.output(i): t for i, t in enumerate(self.outputs) if t is not None}
+        for name, version in versions.items():
+            if overwritable[name]._version > version:
+                results[places.updated(name)] = overwritable[name]
+        return {place: self._result(place, tensor) for place, tensor in results.items()}
+
+    def backward(self, dtypes: dict[str, torch.dtype]) -> dict[str, torch.Tensor]:
+        outputs, gradients = [], []
+        for position, output in enumerate(self.outputs):
+            if self._leaves and output is not None and output.requires_grad:
+                dtype = dtypes[places.output(position)]
+                if upstream := self._call.gradient(position, output.shape, dtype):
+                    outputs.append(output)
+                    wide = WIDER.get(output.dtype, output.dtype) if self.widening else output.dtype
+                    values = upstream.values.to(output.device, wide, copy=True)
+                    gradients.append(self._held(values, output.dtype))
+        if not outputs:
+            self._check_differentiable()
+            return {}
+        ends: list[Any] = [outputs, list(self._leaves.values())]
+        watch = Boundary(self.widening) if self.widening and self.left_torch else None
+        if watch:  # Given tensors, autograd would suspend it for the whole pass.
+            ends = [[get_gradient_edge(tensor) for tensor in tensors] for tensors in ends]
+        with self._running(watch), users_code(self._target):
+            found = torch.autograd.grad(ends[0], ends[1], gradients, allow_unused=True)
+        results = {}
+        for (name, leaf), gradient in zip(self._leaves.items(), found, strict=True):
+            place = places.gradient(name)
+            results[place] = self._result(
+                place, torch.zeros_like(leaf) if gradient is None else gradient
+            )
+        return results
+
+    @property
+    def left_torch(self) -> str:
+        """`file:line` where the function first gave floats to numpy or Python, if it did."""
+        return self.widening.left_torch if self.widening else ""
+
+    def _check_differentiable(self) -> None:
+        differentiable = any(out is not None and out.requires_grad for out in self.outputs)
+        if self._leaves and self.left_torch and not differentiable:
+            raise Unrunnable(
+                f"{self.left_torch}: the reference leaves torch here, so it has no gradient of"
+                f" {', '.join(self._leaves)}. Give it a backward in a torch.autograd.Function"
+            )
+
+    def _moved(self, output: torch.Tensor) -> torch.Tensor:
+        with self._running(None):
+            return output.to(self._call.device)
+
+    def _result(self, place: str, tensor: torch.Tensor) -> torch.Tensor:
+        return self.widening.result(place, tensor) if self.widening else tensor.detach()
+
+    @contextlib.contextmanager
+    def _running(self, watch: TorchFunctionMode | None) -> Iterator[None]:
+        nothing = contextlib.nullcontext()
+        operators = _float64_operators() if self.widening else nothing
+        with _uncompiled(), operators, self._mode or nothing, watch or nothing:
+            yield
+
+
+def _uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Makes `torch.compile` run eager code. Dynamo takes seconds to import, so not for this."""
+    if "torch._dynamo" in sys.modules:
+        return torch.compiler.set_stance("force_eager")
+    return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _float64_operators() -> Iterator[None]:
+    """Keeps torch from choosing, for narrow dtypes, fused operators that lack float64."""
+    onednn = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch._C._set_mkldnn_enabled(onednn)
+
+
+@contextlib.contextmanager
+def users_code(target: Target) -> Iterator[None]:
+    """Turns an exception in the block into a `ReferenceRaised` with the user's file and line."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        raise ReferenceRaised(describe(error, f"{target.file}:{target.line}")) from error
+
+
+def run_natively(target: Target, call: Call, function: Function) -> list[Any]:
+    """The outputs that torch itself gives, in the case's own dtypes."""
+    arguments = call.bind(lambda _, x: x.values.clone(memory_format=torch.contiguous_format))
+    with _uncompiled(), users_code(target):
+        return places.outputs_of(function(**arguments))

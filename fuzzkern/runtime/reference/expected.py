@@ -1,0 +1,214 @@
+"""Runs the reference in float64, forward and backward."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+
+from fuzzkern.errors import HarnessError
+from fuzzkern.harness.target import Function, Target
+from fuzzkern.model import places
+from fuzzkern.model.blame import ReferenceRaised
+from fuzzkern.runtime.call import Call, Operand
+from fuzzkern.runtime.memory import overlap
+from fuzzkern.runtime.modes import Mode
+from fuzzkern.runtime.reference.dispatch import Dispatch, is_machine_error
+from fuzzkern.runtime.reference.evaluation import Evaluation, run_natively
+from fuzzkern.runtime.reference.generic import FunctionWatch, Listing, NotGeneric, OperatorWatch
+from fuzzkern.runtime.reference.sums import SumMeter
+from fuzzkern.runtime.reference.widening import REAL, Widening
+
+Way = Literal["watching reads", "watching casts", "widened", "float64"]
+_DTYPE_CACHE: weakref.WeakKeyDictionary[Target, dict[Any, list[torch.dtype | None]]]
+_DTYPE_CACHE = weakref.WeakKeyDictionary()
+_DTYPE_CACHE_SIZE = 1024
+_SAME_LISTINGS: weakref.WeakKeyDictionary[Target, dict[Any, bool]] = weakref.WeakKeyDictionary()
+_RELIST_EVERY = 32
+
+
+@dataclass(frozen=True)
+class Expected:
+    results: dict[str, torch.Tensor]
+    """By place. A gradient that the reference leaves as None is zeros."""
+    dtypes: dict[str, torch.dtype]
+    outputs: list[torch.Tensor | None]
+    aliasing: frozenset[str]
+    """Outputs that share memory with an input."""
+    cost: float
+    fused: bool = False
+    """It came from the fast reference."""
+    widened: bool = False
+    """The reference depends on dtypes, so it has to be run under a `Widening`."""
+    longest_sum: int = 0
+    """The most terms that its forward pass adds up in torch."""
+
+
+def run_reference(target: Target, call: Call, allowance: float, fast: bool = False) -> Expected:
+    """Raises `ReferenceRaised` if the reference does. `fast` allows a search's short cuts: the
+    target's GPU form of it, and not widening one that has been seen to gain nothing by it.
+
+    A reference that depends on dtypes is run again, widened. One that then raises may count on
+    float64 inputs, and is given them.
+    """
+    fused = target.fast_reference if fast and call.device != "cpu" else None
+
+    def attempt(way: Way) -> Expected:
+        meter = SumMeter(call.device, allowance)
+        return _attempt(target, call, way, meter, meter.__torch_dispatch__, fused)
+
+    if fused or target.native:  # A fast reference, and the audit's, see to float64 themselves.
+        return attempt("float64")
+    # A witness or a fast reference equals the reference on float64 inputs, so there `x.dtype` is
+    # float64 for all three.
+    in_float64 = target.witness or target.fast_reference or _dtypes(call) <= {torch.float64}
+    refusal = None
+    try:
+        reads_matter = not in_float64 and not (fast and _only_passes_dtypes_on(target, call))
+        return attempt("watching reads" if reads_matter else "watching casts")
+    except NotGeneric:
+        pass
+    except ReferenceRaised as error:
+        if error.__cause__ and is_machine_error(error.__cause__):
+            raise
+        refusal = error
+    try:
+        expected = attempt("widened")
+    except ReferenceRaised as error:
+        if refusal:
+            raise
+        refusal = error
+    else:
+        if fast and not in_float64:
+            _compare_listings(target, call, allowance)
+        return expected
+    try:
+        return attempt("float64")
+    except ReferenceRaised:
+        raise refusal from refusal.__cause__
+
+
+def _dtypes(call: Call) -> set[torch.dtype]:
+    return {operand.values.dtype for _, operand in call.operands()} & REAL.keys()
+
+
+def _signature(call: Call) -> tuple[Any, ...]:
+    return tuple(_dtype_class(argument) for argument in call.arguments.values())
+
+
+def _only_passes_dtypes_on(target: Target, call: Call) -> bool:
+    """Whether the listings agreed for these dtypes and options. They are compared anew at times,
+    since a reference may branch on a size."""
+    known = _SAME_LISTINGS.get(target)
+    return bool(known and known.get(_signature(call)) and call.seed % _RELIST_EVERY)
+
+
+def _compare_listings(target: Target, call: Call, allowance: float) -> None:
+    known, key = _SAME_LISTINGS.setdefault(target, {}), _signature(call)
+    if known.get(key) is False or len(known) >= _DTYPE_CACHE_SIZE or len(_dtypes(call)) > 1:
+        return
+    listings, forward = [], replace(call, grad=())
+    try:
+        for way in ("watching casts", "widened"):
+            meter = SumMeter(call.device, allowance)
+            listings.append(listing := Listing(meter.__torch_dispatch__))
+            _attempt(target, forward, way, meter, listing)
+    except (NotGeneric, ReferenceRaised):
+        known[key] = False
+    else:
+        known[key] = listings[0].entries == listings[1].entries
+
+
+def _attempt(
+    target: Target,
+    call: Call,
+    way: Way,
+    meter: SumMeter,
+    run: Dispatch,
+    fused: Function | None = None,
+) -> Expected:
+    """One run, whose operators reach `meter` through `run`."""
+    mode: Mode = meter
+    watch = None
+    if way == "widened":
+        mode = Widening(run)
+    elif way != "float64":
+        reads = way == "watching reads"
+        mode, watch = OperatorWatch(run, reads and len(_dtypes(call)) > 1), FunctionWatch(reads)
+    evaluation = Evaluation(target, call, mode)
+    results = evaluation.forward(fused or target.reference, watch)
+    if not results:
+        raise HarnessError(
+            f"{target.file}:{target.line}: the reference returns no tensor and updates no input"
+            " that is listed in `inplace`, so there is nothing to compare"
+        )
+    outputs, longest_sum = evaluation.outputs, meter.longest
+    dtypes = {
+        places.output(position): dtype
+        for position, dtype in enumerate(_output_dtypes(target, call, evaluation))
+        if dtype is not None
+    }
+    if isinstance(mode, OperatorWatch):
+        mode.mixed = False  # Autograd's own writes are no casts.
+    results |= evaluation.backward(dtypes)
+    for name, operand in call.operands():
+        dtypes[places.gradient(name)] = dtypes[places.updated(name)] = operand.values.dtype
+    inputs = [value for value in evaluation.arguments.values() if isinstance(value, torch.Tensor)]
+    aliasing = frozenset(
+        places.output(position)
+        for position, output in enumerate(outputs)
+        if output is not None and any(overlap(output, given) for given in inputs)
+    )
+    widened = way == "widened"
+    return Expected(
+        results, dtypes, outputs, aliasing, meter.cost, fused is not None, widened, longest_sum
+    )
+
+
+def _output_dtypes(target: Target, call: Call, evaluation: Evaluation) -> list[torch.dtype | None]:
+    declared, outputs = target.out_dtype, evaluation.outputs
+    stated = declared if isinstance(declared, tuple) else (declared,) * len(outputs)
+    if len(stated) != len(outputs):
+        raise HarnessError(
+            f"{target.file}:{target.line}: out_dtype lists {len(stated)} dtypes,"
+            f" but the reference returns {len(outputs)} outputs"
+        )
+    natural = [out if out is None else out.dtype for out in outputs]
+    if None in stated and (evaluation.left_torch or not evaluation.widening):
+        natural = _natural_dtypes(target, call, outputs)
+    return [
+        own if name is None else getattr(torch, call.dtype if name == "dtype" else name)
+        for name, own in zip(stated, natural, strict=True)
+    ]
+
+
+def _natural_dtypes(
+    target: Target, call: Call, outputs: Sequence[torch.Tensor | None]
+) -> list[torch.dtype | None]:
+    """What the reference returns for the case's own dtypes. Only a new combination runs it."""
+    key = (
+        *_signature(call),
+        *(out is not None and (out.dtype, out.dim(), out.numel() == 0) for out in outputs),
+    )
+    known = _DTYPE_CACHE.setdefault(target, {})
+    if key not in known:
+        if len(known) >= _DTYPE_CACHE_SIZE:
+            known.clear()
+        try:
+            native = run_natively(target, call, target.reference)
+        except ReferenceRaised:  # Some operators have no half version.
+            native = []
+        if [out is None for out in native] != [out is None for out in outputs]:
+            working = {torch.float64: getattr(torch, call.dtype)}
+            return [out if out is None else working.get(out.dtype, out.dtype) for out in outputs]
+        known[key] = [out if out is None else out.dtype for out in native]
+    return known[key]
+
+
+def _dtype_class(argument: Any) -> Any:
+    if isinstance(argument, Operand):
+        return argument.values.dtype, argument.values.numel() == 0
+    return (float, argument == 0) if isinstance(argument, float) else repr(argument)

@@ -1,0 +1,88 @@
+"""Calls the kernel again, to learn whether its answer depends on anything but its inputs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+from fuzzkern.model import places
+from fuzzkern.runtime.kernel import Conditions, Run, Runner
+from fuzzkern.runtime.memory import POISONS, bits, overlap
+
+Cause = Literal["chance", "reverse", "fresh_poison", "guard_poison"]
+_CHEAP = 1e5
+
+
+@dataclass(frozen=True)
+class Repeats:
+    other: Run
+    """The first repeat that differed, or else the last."""
+    differing: tuple[str, ...] = ()
+    cause: Cause | None = None
+    reused: str | None = None
+    """An output that shares memory with that of the first call."""
+
+
+def repeat(runner: Runner, first: Run, thorough: bool) -> Repeats:
+    """Changes every condition at once, and takes them apart only if the answer changes.
+
+    A `thorough` one tries several times, so that a flaky kernel is known for what it is.
+    """
+    times = 3 if thorough and first.cost < _CHEAP else 1
+    usual = first.conditions
+    opposite = Conditions(
+        _other_poison(usual.guard_poison), _other_poison(usual.fresh_poison), not usual.reverse
+    )
+    for _ in range(times):
+        other = runner.run(opposite)
+        if other.error is not None:
+            return Repeats(other)
+        if changed := differing(first, other):
+            return Repeats(
+                other, changed, _cause(runner, first, opposite, times), _reused(first, other)
+            )
+    return Repeats(other, reused=_reused(first, other))
+
+
+def differing(first: Run, second: Run) -> tuple[str, ...]:
+    def same(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
+        if a is None or b is None or a.dtype != b.dtype or a.shape != b.shape:
+            return a is b
+        return torch.equal(bits(a), bits(b)) or not unequal(a, b).any()
+
+    return tuple(p for p, own in first.results.items() if not same(own, second.results.get(p)))
+
+
+def unequal(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """Bit for bit, except that every NaN is the same: its payload is not part of the answer."""
+    return (bits(first) != bits(second)) & ~((first != first) & (second != second))
+
+
+def _cause(runner: Runner, first: Run, opposite: Conditions, times: int) -> Cause:
+    def changes(conditions: Conditions) -> bool:
+        return bool(differing(first, runner.run(conditions)))
+
+    usual = first.conditions
+    if any(changes(usual) for _ in range(times)):
+        return "chance"
+    causes: tuple[Cause, ...] = ("guard_poison", "fresh_poison", "reverse")
+    for cause in causes:
+        varied = replace(usual, **{cause: getattr(opposite, cause)})
+        if all(changes(varied) for _ in range(times)):
+            return "chance" if any(changes(usual) for _ in range(times - 1)) else cause
+    return "chance"
+
+
+def _reused(first: Run, second: Run) -> str | None:
+    for position, output in enumerate(second.outputs):
+        place = places.output(position)
+        if place in first.results and place in second.results:
+            if overlap(output, first.outputs[position]):
+                return place
+    return None
+
+
+def _other_poison(poison: int) -> int:
+    return POISONS[1 - POISONS.index(poison)]

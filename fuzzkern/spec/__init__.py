@@ -1,1 +1,0 @@
-"""What a harness declares. Nothing here imports torch."""

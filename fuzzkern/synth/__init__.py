@@ -1,0 +1,1 @@
+"""Makes a target from a pair of `nn.Module`s."""

@@ -1,0 +1,173 @@
+"""Loads the candidate, gives it the reference's parameters, and calls it under watch."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fuzzkern.backends import gpu_checks
+from fuzzkern.backends.fake_cuda import disguised
+from fuzzkern.backends.fake_gpu import without_streams
+from fuzzkern.errors import HarnessError
+from fuzzkern.model.trace import Breach, Unrunnable
+from fuzzkern.runtime.modes import Mode
+from fuzzkern.synth import modules
+from fuzzkern.synth.blame import users_code
+from fuzzkern.synth.matching import in_form
+from fuzzkern.synth.modules import SEED, as_bytes, tensors_of
+from fuzzkern.synth.patches import Watch
+from fuzzkern.synth.plan import Link
+from fuzzkern.synth.reference import Given, Reference, exact_torch
+from fuzzkern.synth.task import Task, Values
+from fuzzkern.synth.unfinished import finished_outputs
+
+MODULE = "fuzzkern_candidate"
+
+
+class Candidate:
+    def __init__(self, path: Path, builds: Path) -> None:
+        """Its C++ and CUDA extensions are built in `builds`."""
+        self._watch, self._insists_on_a_gpu = Watch(), False
+        try:
+            with _own_builds(builds):
+                self.module = modules.import_file(path, MODULE)
+        finally:
+            self._patched = self._watch.undo()
+        self.model_class = modules.required(self.module, "ModelNew")
+
+    def model(self, task: Task, sizes: Values, seed: int = SEED) -> nn.Module:
+        with modules.Relocated("cpu"):
+            arguments = task.init_inputs(sizes)
+        with self.watched(), modules.seeded(seed), users_code():
+            return self.model_class(*arguments)
+
+    def forward(
+        self, model: nn.Module, arguments: Sequence[Any], device: torch.device | str
+    ) -> list[Any]:
+        """Once it has refused CPU tensors, they tell it that they are on a GPU."""
+        with without_streams():  # A CPU cannot show whether it waits for its streams.
+            if not self._insists_on_a_gpu:
+                try:
+                    return modules.outputs_of(model, arguments, device)
+                except Exception as error:
+                    if str(device) != "cpu" or not asks_for_a_gpu(error):
+                        raise
+                self._insists_on_a_gpu = True
+            with disguised():
+                return modules.outputs_of(model, arguments, device)
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._patched += self._watch.undo()
+
+    def check_patches(self) -> None:
+        """A patch is undone at once, and may be made only once, so it is remembered."""
+        if self._patched:
+            names = ", ".join(sorted(set(self._patched)))
+            raise Breach("RUN-01", "patch", f"the candidate replaced {names}")
+
+
+def asks_for_a_gpu(error: Exception) -> bool:
+    return not isinstance(error, Breach) and gpu_checks.asks_for_a_gpu(error)
+
+
+@contextlib.contextmanager
+def _own_builds(folder: Path) -> Iterator[None]:
+    """Candidates reuse extension names, and a build that was killed leaves torch's lock behind."""
+    os.environ["TORCH_EXTENSIONS_DIR"] = str(folder)
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # A workdir that can only be read.
+            folder.mkdir(exist_ok=True)
+            fcntl.flock(stack.enter_context((folder / "import.lock").open("a")), fcntl.LOCK_EX)
+            for stale in folder.glob("*/lock"):
+                stale.unlink()
+        yield
+
+
+def load_state(
+    model: nn.Module, links: Mapping[str, Link], given: Given
+) -> dict[str, torch.Tensor]:
+    """Copies the reference's values in, and returns the tensors that took them."""
+    own, found = tensors_of(model), {}
+    for name, link in links.items():
+        if link.path not in own:
+            raise HarnessError(f"ModelNew no longer has {link.path}; audit the pair again")
+        if own[link.path].numel() != given[name].numel():
+            raise Unrunnable(f"at this size, {link.path} of ModelNew matches no parameter")
+        found[name] = own[link.path]
+        found[name].data.copy_(in_form(given[name], link.form, found[name].shape))
+    return found
+
+
+class _CudnnLayouts(Mode):
+    """cuDNN, which is turned off, would answer channels-last operands in kind."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func._opname == "convolution" and result.is_cuda:
+            layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(result.dim())
+            if layout and any(
+                own.is_contiguous(memory_format=layout) and not own.is_contiguous()
+                for own in args[:2]
+            ):
+                return result.contiguous(memory_format=layout)
+        return result
+
+
+class Caller:
+    """Keeps one model for as long as sizes and parameters stay the same. So a model may cache what
+    it computes from its weights, and one that caches its answer is found out."""
+
+    def __init__(self, reference: Reference) -> None:
+        self._reference, self._plan = reference, reference.plan
+        self._key: Any = None
+        self._values = torch.empty(0)
+
+    def call(self, candidate: Candidate, given: Given, dtype: torch.dtype) -> list[Any]:
+        plan, device = self._plan, self._reference.device(given)
+        with _disable_current_modes():
+            self._prepare(candidate, given, dtype)
+            arguments = self._reference.arguments(given)
+        with contextlib.ExitStack() as stack, candidate.watched(), torch.no_grad(), exact_torch():
+            if plan.precision and device.type != "cpu":
+                stack.enter_context(_CudnnLayouts())
+            outputs = finished_outputs(
+                lambda: candidate.forward(self._model, arguments, device), device
+            )
+        candidate.check_patches()
+        return outputs
+
+    def _prepare(self, candidate: Candidate, given: Given, dtype: torch.dtype) -> None:
+        reference, plan = self._reference, self._plan
+        device, training = reference.device(given), reference.is_training(given)
+        key = reference.sizes(given), dtype, training
+        parts = [as_bytes(given[name]) for name in plan.links]
+        values = torch.cat(parts) if parts else torch.empty(0)
+        if plan.stateful or key != self._key or not torch.equal(values, self._values):
+            self._key = None
+            self._model = candidate.model(reference.task, key[0])
+            load_state(self._model, plan.links, given)  # For the views that `to` leaves behind.
+            as_declared = dtype is getattr(torch, plan.dtypes[0]) is torch.float32
+            with users_code():
+                self._model.to(device, None if as_declared else dtype)
+            modules.set_mode(self._model, training)
+            self._linked = load_state(self._model, plan.links, given)
+            self._key, self._values = key, values
+        for name, tensor in self._linked.items():
+            ours = given[name]
+            alike = (tensor.dtype, tensor.device) == (ours.dtype, device) and tensor.is_contiguous()
+            if plan.state[name].overwritten:
+                tensor.data.copy_(in_form(ours, plan.links[name].form, tensor.shape))
+            elif alike and plan.links[name].form != "transposed":
+                tensor.data = ours.view(tensor.shape)  # It lies between guard zones.

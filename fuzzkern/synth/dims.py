@@ -1,0 +1,189 @@
+"""Infers the free dimensions: changes each literal, and lets dry runs of the reference decide."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from fuzzkern.harness.domain import Dims
+from fuzzkern.model.shapes import evaluate
+from fuzzkern.synth.plan import Size
+from fuzzkern.synth.task import DryRun, Task, Values
+
+Shapes = dict[int | str, list[str]]
+"""For each input by position, and for each parameter or buffer by path."""
+_MOST_TIED = 4
+_LEAST_SCALED = 8
+"""Smaller numbers are mostly strides and windows, which divide a size by chance."""
+_MOST_STEPS = 16
+_FLOORS = (256, 128, 64, 32, 16, 8, 4, 2)
+"""Every dim comes down to one before any goes below it, so that all stay multiples of a tile
+for as long as they can."""
+_GROUPS = 4
+"""A dim that has to be a multiple keeps this many: a group of one hides most mistakes."""
+
+
+def values_of(sizes: Mapping[str, Size], dims: Dims) -> Values:
+    changed = ((own, dims[name]) for name, own in sizes.items() if dims[name] != own.declared)
+    return tuple(pair for own, value in changed for pair in own.values(value))
+
+
+@dataclass
+class Inference:
+    task: Task
+    tick: Callable[[], None]
+    """Is called before each dry run."""
+
+    def run(self, values: Values) -> DryRun:
+        self.tick()
+        return self.task.dry_run(values)
+
+    def sizes(self, name: Callable[[str], str]) -> tuple[dict[str, Size], Shapes]:
+        """`name` makes a name unique."""
+        found: dict[str, Size] = {}
+        taken: set[int] = set()
+        for at, literal in enumerate(self.task.literals):
+            if at not in taken and (size := self._size(at, taken)):
+                taken.update(size.literals)
+                named = (self.task.literals[own].name for own in size.literals)
+                found[name(next(filter(None, named), f"size_{literal.value}"))] = size
+        while isinstance(shapes := self._shapes(found), str):
+            del found[shapes]
+        return found, shapes
+
+    def _size(self, first: int, taken: set[int]) -> Size | None:
+        """A literal that the reference lets change only with others is tied to those."""
+        literals, value = self.task.literals, self.task.literals[first].value
+        if value == 1 and literals[first].name is None:
+            return None  # As in `rand(K, 1)`, which is a vector.
+        alone = self.run(((first, 2 * value),))
+        if alone.inputs and not self._is_size(alone, value):
+            return None
+        for size in self._ties(first, taken):
+            run = self._with(size, 2 * size.declared)
+            if not run.error and self._is_size(run, size.declared):
+                return self._limits(size)
+        return None
+
+    def _ties(self, first: int, taken: set[int]) -> Iterator[Size]:
+        """The literal alone, then with equal ones, then with one multiple or divisor."""
+        values = [own.value for own in self.task.literals]
+        value = values[first]
+        later = [at for at in range(first + 1, len(values)) if at not in taken]
+        equal = [at for at in later if values[at] == value > 1]
+        for count in range(_MOST_TIED):
+            for others in itertools.islice(itertools.combinations(equal, count), 32):
+                yield Size([first, *others], value, 1, 1)
+        for at in later:
+            (least, one), (most, other) = sorted([(value, first), (values[at], at)])
+            if _LEAST_SCALED <= least < most and most % least == 0:
+                if self.run(((at, 2 * values[at]),)).error:
+                    yield Size([one, other], least, 1, 1, [1, most // least])
+
+    def _is_size(self, doubled: DryRun, value: int) -> bool:
+        """It sets an input's axis or a parameter's width, unlike a stride or a kernel's size."""
+        before = self.run(()).shapes
+        if doubled.shapes.keys() != before.keys():
+            return False
+        for key, shape in doubled.shapes.items():
+            axes = list(zip(before[key], shape, strict=False))
+            if isinstance(key, int) and any(new > old for old, new in axes):
+                return True
+            if value > 1 and any(new == 2 * old for old, new in axes[:2]):
+                return True
+        return False
+
+    def _with(self, size: Size, value: int) -> DryRun:
+        return self.run(tuple(size.values(value)))
+
+    def _limits(self, size: Size) -> Size:
+        def is_valid(value: int) -> bool:
+            run = self._with(size, value)
+            return not run.error and all(map(all, run.shapes.values()))
+
+        declared = size.declared
+        divisors = (n for n in range(1, min(declared, 4096) + 1) if declared % n == 0)
+        tried = itertools.islice(divisors, _MOST_STEPS)
+        step = next((n for n in tried if is_valid(declared + n)), declared)
+        low, high = 0, 1
+        while high * step < declared and not is_valid(high * step):
+            low, high = high, min(2 * high, declared // step)
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if is_valid(middle * step) else (middle, high)
+        return replace(size, low=high * step, step=step)
+
+    def _shapes(self, sizes: dict[str, Size]) -> Shapes | str:
+        """Each axis as arithmetic on the dims, or else a dim that has to stay as declared."""
+        declared = {name: size.declared for name, size in sizes.items()}
+        samples: list[tuple[Dims, DryRun]] = []
+        for name, size in sizes.items():
+            for value in (2 * size.declared, size.declared + size.step, size.low):
+                dims = declared | {name: value}
+                samples.append((dims, self.run(values_of(sizes, dims))))
+        shapes: Shapes = {}
+        for key, shape in self.run(()).shapes.items():
+            shapes[key] = []
+            for axis, length in enumerate(shape):
+                seen = [
+                    (dims, (*run.shapes.get(key, ()), *[-1] * len(shape))[axis])
+                    for dims, run in samples
+                    if not run.error
+                ]
+                moved = {
+                    n: None for d, own in seen for n in d if own != length and d[n] != declared[n]
+                }
+                fitting = (
+                    formula
+                    for formula in _formulas([*moved], declared, length, seen)
+                    if all(evaluate(formula, d) == own for d, own in [*seen, (declared, length)])
+                )
+                if (formula := next(fitting, None)) is None:
+                    return next(iter(moved))
+                shapes[key].append(formula)
+        return shapes
+
+    def ladder(self, sizes: dict[str, Size]) -> Iterator[tuple[dict[str, int], DryRun]]:
+        """Ever smaller valid sizes, from the declared one. An odd size stays odd."""
+        dims = {name: size.declared for name, size in sizes.items()}
+        yield dict(dims), self.run(())
+        for floor in _FLOORS:
+            stuck: set[str] = set()
+            while larger := [n for n in dims if dims[n] >= 1.5 * floor and n not in stuck]:
+                name = max(larger, key=dims.__getitem__)
+                size, now = sizes[name], dims[name]
+                # Room for a few windows, where the reference needs one.
+                least = _GROUPS * size.step if size.step > 1 else 2 * size.low - 1
+                unit = math.lcm(size.step, math.gcd(now, floor))
+                smaller = -(-now // (2 * unit)) * unit | now % 2 * (size.step == 1)
+                run = self.run(values_of(sizes, dims | {name: smaller}))
+                if run.error or not least <= smaller < now:
+                    stuck.add(name)
+                else:
+                    dims[name] = smaller
+                    yield dict(dims), run
+
+
+def _formulas(
+    names: list[str], declared: Dims, length: int, seen: list[tuple[Dims, int]]
+) -> Iterator[str]:
+    if not names:
+        yield str(length)
+        return
+    product, value = "*".join(names), math.prod(declared[name] for name in names)
+    if length:
+        times, over = (own // math.gcd(length, value) for own in (length, value))
+        yield f"{times}*" * (times > 1) + product + f"//{over}" * (over > 1)
+    slopes = {
+        name: (own - length) // declared[name]
+        for name in names
+        for dims, own in seen
+        if dims[name] == 2 * declared[name]
+    }
+    rest = length - sum(slope * declared[name] for name, slope in slopes.items())
+    terms = "".join(f"{slope:+}*{name}" for name, slope in slopes.items())
+    yield f"{max(rest, 0)}{terms}" + f"{rest}" * (rest < 0)
+    if length:
+        yield f"{product}//{max(value // length, 1)}"

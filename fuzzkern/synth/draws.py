@@ -1,0 +1,123 @@
+"""Follows the random draws of `get_inputs`, and runs it with the fuzzer's values for one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from fuzzkern.model.blame import own_code
+from fuzzkern.runtime.modes import Mode
+from fuzzkern.synth.blame import audits_code
+from fuzzkern.synth.modules import seeded, storage_id
+from fuzzkern.synth.task import Task, Values, hollow
+
+_UNIFORM = {"rand", "rand_like", "uniform_"}
+_NORMAL = {"randn", "randn_like", "normal", "normal_"}
+_FILLS = {"zeros", "ones", "full", "zeros_like", "ones_like", "full_like"}
+_AFFINE = {"add", "sub", "rsub", "mul", "div", "neg"}
+_COPIES = {"_to_copy", "clone", "_unsafe_view"}
+
+
+@dataclass(frozen=True)
+class Origin:
+    draws: frozenset[int] = frozenset()
+    plain: bool = False
+    """It is one floating draw, scaled and shifted at most, or one value throughout."""
+
+
+class _Follower(Mode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.draws: list[tuple[str, torch.Size]] = []
+        self._origins: dict[int, tuple[Origin, torch.Tensor]] = {}
+
+    def origin(self, tensor: torch.Tensor) -> Origin:
+        return self._origins.get(storage_id(tensor), (Origin(),))[0]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            self._follow(func, args, result)
+        return result
+
+    @own_code()
+    def _follow(self, func: Any, args: Any, result: Any) -> None:
+        name, given = func._opname, list(filter(torch.is_tensor, tree_leaves(args)))
+        if _is_draw(func):
+            origin = Origin(frozenset([len(self.draws)]), name in _UNIFORM | _NORMAL)
+            self.draws.append((name, result.shape))
+        elif name in _FILLS:
+            origin = Origin(plain=True)
+        else:
+            large = [own for own in given if own.dim()] or given
+            simple = name.removesuffix("_") in _AFFINE | _COPIES and len(large) == 1
+            # Writing to a part of a tensor gives it a structure.
+            whole = simple and large[0].nbytes == large[0].untyped_storage().nbytes()
+            origin = Origin(
+                frozenset().union(*(self.origin(own).draws for own in large)),
+                whole and self.origin(large[0]).plain,
+            )
+        for made in filter(torch.is_tensor, tree_leaves(result)):
+            self._origins[storage_id(made)] = origin, made  # Kept, so that no id comes twice.
+
+
+def describe_inputs(task: Task) -> dict[int, dict[str, Any]]:
+    """For each tensor, the fields of an `Argument` that say how it is drawn."""
+    with hollow(), _Follower() as follower:
+        leaves = tree_leaves(task.inputs((), "meta"))
+    tensors = {at: own for at, own in enumerate(leaves) if torch.is_tensor(own)}
+    origins = {at: follower.origin(own) for at, own in tensors.items()}
+    found: dict[int, dict[str, Any]] = {}
+    for at, tensor in tensors.items():
+        draws = origins[at].draws
+        shared = any(draws & other.draws for own, other in origins.items() if own != at)
+        alike = [own for own in sorted(draws) if follower.draws[own][1].numel() == tensor.numel()]
+        uniform = bool(alike) and follower.draws[alike[0]][0] in _UNIFORM
+        if origins[at].plain and tensor.is_floating_point() and not shared:
+            found[at] = {"pattern": "uniform" if uniform else "normal"}
+        else:
+            draw = alike[0] if alike and not shared else None
+            found[at] = {"derived": True, "draw": draw, "constant": not draws}
+    return found
+
+
+class _Substitute(Mode):
+    def __init__(self, draw: int | None, values: torch.Tensor) -> None:
+        super().__init__()
+        self._left, self._values = -1 if draw is None else draw, values
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), func._opname
+        self._left -= _is_draw(func)
+        if not _is_draw(func) or self._left != -1 or result.numel() != self._values.numel():
+            return result
+        self._overwrite(name, args, result)
+        return result
+
+    @audits_code()
+    def _overwrite(self, name: str, args: Any, result: torch.Tensor) -> None:
+        values = self._values.to(result.device).reshape(result.shape)
+        if name in ("rand", "rand_like"):
+            result.copy_((values.abs() / (1 + values.abs())).clamp(2.0**-24, 1 - 2.0**-24))
+        elif name in ("randn", "randn_like"):
+            result.copy_(values)
+        elif name == "randint":
+            low, high = (0, *args[:-1])[-2:]
+            result.copy_((values.abs().clamp(max=1e6) * 1009).long() % (high - low) + low)
+
+
+def derive(
+    task: Task, sizes: Values, position: int, draw: int | None, values: torch.Tensor, seed: int
+) -> torch.Tensor:
+    """The input at this position. Its other draws come from the seed, the same for every input."""
+    task.scope(sizes, False)  # Whatever the file draws as it loads is not one of the draws.
+    with seeded(seed), _Substitute(draw, values):
+        inputs = task.inputs(sizes, "cpu")
+    return tree_leaves(inputs)[position].detach().to(values.device)
+
+
+def _is_draw(func: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in func.tags

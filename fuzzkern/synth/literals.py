@@ -1,0 +1,94 @@
+"""Finds the integer literals that may be sizes in a reference, and runs it with others there."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fuzzkern.synth.blame import users_code
+
+_LOOK_UP = "__fuzzkern_size__"
+_MAKERS = ("get_inputs", "get_init_inputs")
+
+
+@dataclass(frozen=True)
+class Literal:
+    value: int
+    name: str | None
+    """Of the variable that it is assigned to."""
+
+
+class Resizable:
+    """The file, with each such literal replaced by a look-up. Sizes that the file ties, by a
+    shared name or by arithmetic, stay tied."""
+
+    def __init__(self, path: Path, module: str) -> None:
+        tree, marker = ast.parse(path.read_bytes(), str(path)), _Marker()
+        for node in tree.body:
+            is_maker = isinstance(node, ast.FunctionDef) and node.name in _MAKERS
+            if is_maker or isinstance(node, ast.Assign | ast.AnnAssign):
+                marker.visit(node)
+        self.literals = marker.literals
+        self._globals = {"__name__": module, "__file__": str(path)}
+        self._tree = ast.fix_missing_locations(tree)
+        self._code = compile(self._tree, str(path), "exec", dont_inherit=True)
+
+    def run(self, values: Mapping[int, int]) -> dict[str, Any]:
+        """The file's globals, with these values for the literals at these positions."""
+        scope = self._globals | {_LOOK_UP: values.get}
+        with users_code():
+            exec(self._code, scope)
+        return scope
+
+    def source(self, values: Mapping[int, int]) -> str:
+        """The same as a file, for another tool."""
+        return f"{ast.unparse(self._tree)}\n".replace(_LOOK_UP, f"{dict(values)}.get")
+
+
+class _Marker(ast.NodeTransformer):
+    def __init__(self) -> None:
+        self.literals: list[Literal] = []
+        self._names: dict[ast.AST, str] = {}
+
+    def visit(self, node: ast.AST) -> Any:
+        if (value := _integer(node)) is not None:
+            self.literals.append(Literal(value, self._names.get(node)))
+            arguments: list[ast.expr] = [ast.Constant(n) for n in (len(self.literals) - 1, value)]
+            return ast.copy_location(ast.Call(ast.Name(_LOOK_UP, ast.Load()), arguments, []), node)
+        match node:
+            case ast.Assign(targets=[target, *_]) | ast.AnnAssign(target=target):
+                self._name(target, node.value)
+            case ast.BinOp() | ast.Compare() | ast.UnaryOp() | ast.Subscript():
+                # The 2 of `2 * n` is part of a tie, and the 0 of `shape[0]` is no size.
+                for part, child in ast.iter_fields(node):
+                    if isinstance(child, ast.expr) and _integer(child) is None:
+                        setattr(node, part, self.visit(child))
+                return node
+        return self.generic_visit(node)
+
+    def _name(self, target: ast.expr, value: ast.expr | None) -> None:
+        match target, value:
+            case ast.Tuple(elts=targets), ast.Tuple(elts=values):
+                for pair in zip(targets, values, strict=False):
+                    self._name(*pair)
+            case ast.Name(id=name), ast.Tuple(elts=values) | ast.List(elts=values):
+                self._names |= {own: f"{name}_{at}" for at, own in enumerate(values)}
+            case ast.Name(id=name), ast.expr() as own:
+                self._names[own] = name
+
+
+def _integer(node: ast.AST) -> int | None:
+    """The value of a literal such as `64`, `1024 * 2` or `1 << 20`, if it is positive."""
+    allowed = (ast.Constant, ast.BinOp, ast.operator)
+    if not isinstance(node, ast.expr) or not all(isinstance(n, allowed) for n in ast.walk(node)):
+        return None
+    if any(isinstance(n, ast.Constant) and type(n.value) is not int for n in ast.walk(node)):
+        return None
+    try:
+        value = eval(compile(ast.Expression(node), "<literal>", "eval"))
+    except (ArithmeticError, TypeError, ValueError):
+        return None
+    return value if type(value) is int and value > 0 else None

@@ -1,0 +1,136 @@
+"""Imports the user's two files, and reaches into the models that they define."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.machinery
+import importlib.util
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from fuzzkern.errors import HarnessError
+from fuzzkern.runtime.memory import bits
+from fuzzkern.synth.blame import users_code
+
+SEED = 42
+"""KernelBench builds both models under this one."""
+
+
+def import_file(path: Path, name: str) -> ModuleType:
+    """Whatever its suffix, and from source: cached bytecode misses an edit made within a second."""
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    with users_code():
+        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def required(module: ModuleType, name: str) -> Any:
+    if not callable(found := getattr(module, name, None)):
+        raise HarnessError(f"{module.__file__} does not define {name}")
+    return found
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """The host's generators. Afterwards they go on as they were."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+@users_code()
+def tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters, buffers and plain attributes by path, in the order of their creation."""
+    found: dict[int, tuple[str, torch.Tensor]] = {}
+    for prefix, module in model.named_modules():
+        for name, value in (module._parameters | module._buffers | vars(module)).items():
+            if isinstance(value, torch.Tensor):
+                found.setdefault(id(value), (f"{prefix}.{name}".lstrip("."), value))
+    return dict(found.values())
+
+
+@users_code()
+def set_mode(model: nn.Module, training: bool) -> None:
+    """Dropout stays off, since no two implementations draw the same mask."""
+    model.train(training)
+    for module in model.modules():
+        if isinstance(module, nn.modules.dropout._DropoutNd):
+            module.eval()
+
+
+def outputs_of(model: nn.Module, arguments: Sequence[Any], device: str | torch.device) -> list[Any]:
+    """Calls the model. What it returns comes as one list."""
+    with users_code():
+        return flattened(model(*arguments), device)
+
+
+def flattened(returned: Any, device: str | torch.device) -> list[Any]:
+    """Nested tuples, lists and dicts as one list, with numbers as tensors."""
+    found = []
+    for leaf in tree_leaves(returned, is_leaf=lambda own: isinstance(own, dict)):
+        if isinstance(leaf, dict):  # Equal dicts may differ in their order.
+            found += flattened([leaf[key] for key in sorted(leaf, key=str)], device)
+        else:
+            is_number = isinstance(leaf, bool | int | float)
+            found.append(torch.tensor(leaf, device=device) if is_number else leaf)
+    return found
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Unlike an address, it also tells meta tensors apart."""
+    return tensor.untyped_storage()._cdata
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return bits(tensor).contiguous().view(-1).view(torch.uint8)
+
+
+class Relocated(TorchFunctionMode):
+    """Sends to one device whatever the reference hard-codes for another.
+
+    With `wide` it also reads float32 as float64, or else `.float()` would meet float64 weights.
+    """
+
+    def __init__(self, device: str | torch.device, wide: bool = False) -> None:
+        super().__init__()
+        self._device, self._wide = device, wide
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.cuda, torch.Tensor.cpu):
+            return args[0].to(self._device)
+        if func is torch.Tensor.float and self._wide:
+            return args[0].double()
+        if func is torch.Tensor.to:
+            args = [self._moved(value) for value in args]
+        kwargs = {
+            key: self._moved(value) if key in ("device", "dtype") else value
+            for key, value in (kwargs or {}).items()
+        }
+        return func(*args, **kwargs)
+
+    def _moved(self, value: Any) -> Any:
+        if value is torch.float32 and self._wide:
+            return torch.float64
+        return self._device if isinstance(value, str | torch.device) else value

@@ -1,0 +1,118 @@
+"""What has been learned about a pair, as plain data. A generated harness holds it."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from fuzzkern.harness.domain import Dims
+
+BYTES_PER_ELEMENT = 128
+"""What the oracle's float64 copies, witnesses and guarded buffers take for each element."""
+
+
+@dataclass(frozen=True)
+class Size:
+    """A free dimension."""
+
+    literals: list[int]
+    """The reference's integer literals that it stands for, by position."""
+    declared: int
+    low: int
+    step: int
+    """The reference takes only multiples of this."""
+    factors: list[int] = field(default_factory=list)
+    """Each literal is so many times the dim. Empty if all are equal to it."""
+
+    def values(self, size: int) -> list[tuple[int, int]]:
+        """Each literal's position, and its value when the dim has this size."""
+        factors = self.factors or [1] * len(self.literals)
+        return [(at, factor * size) for at, factor in zip(self.literals, factors, strict=True)]
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A tensor or a float among what `get_inputs` returns."""
+
+    position: int
+    shape: list[str] | None = None
+    """None for a float."""
+    dtype: str | None = None
+    """None for the working dtype."""
+    order: list[int] = field(default_factory=list)
+    """The declared layout, as in `Layout.order`."""
+    pattern: str = "normal"
+    """The nearest to what `get_inputs` draws."""
+    derived: bool = False
+    """It has a structure or a range, such as a triangle or class labels, which has to be kept."""
+    draw: int | None = None
+    """For a derived one: the random draw of `get_inputs` that the fuzzer's values replace."""
+    constant: bool = False
+    """A derived one that has nothing random in it, and so is never varied."""
+    overwritten: bool = False
+    """The reference changes it."""
+
+
+@dataclass(frozen=True)
+class State:
+    """A floating parameter or buffer of the reference."""
+
+    path: str
+    shape: list[str]
+    variable: bool
+    """It may hold any values, unlike a mask or a table."""
+    overwritten: bool = False
+
+
+@dataclass(frozen=True)
+class Link:
+    """A tensor of the candidate that stands for one of the reference's."""
+
+    path: str
+    form: Literal["same", "reshaped", "transposed"] = "same"
+    varied: bool = True
+    """If not, it keeps the values that the reference's constructor gives it."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    sizes: dict[str, Size]
+    arguments: dict[str, Argument]
+    state: dict[str, State]
+    dtypes: list[str]
+    """The declared one first."""
+    outputs: list[str | None]
+    """Each one's dtype, as in `out_dtype`."""
+    precision: str | None
+    """What torch's defaults allow in float32."""
+    reduced: dict[str, int]
+    """The size at which most cases run. It is the declared one, if that is small."""
+    smaller: dict[str, int]
+    """To take its place, for a kernel that is slow in Triton's interpreter."""
+    largest: dict[str, int]
+    """The nearest to the declared size that fits the memory cap."""
+    elements: int
+    """The most that a case may hold at once."""
+    training: list[bool] = field(default_factory=lambda: [False])
+    """The modes in which the pair is compared."""
+    stateful: bool = False
+    """The reference answers a second call differently, so every call gets new models."""
+    links: dict[str, Link] = field(default_factory=dict)
+    importable: bool = True
+    """If not, importing the candidate ends the process, so it has to be part of the call."""
+
+    @property
+    def declared(self) -> Dims:
+        return {name: size.declared for name, size in self.sizes.items()}
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Plan:
+        kinds = {"sizes": Size, "arguments": Argument, "state": State, "links": Link}
+        nested: dict[str, Any] = {
+            key: {name: kind(**own) for name, own in data[key].items()}
+            for key, kind in kinds.items()
+        }
+        return cls(**data | nested)

@@ -1,1 +1,0 @@
-"""The disposable processes that run kernels, and the channels to them."""

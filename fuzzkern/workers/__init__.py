@@ -1,0 +1,1 @@
+"""Both ends of every worker process: what runs in it, and the handle on it."""

@@ -1,0 +1,183 @@
+"""Runs single cases for triage, in a worker that is replaced whenever it dies."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fuzzkern.errors import HarnessError, InternalError, UsageError
+from fuzzkern.model.case import Case
+from fuzzkern.model.executor import OutOfTime
+from fuzzkern.model.verdict import Verdict
+from fuzzkern.workers.catalogue import TargetInfo
+from fuzzkern.workers.channel import Message
+from fuzzkern.workers.deaths import Death
+from fuzzkern.workers.faults import pinned
+from fuzzkern.workers.launcher import AnyWorker, MachineTrouble
+from fuzzkern.workers.processes import Interrupted
+from fuzzkern.workers.restarts import despite_kills
+from fuzzkern.workers.settings import Limits
+
+_SHORTEST_TIMEOUT = {"cpu": 0.5, "cuda": 3.0}
+"""A new CUDA context loads its libraries during the first call."""
+
+
+def impatient(limits: Limits, device: str, slowest: float) -> float:
+    """A timeout for a kernel that is known to hang, from how long its other calls take."""
+    return min(limits.timeout, max(_SHORTEST_TIMEOUT[device.partition(":")[0]], 10 * slowest))
+
+
+class Seats:
+    """Bounds the replay workers of a run, however many targets it has."""
+
+    def __init__(self, count: int) -> None:
+        self._free = threading.Semaphore(count)
+        self.waiting: set[object] = set()
+
+    def take(self, who: object, is_late: Callable[[], bool]) -> None:
+        self.waiting.add(who)
+        try:
+            while not self._free.acquire(timeout=0.05):
+                if is_late():
+                    raise Interrupted
+        finally:
+            self.waiting.discard(who)
+
+    def give_back(self) -> None:
+        self._free.release()
+
+
+class WorkerExecutor:
+    """A `Executor`."""
+
+    def __init__(
+        self, target: TargetInfo, limits: Limits, log: Path | None, seats: Seats | None = None
+    ) -> None:
+        self.target, self.limits, self.log = target, limits, log
+        self._seats = seats or Seats(1)
+        self._worker: AnyWorker | None = None
+        self._slowest = 0.0
+        self._used = self._hangs = False
+        self.count = 0
+        self.contract = ""
+        """An earlier contract to judge by, instead of the harness's own; see harness/contract.py."""
+        self.deadline: Callable[[], float] = lambda: math.inf
+
+    def probe(
+        self,
+        case: Case,
+        *,
+        final: bool = False,
+        repeat: bool = True,
+        precision: str | None = None,
+        allowance: float | None = None,
+        arch: bool = False,
+        lenient: bool = False,
+    ) -> Verdict:
+        """Raises InternalError if fuzzkern's own code fails on the case."""
+        self.count += 1
+        timeout = self.limits.timeout
+        if self._hangs and not final:
+            timeout = impatient(self.limits, self.target.zygote.device, self._slowest)
+        options: Message = {
+            "final": final,
+            "repeat": repeat,
+            "precision": precision,
+            "allowance": allowance,
+            "lenient": lenient,
+            "arch": arch,
+            "contract": self.contract,
+        }
+        run = partial(self._replay, case, timeout, options)
+        verdict = run(blocking=False)
+        return pinned(verdict, partial(run, blocking=True)) if final else verdict
+
+    def _replay(self, case: Case, timeout: float, options: Message, blocking: bool) -> Verdict:
+        if case.history:
+            self.refresh()
+        try:
+            answer = self._ask("replay", timeout, case=case.to_json(), blocking=blocking, **options)
+        except Death as death:
+            self._hangs |= death.how == "timeout"
+            return death.verdict(case, self.target.domain)
+        verdict = Verdict.from_json(answer["verdict"])
+        if verdict.device_lost or case.history:
+            self.close()
+        return verdict
+
+    def script(self, case: Case) -> str:
+        """Statements that build the case's inputs."""
+        try:
+            return self._ask("script", self.limits.timeout, case=case.to_json())["text"]
+        except Death as death:
+            if death.how == "failed":
+                raise InternalError(death.detail, case.dumps()) from None
+            raise UsageError(f"cannot build this case's inputs: {death}") from None
+
+    def job(self, function: str, **arguments: Any) -> Any:
+        """`module:function(target, device, clock, **arguments)` in the worker, with JSON each way.
+
+        Raises Death if the worker does not survive it; the next call then gets a fresh one.
+        """
+        return self._ask("job", self.limits.timeout, function=function, arguments=arguments)[
+            "value"
+        ]
+
+    def move(self, placed: TargetInfo) -> None:
+        """To the same target on another device."""
+        if placed is not self.target:
+            self.close()
+            self.target = placed
+
+    def refresh(self) -> None:
+        if self._used:
+            self.close()
+
+    def make_room(self) -> None:
+        """While idle: ends the worker if another target is waiting for its seat."""
+        if self._seats.waiting:
+            self.close()
+
+    def close(self) -> None:
+        if self._worker is not None:
+            self._worker.close()
+            self._seats.give_back()
+        self._worker, self._used = None, False
+
+    def is_late(self) -> bool:
+        return time.monotonic() > self.deadline()
+
+    def _ask(self, kind: str, timeout: float, **fields: Any) -> Message:
+        def attempt() -> tuple[AnyWorker, Message]:
+            try:
+                worker, self._used = self._ready(), True
+                worker.send(kind, **fields)
+                return worker, worker.receive(self.is_late, lambda: timeout)
+            except (Interrupted, Death, HarnessError, MachineTrouble):
+                self.close()
+                raise
+
+        try:
+            worker, answer = despite_kills(attempt, self.is_late)
+        except Interrupted:
+            raise OutOfTime from None
+        self._slowest = max(self._slowest, worker.board.slowest)
+        if worker.is_worn:
+            self.close()
+        return answer
+
+    def _ready(self) -> AnyWorker:
+        if self._worker is None:
+            self._seats.take(self, self.is_late)
+            try:
+                self._worker = self.target.zygote.worker(self.target.source, self.limits, self.log)
+            except BaseException:
+                self._seats.give_back()
+                raise
+            self._worker.load(self.is_late)
+        return self._worker

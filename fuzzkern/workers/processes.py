@@ -1,0 +1,248 @@
+"""One worker: waits for its messages while watching its time and memory."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+import signal
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from fuzzkern.errors import HarnessError, InternalError
+from fuzzkern.harness.sources import Source
+from fuzzkern.model.clock import Phase
+from fuzzkern.workers.channel import Channel, Message
+from fuzzkern.workers.deaths import Death
+from fuzzkern.workers.footprint import resident_bytes
+from fuzzkern.workers.launcher import Interrupted, MachineTrouble
+from fuzzkern.workers.logs import MAX_LOG_BYTES, WorkerLog
+from fuzzkern.workers.restarts import despite_kills
+from fuzzkern.workers.settings import Limits
+from fuzzkern.workers.shared_status import SharedStatus
+from fuzzkern.workers.wear import Reading, Wear
+from fuzzkern.workers.zygote import STATUS
+
+__all__ = ["MAX_LOG_BYTES", "Interrupted", "Worker", "start_failure"]
+
+_POLL_SECONDS = 0.02
+_OWN_WORK_SECONDS = 120
+"""For the reference, or one witness, and for loading a harness."""
+_LAST_REFERENCE_SECONDS = 10.0
+"""For the reference once a time limit has passed, unless the kernel's timeout is longer."""
+_COMPILE_SECONDS = 1200
+_COMPILERS = {"ninja", "nvcc", "ptxas", "cicc", "cc1", "cc1plus", "clang", "ld", "cmake"}
+_DEVICE_FAILURE = re.compile(r"CUDA (driver |unknown )?(error|init|out of memory)|No CUDA GPUs")
+_STUCK_SECONDS = 30.0
+_WEAR_SECONDS = 5.0
+"""What a worker holds between cases is the least that it held over this long."""
+
+
+def start_failure(death: Death, of_the_harness: str) -> Exception:
+    """The error for a worker that ended before its search. The text is for a harness's fault."""
+    if death.how != "failed":
+        return HarnessError(of_the_harness)
+    if said := next(filter(_DEVICE_FAILURE.search, reversed(death.detail.splitlines())), None):
+        return MachineTrouble(f"a worker cannot use it: {said.strip()}")
+    return InternalError(death.detail, death.case.decode())
+
+
+class Worker:
+    def __init__(
+        self, fork: Callable[[list[int]], None], source: Source, limits: Limits, log: Path | None
+    ) -> None:
+        """Returns at once. `load` waits for the harness."""
+        self._fork, self._source, self._limits, self._log_path = fork, source, limits, log
+        self._own_work_seconds: float = _OWN_WORK_SECONDS
+        self.is_worn = False
+        """It has grown enough to be replaced, before some innocent case is blamed for it."""
+        self.wear: Wear | None = None
+        """How it has grown since it loaded the harness."""
+        self._least, self._window = math.inf, time.monotonic()
+        self._checked = 0.0
+        self._start()
+
+    def _start(self) -> None:
+        self._log = WorkerLog(self._log_path)
+        self._status, their_status = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        ours, theirs = socket.socketpair()
+        board = SharedStatus.create()
+        self.board, self._channel = SharedStatus(board), Channel(ours.detach())
+        try:
+            with their_status, theirs:
+                self._fork([their_status.fileno(), theirs.fileno(), board, self._log.descriptor])
+        finally:
+            os.close(board)
+            os.close(self._log.descriptor)
+        self._pid = 0
+        self._pid = self._read_status()
+        self.was_born = self._pid > 0
+        self._code = None if self.was_born else self._pid
+        with contextlib.suppress(psutil.Error, ValueError):
+            self._process = psutil.Process(self._pid)
+
+    def load(self, interrupted: Callable[[], bool] = lambda: False) -> None:
+        """A process that is killed from outside meanwhile is replaced, with back-off."""
+
+        def attempt() -> None:
+            if self._has_ended():
+                self.close()
+                self._start()
+            self.board.enter(Phase.COMPILING)
+            source = self._source
+            self.send("load", location=source.location, name=source.name, arch=self._limits.arch)
+            self.receive(interrupted)
+
+        try:
+            despite_kills(attempt, interrupted)
+        except Death as death:
+            raise start_failure(death, f"{self._source}: while it loaded, {death}") from None
+        self.board.enter(Phase.IDLE)
+        self.wear = Wear(resident_bytes(self._pid), self._limits.memory)
+        self._window = time.monotonic()
+
+    def limit_reference(self, seconds: float) -> None:
+        """From now on the reference gets only so long, within the bounds that always hold."""
+        self._own_work_seconds = min(max(seconds, _LAST_REFERENCE_SECONDS), _OWN_WORK_SECONDS)
+
+    def await_reference(self) -> None:
+        """Before a search is cut off: raises Death if it is stuck outside the kernel."""
+        allowed, started = max(_LAST_REFERENCE_SECONDS, self._limits.timeout), time.monotonic()
+        while self.board.phase == Phase.OURS and not self._has_ended():
+            waited, elapsed = time.monotonic() - started, self.board.elapsed
+            if elapsed < waited:  # It has gone on to something else.
+                return
+            if elapsed > allowed:
+                raise self._death("timeout", f"{elapsed:.3g} s")
+            time.sleep(_POLL_SECONDS / 4)
+
+    def send(self, kind: str, **fields: Any) -> None:
+        with contextlib.suppress(OSError):  # `receive` finds out why.
+            self._channel.send(kind, **fields)
+
+    def receive(
+        self,
+        interrupted: Callable[[], bool] = lambda: False,
+        timeout: Callable[[], float] | None = None,
+    ) -> Message:
+        """Raises Death, Interrupted or HarnessError; the worker is then of no further use."""
+        while True:
+            if interrupted():
+                raise Interrupted
+            self._enforce(timeout() if timeout else self._limits.timeout)
+            if self._channel.connection.poll(_POLL_SECONDS):
+                try:
+                    message = self._channel.receive()
+                except EOFError:
+                    raise self._death("ended") from None
+                if message["kind"] == "broken":
+                    raise HarnessError(message["message"])
+                if message["kind"] == "failed":
+                    raise self._death("failed", message["message"])
+                return message
+            if self._has_ended() and not self._channel.connection.poll():
+                raise self._death("ended")  # A child of the worker still holds the socket.
+
+    def drain(self) -> list[Message]:
+        """Ends the worker, and returns what it had sent."""
+        self._kill(signal.SIGKILL)
+        self._wait()
+        messages = []
+        with contextlib.suppress(EOFError):
+            while self._channel.connection.poll():
+                messages.append(self._channel.receive())
+        return messages
+
+    def printed(self) -> str:
+        """The end of its output."""
+        return self._log.tail()
+
+    def close(self) -> None:
+        self._kill(signal.SIGKILL)
+        self._wait()
+        for resource in (self._channel.connection, self._status, self._log):
+            resource.close()
+
+    def _enforce(self, timeout: float) -> None:
+        if time.monotonic() - self._checked < _POLL_SECONDS:
+            return
+        self._checked = time.monotonic()
+        if self.wear and (resident := resident_bytes(self._pid)):
+            if resident - self.wear.baseline > self._limits.memory:
+                raise self._death("memory", f"{self._limits.memory / 2**30:.3g} GB")
+            self._note_wear(self.wear, resident)
+        phase = self.board.phase
+        allowed = {
+            Phase.KERNEL: timeout,
+            Phase.OURS: max(self._own_work_seconds, timeout),
+            Phase.COMPILING: _COMPILE_SECONDS,
+            Phase.PROBING: _COMPILE_SECONDS,
+        }.get(phase, float("inf"))
+        if self.board.elapsed < allowed / 2 or self.board.phase != phase:
+            return
+        if phase == Phase.KERNEL and self._is_compiling():
+            self.board.restart()
+        elif self.board.elapsed > allowed and not self._channel.connection.poll():
+            raise self._death("timeout", f"{allowed:.3g} s")
+
+    def _note_wear(self, wear: Wear, resident: int) -> None:
+        code = self.board.code_bytes
+        self._least = min(self._least, resident - code)
+        if time.monotonic() - self._window < _WEAR_SECONDS or self.board.elapsed > _WEAR_SECONDS:
+            return
+        with contextlib.suppress(psutil.Error):
+            handles = self._process.num_fds() + self._process.num_threads()
+            wear.add(Reading(int(self._least) + code, code, handles))
+            self.is_worn = bool(wear.reason)
+        self._least, self._window = math.inf, time.monotonic()
+
+    def _is_compiling(self) -> bool:
+        """For compilers that no hook announces, such as that of `load_inline`."""
+        try:
+            return any(child.name() in _COMPILERS for child in self._process.children(True))
+        except (psutil.Error, AttributeError):
+            return False
+
+    def _death(self, how: str, detail: str = "") -> Death:
+        phase, case = self.board.phase, self.board.case
+        if how == "timeout":
+            self._kill(signal.SIGABRT)  # Python's fault handler logs where it was.
+        if how in ("timeout", "ended"):
+            self._has_ended(patience=1.0)
+        self._kill(signal.SIGKILL)
+        code = self._wait()
+        return Death(how, detail, code, phase, case, self.printed())
+
+    def _kill(self, how: signal.Signals) -> None:
+        if not self._has_ended():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, how)
+
+    def _has_ended(self, patience: float = 0.0) -> bool:
+        if self._code is None:
+            self._status.settimeout(patience)
+            with contextlib.suppress(TimeoutError, BlockingIOError):
+                self._code = self._read_status()
+        return self._code is not None
+
+    def _wait(self) -> int:
+        # A process stuck in the GPU driver may never end.
+        if not self._has_ended(patience=_STUCK_SECONDS) or self._code is None:
+            self._code = -signal.SIGKILL
+        return self._code
+
+    def _read_status(self) -> int:
+        try:
+            data = self._status.recv(STATUS.size)
+        except ConnectionError:
+            data = b""
+        if not data and self._pid > 0:  # Its parent was killed, and so cannot end its children.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._pid, signal.SIGKILL)
+        return STATUS.unpack(data)[0] if data else -signal.SIGKILL

@@ -1,0 +1,1 @@
+"""The search that a worker runs, and the engines that drive it."""

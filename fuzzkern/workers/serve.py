@@ -1,0 +1,199 @@
+"""A worker's life: load one harness, then answer requests until killed."""
+
+from __future__ import annotations
+
+import faulthandler
+import importlib
+import os
+import pkgutil
+import random
+import resource
+import sys
+import traceback
+import warnings
+from typing import Any
+
+import torch
+
+from fuzzkern.backends import devices, triton
+from fuzzkern.backends.fake_gpu import load_harness
+from fuzzkern.backends.triton import cache
+from fuzzkern.crossarch import checks as elsewhere
+from fuzzkern.crossarch.emulators import Emulator
+from fuzzkern.errors import HarnessError, UsageError
+from fuzzkern.executors.examine import Options, examine_case
+from fuzzkern.fuzzer import mutate
+from fuzzkern.fuzzer.nominal import nominal_case, unrunnable_size
+from fuzzkern.harness.contract import contract_of, under_contract
+from fuzzkern.harness.sources import Source
+from fuzzkern.harness.target import Target
+from fuzzkern.inputs import patterns
+from fuzzkern.model.blame import OwnFailure, ReferenceRaised
+from fuzzkern.model.case import Case
+from fuzzkern.model.clock import Phase, pause_during_imports
+from fuzzkern.model.trace import TooCostly, Unrunnable
+from fuzzkern.model.verdict import Verdict
+from fuzzkern.oracle.noise import Arithmetic
+from fuzzkern.oracle.witness import Witnesses
+from fuzzkern.runtime.call import build_call
+from fuzzkern.runtime.grad_mode import allowing_gradients
+from fuzzkern.runtime.history import case_statements, fitted
+from fuzzkern.runtime.reference.expected import run_reference
+from fuzzkern.workers import signals
+from fuzzkern.workers.channel import Channel, Message
+from fuzzkern.workers.provenance import provenance
+from fuzzkern.workers.search.engines import engine_environment
+from fuzzkern.workers.search.loop import Search
+from fuzzkern.workers.shared_status import SharedStatus
+
+_REFERENCE_ATTEMPTS = 500
+_REFERENCE_ALLOWANCE = 1e6
+
+
+def warm_up() -> None:
+    """Work that every worker would otherwise repeat."""
+    torch.set_num_threads(1)
+    patterns.random_tables("cpu")
+    cache.warm_up()
+    # torch imports this on the first backward pass that is given an upstream gradient.
+    importlib.import_module("torch.fx.experimental.symbolic_shapes")
+
+
+def serve(
+    device: str, loaded: list[Target] | None, channel_descriptor: int, board_descriptor: int
+) -> None:
+    channel, board = Channel(channel_descriptor), SharedStatus(board_descriptor)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.enable(file=2)
+    signals.install()
+    warnings.simplefilter("ignore", UserWarning)
+    # A kernel's own randomness must differ between workers, as it would between real processes.
+    torch.default_generator.seed()
+    pause_during_imports(board)
+    try:
+        source = channel.receive()
+        devices.activate(device)
+        named = [own for own in loaded or () if source["name"] in (None, own.name)]
+        targets = named or load_harness(Source(source["location"], source["name"]))
+        archs = filter(None, source.get("arch", "").split(","))
+        emulators = [Emulator(arch, Source(source["location"], source["name"])) for arch in archs]
+        channel.send("ready")
+        with allowing_gradients(any(target.grad for target in targets)):
+            while True:
+                _answer(channel.receive(), targets, device, channel, board, emulators)
+    except EOFError:
+        pass
+    except HarnessError as error:
+        channel.send("broken", message=str(error))
+    except (Exception, OwnFailure):
+        traceback.print_exc()
+        channel.send("failed", message=traceback.format_exc(limit=-3))
+    sys.stdout.flush()
+    os._exit(0)
+
+
+def _answer(
+    request: Message,
+    targets: list[Target],
+    device: str,
+    channel: Channel,
+    board: SharedStatus,
+    emulators: list[Emulator],
+) -> None:
+    match request["kind"]:
+        case "describe":
+            triton.self_test()
+            for target in targets if request["check"] else ():
+                _check_reference(target, device, board)
+            channel.send("targets", targets=[_description(own, device) for own in targets])
+        case "search" if emulators:
+            elsewhere.SearchElsewhere(emulators, targets[0], device, channel, board, request).run()
+        case "search":
+            Search(targets[0], device, channel, board, request).run()
+        case "replay":
+            asked = emulators if request.get("arch") else []
+            verdict = _replay(targets[0], device, board, request, asked)
+            channel.send("verdict", verdict=verdict.to_json())
+        case "job":
+            job = pkgutil.resolve_name(request["function"])
+            channel.send("result", value=job(targets[0], device, board, **request["arguments"]))
+        case "script":
+            case, reason = fitted(Case.from_json(request["case"]), targets[0].domain)
+            if reason:
+                raise HarnessError(f"the harness has changed: {reason}")
+            channel.send("script", text=case_statements(targets[0], case, device))
+
+
+def _replay(
+    target: Target, device: str, board: SharedStatus, request: Message, emulators: list[Emulator]
+) -> Verdict:
+    if request["contract"]:
+        target = under_contract(target, request["contract"])
+    case, reason = fitted(Case.from_json(request["case"]), target.domain)
+    if reason:
+        return Verdict("invalid", note=reason)
+    options = Options(
+        repeat=lambda _: request["repeat"],
+        final=request["final"],
+        lenient=lambda: request["lenient"],
+        blocking=request["blocking"],
+        precision=request["precision"],
+        allowance=request["allowance"] or float("inf"),
+        clock=board,
+    )
+    verdict = examine_case(target, case, device, options)
+    if not emulators:
+        return verdict
+    answers = elsewhere.ask_all(emulators, target.name, board, case=case.to_json())
+    return elsewhere.combined(verdict, answers, target.waive)
+
+
+def _description(target: Target, device: str) -> dict[str, Any]:
+    return {
+        "name": target.name,
+        "summary": (target.kernel.__doc__ or "").strip().partition("\n")[0],
+        "domain": target.domain.to_json(),
+        "waive": target.waive,
+        "environment": devices.environment(device)
+        | engine_environment()
+        | provenance(target)
+        | {"contract": contract_of(target)},
+    }
+
+
+def _check_reference(target: Target, device: str, board: SharedStatus) -> None:
+    """A reference that raises on some cases marks them invalid. One that always does is broken."""
+    if unrunnable_size(target.domain):
+        return  # The supervisor refuses it, and drawing cases would take seconds.
+    at, first = mutate.Context(target.domain, random.Random(0)), ""
+    case = nominal_case(target.domain)
+    for _ in range(_REFERENCE_ATTEMPTS):
+        board.enter(Phase.OURS)
+        board.post(case.dumps().encode())
+        built = is_checking_model = False
+        try:
+            if target.domain.elements(case.dims) < 2**20:
+                call, built = build_call(target, case, device), True
+                expected = run_reference(target, call, _REFERENCE_ALLOWANCE)
+                if is_checking_model := target.witness is not None:
+                    Witnesses(target, call, expected, Arithmetic(), board).check_model()
+                return
+        except TooCostly:
+            return
+        except ReferenceRaised as error:
+            first = first or str(error)
+        except Unrunnable as reason:
+            if built:
+                return  # It cannot be judged, which the search will say.
+            first = first or str(reason)
+        except UsageError:
+            raise
+        except (Exception, OwnFailure):
+            if is_checking_model:
+                raise
+            return  # It is our failure. The search meets it on the same case, and keeps that.
+        finally:
+            board.enter(Phase.IDLE)
+        case = mutate.fresh(at)
+    if first:
+        raise HarnessError(f"{first} (the reference of {target.name} raises on every case)")

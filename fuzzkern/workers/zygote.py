@@ -1,0 +1,158 @@
+"""Imports torch and Triton once, and forks workers: a fresh one costs milliseconds, not seconds.
+
+It never starts CUDA and never runs a kernel, so that each fork is truly fresh. For a harness that
+is slow to import, it forks a second zygote that has imported it. If the CUDA driver has started
+here all the same, each worker is a new interpreter.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import json
+import os
+import signal
+import socket
+import struct
+import sys
+import threading
+import time
+import traceback
+from typing import NoReturn
+
+from fuzzkern.backends.devices import count_once, driver_started, gpu_count, pose_as_gpu, prepare
+from fuzzkern.errors import UsageError
+from fuzzkern.harness.sources import Source
+from fuzzkern.harness.target import Target
+
+STATUS = struct.Struct("i")
+"""A worker's status socket carries its process id, and later its exit code."""
+WORKER = b"worker "
+"""A request, followed by the device."""
+_SLOW_IMPORT_SECONDS = 0.3
+_PR_SET_PDEATHSIG = 1
+_NEW_WORKER = (
+    "import sys; sys.path[:0] = sys.argv[4:]; import fuzzkern.workers.zygote as z; z.new_worker()"
+)
+
+
+def main() -> None:
+    """Its arguments are the control socket's descriptor and the device."""
+    control = socket.socket(fileno=int(sys.argv[1]))
+    try:
+        if sys.argv[2] != "cpu":
+            count_once()
+        device = prepare(sys.argv[2])
+    except UsageError as error:
+        control.send(f"!{error}".encode())
+        return
+    from fuzzkern.workers import serve
+
+    serve.warm_up()
+    if device == "cpu":
+        pose_as_gpu()
+    _fork_on_request(control, _all_devices(sys.argv[2], device), None)
+
+
+def new_worker() -> None:
+    """Its arguments are the device, and the descriptors of the channel and the board."""
+    device = prepare(sys.argv[1])
+    from fuzzkern.workers import serve
+
+    serve.warm_up()
+    serve.serve(device, None, int(sys.argv[2]), int(sys.argv[3]))
+
+
+def _all_devices(requested: str, first: str) -> str:
+    if first == "cpu" or ":" in requested:
+        return first
+    return " ".join(f"cuda:{index}" for index in range(gpu_count()))
+
+
+def _fork_on_request(
+    control: socket.socket, greeting: str, loaded: list[Target] | None
+) -> NoReturn:
+    gc.freeze()  # Or else each fork's first collection would copy every page.
+    control.send(greeting.encode())
+    zygote, is_forkable = os.getpid(), not driver_started()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        request, descriptors, _, _ = socket.recv_fds(control, 2**16, 4)
+        if not request:
+            os._exit(0)  # Tearing torch down takes a second, and nothing here needs it.
+        if os.fork() == 0:
+            try:
+                control.close()
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                if request.startswith(WORKER):
+                    device = request.removeprefix(WORKER).decode()
+                    _watch_worker(zygote, device, loaded, is_forkable, *descriptors)
+                elif is_forkable:
+                    _end_with(zygote, signal.SIGKILL)
+                    _specialise(Source(*json.loads(request)), *descriptors)
+            finally:
+                os._exit(0)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _specialise(source: Source, control: int) -> None:
+    """Ends without a word if a fork would gain nothing, or would not be a faithful copy."""
+    from fuzzkern.backends.fake_gpu import load_harness
+
+    started = time.monotonic()
+    loaded = load_harness(source)
+    forkable = not driver_started() and threading.active_count() == 1
+    if forkable and time.monotonic() - started > _SLOW_IMPORT_SECONDS:
+        _fork_on_request(socket.socket(fileno=control), "ready", loaded)
+
+
+def _watch_worker(
+    zygote: int,
+    device: str,
+    loaded: list[Target] | None,
+    is_forkable: bool,
+    status: int,
+    channel: int,
+    board: int,
+    log: int,
+) -> None:
+    """Only a worker's parent can learn how it ended, so each has a small parent of its own."""
+    from fuzzkern.workers import serve
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    _end_with(zygote, signal.SIGTERM)
+    watcher = os.getpid()
+    if (worker := os.fork()) == 0:
+        try:
+            _end_with(watcher, signal.SIGKILL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+            os.setsid()
+            os.close(status)
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            if not is_forkable:
+                for descriptor in (channel, board):
+                    os.set_inheritable(descriptor, True)
+                arguments = (device, str(channel), str(board), *sys.path)
+                os.execv(sys.executable, [sys.executable, "-P", "-c", _NEW_WORKER, *arguments])
+            serve.serve(device, loaded, channel, board)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+    signal.signal(signal.SIGTERM, lambda *_: os.kill(worker, signal.SIGKILL))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+    os.close(channel)
+    os.write(status, STATUS.pack(worker))  # If the supervisor is gone, this ends both.
+    code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(worker, signal.SIGKILL)  # The compilers or helpers that it started.
+    os.write(status, STATUS.pack(code))
+
+
+def _end_with(parent: int, how: signal.Signals) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(how))
+    if os.getppid() != parent:  # It died just before.
+        os._exit(0)

@@ -1,0 +1,48 @@
+import pytest
+import torch
+from torch.profiler import ProfilerActivity
+
+from fuzzkern.backends import profiler as launches
+from fuzzkern.backends.profiler import launch_features
+from fuzzkern.model.trace import Trace
+
+
+def event(name, grid=(1, 1, 1)):
+    return {"cat": "kernel", "name": name, "args": {"grid": grid, "block": [32, 4, 1]}}
+
+
+def test_names_and_shapes_are_bucketed():
+    events = [
+        event("void (anonymous namespace)::softmax<float, 4>(float*)", (5, 2, 1)),
+        event("void at::native::elementwise<4, at::native::FillFunctor<float>>(int)"),
+        event("triton_kernel"),
+        {"cat": "cuda_runtime", "name": "cudaLaunchKernel"},
+    ]
+    found = launches.features(events, Trace(feedback={"triton_kernel": "probes"}))
+    (variant,) = found - {"launch:softmax:grid<=16", "launch:softmax:block<=256"}
+    assert variant.startswith("launch:softmax:")
+    assert len(found) == 3
+
+
+@pytest.mark.interpreter
+def test_without_a_gpu_nothing_is_added():
+    with launch_features(trace := Trace()):
+        torch.ones(4).softmax(0)
+    assert not trace.features
+
+
+@pytest.mark.gpu
+def test_library_kernels_are_seen():
+    if ProfilerActivity.CUDA not in torch.profiler.supported_activities():
+        pytest.skip("needs CUPTI")
+
+    def seen(rows, columns):
+        x = torch.ones(rows, columns, device="cuda")
+        with launch_features(trace := Trace()):
+            x.softmax(-1)
+        return trace.features
+
+    small, *repeats = (seen(4, 8) for _ in range(8))
+    assert any("softmax" in f and ":grid<=" in f for f in small), (small, vars(launches._profiler))
+    assert repeats == [small] * 7, vars(launches._profiler)
+    assert seen(4096, 4096) != small

@@ -1,0 +1,35 @@
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from fuzzkern.campaign.scheduler import TargetScheduler
+from fuzzkern.workers.settings import Settings
+
+
+def shares(progress, **settings):
+    """Simulates a run, and gives each target's share of the workers' time."""
+    hunts = [SimpleNamespace(name=n, has_work=True, makes_progress=p) for n, p in progress.items()]
+    now, spent, settings = 0.0, Counter(), Settings(**settings)
+    rota = TargetScheduler(hunts, settings, lambda: now)
+    working = [rota.take() for _ in range(settings.workers)]
+    while now < settings.seconds:
+        now += rota.turn
+        spent.update(hunt.name for hunt in working)
+        for at, hunt in enumerate(working):
+            if not rota.may_stay(hunt):
+                rota.leave(hunt)
+                working[at] = rota.take()
+    return {name: spent[name] / spent.total() for name in progress}
+
+
+@pytest.mark.parametrize("workers", [1, 2, 7])
+def test_time_follows_progress_and_weight(workers):
+    progress = {"growing": True, "stalled": False, "favoured": False}
+    got = shares(progress, seconds=36_000, workers=workers, weights={"favoured": 3})
+    assert got == pytest.approx({"growing": 4 / 8, "stalled": 1 / 8, "favoured": 3 / 8}, abs=0.02)
+
+
+def test_every_target_gets_a_turn_in_a_short_run():
+    got = shares({name: name == "a" for name in "abcdefg"}, seconds=12, workers=2)
+    assert min(got.values()) > 0
