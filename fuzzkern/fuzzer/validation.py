@@ -12,10 +12,10 @@ from types import NoneType, UnionType
 from typing import Any
 
 from fuzzkern.fuzzer.nominal import completed, misfit, oversize
-from fuzzkern.harness.checks import unknown
 from fuzzkern.harness.domain import Domain
 from fuzzkern.inputs.declarations import IndexInput
 from fuzzkern.model.case import Case, Layout, Mark, Values
+from fuzzkern.model.names import unknown
 
 _NAMES = {
     int: "a whole number",

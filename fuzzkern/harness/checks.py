@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -13,16 +12,10 @@ from fuzzkern.harness.domain import Dim, Dims
 from fuzzkern.inputs.declarations import IndexInput, Input, OffsetsInput, SizeInput, TensorInput
 from fuzzkern.model.dtypes import FLOAT8_ACCUMULATION, FLOATS, dtype_name, is_float8
 from fuzzkern.model.gates import GATES
+from fuzzkern.model.names import unknown
 from fuzzkern.model.shapes import names_in
 
 _PRECISIONS = ("tf32", "tf32 convolutions", "dtype", FLOAT8_ACCUMULATION)
-
-
-def unknown(what: str, name: object, known: Collection[str]) -> str:
-    """A message for a name that does not exist, with the likeliest intended one."""
-    close = difflib.get_close_matches(str(name), known, n=1)
-    hint = f"did you mean {close[0]!r}?" if close else f"known: {', '.join(known) or 'none'}"
-    return f"unknown {what} {name!r}; {hint}"
 
 
 def listed(values: Any) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 from fuzzkern.inputs.declarations import (
     ArrayInput,
@@ -19,34 +19,12 @@ from fuzzkern.inputs.declarations import (
     SizeInput,
     TensorInput,
 )
-from fuzzkern.model.shapes import evaluate
+from fuzzkern.model.shapes import Dim, Dims, evaluate
 
-Dims: TypeAlias = Mapping[str, int]
 _KINDS = {
     kind.__name__: kind
     for kind in (TensorInput, IndexInput, OffsetsInput, ChoiceInput, NumberInput, SizeInput)
 }
-
-
-@dataclass(frozen=True)
-class Dim:
-    low: int
-    high: int
-    allowed: tuple[int, ...] = ()
-    """The only values allowed, in order; empty for all from low to high."""
-
-    def __contains__(self, value: int) -> bool:
-        return value in self.allowed if self.allowed else self.low <= value <= self.high
-
-    @property
-    def looks_like_a_range(self) -> bool:
-        """A list such as [1, 512]."""
-        return len(self.allowed) == 2 and self.low <= 1 and self.high >= 16
-
-    def nearest(self, value: int) -> int:
-        if self.allowed:
-            return min(self.allowed, key=lambda allowed: abs(allowed - value))
-        return min(max(value, self.low), self.high)
 
 
 @dataclass(frozen=True)

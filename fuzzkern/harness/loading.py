@@ -11,9 +11,9 @@ from pathlib import Path
 from types import ModuleType
 
 from fuzzkern.errors import HarnessError
-from fuzzkern.harness.checks import unknown
 from fuzzkern.harness.sources import Source, entry_points
 from fuzzkern.harness.target import Target
+from fuzzkern.model.names import unknown
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 _INFRASTRUCTURE = ("torch", "triton", "numpy", "atheris")

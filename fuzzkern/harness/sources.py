@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from fuzzkern.errors import UsageError
-from fuzzkern.harness.checks import unknown
+from fuzzkern.model.names import unknown
 
 ENTRY_POINTS = "fuzzkern.targets"
 _PACKAGE = Path(__file__).resolve().parent.parent

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from fuzzkern.errors import HarnessError
+from fuzzkern.model.case import Scalar
 from fuzzkern.model.dtypes import dtype_name
 from fuzzkern.model.shapes import split_shape
 
-Scalar: TypeAlias = bool | int | float | str | None
 LOCAL = {"local": True}
 """Marks a field that holds the harness's own objects, and so stays in the worker."""
 

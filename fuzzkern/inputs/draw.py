@@ -7,11 +7,10 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fuzzkern.harness.domain import Dims
 from fuzzkern.inputs.declarations import IndexInput, OffsetsInput, TensorInput
 from fuzzkern.model.case import Mark, Span, Values
 from fuzzkern.model.dtypes import FLOATS, Format
-from fuzzkern.model.shapes import evaluate
+from fuzzkern.model.shapes import Dims, evaluate
 
 _PATTERNS = {
     "normal": 2,

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fuzzkern.errors import UsageError
-from fuzzkern.harness.checks import unknown
+from fuzzkern.model.names import unknown
 
 WARP_SIZE = 32
 MOST_THREADS = 1024

@@ -12,9 +12,7 @@ import math
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import Any
-
-from fuzzkern.inputs.declarations import Scalar
+from typing import Any, TypeAlias
 
 FORMAT = 1
 MAX_CASE_BYTES = 2**16
@@ -22,6 +20,7 @@ PATTERNS = (
     *("normal", "uniform", "constant", "ramp", "cancel"),
     *("onehot", "sparse", "integers", "wide"),
 )
+Scalar: TypeAlias = bool | int | float | str | None
 Span = tuple[int, int] | None
 
 

@@ -1,19 +1,45 @@
-"""Shape strings such as "B T 2*D": space-separated integer arithmetic over dims."""
+"""Dims, and shape strings such as "B T 2*D": space-separated integer arithmetic over dims."""
 
 from __future__ import annotations
 
 import ast
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
 from types import CodeType
+from typing import TypeAlias
 
 from fuzzkern.errors import HarnessError
 
+Dims: TypeAlias = Mapping[str, int]
 _ALLOWED = (
     *(ast.Expression, ast.BinOp, ast.Name, ast.Load, ast.Constant),
     *(ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod),
 )
+
+
+@dataclass(frozen=True)
+class Dim:
+    """The sizes that a harness allows for one named dimension."""
+
+    low: int
+    high: int
+    allowed: tuple[int, ...] = ()
+    """The only values allowed, in order; empty for all from low to high."""
+
+    def __contains__(self, value: int) -> bool:
+        return value in self.allowed if self.allowed else self.low <= value <= self.high
+
+    @property
+    def looks_like_a_range(self) -> bool:
+        """Whether this is a list such as [1, 512], where (1, 512) was probably meant."""
+        return len(self.allowed) == 2 and self.low <= 1 and self.high >= 16
+
+    def nearest(self, value: int) -> int:
+        if self.allowed:
+            return min(self.allowed, key=lambda allowed: abs(allowed - value))
+        return min(max(value, self.low), self.high)
 
 
 def split_shape(shape: object) -> tuple[str, ...]:
