@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field
+from enum import Enum
 from types import FunctionType
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from fuzzkern.model.tuning import Choice, TunedArgument, Tuning
 
@@ -98,6 +99,37 @@ class Overrun:
     limit: int
 
 
+class Mode(Enum):
+    """How a launch ran."""
+
+    PLAIN = "plain"
+    INSTRUMENTED = "instrumented"
+    """With probes compiled in, which may change its results, so these are never judged."""
+    INTERPRETED = "interpreted"
+    PROFILED = "profiled"
+    """Plain, and seen only from outside. It gives features, and is neither counted nor listed."""
+
+
+class KernelId(NamedTuple):
+    backend: str
+    name: str
+    handle: Hashable = None
+    """Whatever its backend needs to find the kernel's source."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a backend saw of one launch of a kernel."""
+
+    kernel: KernelId
+    mode: Mode
+    features: frozenset[str] = frozenset()
+    bad_access: BadAccess | None = None
+    overrun: Overrun | None = None
+    note: str = ""
+    """What reports say watched the kernel, such as "probes". The default is the mode's name."""
+
+
 @dataclass(frozen=True)
 class Fault:
     """The launch after which the device was lost."""
@@ -170,6 +202,7 @@ class Trace:
     steps: int = 0
     """Interpreted operations: a measure of cost that does not depend on the machine's load."""
     launches: int = 0
+    launched: list[Launch] = field(default_factory=list)
     ran_twin: bool = False
     """Some launch had probes inside, so no value of this call may be judged."""
     programs: int = 0
