@@ -1,14 +1,23 @@
-"""Which gates a passing case is evidence for. Without such a case, a gate is "not tested"."""
+"""Which gates a case exercises, and which gates no case of a target could. It imports no torch."""
 
 from __future__ import annotations
 
 from fuzzkern.fuzzer.aspects import LAYOUT_ASPECTS, aspects
-from fuzzkern.harness.domain import Domain
+from fuzzkern.harness.domain import Dims, Domain
 from fuzzkern.inputs.declarations import TensorInput
 from fuzzkern.model.case import Case
-from fuzzkern.model.dtypes import FLOATS, is_narrow
+from fuzzkern.model.dtypes import FLOATS
+from fuzzkern.model.gates import GATES, Evidence
 from fuzzkern.model.verdict import Verdict
-from fuzzkern.triage.attribution import LONG_REDUCTION, has_long_axis
+
+LONG_REDUCTION = 128
+"""The number of terms from which a wrong value can be ORD-01."""
+
+
+def has_long_axis(domain: Domain, dims: Dims) -> bool:
+    """Whether a dim or an input's axis is long enough for ORD-01."""
+    axes = (size for name in domain.arrays for size in domain.shape(name, dims))
+    return any(size >= LONG_REDUCTION for size in (*dims.values(), *axes))
 
 
 def tally(case: Case, domain: Domain, verdict: Verdict) -> list[str]:
@@ -18,33 +27,20 @@ def tally(case: Case, domain: Domain, verdict: Verdict) -> list[str]:
 
 
 def _exercised_gates(case: Case, domain: Domain, verdict: Verdict) -> list[str]:
-    if verdict.outcome != "judged" or any(v.gate.startswith("RUN") for v in verdict.violations):
+    if verdict.outcome != "judged" or any(GATES[v.gate].aborts_call for v in verdict.violations):
         return []
-    own, did = aspects(case, domain), verdict.exercised
-    # A wrong value may belong to any value gate, so it is evidence for none of them.
-    right = "values" in did and all(v.gate == "MEM-03" for v in verdict.violations)
-    inputs = [r.values for name, r in case.recipes().items() if name in case.tensors]
-    evidence = {
-        "CMP-01": right,
-        "CMP-02": right and "gradients" in did,
-        "CMP-03": right and case.dims != domain.nominal,
-        "ORD-01": right and "long sum" in did and has_long_axis(domain, case.dims),
-        "ORD-02": "repeats" in did,
-        "ORD-03": right and any(v.pattern == "cancel" or v.shift for v in inputs),
-        "PRC-01": right,
-        "PRC-02": right and (is_narrow(case.dtype) or any(v.pattern == "onehot" for v in inputs)),
-        "EXC-01": right and ("nonfinite" in own or not _admits(domain, float("inf"), float("nan"))),
-        "EXC-02": right and "subnormal" in own and _admits_subnormals(domain),
-        "RES-01": True,
-        "RES-02": "launches" in did,
-        "LAY-01": right and not LAYOUT_ASPECTS.isdisjoint(own),
-        "MEM-01": True,
-        "MEM-02": "repeats" in did,
-        "MEM-03": True,
-        "RUN-01": True,
-        "RUN-02": True,
-    }
-    return [gate for gate, shown in evidence.items() if shown]
+    present, checks = aspects(case, domain), verdict.exercised
+    evidence = Evidence(
+        case,
+        right="values" in checks and all(v.gate == "MEM-03" for v in verdict.violations),
+        checks=checks,
+        other_shape=case.dims != domain.nominal,
+        other_layout=not LAYOUT_ASPECTS.isdisjoint(present),
+        long_sum="long sum" in checks and has_long_axis(domain, case.dims),
+        nonfinite="nonfinite" in present or not _admits(domain, float("inf"), float("nan")),
+        subnormal="subnormal" in present and _admits_subnormals(domain),
+    )
+    return [name for name, gate in GATES.items() if gate.exercised(evidence)]
 
 
 def inapplicable_gates(domain: Domain) -> dict[str, str]:

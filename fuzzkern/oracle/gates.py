@@ -11,6 +11,7 @@ import torch
 
 from fuzzkern.harness.loading import describe, user_frame
 from fuzzkern.harness.target import Target
+from fuzzkern.model import gates as catalogue
 from fuzzkern.model import places
 from fuzzkern.model.trace import Breach, Withheld
 from fuzzkern.model.verdict import Violation
@@ -249,6 +250,13 @@ def cmp_01_values(seen: Observation) -> Violations:
             )
 
 
+def registered_checks(seen: Observation) -> Violations:
+    """The checks of the gates that were added with `register`."""
+    for gate in catalogue.GATES.values():
+        if gate.check:
+            yield from gate.check(seen)
+
+
 GATES: tuple[Callable[[Observation], Violations], ...] = (
     res_02_resources,
     mem_01_bounds,
@@ -265,6 +273,7 @@ GATES: tuple[Callable[[Observation], Violations], ...] = (
     exc_01_nonfinite,
     exc_02_subnormals,
     cmp_01_values,
+    registered_checks,
 )
 
 
