@@ -7,9 +7,10 @@ import textwrap
 from dataclasses import replace
 from pathlib import Path
 
-from fuzzkern.executors.examine import Options, examine_case
+from fuzzkern.executors.in_process import InProcessExecutor
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.model.case import Case
+from fuzzkern.model.executor import ExecRequest, verdict_of
 
 ROOT = Path(__file__).resolve().parent.parent
 ROW_SUM = """
@@ -39,14 +40,16 @@ def case_of(target, dims=(), **fields) -> Case:
     return replace(nominal_case(target.domain).with_dims(dict(dims)), **fields)
 
 
-def verdict_on(target, case=None, device="cpu"):
+def verdict_on(target, case=None, device="cpu", **options):
+    """`options` are fields of `ExecRequest`."""
     device = "cuda:0" if device == "cuda" else device
-    return examine_case(target, case or case_of(target), device, Options())
+    request = ExecRequest(case or case_of(target), **options)
+    return verdict_of(InProcessExecutor(target, device), request)
 
 
 def broken(target, case=None, device="cpu"):
     """The gates and kinds that the case breaks."""
-    return [f"{own.gate}:{own.kind}" for own in verdict_on(target, case, device).violations]
+    return [f"{v.gate}:{v.kind}" for v in verdict_on(target, case, device).violations]
 
 
 class Cli:

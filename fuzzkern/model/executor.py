@@ -1,36 +1,111 @@
-"""What triage needs from the engine: a way to run one case."""
+"""The one way to run a case. Requests and results are plain data, and can cross a process."""
 
 from __future__ import annotations
 
-from typing import Protocol
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Any, Protocol
 
 from fuzzkern.model.case import Case
 from fuzzkern.model.verdict import Verdict
 
 
 class OutOfTime(Exception):
-    """The prober's deadline has passed."""
+    """The executor's deadline has passed."""
+
+
+class Effort(StrEnum):
+    SEARCH = "search"
+    """The oracle takes short cuts, and a kernel that is known to hang times out early."""
+    CONFIRM = "confirm"
+    """The full judgement. Every finding comes from this."""
+
+
+class When(StrEnum):
+    NEVER = "never"
+    IF_NEW = "if new"
+    """If the case reached a feature that no earlier case had."""
+    ALWAYS = "always"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExecOptions:
+    """How to run a call of the kernel. The defaults are the most thorough."""
+
+    effort: Effort = Effort.CONFIRM
+    repeats: When = When.ALWAYS
+    """When a call that looks right is run again. One that looks wrong always is."""
+    witnesses: When = When.ALWAYS
+    """When a result that is only roughly right gets witnesses, at `Effort.SEARCH`."""
+    precision: str | None = None
+    """Replaces the target's declared precision."""
+    cost_limit: float = math.inf
+    """In estimated microseconds. A costlier case comes back invalid."""
+    may_compile: bool = True
+    """If not, a case that needs the compiler comes back with `needs_compile` set."""
+    blocking: bool = False
+    """Wait for each Triton launch, to learn which one faults the device."""
+    profiled: bool = False
+    """Take features from the names and shapes of GPU launches."""
+    remarks: bool = False
+    """Look for NaN and Inf that the reference makes from finite inputs."""
+
+
+@dataclass(frozen=True)
+class ExecRequest(ExecOptions):
+    """A case and how to run it. The last three fields need an executor that owns a worker."""
+
+    case: Case
+    fresh_process: bool = False
+    """Run in a process in which the kernel has not run yet."""
+    arch: bool = False
+    """Also compile its kernels for the run's `--arch`, which can take seconds."""
+    contract: str = ""
+    """An earlier contract to judge by, in place of the harness's; see harness/contract.py."""
+
+    def in_process(self, case: Case) -> ExecRequest:
+        """Returns what a worker runs for `case`, once it has seen to those three fields."""
+        return replace(self, case=case, fresh_process=False, arch=False, contract="")
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"case": self.case.to_json()}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> ExecRequest:
+        whens = {name: When(data[name]) for name in ("repeats", "witnesses")}
+        typed = {"case": Case.from_json(data["case"]), "effort": Effort(data["effort"])}
+        return cls(**{**data, **whens, **typed})
+
+
+@dataclass(frozen=True)
+class ExecResult:
+    verdict: Verdict
+    features: frozenset[str] = frozenset()
+    """What the first run reached inside its kernels."""
+    launches: int = 0
+    """Those of the first run."""
+    needs_compile: str | None = None
+    """The specialisation that `may_compile` kept from being compiled. The verdict is invalid."""
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"verdict": self.verdict.to_json(), "features": [*self.features]}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> ExecResult:
+        verdict, features = Verdict.from_json(data["verdict"]), frozenset(data["features"])
+        return cls(verdict, features, data["launches"], data["needs_compile"])
 
 
 class Executor(Protocol):
     count: int
-    """Cases run so far."""
+    """Requests run so far."""
 
-    def probe(
-        self,
-        case: Case,
-        *,
-        final: bool = False,
-        repeat: bool = True,
-        precision: str | None = None,
-        allowance: float | None = None,
-        arch: bool = False,
-    ) -> Verdict:
-        """Without `final`, the oracle takes short cuts and a hang is called early.
+    def run(self, requests: Sequence[ExecRequest]) -> list[ExecResult]:
+        """Returns a result for each request, in order. Raises OutOfTime if it has a deadline."""
 
-        A case that costs more than `allowance` comes back invalid. With `arch`, its kernels are
-        also compiled for the run's other architectures, which can take seconds.
-        """
 
-    def refresh(self) -> None:
-        """Makes the next case run in a new process."""
+def verdict_of(executor: Executor, request: ExecRequest) -> Verdict:
+    """Runs one request, and returns its verdict."""
+    return executor.run([request])[0].verdict

@@ -5,19 +5,18 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from fuzzkern.errors import HarnessError, InternalError, UsageError
 from fuzzkern.model.case import Case
-from fuzzkern.model.executor import OutOfTime
+from fuzzkern.model.executor import Effort, ExecRequest, ExecResult, OutOfTime, When, verdict_of
 from fuzzkern.model.verdict import Verdict
 from fuzzkern.workers.catalogue import TargetInfo
 from fuzzkern.workers.channel import Message
 from fuzzkern.workers.deaths import Death
-from fuzzkern.workers.faults import pinned
+from fuzzkern.workers.faults import pin_fault
 from fuzzkern.workers.launcher import AnyWorker, MachineTrouble
 from fuzzkern.workers.processes import Interrupted
 from fuzzkern.workers.restarts import despite_kills
@@ -53,7 +52,7 @@ class Seats:
 
 
 class WorkerExecutor:
-    """A `Executor`."""
+    """An `Executor` that sends each request to a worker process. A death becomes a verdict."""
 
     def __init__(
         self, target: TargetInfo, limits: Limits, log: Path | None, seats: Seats | None = None
@@ -79,36 +78,48 @@ class WorkerExecutor:
         arch: bool = False,
         lenient: bool = False,
     ) -> Verdict:
-        """Raises InternalError if fuzzkern's own code fails on the case."""
-        self.count += 1
-        timeout = self.limits.timeout
-        if self._hangs and not final:
-            timeout = impatient(self.limits, self.target.zygote.device, self._slowest)
-        options: Message = {
-            "final": final,
-            "repeat": repeat,
-            "precision": precision,
-            "allowance": allowance,
-            "lenient": lenient,
-            "arch": arch,
-            "contract": self.contract,
-        }
-        run = partial(self._replay, case, timeout, options)
-        verdict = run(blocking=False)
-        return pinned(verdict, partial(run, blocking=True)) if final else verdict
+        request = ExecRequest(
+            case,
+            effort=Effort.CONFIRM if final else Effort.SEARCH,
+            repeats=When.ALWAYS if repeat else When.NEVER,
+            witnesses=When.NEVER if lenient else When.ALWAYS,
+            precision=precision,
+            cost_limit=allowance or math.inf,
+            arch=arch,
+            contract=self.contract,
+        )
+        return verdict_of(self, request)
 
-    def _replay(self, case: Case, timeout: float, options: Message, blocking: bool) -> Verdict:
-        if case.history:
+    def run(self, requests: Sequence[ExecRequest]) -> list[ExecResult]:
+        """Raises InternalError if fuzzkern's own code fails on a case."""
+        results = []
+        for request in requests:
+            if request.fresh_process:
+                self.refresh()
+            self.count += 1
+            results.append(pin_fault(self._run_once, request))
+        return results
+
+    def _run_once(self, request: ExecRequest) -> ExecResult:
+        """A case with a history has its worker to itself."""
+        if request.case.history:
             self.refresh()
+        result = self._send(request)
+        if result.verdict.device_lost or request.case.history:
+            self.close()
+        return result
+
+    def _send(self, request: ExecRequest) -> ExecResult:
+        """One round trip. A subclass overrides this to have its worker answer in another way."""
+        timeout = self.limits.timeout
+        if self._hangs and request.effort is Effort.SEARCH:
+            timeout = impatient(self.limits, self.target.zygote.device, self._slowest)
         try:
-            answer = self._ask("replay", timeout, case=case.to_json(), blocking=blocking, **options)
+            answer = self._ask("replay", timeout, request=request.to_json())
         except Death as death:
             self._hangs |= death.how == "timeout"
-            return death.verdict(case, self.target.domain)
-        verdict = Verdict.from_json(answer["verdict"])
-        if verdict.device_lost or case.history:
-            self.close()
-        return verdict
+            return ExecResult(death.verdict(request.case, self.target.domain))
+        return ExecResult.from_json(answer["result"])
 
     def script(self, case: Case) -> str:
         """Statements that build the case's inputs."""

@@ -11,6 +11,7 @@ import resource
 import sys
 import traceback
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from fuzzkern.backends.triton import cache
 from fuzzkern.crossarch import checks as elsewhere
 from fuzzkern.crossarch.emulators import Emulator
 from fuzzkern.errors import HarnessError, UsageError
-from fuzzkern.executors.examine import Options, examine_case
+from fuzzkern.executors.in_process import InProcessExecutor
 from fuzzkern.fuzzer import mutate
 from fuzzkern.fuzzer.nominal import nominal_case, unrunnable_size
 from fuzzkern.harness.contract import contract_of, under_contract
@@ -30,7 +31,8 @@ from fuzzkern.harness.target import Target
 from fuzzkern.inputs import patterns
 from fuzzkern.model.blame import OwnFailure, ReferenceRaised
 from fuzzkern.model.case import Case
-from fuzzkern.model.clock import Phase, pause_during_imports
+from fuzzkern.model.clock import Clock, Phase, pause_during_imports
+from fuzzkern.model.executor import ExecRequest, ExecResult
 from fuzzkern.model.trace import TooCostly, Unrunnable
 from fuzzkern.model.verdict import Verdict
 from fuzzkern.oracle.noise import Arithmetic
@@ -111,9 +113,9 @@ def _answer(
         case "search":
             Search(targets[0], device, channel, board, request).run()
         case "replay":
-            asked = emulators if request.get("arch") else []
-            verdict = _replay(targets[0], device, board, request, asked)
-            channel.send("verdict", verdict=verdict.to_json())
+            replay = ExecRequest.from_json(request["request"])
+            result = _replay(targets[0], device, board, replay, emulators)
+            channel.send("verdict", result=result.to_json())
         case "job":
             job = pkgutil.resolve_name(request["function"])
             channel.send("result", value=job(targets[0], device, board, **request["arguments"]))
@@ -125,27 +127,19 @@ def _answer(
 
 
 def _replay(
-    target: Target, device: str, board: SharedStatus, request: Message, emulators: list[Emulator]
-) -> Verdict:
-    if request["contract"]:
-        target = under_contract(target, request["contract"])
-    case, reason = fitted(Case.from_json(request["case"]), target.domain)
+    target: Target, device: str, clock: Clock, request: ExecRequest, emulators: list[Emulator]
+) -> ExecResult:
+    """Runs a `WorkerExecutor`'s request, whose case may be older than the harness."""
+    if request.contract:
+        target = under_contract(target, request.contract)
+    case, reason = fitted(request.case, target.domain)
     if reason:
-        return Verdict("invalid", note=reason)
-    options = Options(
-        repeat=lambda _: request["repeat"],
-        final=request["final"],
-        lenient=lambda: request["lenient"],
-        blocking=request["blocking"],
-        precision=request["precision"],
-        allowance=request["allowance"] or float("inf"),
-        clock=board,
-    )
-    verdict = examine_case(target, case, device, options)
-    if not emulators:
-        return verdict
-    answers = elsewhere.ask_all(emulators, target.name, board, case=case.to_json())
-    return elsewhere.combined(verdict, answers, target.waive)
+        return ExecResult(Verdict("invalid", note=reason))
+    (result,) = InProcessExecutor(target, device, clock).run([request.in_process(case)])
+    if not (request.arch and emulators):
+        return result
+    answers = elsewhere.ask_all(emulators, target.name, clock, case=case.to_json())
+    return replace(result, verdict=elsewhere.combined(result.verdict, answers, target.waive))
 
 
 def _description(target: Target, device: str) -> dict[str, Any]:

@@ -1,0 +1,68 @@
+"""The executor that runs cases one after another, in the calling process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from fuzzkern.executors.examine import Options, examine_case
+from fuzzkern.harness.target import Target
+from fuzzkern.model.clock import Clock
+from fuzzkern.model.executor import Effort, ExecRequest, ExecResult, When
+from fuzzkern.model.trace import NeedsCompile, Trace
+from fuzzkern.model.verdict import Verdict
+from fuzzkern.oracle.gates import Observation
+
+
+@dataclass
+class InProcessExecutor:
+    """An `Executor`. A kernel that crashes or hangs takes the process with it."""
+
+    target: Target
+    device: str
+    clock: Clock = field(default_factory=Clock)
+    is_new: Callable[[], bool] = lambda: True
+    """Whether the running case has reached a new feature. It decides `When.IF_NEW`."""
+    on_trace: Callable[[Trace], None] = lambda trace: None
+    """Gets the trace of each case's first run, before `is_new` is asked."""
+    on_observation: Callable[[Observation], None] = lambda seen: None
+    """Gets the tensors that the gates get."""
+    count: int = 0
+
+    def run(self, requests: Sequence[ExecRequest]) -> list[ExecResult]:
+        return [self._run(request) for request in requests]
+
+    def _run(self, request: ExecRequest) -> ExecResult:
+        if request.fresh_process or request.arch or request.contract:
+            raise ValueError("fresh_process, arch and contract need an executor with a worker")
+        self.count += 1
+        traces: list[Trace] = []
+
+        def is_due(when: When) -> bool:
+            return self.is_new() if when is When.IF_NEW else when is When.ALWAYS
+
+        def inspect(trace: Trace) -> None:
+            traces.append(trace)
+            self.on_trace(trace)
+
+        options = Options(
+            repeat=lambda _: is_due(request.repeats),
+            final=request.effort is Effort.CONFIRM,
+            lenient=lambda: not is_due(request.witnesses),
+            precision=request.precision,
+            allowance=request.cost_limit,
+            clock=self.clock,
+            may_compile=request.may_compile,
+            blocking=request.blocking,
+            profiled=request.profiled,
+            remarks=request.remarks,
+            inspect=inspect,
+            observe=self.on_observation,
+        )
+        try:
+            verdict = examine_case(self.target, request.case, self.device, options)
+        except NeedsCompile as cold:
+            return ExecResult(Verdict("invalid", note=str(cold)), needs_compile=cold.key)
+        if not traces:
+            return ExecResult(verdict)
+        return ExecResult(verdict, frozenset(traces[0].features), traces[0].launches)
