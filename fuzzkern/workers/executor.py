@@ -64,7 +64,7 @@ class WorkerExecutor:
         self._used = self._hangs = False
         self.count = 0
         self.contract = ""
-        """An earlier contract to judge by, instead of the harness's own; see harness/contract.py."""
+        """An earlier contract to judge by, in place of the harness's; see harness/contract.py."""
         self.deadline: Callable[[], float] = lambda: math.inf
 
     def probe(
@@ -104,21 +104,21 @@ class WorkerExecutor:
         """A case with a history has its worker to itself."""
         if request.case.history:
             self.refresh()
-        result = self._send(request)
+        try:
+            result = self._send(request)
+        except Death as death:
+            self._hangs |= death.how == "timeout"
+            return ExecResult(death.verdict(request.case, self.target.domain))
         if result.verdict.device_lost or request.case.history:
             self.close()
         return result
 
     def _send(self, request: ExecRequest) -> ExecResult:
-        """One round trip. A subclass overrides this to have its worker answer in another way."""
+        """One round trip, which may raise Death. A subclass may ask its worker in another way."""
         timeout = self.limits.timeout
         if self._hangs and request.effort is Effort.SEARCH:
             timeout = impatient(self.limits, self.target.zygote.device, self._slowest)
-        try:
-            answer = self._ask("replay", timeout, request=request.to_json())
-        except Death as death:
-            self._hangs |= death.how == "timeout"
-            return ExecResult(death.verdict(request.case, self.target.domain))
+        answer = self._ask("replay", timeout, request=request.to_json())
         return ExecResult.from_json(answer["result"])
 
     def script(self, case: Case) -> str:

@@ -11,6 +11,7 @@ import resource
 import sys
 import traceback
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -114,7 +115,7 @@ def _answer(
             Search(targets[0], device, channel, board, request).run()
         case "replay":
             replay = ExecRequest.from_json(request["request"])
-            result = _replay(targets[0], device, board, replay, emulators)
+            result = run_request(targets[0], device, board, replay, emulators)
             channel.send("verdict", result=result.to_json())
         case "job":
             job = pkgutil.resolve_name(request["function"])
@@ -126,8 +127,12 @@ def _answer(
             channel.send("script", text=case_statements(targets[0], case, device))
 
 
-def _replay(
-    target: Target, device: str, clock: Clock, request: ExecRequest, emulators: list[Emulator]
+def run_request(
+    target: Target,
+    device: str,
+    clock: Clock,
+    request: ExecRequest,
+    emulators: Sequence[Emulator] = (),
 ) -> ExecResult:
     """Runs a `WorkerExecutor`'s request, whose case may be older than the harness."""
     if request.contract:
