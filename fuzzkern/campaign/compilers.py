@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from fuzzkern.errors import InternalError, UsageError
 from fuzzkern.model.case import Case
-from fuzzkern.model.executor import OutOfTime
+from fuzzkern.model.executor import Effort, ExecRequest, OutOfTime, When, verdict_of
 from fuzzkern.model.verdict import Verdict
 from fuzzkern.workers.executor import WorkerExecutor
 from fuzzkern.workers.launcher import MachineTrouble
@@ -29,17 +29,24 @@ _ALLOWANCE = 2e6
 
 @dataclass(frozen=True)
 class ColdCase:
+    """A case that the search skipped, because one of its kernels has yet to be compiled."""
+
     target: str
     case: Case
-    replayer: Callable[[], WorkerExecutor]
-    """Makes one that can run it."""
+    new_executor: Callable[[], WorkerExecutor]
     judged: Callable[[Case, Verdict], None]
     failed: Callable[[InternalError], None] = lambda error: None
 
 
+def _request(case: Case, checks: When = When.ALWAYS) -> ExecRequest:
+    return ExecRequest(
+        case, effort=Effort.SEARCH, repeats=checks, witnesses=checks, cost_limit=_ALLOWANCE
+    )
+
+
 @contextlib.contextmanager
 def compiling_ahead(
-    replayer: Callable[[], WorkerExecutor], cases: Iterable[Case], workers: int
+    new_executor: Callable[[], WorkerExecutor], cases: Iterable[Case], workers: int
 ) -> Iterator[None]:
     """Runs cases like those that a search will get to, and drops their verdicts.
 
@@ -49,11 +56,10 @@ def compiling_ahead(
 
     def work() -> None:
         troubles = (IndexError, OutOfTime, MachineTrouble, UsageError, InternalError)
-        with contextlib.closing(replayer()) as own, contextlib.suppress(*troubles):
-            own.deadline = lambda: 0 if over.is_set() else math.inf
+        with contextlib.closing(new_executor()) as spare, contextlib.suppress(*troubles):
+            spare.deadline = lambda: 0 if over.is_set() else math.inf
             while not over.is_set():
-                case = waiting.popleft()
-                if own.probe(case, repeat=False, allowance=_ALLOWANCE, lenient=True).violations:
+                if verdict_of(spare, _request(waiting.popleft(), When.NEVER)).violations:
                     over.set()
 
     threads = [threading.Thread(target=work, daemon=True) for _ in range(workers)]
@@ -68,7 +74,7 @@ def compiling_ahead(
 
 
 class ColdCases:
-    """Those of one device."""
+    """The queue of one device's cold cases, and the spare workers' loop."""
 
     def __init__(self) -> None:
         self._waiting: dict[str, deque[ColdCase]] = {}
@@ -101,12 +107,12 @@ class ColdCases:
                 if cold.target != target:
                     current.close()
                     target = cold.target
-                    replayer = current.enter_context(contextlib.closing(cold.replayer()))
-                    replayer.deadline = lambda: 0 if is_over() else float("inf")
+                    executor = current.enter_context(contextlib.closing(cold.new_executor()))
+                    executor.deadline = lambda: 0 if is_over() else math.inf
                 # The search meets the same trouble, and deals with it.
                 with contextlib.suppress(MachineTrouble, UsageError):
                     try:
-                        cold.judged(cold.case, replayer.probe(cold.case, allowance=_ALLOWANCE))
+                        cold.judged(cold.case, verdict_of(executor, _request(cold.case)))
                     except InternalError as error:
                         cold.failed(error)
                 with self._lock:

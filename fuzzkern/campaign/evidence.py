@@ -18,7 +18,7 @@ _JOBS = "fuzzkern.workers.evidence"
 _MOST_TRIES = 5
 
 
-def gather(replayer: WorkerExecutor, finding: Finding) -> dict[str, Any]:
+def gather(executor: WorkerExecutor, finding: Finding) -> dict[str, Any]:
     """A few KB of JSON: `statements` that build the inputs, the `harness`, `code` and heat `maps`.
 
     A part that cannot be had is left out, and `note` says why. It is empty if time ran out.
@@ -27,7 +27,7 @@ def gather(replayer: WorkerExecutor, finding: Finding) -> dict[str, Any]:
 
     def job(name: str, case: Case, **arguments: Any) -> Any:
         about = {"case": case.to_json(), "violation": asdict(finding.violation)}
-        return replayer.job(f"{_JOBS}:{name}", **about, **arguments)
+        return executor.job(f"{_JOBS}:{name}", **about, **arguments)
 
     try:
         evidence |= job("without_running", finding.case)

@@ -61,14 +61,14 @@ def run_battery(
     total = len({case.dumps() for case in battery(target.domain)}) + drawn
     settings = Settings(cases=total, repeat_share=1.0, battery=True, limits=limits)
     spare = Fleet([target.zygote], len(os.sched_getaffinity(0))).compilers
-    replayer = partial(WorkerExecutor, target, replace(limits, arch=""), None)
+    new_executor = partial(WorkerExecutor, target, replace(limits, arch=""), None)
     with (
         tempfile.TemporaryDirectory(prefix="fuzzkern-") as folder,
-        compiling_ahead(replayer, _varied(target.domain, drawn) if spare else (), spare),
+        compiling_ahead(new_executor, _varied(target.domain, drawn) if spare else (), spare),
     ):
         campaign = Campaign([target], settings, Workdir(Path(folder)))
         progress = campaign.run(
-            lambda now: watch(sum(own.counts["cases"] for own in now.targets), total)
+            lambda now: watch(sum(each.counts["cases"] for each in now.targets), total)
         )
     statistics, findings = progress.targets[0], list(progress.findings.values())
     gates = {gate: gate_result(gate, statistics, findings) for gate in GATES}
@@ -79,13 +79,13 @@ def _varied(domain: Domain, drawn: int) -> list[Case]:
     """One case for each size and dtype, which is what most kernels are compiled anew for."""
     at = mutate.Context(domain, random.Random(0))
     cases = [*battery(domain), *(mutate.fresh(at) for _ in range(drawn // 4))]
-    kinds = {(str(own.dims), own.dtype): own for own in reversed(cases) if not own.is_far}
-    return [own for own in cases if kinds.get((str(own.dims), own.dtype)) is own]
+    kinds = {(str(case.dims), case.dtype): case for case in reversed(cases) if not case.is_far}
+    return [case for case in cases if kinds.get((str(case.dims), case.dtype)) is case]
 
 
 def gate_result(gate: str, statistics: Statistics, findings: Sequence[Finding]) -> GateResult:
     cases, waivers = statistics.counts[gate], statistics.waivers
-    if failed := [own for own in findings if own.gate == gate]:
+    if failed := [finding for finding in findings if finding.gate == gate]:
         return GateResult("fail", cases, failed[0].violation.message)
     if gate in waivers:
         return GateResult("waived", cases, waivers[gate])

@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 
 from fuzzkern.campaign.devices import ManagedDevice
-from fuzzkern.campaign.recheck import find_harness, unproven
+from fuzzkern.campaign.recheck import find_harness
 from fuzzkern.campaign.triage_loop import Deadlines, Records, TriageLoop
 from fuzzkern.cli import common
 from fuzzkern.cli.common import Positive, say
@@ -20,7 +20,7 @@ from fuzzkern.harness.sources import Source, resolve
 from fuzzkern.model.finding import Finding
 from fuzzkern.report import script, text
 from fuzzkern.store.workdir import Workdir
-from fuzzkern.triage.analysis import replay
+from fuzzkern.triage.recheck import device_mismatch, replay, why_unproven
 from fuzzkern.workers.catalogue import TargetInfo
 from fuzzkern.workers.executor import WorkerExecutor
 from fuzzkern.workers.settings import Limits
@@ -36,8 +36,8 @@ _timeout_option = click.option(
 
 
 def _limits(finding: Finding, timeout: float | None) -> Limits:
-    own = Limits.restored(finding.environment)
-    return replace(own, timeout=timeout or own.timeout)
+    stored = Limits.restored(finding.environment)
+    return replace(stored, timeout=timeout or stored.timeout)
 
 
 def _load(workdir: Workdir, finding_id: str) -> Finding:
@@ -53,25 +53,24 @@ def _replaying(
     source = Source(source.location, source.name or finding.target)
     with start_zygote(device) as zygote:
         target = find_harness(zygote, source)
-        with contextlib.closing(WorkerExecutor(target, limits, None)) as replayer:
-            yield target, replayer
+        with contextlib.closing(WorkerExecutor(target, limits, None)) as executor:
+            yield target, executor
 
 
-def _outcome(finding: Finding, replayer: WorkerExecutor, target: TargetInfo) -> int:
-    found, verdict = replay(finding, replayer)
+def _outcome(finding: Finding, executor: WorkerExecutor, target: TargetInfo) -> int:
+    found, verdict = replay(finding, executor)
     if found:
-        ManagedDevice(target.zygote).vouch(replayer)
+        ManagedDevice(target.zygote).vouch(executor)
         say(f"{finding.id} still fails {finding.gate}: {found.message}")
         return common.FOUND
-    if doubt := unproven(finding, verdict, replayer):
+    if doubt := why_unproven(finding, verdict, executor, target.environment):
         say(f"{finding.id} cannot be judged: {doubt}")
         return common.UNJUDGED
     say(f"{finding.id} no longer fails" + (f": {verdict.note}" if verdict.note else ""))
     for other in verdict.violations:
         say(f"but its case now breaks {other.gate}: {other.message}")
-    there, here = (own.get("gpu", "the CPU") for own in (finding.environment, target.environment))
-    if there != here:
-        say(f"note: it was found on {there}, and this is {here}")
+    if mismatch := device_mismatch(finding, target.environment):
+        say(f"note: {mismatch}")
     elif finding.status != "fixed" and not verdict.violations:
         say("`fuzzkern recheck`, or the next run of its target, will mark it fixed")
     return common.CLEAN
@@ -95,8 +94,8 @@ def repro(
     """Replay a finding on today's code. Exits with 1 if the same violation is still there."""
     try:
         finding = _load(workdir, finding_id)
-        with _replaying(finding, typed, device, _limits(finding, timeout)) as (target, replayer):
-            code = _outcome(finding, replayer, target)
+        with _replaying(finding, typed, device, _limits(finding, timeout)) as (target, executor):
+            code = _outcome(finding, executor, target)
     except Exception as error:
         if not bisect:
             raise
@@ -125,19 +124,19 @@ def minimize(
     with (
         workdir.locked(),
         contextlib.closing(workdir.database(create=True)) as database,
-        _replaying(finding, typed, device, _limits(finding, timeout)) as (target, replayer),
+        _replaying(finding, typed, device, _limits(finding, timeout)) as (target, executor),
     ):
-        if not replay(finding, replayer)[0]:
+        if not replay(finding, executor)[0]:
             say(f"{finding.id} does not fail here, so there is nothing to shrink")
             sys.exit(common.UNJUDGED)
         records = Records(database.save, database.save_evidence, say, database.ids(), {})
-        clerk = TriageLoop(
-            replayer, [ManagedDevice(target.zygote)], Deadlines(each=seconds), records
+        loop = TriageLoop(
+            executor, [ManagedDevice(target.zygote)], Deadlines(each=seconds), records
         )
         for other in database.findings(finding.target):
             if other.id != finding.id and other.status != "fixed":
-                clerk.desk.findings[other.id] = other
-        clerk.minimise(replace(finding, source=str(target.source)))
+                loop.triager.findings[other.id] = other
+        loop.minimise(replace(finding, source=str(target.source)))
         say(text.explanation(database.finding(finding.id)))
 
 
@@ -158,8 +157,8 @@ def export(
     """Write a script that builds a finding's inputs, and fails while the bug is there."""
     finding = _load(workdir, finding_id)
     limits = _limits(finding, None)
-    with _replaying(finding, typed, device, limits) as (target, replayer):
-        statements = replayer.script(finding.case)
+    with _replaying(finding, typed, device, limits) as (target, executor):
+        statements = executor.script(finding.case)
     output = output or workdir.path / f"repro_{finding.id}.py"
     if target.source.path and output.resolve() == target.source.path:
         raise UsageError(f"{output} is the harness itself")

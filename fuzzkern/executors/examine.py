@@ -24,6 +24,7 @@ from fuzzkern.model.trace import NeedsCompile, TooCostly, Trace, Unrunnable
 from fuzzkern.model.verdict import Outcome, Verdict, Violation
 from fuzzkern.oracle import gates, outputs
 from fuzzkern.oracle.compare import Comparison, ValueOracle
+from fuzzkern.oracle.exercised import LONG_REDUCTION
 from fuzzkern.oracle.noise import MARGIN, Arithmetic
 from fuzzkern.runtime.call import Call, build_call
 from fuzzkern.runtime.grad_mode import allowing_gradients
@@ -33,7 +34,6 @@ from fuzzkern.runtime.memory import POISONS
 from fuzzkern.runtime.modes import ELEMENT_COST
 from fuzzkern.runtime.reference.expected import Expected, run_reference
 from fuzzkern.runtime.repeats import repeat
-from fuzzkern.triage.attribution import LONG_REDUCTION
 
 _REFERENCE_ALLOWANCE = 3e5
 """At least this, or a long shot would never get as far as the kernel."""

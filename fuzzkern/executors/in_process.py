@@ -12,6 +12,7 @@ from fuzzkern.model.executor import Effort, ExecRequest, ExecResult, When
 from fuzzkern.model.trace import NeedsCompile, Trace
 from fuzzkern.model.verdict import Verdict
 from fuzzkern.oracle.gates import Observation
+from fuzzkern.runtime.failures import REFUSED_WRITE
 
 
 @dataclass
@@ -63,6 +64,7 @@ class InProcessExecutor:
             verdict = examine_case(self.target, request.case, self.device, options)
         except NeedsCompile as cold:
             return ExecResult(Verdict("invalid", note=str(cold)), needs_compile=cold.key)
+        starved = verdict.note.startswith(("out of memory", REFUSED_WRITE))
         if not traces:
-            return ExecResult(verdict)
-        return ExecResult(verdict, frozenset(traces[0].features), traces[0].launches)
+            return ExecResult(verdict, starved=starved)
+        return ExecResult(verdict, frozenset(traces[0].features), traces[0].launches, None, starved)

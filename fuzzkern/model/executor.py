@@ -88,6 +88,8 @@ class ExecResult:
     """Those of the first run."""
     needs_compile: str | None = None
     """The specialisation that `may_compile` kept from being compiled. The verdict is invalid."""
+    starved: bool = False
+    """The case was not judged because memory ran out, or a write was refused."""
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"verdict": self.verdict.to_json(), "features": [*self.features]}
@@ -95,7 +97,7 @@ class ExecResult:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> ExecResult:
         verdict, features = Verdict.from_json(data["verdict"]), frozenset(data["features"])
-        return cls(verdict, features, data["launches"], data["needs_compile"])
+        return cls(**{**data, "verdict": verdict, "features": features})
 
 
 class Executor(Protocol):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from fuzzkern.model.case import Case
 from fuzzkern.model.gates import is_tolerance_free
@@ -68,3 +69,7 @@ class Finding:
     @property
     def flaky(self) -> bool:
         return self.reproduced[0] < self.reproduced[1]
+
+    def waiver(self, waivers: Mapping[str, str]) -> str | None:
+        """Returns the key of the waiver that covers its gate and kind."""
+        return replace(self.violation, gate=self.gate, kind=self.kind).waiver(waivers)

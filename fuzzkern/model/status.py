@@ -1,4 +1,4 @@
-"""A finding's life: how what runs see and what people decide add up to its status."""
+"""A finding's status, from what runs have seen and what people have marked."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def after(status: str | None, seen: str) -> str:
 def outcome(events: Iterable[Event]) -> tuple[str | None, str]:
     """The status and the note that a history leads to."""
     status, note = None, ""
-    for event in sorted(events, key=lambda own: own.time):
+    for event in sorted(events, key=lambda event: event.time):
         status = event.status if event.manual else after(status, event.status)
         note = event.note if event.manual else note
     return status, note

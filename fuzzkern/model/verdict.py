@@ -75,8 +75,13 @@ class Verdict:
     outputs: str = ""
     """If something is wrong: an excerpt of the kernel's results, as JSON."""
 
+    @property
+    def is_conclusive(self) -> bool:
+        """Whether a violation that it does not list is known to be absent, or hidden by another."""
+        return self.outcome in ("judged", "rejected")
+
     def after_calls(self, calls: int) -> Verdict:
-        """For a case with a history of so many calls: whatever is wrong is the history's doing."""
+        """Returns the verdict with its first violation restated as ORD-02, if calls came before."""
         if not (calls and self.violations):
             return self
         first = self.violations[0]

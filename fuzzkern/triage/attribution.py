@@ -6,27 +6,22 @@ from dataclasses import replace
 
 from fuzzkern.fuzzer.aspects import LAYOUT_ASPECTS
 from fuzzkern.fuzzer.sizes import fits
-from fuzzkern.harness.domain import Dims, Domain
+from fuzzkern.harness.domain import Domain
 from fuzzkern.inputs.declarations import IndexInput
 from fuzzkern.model import symptoms
 from fuzzkern.model.case import Case, Mark, Values
 from fuzzkern.model.dtypes import FLOAT8_ACCUMULATION, FLOATS, is_float8, is_narrow
-from fuzzkern.model.finding import Cause
+from fuzzkern.model.executor import Executor
+from fuzzkern.model.finding import Cause, Finding
 from fuzzkern.model.verdict import Violation
+from fuzzkern.oracle.exercised import LONG_REDUCTION, has_long_axis
 from fuzzkern.triage.analysis import FailureAnalysis
 
-LOST_PRECISION = ("accumulator", "operands", "rounding", "float8")
+_LOST_PRECISION = ("accumulator", "operands", "rounding", "float8")
 """Kinds of finding that a narrower format has been shown to explain."""
-LONG_REDUCTION = 128
-"""The number of terms from which a wrong value can be ORD-01."""
 _LONGEST_PROBE = 4096
-_GROSS = 0.3
-
-
-def has_long_axis(domain: Domain, dims: Dims) -> bool:
-    """Whether a dim or an input's axis is long enough for ORD-01."""
-    axes = (size for name in domain.arrays for size in domain.shape(name, dims))
-    return any(size >= LONG_REDUCTION for size in (*dims.values(), *axes))
+GROSS_DRIFT = 0.3
+"""An error above this share of the result is about as large as the result."""
 
 
 def provisional(violation: Violation, cause: Cause) -> tuple[str, str]:
@@ -41,112 +36,132 @@ def provisional(violation: Violation, cause: Cause) -> tuple[str, str]:
     return violation.gate, violation.kind
 
 
-def attribute(inquiry: FailureAnalysis, cause: Cause) -> tuple[str, str]:
+def with_gate(finding: Finding, analysis: FailureAnalysis, cause: Cause) -> Finding:
+    """Returns the finding with this cause, and with the gate and kind that follow from it."""
+    gate, kind = _gate_and_kind(analysis, cause)
+    slight = cause.slight or kind in _LOST_PRECISION  # However large beside a small result.
+    return replace(finding, gate=gate, kind=kind, cause=replace(cause, slight=slight))
+
+
+def attributed(finding: Finding, domain: Domain, executor: Executor, slight: bool) -> Finding:
+    """`with_gate` for a finding that keeps its case. `slight` if tf32 would cover its error."""
+    analysis = FailureAnalysis(domain, executor, finding.case, finding.violation)
+    analysis.allow_for(finding.reproduced)
+    analysis.attempt(finding.case, same_symptom=False)  # For the verdict that goes with it.
+    analysis.shrinker().ablate()
+    cause = analysis.cause(with_rule=False)
+    return with_gate(finding, analysis, replace(cause, slight=cause.slight or slight))
+
+
+def _gate_and_kind(analysis: FailureAnalysis, cause: Cause) -> tuple[str, str]:
     """Runs a few more cases where the cause alone does not settle it."""
-    gate, kind = provisional(inquiry.violation, cause)
+    gate, kind = provisional(analysis.violation, cause)
     if (gate, kind) != ("CMP-01", "value"):
         return gate, kind
-    if _accumulates_in_float8(inquiry):
+    if _accumulates_in_float8(analysis):
         return "PRC-02", "float8"
-    narrow = is_narrow(inquiry.case.dtype)
+    narrow = is_narrow(analysis.case.dtype)
     # Intermediates of 3 or 4 bits would explain nearly any error, a wrong scale too.
-    half = narrow and not is_float8(inquiry.case.dtype)
-    if half and not inquiry.fails(inquiry.case, "accumulator"):
-        return ("PRC-02", "accumulator") if _accumulates(inquiry) else ("PRC-01", "rounding")
+    half = narrow and not is_float8(analysis.case.dtype)
+    if half and not analysis.fails(analysis.case, "accumulator"):
+        return ("PRC-02", "accumulator") if _accumulates(analysis) else ("PRC-01", "rounding")
     if "dtype" in cause.aspects:
         return "PRC-01", "value"
     if cause.primary in ("plain", "values") and (cause.slight or cause.aspects):
-        if _cancels(inquiry):
+        if _cancels(analysis):
             return "ORD-03", "value"
-        if not narrow and rounds_operands(inquiry):
+        if not narrow and rounds_operands(analysis):
             return "PRC-02", "operands"
-        if _only_when_many_add_up(inquiry):
+        if _only_when_many_add_up(analysis):
             return "ORD-01", "value"
     shaped = cause.by_shape and "values" not in cause.aspects
     return "CMP-03" if shaped or cause.primary in ("config", "cuts") else "CMP-01", "value"
 
 
-def _accumulates_in_float8(inquiry: FailureAnalysis) -> bool:
+attribute, LOST_PRECISION = _gate_and_kind, _LOST_PRECISION
+
+
+def _accumulates_in_float8(analysis: FailureAnalysis) -> bool:
     """A tensor core's 14 bits explain it, and it is gone for whole numbers, which they hold."""
-    case, arrays = inquiry.case, inquiry.domain.arrays
+    case, arrays = analysis.case, analysis.domain.arrays
     names = [n for n, spec in arrays.items() if is_float8(spec.dtype or case.dtype)]
-    if not names or inquiry.fails(case, FLOAT8_ACCUMULATION):
+    if not names or analysis.fails(case, FLOAT8_ACCUMULATION):
         return False
     for name in names:
         if case.tensors[name] is not None:
             case = case.with_values(name, Values("integers", scale=0.5))
-    verdict = inquiry.run(case)
-    return not verdict.violations and verdict.drift * 10 < inquiry.verdict.drift
+    verdict = analysis.run(case)
+    return not verdict.violations and verdict.drift * 10 < analysis.verdict.drift
 
 
-def _accumulates(inquiry: FailureAnalysis) -> bool:
+def _accumulates(analysis: FailureAnalysis) -> bool:
     """Rounding each intermediate to the dtype is too little to explain it, or it needs length."""
-    domain = inquiry.domain
-    equal = _with_values(inquiry, inquiry.case, Values("constant", scale=0.3))
+    domain = analysis.domain
+    equal = _with_values(analysis, analysis.case, Values("constant", scale=0.3))
     longer = (equal.with_dims({n: dim.nearest(_LONGEST_PROBE)}) for n, dim in domain.dims.items())
-    cases = [inquiry.case, *(own for own in longer if fits(domain, own.dims))]
-    if any(inquiry.fails(case, "dtype") for case in cases):
+    cases = [analysis.case, *(case for case in longer if fits(domain, case.dims))]
+    if any(analysis.fails(case, "dtype") for case in cases):
         return True
-    summed = not inquiry.fails(inquiry.case, "sums")
+    summed = not analysis.fails(analysis.case, "sums")
     least = {name: dim.low for name, dim in domain.dims.items()}
     if summed and any(
         max(domain.shape(n, least), default=0) >= LONG_REDUCTION for n in domain.arrays
     ):
         return True  # There is no short row to try.
     # A rounded intermediate shows in a short row too, given enough rows.
-    roomy = {name: max(size, domain.nominal[name]) for name, size in inquiry.case.dims.items()}
+    roomy = {name: max(size, domain.nominal[name]) for name, size in analysis.case.dims.items()}
     for name in domain.free_dims:
-        short = inquiry.case.with_dims({**roomy, name: domain.dims[name].nearest(2)})
+        short = analysis.case.with_dims({**roomy, name: domain.dims[name].nearest(2)})
         draws = (replace(short, seed=seed) for seed in range(4))
-        if inquiry.case.dims[name] > 2 and summed and not any(map(inquiry.fails, draws)):
+        if analysis.case.dims[name] > 2 and summed and not any(map(analysis.fails, draws)):
             return True
     return False
 
 
-def _cancels(inquiry: FailureAnalysis) -> bool:
+def _cancels(analysis: FailureAnalysis) -> bool:
     """The error outgrows its budget as the values move away from zero, at the same spread."""
-    if any(recipe.values.pattern == "cancel" for recipe in inquiry.case.recipes().values()):
+    if any(recipe.values.pattern == "cancel" for recipe in analysis.case.recipes().values()):
         return True
 
     def worst(values: Values) -> float:
-        verdict = inquiry.run(_with_values(inquiry, inquiry.case, values))
+        verdict = analysis.run(_with_values(analysis, analysis.case, values))
         return max(verdict.ratio, 1) if verdict.violations else 1
 
     far = max(worst(Values(shift=shift)) for shift in (300.0, 3000.0))
     return far > 5 * max(worst(Values(shift=3.0)), worst(Values(scale=3000.0)))
 
 
-def rounds_operands(inquiry: FailureAnalysis, factor: float = 30) -> bool:
+def rounds_operands(analysis: FailureAnalysis, factor: float = 30) -> bool:
     """It falls by `factor` once the inputs have so few bits that tf32 or bfloat16 holds them."""
-    if inquiry.fails(inquiry.case, "bfloat16"):
+    if analysis.fails(analysis.case, "bfloat16"):
         return False
-    short = inquiry.case
+    short = analysis.case
     for name, recipe in short.recipes().items():
         short = short.with_values(name, replace(recipe.values, bits=FLOATS["bfloat16"].bits))
-    verdict = inquiry.run(short)
-    return verdict.outcome == "judged" and verdict.drift * factor < inquiry.verdict.drift
+    verdict = analysis.run(short)
+    return verdict.outcome == "judged" and verdict.drift * factor < analysis.verdict.drift
 
 
-def _only_when_many_add_up(inquiry: FailureAnalysis) -> bool:
+def _only_when_many_add_up(analysis: FailureAnalysis) -> bool:
     """It needs a long dim, yet a lone element anywhere comes out nearly right: none is dropped."""
-    case = inquiry.case
-    if not has_long_axis(inquiry.domain, case.dims) or inquiry.verdict.drift > _GROSS:
+    case = analysis.case
+    if not has_long_axis(analysis.domain, case.dims) or analysis.verdict.drift > GROSS_DRIFT:
         return False
 
     def drift(value: float, at: int) -> float:
         lone = Values(scale=0.0, marks=(Mark(repr(value), ((at, 1),) * 8),))
-        verdict = inquiry.run(_with_values(inquiry, case, lone))
+        verdict = analysis.run(_with_values(analysis, case, lone))
         return verdict.drift if verdict.violations else 0
 
-    if max(drift(1.0, at) for at in (0, -1, LONG_REDUCTION // 2)) > _GROSS / 10:
+    if max(drift(1.0, at) for at in (0, -1, LONG_REDUCTION // 2)) > GROSS_DRIFT / 10:
         return False
     # Rounding is erratic, where a wrong factor or term gives much the same error every time.
     drifts = [drift(value, 0) for value in (1.0, 1.03, 1.07, 1.11, 1.13)]
     return max(drifts) >= 1.5 * min(drifts) and not (max(drifts) == 0 and drift(1.0, -1))
 
 
-def _with_values(inquiry: FailureAnalysis, case: Case, values: Values) -> Case:
+def _with_values(analysis: FailureAnalysis, case: Case, values: Values) -> Case:
     for name in case.recipes():
-        if not isinstance(inquiry.domain.arrays.get(name), IndexInput):
+        if not isinstance(analysis.domain.arrays.get(name), IndexInput):
             case = case.with_values(name, values)
     return case
