@@ -47,7 +47,7 @@ def apart(result, workdir, device):
     process.join(TIMEOUT)
     process.kill()
     said = json.loads(ours.recv_bytes()) if ours.poll() else {"status": "crashed or timed out"}
-    failed = [gate for gate, own in said.get("gates", {}).items() if own["status"] == "fail"]
+    failed = [gate for gate, result in said.get("gates", {}).items() if result["status"] == "fail"]
     rejects = bool(failed or said.get("output_aliasing")) or said["status"].startswith("cand_")
     row = {"id": result.id, "audit": result.verdict, "rejects": rejects, "failed": failed}
     print(json.dumps(row | said) + "\n", end="", flush=True)  # One write, as threads share it.
@@ -67,10 +67,12 @@ def main():
 
     import fuzzkern.synth.dims  # noqa: F401
 
-    results = [own for own in Journal(Workdir(given.workdir)).results.values() if own.reduced]
-    results.sort(key=lambda own: own.verdict != "pass")
+    results = [
+        result for result in Journal(Workdir(given.workdir)).results.values() if result.reduced
+    ]
+    results.sort(key=lambda result: result.verdict != "pass")
     with ThreadPoolExecutor(given.workers) as pool:
-        cells = list(pool.map(lambda own: apart(own, given.workdir, device), results))
+        cells = list(pool.map(lambda result: apart(result, given.workdir, device), results))
     for ours, theirs in sorted(set(cells)):
         print(f"audit: {ours}, verifier: {theirs}: {cells.count((ours, theirs))}", file=sys.stderr)
 

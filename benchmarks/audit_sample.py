@@ -18,8 +18,8 @@ def main():
     parser.add_argument("--count", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
-    results = sorted(Journal(Workdir(given.workdir)).results.values(), key=lambda own: own.id)
-    found = [{"kernel": result.id} | own for result in results for own in result.findings]
+    results = sorted(Journal(Workdir(given.workdir)).results.values(), key=lambda result: result.id)
+    found = [{"kernel": result.id} | finding for result in results for finding in result.findings]
     for finding in random.Random(given.seed).sample(found, min(given.count, len(found))):
         print(json.dumps(finding))
 

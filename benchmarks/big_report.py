@@ -29,8 +29,8 @@ def fill(workdir: Path, count: int) -> None:
                 "code": [{"file": "wy.py", "first": 1, "lines": lines[:40]}],
                 "maps": [MAP, MAP | {"rows": rows}],
             }
-            database.save(own := finding(number, rng.choice(names)))
-            database.save_evidence(own.id, evidence)
+            database.save(stored := finding(number, rng.choice(names)))
+            database.save_evidence(stored.id, evidence)
 
 
 def main() -> None:

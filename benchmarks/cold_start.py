@@ -27,8 +27,8 @@ def main():
         cache = options.cache or f"{folder}/cache"
         if os.path.exists(cache) and os.listdir(cache):
             parser.error(f"{cache} is not empty")
-        own = {"FUZZKERN_WORKDIR": f"{folder}/workdir", "TRITON_CACHE_DIR": cache}
-        place = {"cwd": ROOT, "env": os.environ | own}
+        folders = {"FUZZKERN_WORKDIR": f"{folder}/workdir", "TRITON_CACHE_DIR": cache}
+        place = {"cwd": ROOT, "env": os.environ | folders}
         command, marks = [sys.executable, "-m", "fuzzkern"], []
         limits = ["--target", options.target, "--minutes", options.minutes, "--device", "cuda"]
         run = subprocess.Popen([*command, "run", *limits], **place)

@@ -31,17 +31,23 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="each gets one core")
     parser.add_argument("--blind", action="store_true", help="only those in tests/quality/blind")
     options = parser.parse_args()
-    names = options.names or [own.name for own in (BLIND if options.blind else CONTROLS + BLIND)]
+    names = options.names or [
+        control.name for control in (BLIND if options.blind else CONTROLS + BLIND)
+    ]
     totals, alarms = Counter(), []
     print(f"{processor()}, --device {options.device}\n")
     print(f"| control | {' | '.join(COLUMNS)} | false alarms |\n" + "| --- " * 7 + "|")
     with jobs(options.jobs, cores_each=1) as pool:
         for progress in pool.map(partial(search, options=options), names):
-            (own,) = progress.targets
-            totals += own.counts
+            (stats,) = progress.targets
+            totals += stats.counts
             alarms += progress.findings.values()
-            cells = (own.target, *(own.counts[name] for name in COLUMNS), len(progress.findings))
-            print(f"| {' | '.join(map(str, cells))} |", own.notes.get("error", ""), flush=True)
+            cells = (
+                stats.target,
+                *(stats.counts[name] for name in COLUMNS),
+                len(progress.findings),
+            )
+            print(f"| {' | '.join(map(str, cells))} |", stats.notes.get("error", ""), flush=True)
             for alarm in progress.findings.values():
                 print(explanation(alarm), alarm.case.dumps(), sep="\n", file=sys.stderr)
     print(f"| all | {' | '.join(str(totals[name]) for name in COLUMNS)} | {len(alarms)} |")

@@ -78,7 +78,7 @@ def differentiate(function, inputs, upstream, dtype=None, **options):
     """Both outputs and every gradient, by name. `dtype` converts the inputs first."""
     leaves = {name: x.detach().to(dtype or x.dtype).requires_grad_() for name, x in inputs.items()}
     outputs = function(**leaves, **options)
-    upstream = [own.to(output.dtype) for own, output in zip(upstream, outputs, strict=True)]
+    upstream = [grad.to(output.dtype) for grad, output in zip(upstream, outputs, strict=True)]
     gradients = torch.autograd.grad(outputs, [*leaves.values()], upstream, materialize_grads=True)
     names = ("o", "final_state", *(f"d{name}" for name in leaves))
     return dict(zip(names, (x.detach() for x in (*outputs, *gradients)), strict=True))

@@ -25,7 +25,7 @@ def cases_to_find(trial, cap):
     progress = fuzz(
         path, Settings(seed=seed, cases=cap, guided=guided, repeat_share=0), watch=stop_at_first
     )
-    return min((own.found_at_case for own in progress.findings.values()), default=cap)
+    return min((finding.found_at_case for finding in progress.findings.values()), default=cap)
 
 
 def main():
@@ -47,17 +47,18 @@ def main():
         results = pool.map(partial(cases_to_find, cap=options.cap), trials)
         for path in faults:
             counts = [list(itertools.islice(results, options.seeds)) for _ in modes]
-            means = [statistics.geometric_mean(own) for own in counts]
+            means = [statistics.geometric_mean(trials) for trials in counts]
             cells = (
-                f"{m:.0f} | {own.count(options.cap)}" for m, own in zip(means, counts, strict=True)
+                f"{m:.0f} | {trials.count(options.cap)}"
+                for m, trials in zip(means, counts, strict=True)
             )
             print(f"| {path.stem} | {' | '.join(cells)} |", flush=True)
             ratios["flat" if path.stem.startswith("flat") else "nested"].append(
                 means[-1] / means[0]
             )
-    for kind, own in ratios.items():
-        if own and not options.only:
-            print(f"{kind}: blind needs {statistics.geometric_mean(own):.2f} times the cases")
+    for kind, samples in ratios.items():
+        if samples and not options.only:
+            print(f"{kind}: blind needs {statistics.geometric_mean(samples):.2f} times the cases")
 
 
 if __name__ == "__main__":

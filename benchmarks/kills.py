@@ -62,7 +62,7 @@ def is_alive(process):
 
 def problems(folder, reported, family):
     deadline = time.monotonic() + 30  # A zygote notices only once it has imported torch.
-    while (left := [own.pid for own in family if is_alive(own)]) and time.monotonic() < deadline:
+    while (left := [p.pid for p in family if is_alive(p)]) and time.monotonic() < deadline:
         time.sleep(0.1)
     yield from (f"process {pid} is left behind" for pid in left)
     with contextlib.closing(sqlite3.connect(folder / "w" / "fuzzkern.db")) as connection:
@@ -70,9 +70,9 @@ def problems(folder, reported, family):
             yield f"integrity_check: {said}"
     with contextlib.closing(Workdir(folder / "w").database()) as database:
         yield from (f"finding {name} is lost" for name in reported - database.ids())
-        for own in database.findings():
-            if own.target == "sound" or own.kind == "signal":
-                yield f"a kill became finding {own.id}"
+        for finding in database.findings():
+            if finding.target == "sound" or finding.kind == "signal":
+                yield f"a kill became finding {finding.id}"
         for target in database.statistics():
             yield from Workdir(folder / "w").corpus(target)[1]
 

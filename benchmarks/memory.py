@@ -21,7 +21,9 @@ WARM_UP, WINDOW = 20, 10
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("control", choices=[own.name for own in CONTROLS], metavar="CONTROL")
+    parser.add_argument(
+        "control", choices=[control.name for control in CONTROLS], metavar="CONTROL"
+    )
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--cases", type=int, default=500_000)
     parser.add_argument("--seconds", type=float)
@@ -41,7 +43,7 @@ def main():
     print(f"{len(set(workers))} worker; medians of the first and last {WINDOW} samples")
     for name, column in zip(("host, resident", "device, reserved"), columns, strict=True):
         first, last = (
-            statistics.median(own) / 2**20 for own in (column[:WINDOW], column[-WINDOW:])
+            statistics.median(window) / 2**20 for window in (column[:WINDOW], column[-WINDOW:])
         )
         if first:
             print(f"{name}: {first:.0f} MB, then {last:.0f} MB ({last / first - 1:+.1%})")

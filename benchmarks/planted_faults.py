@@ -60,16 +60,16 @@ def main():
         missed_by_one_shape = pool.submit(one_shape_results, names).result()
         results = pool.map(partial(hunt, options=options), names)
         for name, passes, (seconds, found) in zip(names, missed_by_one_shape, results, strict=True):
-            right = [own.gate for own in found] == [BY_NAME[name].gate]
+            right = [f.gate for f in found] == [BY_NAME[name].gate]
             good += right and seconds <= options.seconds
             cells = (
                 name,
                 "passes" if passes else "fails",
                 BY_NAME[name].gate,
-                ", ".join(f"{own.gate}:{own.kind}" for own in found) + " **wrong**" * (not right),
+                ", ".join(f"{f.gate}:{f.kind}" for f in found) + " **wrong**" * (not right),
                 f"{seconds:.1f}" if found else "",
-                ", ".join(str(own.found_at_case) for own in found),
-                "; ".join(", ".join([shape_of(own), *own.depends_on]) for own in found),
+                ", ".join(str(f.found_at_case) for f in found),
+                "; ".join(", ".join([shape_of(f), *f.depends_on]) for f in found),
             )
             print(f"| {' | '.join(cells)} |", flush=True)
     print(f"\n{good} of {len(names)} found in time, under the expected gate, as one finding")

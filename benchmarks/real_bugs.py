@@ -269,7 +269,7 @@ def search(row: Row, fuzzkern: Fuzzkern, options: argparse.Namespace, result: Re
             with contextlib.suppress(subprocess.TimeoutExpired):
                 run.wait(min(POLL_SECONDS, left))
             elapsed = time.monotonic() - started
-            minimised = (own for own in fuzzkern.query("findings") if own["minimised"])
+            minimised = (f for f in fuzzkern.query("findings") if f["minimised"])
             if found := next(filter(row.signature.matches, minimised), None):
                 result.seconds, result.finding = round(elapsed, 1), found
                 break
@@ -304,8 +304,8 @@ def measure(row: Row, options: argparse.Namespace, workdirs: Path) -> Result:
     try:
         search(row, faulty, options, result)
         own_id = result.finding and result.finding["id"]
-        result.others = [own for own in faulty.query("findings") if own["id"] != own_id]
-        result.cases = sum(own["cases"] for own in faulty.query("status")["targets"].values())
+        result.others = [f for f in faulty.query("findings") if f["id"] != own_id]
+        result.cases = sum(stats["cases"] for stats in faulty.query("status")["targets"].values())
     except subprocess.CalledProcessError as error:
         result.error = str(error)
     if result.finding and row.sound:
@@ -327,7 +327,7 @@ def install_commands(rows: Sequence[Row], releases: Path) -> list[str]:
 
 
 def cells(result: Result) -> list[str]:
-    others = " ".join(sorted(f"{own['gate']}:{own['kind']}" for own in result.others)) or "-"
+    others = " ".join(sorted(f"{f['gate']}:{f['kind']}" for f in result.others)) or "-"
     if (finding := result.finding) is None:
         return [result.row, "error" if result.error else "missed", "-", "-", "-", others]
     dims = " ".join(f"{name}={size}" for name, size in finding["dims"].items())
@@ -377,7 +377,7 @@ def main() -> int:
         parser.error("--jobs and --seconds must be positive")
     if commands := install_commands(rows, options.releases):
         parser.error("\n  ".join(["folders are missing; fill them with", *commands]))
-    if options.keep and (used := [own.name for own in rows if (options.keep / own.name).exists()]):
+    if options.keep and (used := [row.name for row in rows if (options.keep / row.name).exists()]):
         parser.error(f"{options.keep} already holds {', '.join(used)}; a row must start afresh")
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
@@ -388,7 +388,7 @@ def main() -> int:
         settings = {name: getattr(options, name) for name in ("seconds", "device", "jobs", "seed")}
         document = {**settings, "rows": [asdict(result) for result in results]}
         options.json.write_text(json.dumps(document, indent=2) + "\n")
-    return int(any(not own.finding or own.sound_passes is False for own in results))
+    return int(any(not result.finding or result.sound_passes is False for result in results))
 
 
 if __name__ == "__main__":

@@ -21,11 +21,11 @@ def main():
     print("| error | gates | first case, for each seed |\n" + "| --- " * 3 + "|")
     for name in NAMES:
         settings = (Settings(seed=n, seconds=30, max_findings=1) for n in range(options.seeds))
-        runs = [fuzz(f"{HARNESS}:{name}", own, options.device).findings for own in settings]
+        runs = [fuzz(f"{HARNESS}:{name}", seeded, options.device).findings for seeded in settings]
         found = [finding for run in runs for finding in run.values()]
         missed |= not all(runs)
-        gates = ", ".join(sorted({f"{own.gate}:{own.kind}" for own in found}))
-        print(f"| {name} | {gates} | {', '.join(str(own.found_at_case) for own in found)} |")
+        gates = ", ".join(sorted({f"{f.gate}:{f.kind}" for f in found}))
+        print(f"| {name} | {gates} | {', '.join(str(f.found_at_case) for f in found)} |")
     sys.exit(missed)
 
 

@@ -34,12 +34,14 @@ def family_megabytes(supervisor):
 def device_megabytes(supervisor):
     """Of its own processes only."""
     query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
-    own = {str(child.pid) for child in supervisor.children(recursive=True)}
+    pids = {str(child.pid) for child in supervisor.children(recursive=True)}
     try:
         lines = subprocess.run(query, capture_output=True, text=True).stdout.splitlines()
     except FileNotFoundError:
         return 0
-    return sum(int(used) for pid, _, used in (line.partition(", ") for line in lines) if pid in own)
+    return sum(
+        int(used) for pid, _, used in (line.partition(", ") for line in lines) if pid in pids
+    )
 
 
 def megabytes(folder):
@@ -70,14 +72,14 @@ def soak(options, others, workdir, cache):
     step = len(samples) // PARTS
     for name, column in zip(names, zip(*samples, strict=True), strict=True):
         parts = (statistics.median(column[at * step : (at + 1) * step]) for at in range(PARTS))
-        print(f"{name:14}", *(f"{own:8.1f}" for own in parts), f"  most {max(column):.1f}")
+        print(f"{name:14}", *(f"{part:8.1f}" for part in parts), f"  most {max(column):.1f}")
     totals = Workdir(workdir).database().statistics().values()
-    for own in totals:
-        share = own.worker_seconds / sum(each.worker_seconds for each in totals)
+    for stats in totals:
+        share = stats.worker_seconds / sum(each.worker_seconds for each in totals)
         counts = ", ".join(
-            f"{own.counts[name]} {name}" for name in ("judged", "crashes", "recycled")
+            f"{stats.counts[name]} {name}" for name in ("judged", "crashes", "recycled")
         )
-        print(f"{own.target:24} {share:6.1%} of the workers' time; {counts}")
+        print(f"{stats.target:24} {share:6.1%} of the workers' time; {counts}")
 
 
 def main():

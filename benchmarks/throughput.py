@@ -29,12 +29,12 @@ def hand_written_loops(name, seconds):
                 n: (domain.arrays[n].transform or (lambda x: x))(x) for n, x in inputs.items()
             }
             wide = {n: x.double().requires_grad_(n in domain.grad) for n, x in inputs.items()}
-            own = {n: x.cuda().requires_grad_(n in domain.grad) for n, x in inputs.items()}
-            got, want = target(**own), target.reference(**wide)
+            on_gpu = {n: x.cuda().requires_grad_(n in domain.grad) for n, x in inputs.items()}
+            got, want = target(**on_gpu), target.reference(**wide)
             if domain.grad:
                 got[0].sum().backward()
                 want[0].sum().backward()
-                got, want = own["q"].grad, wide["q"].grad
+                got, want = on_gpu["q"].grad, wide["q"].grad
             assert torch.allclose(got.to(host).double(), want, 1e-2, 1e-2)
 
         one_case()
@@ -79,7 +79,9 @@ def main():
     fuzz(f"{HARNESSES}:{options.name}", Settings(seconds=15, compilers=8), "cuda")
     for workers in options.workers:
         rate = fuzzer_rate(options.name, options.seconds, workers)
-        ratios = ", ".join(f"{rate / own:.2f} of the {host} loop" for host, own in loops.items())
+        ratios = ", ".join(
+            f"{rate / baseline:.2f} of the {host} loop" for host, baseline in loops.items()
+        )
         print(f"fuzzkern, {workers} workers: {rate:.1f}/s; {ratios}", flush=True)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def read_at_most(path: Path, limit: int) -> bytes:
-    """Raises ValueError for a larger file, and for a pipe or device, which might never end."""
+    """Reads the file. Raises ValueError if it is too large, or a pipe or device."""
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         raise ValueError("it is not a plain file")

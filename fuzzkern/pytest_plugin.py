@@ -15,9 +15,9 @@ import pytest
 
 from fuzzkern import api
 from fuzzkern.errors import UsageError
-from fuzzkern.harness.checks import unknown
 from fuzzkern.harness.locate import sources_of
 from fuzzkern.harness.target import Target
+from fuzzkern.model.names import unknown
 
 if TYPE_CHECKING:
     from fuzzkern.report.outcome import Outcome
@@ -62,11 +62,11 @@ def pytest_pycollect_makeitem(
     if type(obj) is not Target:
         return None
     # Never None from here on: pytest would take the kernel's parameters for fixtures.
-    names = [own for own, value in vars(collector.obj).items() if value is obj] or [name]
-    tests = [own for own in names if collector.funcnamefilter(own)]
+    names = [alias for alias, value in vars(collector.obj).items() if value is obj] or [name]
+    tests = [alias for alias in names if collector.funcnamefilter(alias)]
     is_here = isinstance(collector, pytest.Module) and _is_same_file(obj.file, collector.path)
     if is_here and _mode(collector.config) == "defined":
-        tests += [own for own in names if not own.startswith("_")]
+        tests += [alias for alias in names if not alias.startswith("_")]
     if _mode(collector.config) == "none" or tests[:1] != [name]:
         return []
     if not getattr(obj, "__test__", True):
@@ -80,7 +80,7 @@ class TargetItem(pytest.Function):
     def __init__(self, *, target: Target, **arguments: Any) -> None:
         def stand_in(*instance: object) -> None: ...
 
-        marks = [mark for own in (target.kernel, target) for mark in getattr(own, "pytestmark", ())]
+        marks = [*getattr(target.kernel, "pytestmark", ()), *getattr(target, "pytestmark", ())]
         vars(stand_in)["pytestmark"] = [*marks, pytest.mark.fuzzkern.mark]
         super().__init__(callobj=stand_in, **arguments)
         self._target = target
@@ -151,7 +151,7 @@ def _is_same_file(first: str, second: Path) -> bool:
 
 
 def _zygote(config: pytest.Config, device: str) -> Zygote:
-    """One for the session, since each takes seconds to import torch."""
+    """Returns the session's zygote for the device, since each takes seconds to import torch."""
     from fuzzkern.workers.zygotes import start_zygote
 
     started = config.stash.setdefault(_ZYGOTES, {})

@@ -33,11 +33,24 @@ def device():
     return "cuda" if HAS_GPU else "cpu"
 
 
-@pytest.fixture
-def cli(tmp_path):
-    from tests.support import Cli
+@pytest.fixture(autouse=True)
+def usual_environment():
+    """The environment before the test's other fixtures change it."""
+    from tests.warm_cli import environment
 
-    return Cli(str(tmp_path / "work dir"))
+    return environment()
+
+
+@pytest.fixture
+def cli(tmp_path, zygote, usual_environment):
+    """Runs a command. To test the process itself, pass `cli.command(...)` to subprocess."""
+    from tests.support import Cli
+    from tests.warm_cli import WarmCli
+
+    workdir = str(tmp_path / "work dir")
+    if torch.cuda.is_available():  # The default device is then not the zygote's.
+        return Cli(workdir)
+    return WarmCli(workdir, zygote, usual_environment)
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ from fuzzkern.store.sharing import claimed
 from fuzzkern.store.workdir import Workdir
 from fuzzkern.workers.settings import Settings
 from tests.support import ROOT, write_harness, write_row_sum
+from tests.warm_cli import reusing
 
 PROJECT = {
     "pytest.toml": "[pytest]\nfuzzkern_cases = 40\nfuzzkern_seed = 1\nfuzzkern_device = 'cpu'\n",
@@ -90,14 +91,16 @@ def run_pytest(folder, *arguments, python=()):
 def test_a_project_from_collection_to_the_minimised_case(project):
     done = run_pytest(project, "--junitxml=results.xml")
     cases = ElementTree.parse(project / "results.xml").iter("testcase")
-    told = {case.get("name"): "".join(f"{own.tag}: {own.text}" for own in case) for case in cases}
+    told = {
+        case.get("name"): "".join(f"{part.tag}: {part.text}" for part in case) for case in cases
+    }
     assert (told.pop("defined"), told.pop("test_imported")) == ("", ""), done.stdout
     assert "CMP-03:value  N=9 float32" in told.pop("test_wrong")
     assert "NOT TESTED: 7 of 7 cases were rejected" in told.pop("test_refuses")
     assert "no name at the top level" in told.pop("test_method")
     assert told.pop("test_skipped").startswith("skipped")
     assert not told
-    assert [own.target for own in Workdir(project / "crashes").database().findings()] == [
+    assert [finding.target for finding in Workdir(project / "crashes").database().findings()] == [
         "test_wrong"
     ]
 
@@ -126,10 +129,11 @@ def test_a_stored_finding_fails_a_run_too_short_to_find_it_until_it_is_ignored(z
     assert fuzz(1).passed
 
 
-def test_the_starter_harness_is_clean_and_never_overwrites(tmp_path):
+def test_the_starter_harness_is_clean_and_never_overwrites(zygote, tmp_path):
     command = [sys.executable, "-m", "fuzzkern", "init", harness := tmp_path / "new" / "my.py"]
     subprocess.run(command, check=True, cwd=ROOT)
-    outcome = fk.fuzz(harness, cases=60, seed=1, device="cpu", workdir=tmp_path / "workdir")
+    with reusing(zygote):
+        outcome = fk.fuzz(harness, cases=60, seed=1, device="cpu", workdir=tmp_path / "workdir")
     assert outcome.passed, str(outcome)
     assert outcome.statistics.kernels == {"scale_kernel": "interpreter"}
     harness.write_text("mine")

@@ -15,7 +15,7 @@ _MOST_ERRORS = 10
 
 
 class Caveats:
-    """Any thread may add to it."""
+    """The declared dims, dtypes and inputs that no case has exercised yet. Thread-safe."""
 
     def __init__(self, domain: Domain) -> None:
         self.errors: list[InternalError] = []
@@ -41,7 +41,7 @@ class Caveats:
         missed: Mapping[str, str] | None = None,
         prevented: Mapping[str, str] | None = None,
     ) -> None:
-        """Declared things by name, the last two with a reason for each."""
+        """Records what was exercised, and with a reason each, what was not or cannot be."""
         with self._lock:
             self._exercised.update(exercised)
             self._missed |= missed or {}
@@ -52,7 +52,7 @@ class Caveats:
             self.errors.append(error)
 
     def notes(self) -> dict[str, str]:
-        """For `Statistics.notes`."""
+        """Returns an entry of `Statistics.notes` for each thing not exercised."""
         with self._lock:
             reasons = self._missed | self._prevented
             return {

@@ -1,4 +1,4 @@
-"""One target's corpus during a run: where it starts, what joins it, and what it can do without."""
+"""One target's corpus during a run: its starting cases, new entries, and pruning."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from fuzzkern.workers.settings import Settings
 
 class Corpus:
     def __init__(
-        self, target: TargetInfo, settings: Settings, workdir: Workdir, scribe: StoreWriter
+        self, target: TargetInfo, settings: Settings, workdir: Workdir, writer: StoreWriter
     ) -> None:
-        self._name, self._workdir, self._scribe = target.name, workdir, scribe
-        self._is_kept = settings.guided
+        self._name, self._workdir, self._writer = target.name, workdir, writer
+        self._is_stored = settings.guided
         self.features: set[str] = set()
         self.complaints: list[str] = []
         self._entries: dict[str, list[str]] = {}
@@ -38,46 +38,46 @@ class Corpus:
             self.complaints.append(f"{target.name}: its ordinary case is too large: {problem}")
         self.starts = list(dict.fromkeys(case.dumps() for case in starts))
         # A CPU cannot reach all that a GPU did, so it would discard what the GPU needs.
-        self._may_prune = "gpu" in target.environment or not scribe.database.ran_on_gpu(target.name)
+        self._may_prune = "gpu" in target.environment or not writer.database.ran_on_gpu(target.name)
 
     def __len__(self) -> int:
-        return len(self._entries) if self._is_kept else 0
+        return len(self._entries) if self._is_stored else 0
 
     def offer(self, case: str, features: list[str]) -> bool:
-        """Returns whether it has joined, which takes a feature that is new."""
+        """Adds the case if it reached a new feature, and returns whether it did."""
         with self._lock:
             if self.features.issuperset(features):
                 return False
             self.features.update(features)
             self._entries[case] = features
-        if self._is_kept:
-            self._scribe.later(partial(self._workdir.add_to_corpus, self._name, case))
+        if self._is_stored:
+            self._writer.later(partial(self._workdir.add_to_corpus, self._name, case))
         return True
 
     def note_redundant(self, case: str) -> None:
-        """A stored case has passed, and reached nothing new."""
+        """Records that a stored case passed and reached nothing new, so it may be pruned."""
         self._redundant.add(case)
 
     def entries(self, after: int = 0) -> dict[str, list[str]]:
-        """Cases and their features, in the order in which they joined."""
+        """Returns the cases and their features, oldest first, skipping `after` of them."""
         with self._lock:
             return dict(islice(self._entries.items(), after, None))
 
     def prune(self) -> None:
         """Removes the stored cases that this run has shown to add no feature to the rest."""
-        if self._is_kept and self._may_prune:
+        if self._is_stored and self._may_prune:
             entries = self.entries()
             for case in (self._redundant | entries.keys()) - cover(entries):
                 self._workdir.remove_from_corpus(self._name, case)
 
 
 def cover(entries: Mapping[str, Collection[str]]) -> set[str]:
-    """A few of the cases that have all the features between them. The shorter wins a tie."""
+    """Returns a greedy set cover of the features. The shorter case wins a tie."""
     left = {case: set(features) for case, features in entries.items()}
     chosen = set()
     while left:
         best = max(left, key=lambda case: (len(left[case]), -len(case)))
         chosen.add(best)
         covered = left.pop(best)
-        left = {case: rest for case, own in left.items() if (rest := own - covered)}
+        left = {case: rest for case, features in left.items() if (rest := features - covered)}
     return chosen

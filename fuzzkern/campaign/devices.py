@@ -29,49 +29,51 @@ _RETRY_SECONDS = 5.0
 class ManagedDevice:
     """One device on one machine."""
 
-    def __init__(self, home: WorkerLauncher) -> None:
-        self.home, self.name = home.plain, home.name
+    def __init__(self, launcher: WorkerLauncher) -> None:
+        self.launcher, self.name = launcher.plain, launcher.name
         self.trouble = ""
-        """Why it is out of use; empty while it is well."""
+        """Why it is out of use; empty while it is healthy."""
         self.refused: dict[str, str] = {}
         """Targets that cannot run here, and why."""
-        self._placed: dict[str, TargetInfo] = {}
+        self._loaded: dict[str, TargetInfo] = {}
         self._checking, self._checked = threading.Lock(), 0.0
 
-    def place(self, target: TargetInfo, interrupted: Callable[[], bool]) -> TargetInfo | None:
-        """The target as this site has it; None if it cannot run here."""
+    def load_target(self, target: TargetInfo, interrupted: Callable[[], bool]) -> TargetInfo | None:
+        """Returns the target as loaded on this device, or None if it cannot run here."""
         if target.zygote.name == self.name:
             return target
-        if target.name not in self._placed and target.name not in self.refused:
+        if target.name not in self._loaded and target.name not in self.refused:
             first = target.zygote
-            home = first.on(self.home.device) if isinstance(first, Zygote) else self.home
+            launcher = (
+                first.on(self.launcher.device) if isinstance(first, Zygote) else self.launcher
+            )
             try:
-                (own,) = describe(home, target.source, False, interrupted)
+                (loaded,) = describe(launcher, target.source, False, interrupted)
             except UsageError as error:
                 self.require_health(interrupted)
                 self.refused[target.name] = str(error)
                 return None
-            if own.environment.get("kernel") == target.environment.get("kernel"):
-                self._placed[target.name] = own
+            if loaded.environment.get("kernel") == target.environment.get("kernel"):
+                self._loaded[target.name] = loaded
             else:
                 self.refused[target.name] = f"its source there differs from that on {first.name}"
-        return self._placed.get(target.name)
+        return self._loaded.get(target.name)
 
-    def vouch(self, replayer: WorkerExecutor) -> None:
-        """Raises MachineTrouble unless what the replayer has just seen can be believed."""
+    def vouch(self, executor: WorkerExecutor) -> None:
+        """Runs known-good work. Raises MachineTrouble if it also fails in a clean worker."""
         # When time runs out, a confirmed finding is worth more than this check.
         with contextlib.suppress(OutOfTime, Interrupted):
             with contextlib.suppress(Death, UsageError):
-                if not replayer.job(_CANARY):
+                if not executor.job(_CANARY):
                     return
-            replayer.close()  # The kernel may have spoilt its own worker, so a clean one decides.
-            self.require_health(replayer.is_late, replayer.log)
+            executor.close()  # The kernel may have corrupted its worker, so a clean one decides.
+            self.require_health(executor.is_late, executor.log)
 
     def require_health(self, interrupted: Callable[[], bool], log: Path | None = None) -> None:
-        """Runs the canary in a worker that no harness has touched."""
+        """Runs known-good work in a new worker. Raises MachineTrouble if it fails."""
 
         def attempt() -> str:
-            with contextlib.closing(self.home.worker(_HARMLESS, Limits(), log)) as worker:
+            with contextlib.closing(self.launcher.worker(_HARMLESS, Limits(), log)) as worker:
                 worker.load(interrupted)
                 worker.send("job", function=_CANARY, arguments={})
                 return worker.receive(interrupted)["value"]
@@ -91,7 +93,7 @@ class ManagedDevice:
         self.trouble, self._checked = str(trouble), time.monotonic()
 
     def is_usable(self, interrupted: Callable[[], bool]) -> bool:
-        """A site that is out of use is tried again now and then."""
+        """Returns whether the device is healthy. A faulty one is checked again now and then."""
         due = time.monotonic() - self._checked > _RETRY_SECONDS and not self._checking.locked()
         if self.trouble and due:
             with contextlib.suppress(MachineTrouble, Interrupted):
@@ -100,21 +102,21 @@ class ManagedDevice:
 
 
 def likest(
-    sites: Sequence[ManagedDevice],
+    devices: Sequence[ManagedDevice],
     target: TargetInfo,
     gpu: str | None,
     interrupted: Callable[[], bool],
 ) -> tuple[ManagedDevice, TargetInfo] | None:
-    """The first well site that has this model of GPU, or else the first that can run the target."""
-    other = None
-    for site in sites:
+    """Returns a healthy device that can run the target, of the model `gpu` if there is one."""
+    fallback = None
+    for device in devices:
         try:
-            if site.trouble or not (placed := site.place(target, interrupted)):
+            if device.trouble or not (loaded := device.load_target(target, interrupted)):
                 continue
         except MachineTrouble as trouble:
-            site.report(trouble)
+            device.report(trouble)
             continue
-        if placed.environment.get("gpu") == gpu:
-            return site, placed
-        other = other or (site, placed)
-    return other
+        if loaded.environment.get("gpu") == gpu:
+            return device, loaded
+        fallback = fallback or (device, loaded)
+    return fallback

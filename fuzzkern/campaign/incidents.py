@@ -1,4 +1,4 @@
-"""Ends of a search worker that no kernel's case is to blame for: kills, leaks, a hung reference."""
+"""Counts exits of search workers that are no kernel's fault: kills, leaks, a hung reference."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MOST_KILLS_OF_A_CASE = 8
 
 
 class Incidents:
-    """Those of one target. The methods return what to add to its counts."""
+    """The incidents of one target. Each method returns what to add to the target's counts."""
 
     def __init__(self, notes: dict[str, str]) -> None:
         """An example of each kind goes into `notes`, under the name of its count."""
@@ -26,7 +26,7 @@ class Incidents:
         self._killed = deque[bytes](maxlen=256)
 
     def interrupted(self, worker: AnyWorker) -> Counter[str]:
-        """For a worker whose turn or run is over, or that has grown too large."""
+        """Counts a worker that we stop, because its turn is over or it has grown too large."""
         counts = Counter[str]()
         if not isinstance(worker, Worker):  # It is on another machine.
             counts["recycled"] = int(worker.is_worn)
@@ -41,7 +41,7 @@ class Incidents:
         return counts
 
     def stalled(self, death: Death) -> Counter[str]:
-        """Nothing, unless the worker was ended because its reference did not return."""
+        """Counts a worker that was ended because its reference hung. Empty for other deaths."""
         if not (message := stalled_reference(death)):
             return Counter()
         dims = Case.loads(death.case).dims if death.case else {}
@@ -49,9 +49,9 @@ class Incidents:
         return Counter(stalled=1, stalled_seconds=round(float(death.detail.split()[0])))
 
     def killed(self, death: Death, worker: AnyWorker, is_over: Callable[[], bool]) -> Counter[str]:
-        """Nothing, unless it was killed from outside, and its case should simply be run again.
+        """Counts a worker killed from outside, whose case should run again. Empty otherwise.
 
-        It then waits, the longer the more workers in a row were killed before they ran a case.
+        Backs off first, for longer with each worker in a row that was killed before it ran a case.
         """
         if not death.came_from_outside:
             return Counter()

@@ -19,10 +19,10 @@ _RECENT_CASES = 64
 
 
 class KeptCases:
-    """Those of one target. Each also joins the corpus, so that the next run tries it again."""
+    """Stores one target's cases, and adds each to the corpus so that the next run retries it."""
 
-    def __init__(self, target: TargetInfo, workdir: Workdir, scribe: StoreWriter) -> None:
-        self._target, self._workdir, self._scribe = target, workdir, scribe
+    def __init__(self, target: TargetInfo, workdir: Workdir, writer: StoreWriter) -> None:
+        self._target, self._workdir, self._writer = target, workdir, writer
         self._suspects = self._errors = 0
         self.notes: dict[str, str] = {}
         """A line for each, for `Statistics.notes`."""
@@ -44,18 +44,18 @@ class KeptCases:
             self.notes[f"{UNEXPLAINED}{file}"] = f"{suspect.violation.message}; {why}"
         for error in errors[self._errors :]:
             self._errors += 1
-            said = error.detail.rpartition("\n")[2][:300]
+            summary = error.detail.rpartition("\n")[2][:300]
             if error.case:
                 file = self._keep("errors", error.case, {"traceback": error.detail})
-                said += f"; the case is kept in {file}"
-            self.notes.setdefault("error", said)
+                summary += f"; the case is kept in {file}"
+            self.notes.setdefault("error", summary)
 
     def _keep(self, folder: str, case: str, details: dict[str, Any]) -> str:
-        """Returns the file's path within the workdir."""
+        """Stores one case, and returns its file's path within the workdir."""
         name, workdir = self._target.name, self._workdir
         file = workdir.kept_file(folder, name, case)
         document = {"case": json.loads(case), **details, "environment": self._target.environment}
-        self._scribe.later(partial(workdir.keep, file, json.dumps(document, indent=1)))
+        self._writer.later(partial(workdir.keep, file, json.dumps(document, indent=1)))
         if "history" not in document["case"]:
-            self._scribe.later(partial(workdir.add_to_corpus, name, case))
+            self._writer.later(partial(workdir.add_to_corpus, name, case))
         return str(file.relative_to(workdir.path))

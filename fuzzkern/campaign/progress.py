@@ -1,4 +1,4 @@
-"""How a run stands."""
+"""The state of a run, for the live display and the final summary."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Progress:
     new: set[str] = field(default_factory=set)
     """Ids of those among them that were unknown, or known as fixed."""
     fixed: dict[str, Finding] = field(default_factory=dict)
-    """Those that this run found mended."""
+    """Findings that this run showed to be fixed."""
     ignored: set[str] = field(default_factory=set)
     """Ids of ignored findings that still fail."""
     warnings: list[str] = field(default_factory=list)
@@ -26,6 +26,6 @@ class Progress:
     """Why the run ended early, if no device stayed fit for use."""
 
     def warn(self, text: str) -> None:
-        """Once, unless it was long ago."""
+        """Adds a warning, unless it is among the last 50."""
         if text not in self.warnings[-50:]:
             self.warnings.append(text)

@@ -19,7 +19,7 @@ from fuzzkern.workers.cache import own_cache, trim_cache
 
 @dataclass
 class Survey:
-    """Of one target on one architecture."""
+    """The kernels that one target launches, as compiled for one architecture."""
 
     target: str
     arch: str
@@ -36,11 +36,11 @@ class Survey:
 
     def add(self, kernel: Kernel, case: Case) -> None:
         known = self.kernels.get(kernel.key)
-        if not known or _mildness(kernel) < _mildness(known[0]):
+        if not known or _worst_first(kernel) < _worst_first(known[0]):
             self.kernels[kernel.key] = kernel, case
 
 
-def _mildness(kernel: Kernel) -> tuple[bool, ...]:
+def _worst_first(kernel: Kernel) -> tuple[bool, ...]:
     return kernel.guessed, kernel.problem is None, kernel.skipped
 
 
@@ -51,7 +51,7 @@ def survey(
     workdir: Workdir,
     watch: Callable[[str], None] = lambda _: None,
 ) -> Iterator[Survey]:
-    """With no `dtypes`, in each of the target's."""
+    """Yields a survey for each target and architecture. Empty `dtypes` means all of them."""
     with emulating(archs, source, own_cache()) as emulators:
         for emulator in emulators:
             if not emulator.domains():
@@ -63,7 +63,7 @@ def survey(
                 known = [*seed_cases(source), *stored]
                 cases = _cases(name, Domain.from_json(domain), known, dtypes, warnings)
                 result = Survey(name, emulator.arch, len(cases), warnings)
-                _fill(result, emulator, cases, watch)
+                _measure(result, emulator, cases, watch)
                 yield result
     trim_cache()
 
@@ -79,12 +79,12 @@ def _cases(
         if reason := misfit(case, domain):
             warnings.append(f"{name}: skipped a stored case that no longer fits: {reason}")
             continue
-        for own in (replace(case, dtype=dtype) for dtype in chosen):
-            cases[own.dumps()] = own
+        for variant in (replace(case, dtype=dtype) for dtype in chosen):
+            cases[variant.dumps()] = variant
     return list(cases.values())
 
 
-def _fill(
+def _measure(
     result: Survey, emulator: Emulator, cases: Sequence[Case], watch: Callable[[str], None]
 ) -> None:
     # The first round starts the compiles without waiting for them, so that every core has one.

@@ -18,7 +18,7 @@ _WORTHWHILE_TURN = 20.0
 """A worker takes seconds to start on a GPU."""
 
 
-class Claimant(Protocol):
+class Schedulable(Protocol):
     @property
     def name(self) -> str: ...
     @property
@@ -27,7 +27,7 @@ class Claimant(Protocol):
     def makes_progress(self) -> bool: ...
 
 
-T = TypeVar("T", bound=Claimant)
+T = TypeVar("T", bound=Schedulable)
 
 
 class TargetScheduler(Generic[T]):
@@ -38,57 +38,64 @@ class TargetScheduler(Generic[T]):
 
     def __init__(
         self,
-        hunts: Sequence[T],
+        targets: Sequence[T],
         settings: Settings,
         clock: Callable[[], float] = time.monotonic,
         served: Mapping[str, float] | None = None,
     ) -> None:
         """`served` is each target's time in earlier runs. The least served gets the first turn."""
         self._weights, self._clock, earlier = settings.weights, clock, served or {}
-        self._hunts = sorted(
-            hunts, key=lambda hunt: earlier.get(hunt.name, 0) / self._weights.get(hunt.name, 1)
+        self._targets = sorted(
+            targets,
+            key=lambda target: earlier.get(target.name, 0) / self._weights.get(target.name, 1),
         )
-        self._used = dict.fromkeys((hunt.name for hunt in hunts), 0.0)
-        self._manned: Counter[str] = Counter()
-        self._lock, self._counted = threading.Lock(), clock()
-        each = (settings.seconds or math.inf) / math.ceil(len(hunts) / settings.workers)
-        self.turn = min(each, _LONGEST_TURN, max(each / 4, _WORTHWHILE_TURN))
-        """Seconds. Every target gets one within the time limit."""
-        self.takes_turns = bool(settings.seconds or not settings.cases)
-        """A run of so many cases does not, as it has to repeat."""
+        self._used = dict.fromkeys((target.name for target in targets), 0.0)
+        self._workers: Counter[str] = Counter()
+        self._lock, self._charged_at = threading.Lock(), clock()
+        each = (settings.seconds or math.inf) / math.ceil(len(targets) / settings.workers)
+        self.turn_seconds = min(each, _LONGEST_TURN, max(each / 4, _WORTHWHILE_TURN))
+        """Short enough for every target to get a turn within the time limit."""
+        self.rotates_targets = bool(settings.seconds or not settings.cases)
+        """False if only `--cases` bounds the run, which must then be reproducible."""
 
-    def take(self, barred: Container[str] = ()) -> T | None:
-        """Call `leave` afterwards."""
+    def acquire(self, excluded: Container[str] = ()) -> T | None:
+        """Returns the target for a free worker, or None. Call `release` when its turn ends."""
         with self._lock:
-            if hunt := self._neediest(barred):
-                self._manned[hunt.name] += 1
-            return hunt
+            if target := self._most_behind(excluded):
+                self._workers[target.name] += 1
+            return target
 
-    def leave(self, hunt: T) -> None:
+    def release(self, target: T) -> None:
         with self._lock:
-            self._count()
-            self._manned[hunt.name] -= 1
+            self._charge_time()
+            self._workers[target.name] -= 1
 
-    def may_stay(self, hunt: T, barred: Container[str] = ()) -> bool:
-        """At the end of a turn: whether the worker would get the same target again."""
+    def may_stay(self, target: T, excluded: Container[str] = ()) -> bool:
+        """Returns whether a worker whose turn has ended would get the same target again."""
         with self._lock:
-            return not self.takes_turns or self._neediest(barred, hunt) is hunt
+            return not self.rotates_targets or self._most_behind(excluded, target) is target
 
-    def _neediest(self, barred: Container[str], own: T | None = None) -> T | None:
-        self._count()
+    def _most_behind(self, excluded: Container[str], current: T | None = None) -> T | None:
+        self._charge_time()
 
-        def need(hunt: T) -> float:
-            """Counts the turns that other workers are in the middle of."""
-            turns = self._manned[hunt.name] - (hunt is own)
-            return self._used[hunt.name] + turns * self.turn / self._weight(hunt)
+        def usage(target: T) -> float:
+            """Returns its weighted time, including the turns that other workers have begun."""
+            turns = self._workers[target.name] - (target is current)
+            return self._used[target.name] + turns * self.turn_seconds / self._weight(target)
 
-        able = [h for h in self._hunts if (h.has_work or h is own) and h.name not in barred]
-        return min(able, key=lambda hunt: (need(hunt), hunt is not own), default=None)
+        eligible = [
+            t for t in self._targets if (t.has_work or t is current) and t.name not in excluded
+        ]
+        return min(
+            eligible, key=lambda target: (usage(target), target is not current), default=None
+        )
 
-    def _count(self) -> None:
-        elapsed, self._counted = self._clock() - self._counted, self._clock()
-        for hunt in self._hunts:
-            self._used[hunt.name] += elapsed * self._manned[hunt.name] / self._weight(hunt)
+    def _charge_time(self) -> None:
+        elapsed, self._charged_at = self._clock() - self._charged_at, self._clock()
+        for target in self._targets:
+            self._used[target.name] += elapsed * self._workers[target.name] / self._weight(target)
 
-    def _weight(self, hunt: T) -> float:
-        return self._weights.get(hunt.name, 1.0) * (_PROGRESS_BONUS if hunt.makes_progress else 1)
+    def _weight(self, target: T) -> float:
+        return self._weights.get(target.name, 1.0) * (
+            _PROGRESS_BONUS if target.makes_progress else 1
+        )

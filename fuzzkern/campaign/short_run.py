@@ -52,7 +52,7 @@ class Budget:
 
 
 def default_workdir(root: Path) -> Path:
-    """The commands' own, so that they see what was found."""
+    """Returns the workdir that the commands use, so that they see what was found."""
     return Path(os.environ.get("FUZZKERN_WORKDIR") or root / "crashes")
 
 

@@ -1,4 +1,4 @@
-"""The one thread of a run that writes to the workdir. The others hand it what is to be written."""
+"""Queues a run's writes from any thread, and carries them out on the one that calls `write`."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _MOST_WARNINGS = 100
 _QUIET_LOCK_SECONDS = 2.0
 """Another program may hold the database for this long before the run says so."""
 _SAMPLE_SECONDS = 600.0
-"""Of search, between two points of coverage. They are closer early on, and while it grows."""
+"""The longest gap between coverage samples. They are closer early on, and while it grows."""
 
 
 class _Write(NamedTuple):
@@ -43,7 +43,9 @@ class StoreWriter:
         self._workdir, self._progress = workdir, progress
         self.database = workdir.database(create=True)
         self.stored = {
-            own.id: own for name in targets for own in self.database.findings(name, hidden=True)
+            finding.id: finding
+            for name in targets
+            for finding in self.database.findings(name, hidden=True)
         }
         """The targets' findings as they were when the run began."""
         self.failure: UsageError | None = None
@@ -62,15 +64,15 @@ class StoreWriter:
         """Whether `finish` waits for that lock. It may be cleared in a signal handler."""
 
     def later(self, write: Callable[[], object]) -> None:
-        """From any thread, for files other than the database."""
-        self._waiting.put(partial(self._carefully, write))
+        """Queues a write to a file other than the database."""
+        self._waiting.put(partial(self._try_write, write))
 
     def save(self, finding: Finding, environment: Mapping[str, str]) -> None:
-        """From any thread. `environment` is where the finding was just seen, or seen to pass."""
-        self._waiting.put(partial(self._note, finding, environment))
+        """Queues a finding. `environment` is where it was just seen to fail, or to pass."""
+        self._waiting.put(partial(self._queue_finding, finding, environment))
 
     def save_evidence(self, finding_id: str, evidence: Mapping[str, Any]) -> None:
-        """From any thread."""
+        """Queues what reports show of a finding."""
         write = _Write(partial(self.database.save_evidence, finding_id, evidence))
         self._waiting.put(partial(self._pending.append, write))
 
@@ -83,7 +85,7 @@ class StoreWriter:
         self._write_pending()
 
     def write(self, patience: float = 0.0) -> None:
-        """What is waiting now; a flood of hits must not keep this thread from its deadlines."""
+        """Writes only what is queued by now, so that a flood of hits cannot delay a deadline."""
         with contextlib.suppress(queue.Empty):
             self._waiting.get(timeout=patience)()
             for _ in range(self._waiting.qsize()):
@@ -113,7 +115,7 @@ class StoreWriter:
         while self._pending:
             write = self._pending[0]
             try:
-                committed = self._carefully(partial(self._commit, write.action))
+                committed = self._try_write(partial(self._commit, write.action))
             except sqlite3.OperationalError:
                 self._note_lock()
                 return
@@ -137,8 +139,8 @@ class StoreWriter:
             )
 
     def _save_all(self, targets: list[Statistics], last: bool) -> dict[str, str]:
-        """Returns the status of each finding that had further hits."""
-        statuses = {name: self.database.save(own) for name, own in self._unsaved.items()}
+        """Saves counts, hits and warnings. Returns the status of each finding that had hits."""
+        statuses = {name: self.database.save(finding) for name, finding in self._unsaved.items()}
         for statistics in targets:
             if statistics != self._saved.get(statistics.target):
                 self.database.save_statistics(self._run, statistics)
@@ -151,19 +153,19 @@ class StoreWriter:
 
     def _saved_all(self, targets: list[Statistics], statuses: Mapping[str, str]) -> None:
         for name, status in statuses.items():
-            self._show(replace(self._unsaved.pop(name), status=status))
+            self._update_progress(replace(self._unsaved.pop(name), status=status))
         self._saved = {statistics.target: statistics for statistics in targets}
 
-    def _sample(self, own: Statistics, last: bool) -> None:
-        before = self._sampled.get(own.target, Sample(self._run, "", 0.0, 0, 0))
-        gap = min(before.seconds / (8 if own.features > before.features else 2), _SAMPLE_SECONDS)
-        if own.counts["cases"] > before.cases and (last or own.seconds - before.seconds > gap):
-            sample = Sample(self._run, now(), own.seconds, own.counts["cases"], own.features)
-            self.database.history.add_sample(own.target, sample)
-            self._sampled[own.target] = sample
+    def _sample(self, stats: Statistics, last: bool) -> None:
+        before = self._sampled.get(stats.target, Sample(self._run, "", 0.0, 0, 0))
+        gap = min(before.seconds / (8 if stats.features > before.features else 2), _SAMPLE_SECONDS)
+        if stats.counts["cases"] > before.cases and (last or stats.seconds - before.seconds > gap):
+            sample = Sample(self._run, now(), stats.seconds, stats.counts["cases"], stats.features)
+            self.database.history.add_sample(stats.target, sample)
+            self._sampled[stats.target] = sample
 
-    def _note(self, finding: Finding, environment: Mapping[str, str]) -> None:
-        """A finding is shown only once it is stored."""
+    def _queue_finding(self, finding: Finding, environment: Mapping[str, str]) -> None:
+        """Schedules the finding's write. It appears in `Progress` only once that is committed."""
         before, self._latest[finding.id] = self._latest.get(finding.id), finding
         if before and {**vars(before), "hits": 0} == {**vars(finding), "hits": 0}:
             self._unsaved[finding.id] = finding  # One more hit can wait for the next checkpoint.
@@ -174,20 +176,20 @@ class StoreWriter:
         self._pending.append(
             _Write(
                 partial(self.database.save, finding, environment),
-                lambda status: self._show(replace(finding, status=status)),
+                lambda status: self._update_progress(replace(finding, status=status)),
                 partial(self._rescue, finding),
             )
         )
 
     def _rescue(self, finding: Finding) -> None:
-        """For a finding that could not be stored. The next run meets it again in the corpus."""
+        """Prints a finding that could not be stored, and keeps its case for the next run."""
         document = json.dumps(rows.summary(rows.to_row(finding)))
         self._progress.warn(f"this finding could not be stored: {document}")
         if finding.status in FAILING:
             with contextlib.suppress(OSError):
                 self._workdir.add_to_corpus(finding.target, finding.case.dumps())
 
-    def _show(self, finding: Finding) -> None:
+    def _update_progress(self, finding: Finding) -> None:
         progress, name = self._progress, finding.id
         earlier = getattr(self.stored.get(name), "status", None)
         progress.findings.pop(name, None) if finding.status not in FAILING else None
@@ -202,8 +204,8 @@ class StoreWriter:
         elif finding.status == "ignored":
             progress.ignored.add(name)
 
-    def _carefully(self, write: Callable[[], Any]) -> Any:
-        """If the disk fills up, the space held in reserve takes the run's last writes.
+    def _try_write(self, write: Callable[[], Any]) -> Any:
+        """Calls `write`. If the disk is full, frees the reserved space and tries once more.
 
         Returns None if the write fails. Raises OperationalError if the database is locked.
         """

@@ -21,13 +21,13 @@ class Notifier:
         self._pinged: float | None = None
 
     def update(self, progress: Progress) -> None:
-        """Call it from the loop that writes to the workdir: the watchdog then covers that loop."""
+        """Pings the watchdog. Call it from the loop that writes to the workdir, to cover that."""
         if self._pinged is None:
             self._send("READY=1")
         elif time.monotonic() - self._pinged < _PING_SECONDS:
             return
         self._pinged = time.monotonic()
-        cases = sum(own.counts["cases"] for own in progress.targets)
+        cases = sum(target.counts["cases"] for target in progress.targets)
         status = (
             f"{cases} cases, {len(progress.findings)} findings, {len(progress.new)} of them new"
         )
@@ -40,6 +40,6 @@ class Notifier:
         if self._address:
             with (
                 contextlib.suppress(OSError),
-                socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as own,
+                socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender,
             ):
-                own.sendto(state.encode(), socket.MSG_DONTWAIT, self._address)
+                sender.sendto(state.encode(), socket.MSG_DONTWAIT, self._address)

@@ -39,11 +39,11 @@ def findings(
     gc.disable()  # It would take as long as all the rest, on thousands of findings.
     with contextlib.closing(workdir.database()) as database:
         found, news = database.summaries(), database.history.news()
-    for own in found:
-        own["news"] = news.get(own["id"])
+    for row in found:
+        row["news"] = news.get(row["id"])
     if target:
         path = os.path.realpath(target)
-        found = [own for own in found if _is_from(own["target"], own["source"], target, path)]
+        found = [row for row in found if _is_from(row["target"], row["source"], target, path)]
     found = [
         f for f in found if f["status"] in (status or STATUSES) and (f["news"] or not only_news)
     ]
@@ -59,7 +59,7 @@ def findings(
 
 
 def _is_from(name: str, source: str, typed: str, path: str) -> bool:
-    """The harness need not exist any more."""
+    """Returns whether `--target` names this finding's target. The harness need not exist."""
     location = Source.parse(source, name).location
     return typed in (name, location) or path in (location, source)
 
@@ -76,7 +76,7 @@ def show(finding_id: str, unreached: bool, as_json: bool, workdir: Workdir) -> N
         statistics = database.statistics().get(finding.target)
         events = database.history.events(finding.id)
     if as_json:
-        say_json(documents.finding_json(finding) | {"history": [asdict(own) for own in events]})
+        say_json(documents.finding_json(finding) | {"history": [asdict(event) for event in events]})
         return
     say(text.explanation(finding))
     for key, reason in statistics.waivers.items() if statistics else ():
@@ -95,18 +95,22 @@ def status(unreached: bool, as_json: bool, workdir: Workdir) -> None:
     with contextlib.closing(workdir.database()) as database:
         totals = database.statistics()
         tally = database.tally()
-    failing = {name: sum(tally[name, own] for own in FAILING) for name in totals}
+    failing = {name: sum(tally[name, state] for state in FAILING) for name in totals}
     if as_json:
         by_name = {
-            name: {**documents.statistics_json(own), "findings": failing[name]}
-            for name, own in totals.items()
+            name: {**documents.statistics_json(stats), "findings": failing[name]}
+            for name, stats in totals.items()
         }
         say_json({"targets": by_name})
         return
-    for name, own in totals.items():
-        say("\n".join([f"{text.counts_line(own)}; findings: {failing[name]}", *text.caveats(own)]))
+    for name, stats in totals.items():
+        say(
+            "\n".join(
+                [f"{text.counts_line(stats)}; findings: {failing[name]}", *text.caveats(stats)]
+            )
+        )
         if unreached:
-            say("\n".join(text.unreached(own)))
+            say("\n".join(text.unreached(stats)))
     if not totals:
         say(f"no runs in {workdir.path}")
 
@@ -118,20 +122,22 @@ def status(unreached: bool, as_json: bool, workdir: Workdir) -> None:
 @common.workdir_option
 def targets(typed: tuple[str, ...], device: str, as_json: bool, workdir: Workdir) -> None:
     """List the bundled and installed targets."""
-    sources = [source for own in typed for source in resolve(own)]
+    sources = [source for name in typed for source in resolve(name)]
     rows = []
     with start_zygote(device) as zygote:
         for source in sources or map(Source, [*bundled(), *entry_points()]):
             try:
-                found = [(own.name, True, own.summary) for own in describe(zygote, source, False)]
+                found = [(t.name, True, t.summary) for t in describe(zygote, source, False)]
             except HarnessError as error:
                 if typed:
                     raise
                 found = [(source.location, False, f"unavailable: {error}")]
-            rows += [(name, source.location, available, said) for name, available, said in found]
+            rows += [
+                (name, source.location, available, summary) for name, available, summary in found
+            ]
     if as_json:
         say_json(
             [dict(zip(("name", "source", "available", "summary"), r, strict=True)) for r in rows]
         )
     else:
-        say(text.table(("TARGET", "SUMMARY"), ((name, said) for name, _, _, said in rows)))
+        say(text.table(("TARGET", "SUMMARY"), ((name, summary) for name, _, _, summary in rows)))

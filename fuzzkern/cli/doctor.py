@@ -19,28 +19,28 @@ from fuzzkern.store.workdir import Workdir
 @common.workdir_option
 def doctor(device: str, as_json: bool, workdir: Workdir) -> None:
     """Check versions, devices, instrumentation and disk. Exits with 2 if a check fails."""
-    from fuzzkern.doctor import host as checkup
+    from fuzzkern.doctor import host
     from fuzzkern.doctor.devices import check_devices
 
     check_name(device)
     devices = check_devices(device)
     checks = [
-        checkup.versions(),
-        checkup.compiler(needed=devices[0].name.startswith("cuda")),
-        checkup.atheris(),
-        checkup.cache(),
-        checkup.workdir(workdir.path),
-        checkup.database(workdir.path / "fuzzkern.db"),
-        checkup.disk(workdir.path),
+        host.versions(),
+        host.compiler(needed=devices[0].name.startswith("cuda")),
+        host.atheris(),
+        host.cache(),
+        host.workdir(workdir.path),
+        host.database(workdir.path / "fuzzkern.db"),
+        host.disk(workdir.path),
         *devices,
     ]
-    passed = all(own.status != "fail" for own in checks)
+    passed = all(check.status != "fail" for check in checks)
     if as_json:
-        common.say_json({"passed": passed, "checks": [asdict(own) for own in checks]})
+        common.say_json({"passed": passed, "checks": [asdict(check) for check in checks]})
     else:
         rows = []
-        for own in checks:
-            rows.append((own.name, own.status.replace("fail", "FAIL"), own.detail))
-            rows += [("", "", f"-> {own.advice}")] if own.advice else []
+        for check in checks:
+            rows.append((check.name, check.status.replace("fail", "FAIL"), check.detail))
+            rows += [("", "", f"-> {check.advice}")] if check.advice else []
         common.say(table(("CHECK", "RESULT", ""), rows))
     sys.exit(common.CLEAN if passed else common.BROKEN)

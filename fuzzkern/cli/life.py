@@ -1,4 +1,4 @@
-"""Commands that change how findings stand: `triage`, `recheck` and `merge`."""
+"""Commands that change stored findings: `triage`, `recheck` and `merge`."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from fuzzkern.campaign.recheck import Rechecked, recheck_all
 from fuzzkern.cli import common
 from fuzzkern.cli.common import say
 from fuzzkern.errors import UsageError
-from fuzzkern.harness.checks import unknown
 from fuzzkern.harness.sources import resolve
+from fuzzkern.model.names import unknown
 from fuzzkern.model.status import FAILING, MARKS
 from fuzzkern.report import documents, text
 from fuzzkern.report.bars import Bars
@@ -26,7 +26,7 @@ from fuzzkern.workers.zygotes import start_zygote
 
 @contextlib.contextmanager
 def _writing(workdir: Workdir) -> Iterator[Database]:
-    """For short writes, which need no lock and can go between those of a run."""
+    """Opens the database for short writes, which need no lock and can go between a run's."""
     workdir.require()
     with contextlib.closing(workdir.database(create=True)) as database:
         yield database
@@ -70,10 +70,10 @@ def recheck(
     workdir: Workdir,
 ) -> None:
     """Replay the stored findings on today's code, and mark those that are fixed or back."""
-    sources = [source for own in typed for source in resolve(own)]
+    sources = [source for name in typed for source in resolve(name)]
     results: list[Rechecked] = []
     with _writing(workdir) as database, contextlib.ExitStack() as held:
-        findings = [database.finding(own) for own in finding_ids] or database.findings()
+        findings = [database.finding(prefix) for prefix in finding_ids] or database.findings()
         if findings:
             zygote = held.enter_context(start_zygote(device))
             for seen in recheck_all(findings, sources, zygote, database):
@@ -81,22 +81,22 @@ def recheck(
                 if not as_json:
                     say(text.recheck_line(seen))
     if as_json:
-        common.say_json([documents.recheck_json(own) for own in results])
+        common.say_json([documents.recheck_json(seen) for seen in results])
     elif not results:
         say(f"no findings{' of those targets' * bool(typed)} in {workdir.path}")
     sys.exit(_exit_code(results, fail_on))
 
 
 def _exit_code(results: Sequence[Rechecked], fail_on: str) -> int:
-    failing = [own for own in results if own.finding.status in FAILING]
+    failing = [seen for seen in results if seen.finding.status in FAILING]
     if any(
-        own.result == "fails" and (fail_on == "any" or own.was != own.finding.status)
-        for own in failing
+        seen.result == "fails" and (fail_on == "any" or seen.was != seen.finding.status)
+        for seen in failing
     ):
         return common.FOUND
-    if any(own.result == "broken" for own in failing):
+    if any(seen.result == "broken" for seen in failing):
         return common.BROKEN
-    return common.UNJUDGED if any(own.result == "unknown" for own in failing) else common.CLEAN
+    return common.UNJUDGED if any(seen.result == "unknown" for seen in failing) else common.CLEAN
 
 
 @click.command()

@@ -20,7 +20,7 @@ _UNITS = {"m": "minutes", "h": "hours", "d": "days"}
 
 
 def _moment(context: click.Context, option: click.Parameter, given: str | None) -> str | None:
-    """In the database's own form, which sorts as text."""
+    """Parses `--since` to ISO time in UTC, which is how the database stores and compares it."""
     if given is None:
         return None
     try:
@@ -72,7 +72,7 @@ def report(
     bars = Bars()
     with contextlib.closing(workdir.database()) as database:
         found = digest.read(database, workdir.path, since, finding_id, bars)
-    if not found.entries and not found.subjects:  # Or a mistyped workdir would look clean.
+    if not found.entries and not found.targets:  # Or a mistyped workdir would look clean.
         raise UsageError(f"no runs in {workdir.path}; is --workdir right?")
     if kind == "markdown":
         document = markdown.issue(found.entries[0]) if finding_id else markdown.summary(found)
@@ -93,7 +93,7 @@ def report(
 
 
 def _write(output: Path, document: str) -> None:
-    """All or nothing, so that a full disk leaves the last report as it was."""
+    """Writes atomically, so that a full disk leaves the last report as it was."""
     real = output.resolve()
     partial = real.with_name(f".fuzzkern-{os.getpid()}.partial")
     try:

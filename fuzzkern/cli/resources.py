@@ -52,9 +52,9 @@ def resources(
     sources = dict.fromkeys(source for typed in targets for source in resolve(typed))
     with Console(stderr=True).status("loading") as status:
         surveys = [
-            own
+            result
             for source in sources
-            for own in survey(
+            for result in survey(
                 source, names, chosen, workdir, lambda t: status.update(Text(safe(t)))
             )
         ]
@@ -62,13 +62,13 @@ def resources(
         common.say_json(report.resources_json(surveys))
     else:
         say("\n\n".join(map(report.resources_text, surveys)))
-    warnings = (line for own in surveys for line in (*own.warnings, *report.resources_caveats(own)))
+    warnings = (line for s in surveys for line in (*s.warnings, *report.resources_caveats(s)))
     for line in dict.fromkeys(warnings):
         say(line, err=True)
-    failing = [k for own in surveys for k, _ in own.kernels.values() if k.problem and not k.guessed]
+    failing = [k for s in surveys for k, _ in s.kernels.values() if k.problem and not k.guessed]
     if not all(kernel.skipped for kernel in failing):
         sys.exit(common.FOUND)
     if failing and not allow_skipped:
         say("every launch has a config that loads; --allow-skipped accepts the others", err=True)
         sys.exit(common.FOUND)
-    sys.exit(common.CLEAN if all(own.tested for own in surveys) else common.UNJUDGED)
+    sys.exit(common.CLEAN if all(s.tested for s in surveys) else common.UNJUDGED)

@@ -96,21 +96,21 @@ def run(**given: Any) -> None:
     with options.workdir.locked(), start_fleet(options.device, options.ray) as fleet:
         skipped: list[HarnessError] | None = [] if options.keep_going else None
         targets = describe_all(
-            fleet.homes[0],
+            fleet.launchers[0],
             entries,
             skipped,
             seconds,
             lambda text: say(f"warning: {text}", err=True),
         )
         settings = _with_entries(_settings(options, seconds, fleet), targets, entries)
-        campaign = Campaign(targets, settings, options.workdir, fleet.homes)
+        campaign = Campaign(targets, settings, options.workdir, fleet.launchers)
         for error in (broken := [*broken, *(skipped or ())]):
             campaign.progress.warn(f"the run goes on without this harness: {error}")
-        names, where = ", ".join(own.name for own in targets), _where(targets[0], fleet, settings)
+        names, where = ", ".join(t.name for t in targets), _where(targets[0], fleet, settings)
         endless = not (seconds or options.cases or options.max_findings)
         say(f"fuzzing {names} on {where}, seed {settings.seed}" + ", until stopped" * endless)
         try:
-            progress = _follow(campaign, settings)
+            progress = _run_with_display(campaign, settings)
         finally:
             say(text.run_summary(campaign.progress, options.workdir.path))
     if broken:
@@ -119,7 +119,7 @@ def run(**given: Any) -> None:
 
 
 def _time_limit(given: dict[str, float | None]) -> float | None:
-    """One on the command line stands instead of the config's, in whichever unit."""
+    """Returns the limit in seconds. The command line overrides the config, in whichever unit."""
     source = click.get_current_context().get_parameter_source
     limits = {unit: n * _UNITS[unit] for unit, n in given.items() if n}
     typed = {unit: n for unit, n in limits.items() if source(unit) == ParameterSource.COMMANDLINE}
@@ -129,7 +129,7 @@ def _time_limit(given: dict[str, float | None]) -> float | None:
 
 
 def _entries(options: _Options, broken: list[UsageError]) -> dict[Source, config.Entry]:
-    """`--target` stands instead of the config's list."""
+    """Resolves the targets to fuzz. `--target` overrides the config's list."""
     listed = [config.Entry(typed) for typed in options.targets] or options.config
     if not listed:
         raise click.UsageError("give --target, or a --config that lists targets")
@@ -180,12 +180,12 @@ def _with_entries(
 
 
 def _where(first: TargetInfo, fleet: Fleet, settings: Settings) -> str:
-    others = min(len(fleet.homes), settings.workers) - 1
+    others = min(len(fleet.launchers), settings.workers) - 1
     device = first.environment.get("gpu", "the CPU (Triton interpreted)")
     return device + (f" and {others} more" if others else "")
 
 
-def _follow(campaign: Campaign, settings: Settings) -> Progress:
+def _run_with_display(campaign: Campaign, settings: Settings) -> Progress:
     from fuzzkern.report.progress import Display  # rich takes a while to import.
 
     notifier = Notifier()

@@ -59,7 +59,7 @@ def verify(
         )
     if any(result.findings for result in results.values()):
         sys.exit(common.FOUND)
-    sys.exit(common.CLEAN if all(own.passed for own in results.values()) else common.UNJUDGED)
+    sys.exit(common.CLEAN if all(result.passed for result in results.values()) else common.UNJUDGED)
 
 
 def _counter(name: str) -> Callable[[int, int], None]:

@@ -1,4 +1,4 @@
-"""`doctor`'s checks of each device: a small kernel goes the way that any target's would."""
+"""`doctor`'s checks of each device, which run a small kernel as any target would be run."""
 
 from __future__ import annotations
 
@@ -20,15 +20,21 @@ _HARNESS = Source(str(Path(__file__).with_name("harness.py")))
 _DRIVER = Path("/proc/driver/nvidia/version")
 _LITTLE_MEMORY = 2 * 2**30
 _OTHER_TRITON = "install a Triton from 3.6 to 3.9, best the one that your torch was built with"
-_SICK = "mend any failure above first; on a GPU, look at nvidia-smi, and at dmesg for Xid errors"
+_FAULT_ADVICE = (
+    "mend any failure above first; on a GPU, look at nvidia-smi, and at dmesg for Xid errors"
+)
 _FAILURES = (Death, UsageError, InternalError, MachineTrouble)
 _TRIALS = {
-    "health": ("workers.canary:check", "memory can be had, and torch's operators are right", _SICK),
+    "health": (
+        "workers.canary:check",
+        "memory can be had, and torch's operators are right",
+        _FAULT_ADVICE,
+    ),
     "hooks": ("doctor.harness:hooks", "fuzzkern's hooks into Triton take effect", _OTHER_TRITON),
     "launch": (
         "doctor.harness:launch",
         "a Triton kernel ran, and agreed with its reference",
-        _SICK,
+        _FAULT_ADVICE,
     ),
     "probes": (
         "doctor.harness:probes",
@@ -39,7 +45,7 @@ _TRIALS = {
 
 
 def check_devices(requested: str) -> list[Check]:
-    """With "auto", every visible GPU, or else the CPU."""
+    """Checks the device asked for; with "auto", every visible GPU, or else the CPU."""
     try:
         with start_zygote(requested) as zygote, ThreadPoolExecutor() as pool:
             each = pool.map(lambda name: check_device(zygote.on(name), requested), zygote.devices)
@@ -55,7 +61,7 @@ def check_device(zygote: Zygote, requested: str) -> list[Check]:
     try:
         checks = [_described(name, _job(zygote, "doctor.harness:survey"), requested)]
     except _FAILURES as error:
-        return [Check(name, "fail", _last_line(error), _SICK)]
+        return [Check(name, "fail", _last_line(error), _FAULT_ADVICE)]
     for trial, (job, success, advice) in _TRIALS.items():
         try:
             complaint = _job(zygote, job)
@@ -67,11 +73,11 @@ def check_device(zygote: Zygote, requested: str) -> list[Check]:
 
 
 def _job(zygote: Zygote, name: str) -> Any:
-    """In a worker of its own, so that one failure does not cause the next."""
-    with contextlib.closing(zygote.worker(_HARNESS, Limits(), None)) as own:
-        own.load()
-        own.send("job", function=f"fuzzkern.{name}", arguments={})
-        return own.receive()["value"]
+    """Runs a check in a worker of its own, so that one failure does not cause the next."""
+    with contextlib.closing(zygote.worker(_HARNESS, Limits(), None)) as worker:
+        worker.load()
+        worker.send("job", function=f"fuzzkern.{name}", arguments={})
+        return worker.receive()["value"]
 
 
 def _described(name: str, survey: dict[str, Any], requested: str) -> Check:
@@ -100,6 +106,6 @@ def _why_no_gpu() -> str:
 
 
 def _last_line(error: Exception) -> str:
-    """Of a traceback, the line that names the error, and not the hints that CUDA adds after it."""
+    """Returns the traceback's line that names the error, without the hints that CUDA adds."""
     lines = str(error).strip().splitlines()
-    return next((own for own in reversed(lines) if "Error" in own), lines[-1]).strip()
+    return next((line for line in reversed(lines) if "Error" in line), lines[-1]).strip()

@@ -22,6 +22,7 @@ import psutil
 
 import fuzzkern
 from fuzzkern.store import schema
+from fuzzkern.store.connection import is_damage
 from fuzzkern.workers.cache import own_cache
 
 Status = Literal["ok", "warn", "fail"]
@@ -53,9 +54,9 @@ class Check:
 def versions() -> Check:
     found = {name: _version(name) for name in OLDEST}
     listed = {"fuzzkern": fuzzkern.__version__, "Python": platform.python_version(), **found}
-    detail = ", ".join(f"{name} {own or 'missing'}" for name, own in listed.items())
-    numbers = {n: tuple(map(int, re.findall(r"\d+", own)[:2])) for n, own in found.items()}
-    stale = [n for n, own in found.items() if not own or () < numbers[n] < OLDEST[n]]
+    detail = ", ".join(f"{name} {version or 'missing'}" for name, version in listed.items())
+    numbers = {n: tuple(map(int, re.findall(r"\d+", version)[:2])) for n, version in found.items()}
+    stale = [n for n, version in found.items() if not version or () < numbers[n] < OLDEST[n]]
     if stale:
         wanted = " ".join("'{}>={}.{}'".format(name, *OLDEST[name]) for name in stale)
         return Check("versions", "fail", detail, f"pip install {wanted}")
@@ -82,7 +83,7 @@ def atheris() -> Check:
 
 
 def compiler(needed: bool) -> Check:
-    """Triton builds a Python extension in C before its first launch on a GPU."""
+    """Checks the C compiler, with which Triton builds an extension before a launch on a GPU."""
     status: Status = "fail" if needed else "warn"
     why = "" if needed else " (only a GPU needs it)"
     command = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
@@ -111,7 +112,7 @@ def workdir(path: Path) -> Check:
 
 
 def database(file: Path) -> Check:
-    """Reads only, and so leaves an old format as it is."""
+    """Checks the database's integrity and version, without migrating it."""
     if not os.path.exists(file):
         return Check("database", "ok", "none yet")
     rescue = f"copy {file} aside; restore a backup, or rebuild it with sqlite3's .recover"
@@ -124,8 +125,7 @@ def database(file: Path) -> Check:
             (tables,) = connection.execute("SELECT count(*) FROM sqlite_master").fetchone()
             (integrity,) = connection.execute("PRAGMA integrity_check(1)").fetchone()
     except sqlite3.Error as error:
-        damaged = error.sqlite_errorname.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
-        advice = rescue if damaged else "run as a user who may write to the workdir"
+        advice = rescue if is_damage(error) else "run as a user who may write to the workdir"
         return Check("database", "fail", f"{file}: {error}", advice)
     if integrity != "ok":
         return Check("database", "fail", f"{file} is damaged: {integrity}", rescue)
@@ -139,9 +139,9 @@ def database(file: Path) -> Check:
 
 
 def disk(path: Path) -> Check:
-    """The fullest of the disks that a run writes to."""
+    """Checks the free space on the fullest of the disks that a run writes to."""
     folders = map(_nearest, (path, _cache_folder(), Path(tempfile.gettempdir())))
-    free, folder = min((shutil.disk_usage(own).free, str(own)) for own in folders)
+    free, folder = min((shutil.disk_usage(folder).free, str(folder)) for folder in folders)
     detail = f"{free / 2**30:.1f} GB free in {folder}"
     if free >= _AMPLE_FREE:
         return Check("disk", "ok", detail)
@@ -169,7 +169,7 @@ def _version(name: str) -> str:
 
 
 def _run(command: list[str | Path]) -> tuple[str, str]:
-    """What it printed, and the first line that speaks of an error."""
+    """Runs the command, and returns its output and the first line that reports an error."""
     try:
         done = subprocess.run(
             command, capture_output=True, errors="replace", timeout=_PATIENCE_SECONDS
@@ -185,9 +185,9 @@ def _cache_folder() -> Path:
 
 
 def _nearest(path: Path) -> Path:
-    """Checking makes no folder, so it looks at the one in which it would be made."""
+    """Returns the path or its nearest existing parent, since checking must create nothing."""
     path = path.absolute()
-    return next(own for own in (path, *path.parents) if os.path.exists(own))
+    return next(folder for folder in (path, *path.parents) if os.path.exists(folder))
 
 
 def _unwritable(path: Path) -> str:
@@ -202,6 +202,6 @@ def _unwritable(path: Path) -> str:
 def _file_system(path: Path) -> str:
     real = _nearest(path).resolve()
     mounts = [
-        own for own in psutil.disk_partitions(all=True) if real.is_relative_to(own.mountpoint)
+        mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)
     ]
-    return max(reversed(mounts), key=lambda own: len(own.mountpoint)).fstype if mounts else ""
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""

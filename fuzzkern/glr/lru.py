@@ -50,7 +50,7 @@ def rg_lru(
             read_lengths(cu_seqlens, T)
         bounds, valid = safe_bounds(cu_seqlens.to(x.device), T)
         initial_state = torch.where(valid, initial_state, torch.nan)
-    keep = torch.is_grad_enabled() and any(own.requires_grad for own in (x, i, g, initial_state))
+    keep = torch.is_grad_enabled() and any(t.requires_grad for t in (x, i, g, initial_state))
     return _RgLru.apply(keep, bounds, x, i, g, initial_state.float())
 
 
@@ -68,7 +68,7 @@ class _RgLru(torch.autograd.Function):
     def forward(
         ctx: Any, keep: bool, bounds: Tensor | None, *tensors: Tensor
     ) -> tuple[Tensor, Tensor]:
-        x, *_, initial = inputs = [own.contiguous() for own in tensors]
+        x, *_, initial = inputs = [t.contiguous() for t in tensors]
         y, final = x.new_empty(x.shape), initial.new_empty(initial.shape)
         history = initial.new_empty(x.shape if keep else 1)
         _launch(lru_forward, inputs, bounds, y, final, history, int(keep))
@@ -79,7 +79,7 @@ class _RgLru(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
         bounds, history, *inputs = ctx.saved_tensors
-        gradients = [own.new_empty(own.shape) for own in inputs]
+        gradients = [t.new_empty(t.shape) for t in inputs]
         upstream = dy.contiguous(), d_final.contiguous()
         _launch(lru_backward, inputs, bounds, history, *upstream, *gradients)
         return None, None, *gradients

@@ -112,8 +112,8 @@ def _by_sequence(
         initial = like.new_zeros(len(like if lengths is None else lengths), *state_shape)
 
     def run(*tensors: Tensor) -> Results:
-        own = [x.to(like.dtype) for x in tensors]
-        return sequence(*own) if own[0].shape[1] else (like[:, :0].clone(), own[-1].clone())
+        cast = [x.to(like.dtype) for x in tensors]
+        return sequence(*cast) if cast[0].shape[1] else (like[:, :0].clone(), cast[-1].clone())
 
     return each_sequence(run, tokens, initial, lengths) if lengths else run(*tokens, initial)
 

@@ -1,4 +1,4 @@
-"""What runs did to a target."""
+"""Counts and coverage of one target, and whether they are enough to call it tested."""
 
 from __future__ import annotations
 

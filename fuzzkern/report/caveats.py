@@ -1,4 +1,4 @@
-"""Says in words what the absence of a finding on a target does not cover."""
+"""Lists what a run left untested on a target, which "no findings" therefore does not cover."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _MOST_NAMES = 40
 
 
 def caveats(statistics: Statistics) -> Iterator[str]:
-    """One line for each. The reasons why the target was not tested come first."""
+    """Returns one line for each gap. Those that make the target NOT TESTED come first."""
     run = statistics.latest or statistics
     lines = [*(f"NOT TESTED: {why}" for why in _obstacles(run)), *_gaps(run)]
     return (f"{statistics.target}: {line}" for line in lines)

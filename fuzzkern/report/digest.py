@@ -1,4 +1,4 @@
-"""What a report says, in whichever format. It is read from the database alone."""
+"""Reads from the database all that a report shows, in whichever format."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Entry:
     events: Sequence[Event]
 
     def script(self) -> str:
-        """As `export` wrote it when the evidence was captured; empty without that."""
+        """Returns the script that `export` would write, or "" if no evidence is stored."""
         if not (statements := self.evidence.get("statements")):
             return ""
         timeout = Limits.restored(self.finding.environment).timeout
@@ -53,8 +53,8 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Subject:
-    """A target."""
+class TargetReport:
+    """What the report shows of one target."""
 
     statistics: Statistics
     """Counts and time are those of the runs reported on: good nights must not hide a bad one."""
@@ -66,7 +66,7 @@ class Subject:
     gates: Mapping[str, GateResult]
 
     def gaps(self) -> Iterator[str]:
-        """What silence on this target does not cover. If it is not tested, that comes first."""
+        """Yields a line for each thing left untested. NOT TESTED lines come first."""
         name = self.statistics.target
         if not self.runs:
             yield f"{name}: NOT TESTED: it has not run since {self.started[:10]}"
@@ -84,15 +84,15 @@ class Subject:
 class Digest:
     workdir: Path
     since: str | None
-    """Without it, each target's latest night."""
+    """When news starts. None means at each target's latest run."""
     entries: Sequence[Entry]
     """By group, and ranked within each."""
-    subjects: Sequence[Subject]
+    targets: Sequence[TargetReport]
     warnings: Sequence[str]
-    """Those of the runs reported on: a harness that was skipped, a GPU that fell sick."""
+    """From the runs reported on, such as a skipped harness or a faulty GPU."""
 
     def group(self, name: str) -> list[Entry]:
-        return [own for own in self.entries if own.group == name]
+        return [entry for entry in self.entries if entry.group == name]
 
     def title(self, group: str) -> str:
         return "New" if self.since and group == "new" else GROUPS[group]
@@ -104,50 +104,52 @@ class Digest:
 def read(
     database: Database, workdir: Path, since: str | None, only: str | None, track: Track = untracked
 ) -> Digest:
-    """`only` is a finding's id. A run may be writing meanwhile."""
+    """Reads one snapshot, even while a run writes. `only` limits it to the finding of that id."""
     with transaction(database.connection, "DEFERRED"):
         findings = [database.finding(only)] if only is not None else database.findings(track=track)
         news, history = database.history.news(since), database.history
         entries = [
-            Entry(f, news.get(f.id) or _rest(f), database.evidence(f.id), history.events(f.id))
+            Entry(f, news.get(f.id) or _old_group(f), database.evidence(f.id), history.events(f.id))
             for f in track(findings, "reading histories")
         ]
         by_target = defaultdict(list)
         for finding in findings:
             by_target[finding.target].append(finding)
         starts = history.tonight()
-        subjects = [
-            _subject(database, own, since or starts[name], by_target[name])
-            for name, own in ({} if only else database.statistics()).items()
+        targets = [
+            _target_report(database, total, since or starts[name], by_target[name])
+            for name, total in ({} if only else database.statistics()).items()
         ]
-        runs = sorted({run for own in subjects for run in own.runs}, reverse=True)
-        warnings = dict.fromkeys(own for run in runs for own in history.warnings(run))
-    entries.sort(key=lambda own: list(GROUPS).index(own.group))
-    return Digest(workdir.absolute(), since, entries, subjects, list(warnings))
+        runs = sorted({run for target in targets for run in target.runs}, reverse=True)
+        warnings = dict.fromkeys(text for run in runs for text in history.warnings(run))
+    entries.sort(key=lambda entry: list(GROUPS).index(entry.group))
+    return Digest(workdir.absolute(), since, entries, targets, list(warnings))
 
 
-def _rest(finding: Finding) -> str:
+def _old_group(finding: Finding) -> str:
     if finding.status in FAILING:
         return "failing"
     return "earlier" if finding.status == "fixed" else "ignored"
 
 
-def _subject(database: Database, total: Statistics, start: str, findings: list[Finding]) -> Subject:
+def _target_report(
+    database: Database, total: Statistics, start: str, findings: list[Finding]
+) -> TargetReport:
     runs = database.connection.execute(_RUNS, [total.target]).fetchall()
     # A run with no end was killed, unless it is the latest, which may be going on still.
-    recent = [own for own in runs[:-1] if (own["ended"] or own["started"]) >= start]
-    recent += [own for own in runs[-1:] if (own["ended"] or start) >= start]
-    counts: Counter[str] = sum((Counter(json.loads(own["counts"])) for own in recent), Counter())
-    statistics = replace(total, seconds=sum(own["seconds"] for own in recent), counts=counts)
+    recent = [run for run in runs[:-1] if (run["ended"] or run["started"]) >= start]
+    recent += [run for run in runs[-1:] if (run["ended"] or start) >= start]
+    counts: Counter[str] = sum((Counter(json.loads(run["counts"])) for run in recent), Counter())
+    statistics = replace(total, seconds=sum(run["seconds"] for run in recent), counts=counts)
     statistics.latest = total.latest if counts["cases"] or counts["stalled"] else None
-    unmended = [own for own in findings if own.status in FAILING]
-    unmended += [own for own in findings if own.status == "ignored"]
-    gates = {gate: gate_result(gate, statistics, unmended) for gate in GATES}
-    for gate in {own.gate for own in unmended} - {f.gate for f in unmended if f.status in FAILING}:
+    unfixed = [f for f in findings if f.status in FAILING]
+    unfixed += [f for f in findings if f.status == "ignored"]
+    gates = {gate: gate_result(gate, statistics, unfixed) for gate in GATES}
+    for gate in {f.gate for f in unfixed} - {f.gate for f in unfixed if f.status in FAILING}:
         gates[gate] = replace(gates[gate], status="waived", detail="its findings are ignored")
-    return Subject(
+    return TargetReport(
         statistics,
-        frozenset(own["run"] for own in recent),
+        frozenset(run["run"] for run in recent),
         runs[-1]["started"],
         runs[-1]["ended"],
         database.history.coverage(total.target),

@@ -58,7 +58,7 @@ def statistics_json(statistics: Statistics) -> dict[str, Any]:
 def verification_json(result: Verification) -> dict[str, Any]:
     return {
         "passed": result.passed,
-        "gates": {gate: asdict(own) for gate, own in result.gates.items()},
+        "gates": {gate: asdict(summary) for gate, summary in result.gates.items()},
         "findings": [finding_json(finding) for finding in result.findings],
         **statistics_json(result.statistics),
     }

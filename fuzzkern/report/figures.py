@@ -51,15 +51,15 @@ class Chart:
 
 
 def heat(drawn: Mapping[str, Any]) -> Heat:
-    """One path for each colour, so that a page of maps has few elements."""
+    """Lays out a heat map with one path for each colour, so that a page has few elements."""
     rows, layers = drawn["rows"], []
     side = min(_LARGEST_CELL, _WIDEST_MAP // len(rows[0]), _TALLEST_MAP // len(rows))
     for mark, (style, label) in (_ERRORS if drawn["measure"] == "budget" else _CHANGES).items():
         stretches = re.compile(f"{re.escape(mark)}+")
         path = "".join(
-            f"M{own.start() * side} {y * side}h{len(own[0]) * side}v{side}H{own.start() * side}z"
+            f"M{run.start() * side} {y * side}h{len(run[0]) * side}v{side}H{run.start() * side}z"
             for y, row in enumerate(rows)
-            for own in stretches.finditer(row)
+            for run in stretches.finditer(row)
         )
         layers += [Layer(style, label, path)] if path else []
     return Heat(len(rows[0]) * side, len(rows) * side, layers)
@@ -70,16 +70,16 @@ def chart(samples: Sequence[Sample], recent: frozenset[int]) -> Chart | None:
     runs: dict[int, list[Sample]] = {}
     for sample in samples:
         runs.setdefault(sample.run, []).append(sample)
-    if not (seconds := sum(own[-1].seconds for own in runs.values())):
+    if not (seconds := sum(points[-1].seconds for points in runs.values())):
         return None
     most = max(sample.features for sample in samples)
     columns, before, first = {0: 0}, 0.0, CHART_WIDTH
-    for run, own in runs.items():
+    for run, points in runs.items():
         if run in recent:
             first = min(first, round(before / seconds * CHART_WIDTH))
-        for sample in own:
+        for sample in points:
             x = round((before + sample.seconds) / seconds * CHART_WIDTH)
             columns[x] = max(columns.get(x, 0), sample.features)
-        before += own[-1].seconds
+        before += points[-1].seconds
     heights = ((x, CHART_HEIGHT * (1 - count / (most or 1))) for x, count in columns.items())
     return Chart(" ".join(f"{x},{y:.1f}" for x, y in sorted(heights)), first, seconds, most)

@@ -8,23 +8,23 @@ from xml.etree.ElementTree import Element
 
 from fuzzkern.model.status import FAILING
 from fuzzkern.report import text
-from fuzzkern.report.digest import Digest, Entry, Subject
+from fuzzkern.report.digest import Digest, Entry, TargetReport
 
 _TOTALS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def junit(digest: Digest) -> str:
     root = Element("testsuites", name="fuzzkern")
-    subjects = {own.statistics.target: own for own in digest.subjects}
+    reports = {report.statistics.target: report for report in digest.targets}
     entries = defaultdict(list)
     for entry in digest.entries:
         entries[entry.finding.target].append(entry)
-    for target in sorted({*subjects, *entries}):
+    for target in sorted({*reports, *entries}):
         suite = _add(root, "testsuite", name=target, time="0")
         for entry in entries[target]:
             _add_finding(suite, entry, digest)
-        if target in subjects:
-            _add_gates(suite, subjects[target])
+        if target in reports:
+            _add_gates(suite, reports[target])
         _count(suite, *_TOTALS)
     if digest.warnings:
         suite = _add(root, "testsuite", name="fuzzkern's warnings", time="0")
@@ -49,13 +49,13 @@ def _add_finding(suite: Element, entry: Entry, digest: Digest) -> None:
         _add(test, "skipped", message=f"{finding.status}: {finding.note}")
 
 
-def _add_gates(suite: Element, subject: Subject) -> None:
-    statistics, gaps = subject.statistics, list(subject.gaps())
-    suite.attrib |= {"time": f"{statistics.seconds:.3f}", "timestamp": subject.started[:19]}
+def _add_gates(suite: Element, report: TargetReport) -> None:
+    statistics, gaps = report.statistics, list(report.gaps())
+    suite.attrib |= {"time": f"{statistics.seconds:.3f}", "timestamp": report.started[:19]}
     searched = _add_test(suite, "most cases are judged")
     if not statistics.tested or statistics.counts["unchecked"]:
         _add(searched, "error", message=gaps[0], type="not tested")
-    for gate, result in subject.gates.items():
+    for gate, result in report.gates.items():
         if result.status != "fail":
             test = _add_test(suite, gate)
             if result.status != "pass":
@@ -68,7 +68,7 @@ def _add_test(suite: Element, name: str) -> Element:
 
 
 def _add(parent: Element, tag: str, body: str = "", **attributes: str) -> Element:
-    """XML has no way to hold a control character or a lone surrogate, so they are written out."""
+    """Adds a child. Escapes control characters and lone surrogates, which XML cannot hold."""
     element = ElementTree.SubElement(parent, tag, {k: text.safe(v) for k, v in attributes.items()})
     element.text = text.safe(body)
     return element

@@ -28,14 +28,14 @@ def summary(digest: Digest) -> str:
     parts = ["# fuzzkern report"]
     for name in GROUPS:
         if (entries := digest.group(name)) or name in NEWS:
-            lines = [f"- {_span(text.headline(own.finding))}" for own in entries[:_LISTED]]
+            lines = [f"- {_span(text.headline(entry.finding))}" for entry in entries[:_LISTED]]
             lines += [f"- and {len(entries) - _LISTED} more"] * (len(entries) > _LISTED)
             parts += [f"## {digest.title(name)}: {len(entries)}", "\n".join(lines)]
-    counts = [text.counts_line(own.statistics) for own in digest.subjects]
-    gaps = [line for own in digest.subjects for line in own.gaps()]
+    counts = [text.counts_line(target.statistics) for target in digest.targets]
+    gaps = [line for target in digest.targets for line in target.gaps()]
     sections = {"Warnings": digest.warnings, "Targets": counts, "Waived or not tested": gaps}
-    for title, said in sections.items():
-        parts += [f"## {title}", _fence("\n".join(said))] if said else []
+    for title, lines in sections.items():
+        parts += [f"## {title}", _fence("\n".join(lines))] if lines else []
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
@@ -48,9 +48,9 @@ def _issue(entry: Entry) -> Iterator[str]:
         " beside a float64 PyTorch reference."
     )
     yield _fence(finding.violation.message)
-    told = {"Case": facts["case"], "At": _short(finding.violation.location)}
-    told |= {"Depends on": facts["depends on"] * finding.minimised, "Note": finding.note}
-    yield _list(told | {"Fails": "{} of {} replays".format(*finding.reproduced)})
+    fields = {"Case": facts["case"], "At": _short(finding.violation.location)}
+    fields |= {"Depends on": facts["depends on"] * finding.minimised, "Note": finding.note}
+    yield _list(fields | {"Fails": "{} of {} replays".format(*finding.reproduced)})
     for code in evidence.get("code", ())[:1]:
         yield from ("## Source", _span(_short(code["file"])), _fence(_numbered(code)))
     yield "## To reproduce"
@@ -61,7 +61,7 @@ def _issue(entry: Entry) -> Iterator[str]:
 
 
 def _reproducer(entry: Entry) -> Iterator[str]:
-    """A harness file goes with the script, since the reader does not have it."""
+    """Yields the script, and the harness file too, since the issue's reader does not have it."""
     finding = entry.finding
     location = Source.parse(finding.source, finding.target).location
     harness = entry.evidence.get("harness") if location.endswith(".py") else None
@@ -88,7 +88,7 @@ def _numbered(code: Mapping[str, Any]) -> str:
 
 
 def _short(location: str) -> str:
-    """As upstream knows the file, without the reporter's folders."""
+    """Returns the path within its package, or the file's name, without the local folders."""
     _, installed, inside = location.rpartition("-packages/")
     return inside if installed else PurePath(location).name
 
@@ -109,4 +109,4 @@ def _fence(content: str, language: str = "text") -> str:
 
 
 def _ticks(content: str, least: int) -> str:
-    return "`" * max([least, *(len(own) + 1 for own in re.findall("`+", content))])
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", content))])

@@ -37,8 +37,10 @@ class Outcome:
         return self.passed
 
     def __repr__(self) -> str:
-        told = "; ".join(map(text.headline, self.findings))
-        verdict = told or f"{self.statistics.target} {'passed' if self.passed else 'NOT TESTED'}"
+        headlines = "; ".join(map(text.headline, self.findings))
+        verdict = (
+            headlines or f"{self.statistics.target} {'passed' if self.passed else 'NOT TESTED'}"
+        )
         return f"<Outcome {text.safe(verdict)}>"
 
     def __str__(self) -> str:

@@ -29,18 +29,18 @@ def html(digest: Digest, track: Track = untracked) -> str:
     templates.globals["digest"] = digest
     details = templates.get_template("finding.html")
     groups = {name: digest.group(name) for name in GROUPS}
-    later = [own for entries in groups.values() for own in entries[SHOWN:]]
+    later = [entry for entries in groups.values() for entry in entries[SHOWN:]]
     packs = (
-        {own.finding.id: details.render(entry=own) for own in later[at : at + SHOWN]}
+        {entry.finding.id: details.render(entry=entry) for entry in later[at : at + SHOWN]}
         for at in track(range(0, len(later), SHOWN), "writing pages of findings")
     )
     assets = {kind: _asset(f"page.{kind}") for kind in ("css", "js")}
     return templates.get_template("page.html").render(
         groups=groups,
-        packs=[_base64(gzip.compress(json.dumps(own).encode(), 6, mtime=0)) for own in packs],
-        pack_of={own.finding.id: at // SHOWN for at, own in enumerate(later)},
+        packs=[_base64(gzip.compress(json.dumps(pack).encode(), 6, mtime=0)) for pack in packs],
+        pack_of={entry.finding.id: at // SHOWN for at, entry in enumerate(later)},
         assets=assets,
-        hashes={k: _base64(hashlib.sha256(own.encode()).digest()) for k, own in assets.items()},
+        hashes={k: _base64(hashlib.sha256(asset.encode()).digest()) for k, asset in assets.items()},
         written=datetime.now(UTC).isoformat(),
     )
 

@@ -62,22 +62,24 @@ class Display:
                 self._print(f"[{_clock(progress.seconds)}] {verb} {headline(finding)}", "red")
 
     def _is_news(self, finding: Finding, progress: Progress) -> bool:
-        """A further failure of a known family is mostly a duplicate, which shrinking will show."""
+        """Returns whether to print it. One of a known family is held back until it is shrunk."""
         if finding.id in self._announced:
             return self._announced[finding.id] != finding.minimised
         known = (progress.findings[name] for name in self._announced)
-        kin = any((own.target, own.family) == (finding.target, finding.family) for own in known)
-        return finding.minimised or not kin
+        is_related = any((f.target, f.family) == (finding.target, finding.family) for f in known)
+        return finding.minimised or not is_related
 
     def _table(self, progress: Progress) -> Table:
         title = _clock(progress.seconds) + (f" of {_clock(self._limit)}" if self._limit else "")
         title += "" if progress.searching else ", finishing triage"
         columns = ("target", "cases/s", *OUTCOMES, "features", "findings")
         table = Table(*columns, title=title, title_justify="left", box=None)
-        for own in progress.targets:
-            found = sum(finding.target == own.target for finding in progress.findings.values())
-            numbers = (*(own.counts[outcome] for outcome in OUTCOMES), own.features, found)
-            table.add_row(Text(safe(own.target)), f"{own.cases_per_second:.1f}", *map(str, numbers))
+        for stats in progress.targets:
+            found = sum(finding.target == stats.target for finding in progress.findings.values())
+            numbers = (*(stats.counts[outcome] for outcome in OUTCOMES), stats.features, found)
+            table.add_row(
+                Text(safe(stats.target)), f"{stats.cases_per_second:.1f}", *map(str, numbers)
+            )
         return table
 
     def _print(self, line: str, style: str = "") -> None:

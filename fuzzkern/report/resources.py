@@ -13,18 +13,18 @@ from fuzzkern.model.case import Case
 from fuzzkern.model.usage import Kernel, Usage
 from fuzzkern.report.text import table
 
-_UNMEASURED = dict.fromkeys(own.name for own in fields(Usage)) | {"uses_tcgen05": False}
+_UNMEASURED = dict.fromkeys(field.name for field in fields(Usage)) | {"uses_tcgen05": False}
 _HEADER = ("KERNEL", "DTYPE", "VARIANTS", "REGISTERS", "SPILL", "SHARED", "TMEM", "MMA", "FITS")
 _MOST_PROBLEMS = 5
-"""Told for one kernel; the JSON has them all."""
+"""Printed for one kernel; the JSON has them all."""
 
 
 def resources_json(surveys: Sequence[Survey]) -> list[dict[str, Any]]:
     return [
         {
             "kernel": kernel.name,
-            "target": own.target,
-            "arch": own.arch,
+            "target": survey.target,
+            "arch": survey.arch,
             **(asdict(kernel.usage) if kernel.usage else _UNMEASURED),
             "within_limits": kernel.problem is None,
             "problem": kernel.problem,
@@ -38,8 +38,8 @@ def resources_json(surveys: Sequence[Survey]) -> list[dict[str, Any]]:
             "dims": dict(case.dims),
             "dtype": case.dtype,
         }
-        for own in surveys
-        for kernel, case in own.kernels.values()
+        for survey in surveys
+        for kernel, case in survey.kernels.values()
     ]
 
 
@@ -72,8 +72,8 @@ def resources_caveats(survey: Survey) -> Iterator[str]:
 def _figures(kernels: Sequence[Kernel]) -> tuple[object, ...]:
     usages = [kernel.usage for kernel in kernels if kernel.usage]
     names = ("registers", "spill_bytes", "shared_bytes", "tmem_columns")
-    largest = (max((getattr(own, name) for own in usages), default="-") for name in names)
-    mma = ", ".join(sorted({own.mma for own in usages if own.mma})) or "-"
+    largest = (max((getattr(usage, name) for usage in usages), default="-") for name in names)
+    mma = ", ".join(sorted({usage.mma for usage in usages if usage.mma})) or "-"
     fitting = sum(kernel.problem is None for kernel in kernels)
     fits = "yes" if fitting == len(kernels) else f"{fitting} of {len(kernels)}"
     return (len(kernels), *largest, mma, fits)
@@ -81,18 +81,18 @@ def _figures(kernels: Sequence[Kernel]) -> tuple[object, ...]:
 
 def _problems(survey: Survey) -> Iterator[str]:
     failing = [pair for pair in survey.kernels.values() if pair[0].problem]
-    told: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
     for kernel, case in sorted(failing, key=lambda pair: (pair[0].guessed, pair[0].skipped)):
-        told[kernel.name] += 1
-        if told[kernel.name] <= _MOST_PROBLEMS:
+        counts[kernel.name] += 1
+        if counts[kernel.name] <= _MOST_PROBLEMS:
             verdict = "guessed" if kernel.guessed else "skipped" if kernel.skipped else "FAILS"
             yield f"{verdict}: {kernel.name} {kernel.problem}\n  {_circumstances(kernel, case)}"
-    for name, count in told.items():
+    for name, count in counts.items():
         if count > _MOST_PROBLEMS:
             yield f"and {count - _MOST_PROBLEMS} more of {name}; --json lists them"
 
 
 def _circumstances(kernel: Kernel, case: Case) -> str:
     settings = {**kernel.constants, "num_warps": kernel.num_warps, "num_stages": kernel.num_stages}
-    shape, own = (" ".join(f"{n}={v}" for n, v in d.items()) for d in (case.dims, settings))
-    return f"at {shape} {case.dtype}, with {own}"
+    shape, config = (" ".join(f"{n}={v}" for n, v in d.items()) for d in (case.dims, settings))
+    return f"at {shape} {case.dtype}, with {config}"

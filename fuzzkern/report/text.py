@@ -23,7 +23,7 @@ _A_FAIR_TURN = 20.0
 
 
 def safe(text: object) -> str:
-    """Writes out control characters, so that a name or a message cannot drive the terminal."""
+    """Escapes control characters, so that a name or a message cannot drive the terminal."""
     if (text := str(text)).replace("\n", "").isprintable():
         return text
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
@@ -49,17 +49,19 @@ def headline(finding: Finding) -> str:
 
 
 def findings_table(summaries: Iterable[Mapping[str, Any]]) -> str:
-    """Of findings as JSON documents."""
+    """Returns a table of findings, given as their JSON documents."""
 
-    def row(own: Mapping[str, Any]) -> tuple[object, ...]:
-        notes = [own["status"], *filter(None, [own.get("news")])]
-        notes += ["flaky {failed}/{runs}".format(**own["reproduced"])] if own["flaky"] else []
+    def row(summary: Mapping[str, Any]) -> tuple[object, ...]:
+        notes = [summary["status"], *filter(None, [summary.get("news")])]
+        notes += (
+            ["flaky {failed}/{runs}".format(**summary["reproduced"])] if summary["flaky"] else []
+        )
         return (
-            *(own["id"], own["target"], f"{own['gate']}:{own['kind']}"),
+            *(summary["id"], summary["target"], f"{summary['gate']}:{summary['kind']}"),
             ", ".join(dict.fromkeys(notes)),
-            own["hits"],
-            _shape(own["dims"], own["dtype"]),
-            _cause(own["id"], own["minimised"], own["depends_on"])[:70],
+            summary["hits"],
+            _shape(summary["dims"], summary["dtype"]),
+            _cause(summary["id"], summary["minimised"], summary["depends_on"])[:70],
         )
 
     header = ("ID", "TARGET", "GATE", "STATUS", "HITS", "CASE", "DEPENDS ON")
@@ -84,7 +86,7 @@ def run_summary(progress: Progress, workdir: Path) -> str:
         )
     if progress.trouble:
         lines.append(f"NOT TESTED to the end; the machine is at fault: {progress.trouble}")
-    lines += [f"fixed: {headline(own)}" for own in progress.fixed.values()]
+    lines += [f"fixed: {headline(finding)}" for finding in progress.fixed.values()]
     if progress.ignored:
         lines.append(f"ignored, and still failing: {', '.join(sorted(progress.ignored))}")
     if not progress.findings:
@@ -96,7 +98,7 @@ def run_summary(progress: Progress, workdir: Path) -> str:
     news = {
         f.id: "back" if f.status == "regressed" else "new" for f in ranked if f.id in progress.new
     }
-    listing = findings_table(finding_json(own) | {"news": news.get(own.id)} for own in ranked)
+    listing = findings_table(finding_json(f) | {"news": news.get(f.id)} for f in ranked)
     option = "" if str(workdir) == "crashes" else f" --workdir {shlex.quote(str(workdir))}"
     return "\n".join([*lines, "", listing, "", f"next: fuzzkern show {ranked[0].id}{option}"])
 
@@ -120,9 +122,9 @@ def history(events: Iterable[Event]) -> Iterator[str]:
 
 
 def facts(finding: Finding) -> dict[str, str]:
-    """Some are empty."""
+    """Returns the labelled lines that explain a finding. Some values are empty."""
     free = ", tolerance-free" if finding.tolerance_free else ""
-    own, scalars = finding.environment, finding.case.scalars.items()
+    env, scalars = finding.environment, finding.case.scalars.items()
     times = "once" if finding.hits == 1 else f"{finding.hits} times"
     return {
         "contract": f"{finding.gate}: {GATES[finding.gate].contract}{free}",
@@ -133,7 +135,7 @@ def facts(finding: Finding) -> dict[str, str]:
         "hint": _hint(finding),
         "seen": f"{times}, first at case {finding.found_at_case};"
         " fails {} of {} replays".format(*finding.reproduced),
-        "on": f"{own.get('gpu', 'CPU')}, torch {own.get('torch')}, Triton {own.get('triton')}",
+        "on": f"{env.get('gpu', 'CPU')}, torch {env.get('torch')}, Triton {env.get('triton')}",
         "harness": finding.source,
         "note": finding.note,
     }
@@ -179,16 +181,16 @@ def unreached(statistics: Statistics) -> Iterator[str]:
     states: dict[tuple[str, int, str], list[str]] = {}
     for feature, (file, line, source) in statistics.unreached.items():
         states.setdefault((file, line, source), []).append(feature.split(":", 2)[2])
-    for (file, line, source), own in sorted(states.items()):
-        yield f"{file}:{line}: never {', '.join(own)}: {source}"
+    for (file, line, source), missed in sorted(states.items()):
+        yield f"{file}:{line}: never {', '.join(missed)}: {source}"
     if not states:
         yield "nothing is unreached" if statistics.kernels else "no Triton kernel was launched"
 
 
 def verification_table(result: Verification) -> str:
     rows = (
-        (gate, own.status, own.cases, own.detail or GATES[gate].contract)
-        for gate, own in result.gates.items()
+        (gate, check.status, check.cases, check.detail or GATES[gate].contract)
+        for gate, check in result.gates.items()
     )
     parts = [counts_line(result.statistics), table(("GATE", "RESULT", "CASES", ""), rows)]
     parts += [f"{f.gate} fails at {shape_of(f)}; depends on {_depends(f)}" for f in result.findings]

@@ -1,4 +1,4 @@
-"""Opens the SQLite file, in today's format."""
+"""Opens the SQLite file: creates it, migrates it, and detects damage."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def for_reading(path: Path) -> sqlite3.Connection:
             connection, version = _open(path)
         except sqlite3.OperationalError:
             # Reading a WAL database makes files beside it, which a read-only or full disk refuses.
-            if _has_log(path):
+            if _has_wal(path):
                 raise
             connection, version = _open(path, "?immutable=1")
         if version == schema.VERSION:
@@ -59,7 +59,7 @@ def for_reading(path: Path) -> sqlite3.Connection:
 def transaction(
     connection: sqlite3.Connection, mode: str = "IMMEDIATE", patience: float = _BUSY_SECONDS
 ) -> Iterator[None]:
-    """All or nothing. Inside another, it is part of that one.
+    """Commits on success and rolls back on an error. A nested one joins the outer one.
 
     It waits up to `patience` seconds for another program's transaction to end: see `is_busy`.
     """
@@ -72,7 +72,7 @@ def transaction(
 
 
 def is_busy(error: BaseException) -> bool:
-    """Whether all that went wrong is that another connection holds a lock."""
+    """Returns whether the error only means that another connection holds a lock."""
     return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
 
 
@@ -98,7 +98,7 @@ def _begin(connection: sqlite3.Connection, mode: str, deadline: float) -> None:
 
 
 def _create(path: Path) -> None:
-    """The file appears whole or not at all, so an empty one can only be one that was cut short."""
+    """Creates the file atomically, so that an empty one can only mean truncation."""
     draft = path.with_name(f"{path.name}.new")
     draft.unlink(missing_ok=True)
     # SQLite would replay the log of a database that was removed into the new one.
@@ -112,14 +112,14 @@ def _create(path: Path) -> None:
 
 
 def _open(path: Path, options: str = "") -> tuple[sqlite3.Connection, int]:
-    """Returns the format too. Raises UsageError for a file that is damaged, or is not ours."""
+    """Returns a connection and the schema version. Raises UsageError if damaged or foreign."""
     # Before SQLite sees it: it takes an empty file for a new database, and deletes its log.
     if (size := path.stat().st_size) < _SMALLEST_PAGE:
         raise _damaged(path, f"it has only {size} bytes")
     with contextlib.ExitStack() as on_failure:
         connection = on_failure.enter_context(contextlib.closing(_connect(path, options)))
         try:
-            version = _format(connection, path)
+            version = _schema_version(connection, path)
             _require_every_page(connection, path)
         except sqlite3.DatabaseError as error:
             if is_damage(error):
@@ -133,15 +133,15 @@ def _require_every_page(connection: sqlite3.Connection, path: Path) -> None:
     """SQLite reads a page that has been cut off as zeros, and only some queries would notice."""
     query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
     (expected,) = connection.execute(query).fetchone()
-    has_log = _has_log(path)
+    has_wal = _has_wal(path)
     if (size := path.stat().st_size) >= expected:
         return
     # The newest pages are in the log alone.
-    if not has_log or connection.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
+    if not has_wal or connection.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
         raise _damaged(path, f"it has {size:,} of its {expected:,} bytes")
 
 
-def _has_log(path: Path) -> bool:
+def _has_wal(path: Path) -> bool:
     with contextlib.suppress(FileNotFoundError):
         return Path(f"{path.resolve()}-wal").stat().st_size > 0
     return False
@@ -161,7 +161,7 @@ def _connect(path: Path | None, options: str = "") -> sqlite3.Connection:
     return connection
 
 
-def _format(connection: sqlite3.Connection, path: Path) -> int:
+def _schema_version(connection: sqlite3.Connection, path: Path) -> int:
     query = "SELECT user_version, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version"
     version, objects = connection.execute(query).fetchone()
     if version > schema.VERSION:

@@ -14,7 +14,7 @@ _MOST_COMPLAINTS = 40
 
 
 def read_corpus(folder: Path, domain: Domain | None) -> tuple[list[Case], list[str]]:
-    """The cases, and a complaint about each file that is not one, or that the domain rules out."""
+    """Returns the cases, and a warning for each file that is invalid or outside the domain."""
     cases, complaints = [], []
     for file in sorted(folder.glob("*.[jJ][sS][oO][nN]")):
         try:

@@ -14,9 +14,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from fuzzkern.errors import UsageError
-from fuzzkern.model import status as life
 from fuzzkern.model.finding import Finding
 from fuzzkern.model.statistics import Statistics
+from fuzzkern.model.status import Event, after
 from fuzzkern.store import rows
 from fuzzkern.store.connection import now, transaction
 from fuzzkern.store.history import History
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     import sqlite_utils
 
 _MAPPINGS = ("environment", "waivers", "notes", "kernels", "unreached", "inapplicable")
-_SIGNS_OF_A_CASE = ("cases", "errors", "stalled")
-"""Counts of which one is set once a run has tried a case, even if that ended the run."""
+_TRIED_COUNTS = ("cases", "errors", "stalled")
+"""One of these counts is set once a run has tried a case, even if that ended the run."""
 _RANKED = """
     SELECT * FROM findings
     WHERE target = coalesce(?, target) AND (? OR status NOT IN ('duplicate', 'waived'))
@@ -37,7 +37,7 @@ _RANKED = """
 
 class Database:
     def __init__(self, connection: sqlite3.Connection, name: str) -> None:
-        """Messages call it `name`."""
+        """`name` is what error messages call the database."""
         self.connection, self._name = connection, name
         self.history = History(connection)
 
@@ -66,12 +66,12 @@ class Database:
     def save(self, finding: Finding, environment: Mapping[str, str] | None = None) -> str:
         """Stores what a run saw, in `environment` if that is not the finding's own.
 
-        Returns the status, which also depends on the stored one: see `life.after`.
+        Returns the status, which also depends on the stored one: see `model.status.after`.
         """
         with self.transaction():
             query = "SELECT status, note, first_seen, last_seen FROM findings WHERE id = ?"
             stored = dict(self.connection.execute(query, [finding.id]).fetchone() or {})
-            status, moment = life.after(stored.get("status"), finding.status), now("seconds")
+            status, moment = after(stored.get("status"), finding.status), now("seconds")
             kept: dict[str, Any] = {"first_seen": moment, "last_seen": moment} | stored
             kept["status"] = status
             kept |= {} if finding.status == "fixed" else {"last_seen": moment}
@@ -81,22 +81,22 @@ class Database:
         return status
 
     def mark(self, finding_id: str, status: str, note: str = "") -> None:
-        """Stores what a person decided."""
+        """Stores a status that a user set with `fuzzkern triage`."""
         note = note.encode(errors="backslashreplace").decode()  # SQLite takes valid UTF-8 only.
         with self.transaction():
             statement = "UPDATE findings SET status = ?, note = ? WHERE id = ?"
             self.connection.execute(statement, [status, note, finding_id])
-            self.history.add(life.Event(finding_id, now(), status, True, note))
+            self.history.add(Event(finding_id, now(), status, True, note))
 
     def findings(
         self, target: str | None = None, hidden: bool = False, track: Track = untracked
     ) -> list[Finding]:
-        """Failing before ignored and fixed, tolerance-free first, then oldest first."""
+        """Returns findings in rank order. `hidden` adds the duplicates and the waived ones."""
         stored = self.connection.execute(_RANKED, [target, hidden]).fetchall()
         return [rows.from_row(row) for row in track(stored, "reading findings")]
 
     def summaries(self) -> list[dict[str, Any]]:
-        """The same as `findings`, as JSON documents, which is several times quicker."""
+        """Returns `findings()` as JSON documents, several times faster than building them."""
         return [rows.summary(row) for row in self.connection.execute(_RANKED, [None, False])]
 
     def tally(self) -> Counter[tuple[str, str]]:
@@ -107,7 +107,7 @@ class Database:
         )
 
     def finding(self, prefix: str) -> Finding:
-        """By its id or the start of it. A merged finding's id leads to the one that was kept."""
+        """Looks a finding up by a prefix of its id. A duplicate's id gives the one kept."""
         query = "SELECT * FROM findings WHERE id >= :id AND id < :id || char(1114111) LIMIT 2"
         usable = prefix and prefix.isprintable()
         matches = self.connection.execute(query, {"id": prefix}).fetchall() if usable else []
@@ -154,12 +154,12 @@ class Database:
         return self.connection.execute(query, [target]).fetchone() is not None
 
     def worker_seconds(self) -> dict[str, float]:
-        """For each target, over all runs."""
+        """Returns the search workers' time on each target, summed over all runs."""
         query = "SELECT target, sum(worker_seconds) FROM run_targets GROUP BY target"
         return {row[0]: row[1] for row in self.connection.execute(query)}
 
     def statistics(self) -> dict[str, Statistics]:
-        """Counts and time add up over runs; everything else is the latest run's.
+        """Returns each target's counts and time summed over runs; the rest is the latest run's.
 
         `latest` and the notes are those of the latest run that got as far as a case.
         """
@@ -169,20 +169,20 @@ class Database:
             " FROM run_targets JOIN runs ON id = run ORDER BY started DESC, run DESC"
         ):
             if target not in totals:
-                totals[target] = self._described(run, target)
+                totals[target] = self._run_details(run, target)
             total, counts = totals[target], Counter[str](json.loads(stored))
             total.seconds += seconds
             total.worker_seconds += worked
             total.counts += counts
-            if total.latest is None and any(counts[name] for name in _SIGNS_OF_A_CASE):
-                described = self._described(run, target)
+            if total.latest is None and any(counts[name] for name in _TRIED_COUNTS):
+                details = self._run_details(run, target)
                 total.latest = replace(
-                    described, seconds=seconds, worker_seconds=worked, counts=counts
+                    details, seconds=seconds, worker_seconds=worked, counts=counts
                 )
-                total.notes = described.notes
+                total.notes = details.notes
         return dict(sorted(totals.items()))
 
-    def _described(self, run: int, target: str) -> Statistics:
+    def _run_details(self, run: int, target: str) -> Statistics:
         query = "SELECT * FROM run_targets WHERE run = ? AND target = ?"
         row = self.connection.execute(query, [run, target]).fetchone()
         plain = {key: row[key] for key in ("target", "features", "corpus")}

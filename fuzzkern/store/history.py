@@ -18,7 +18,7 @@ class History:
         self._connection = connection
 
     def add(self, event: Event) -> None:
-        """Does nothing if the event is known."""
+        """Stores the event, unless it is there already."""
         statement = "INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
         self._connection.execute(statement, astuple(event))
 
@@ -36,7 +36,7 @@ class History:
         return [Sample(*row[1:]) for row in self._connection.execute(query, [target, run])]
 
     def add_warnings(self, run: int, texts: Iterable[str]) -> None:
-        rows = ((run, own[:2000].encode(errors="backslashreplace").decode()) for own in texts)
+        rows = ((run, text[:2000].encode(errors="backslashreplace").decode()) for text in texts)
         self._connection.executemany("INSERT OR IGNORE INTO warnings VALUES (?, ?)", rows)
 
     def warnings(self, run: int) -> list[str]:
@@ -51,7 +51,7 @@ class History:
             " ORDER BY started DESC"
         ):
             runs.setdefault(row["target"], []).append(row)
-        return {target: _start_of_night(own) for target, own in runs.items()}
+        return {target: _start_of_night(rows) for target, rows in runs.items()}
 
     def news(self, since: str | None = None) -> dict[str, str]:
         """Maps ids to "new", "back" or "fixed". `since` is ISO time in UTC, or else `tonight`."""
@@ -74,7 +74,7 @@ class History:
 
 
 def _start_of_night(latest_first: Sequence[sqlite3.Row]) -> str:
-    """Takes in a run that was killed and restarted, and runs on other boxes at the same time."""
+    """Returns when the latest run began, counting killed and overlapping runs as part of it."""
     start = latest_first[0]["started"]
     earliest = (datetime.fromisoformat(start) - _ONE_NIGHT).isoformat()
     for run in latest_first[1:]:

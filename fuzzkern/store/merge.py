@@ -1,4 +1,4 @@
-"""Adds one workdir to another. Doing so again changes nothing, and the first is only read."""
+"""Copies one workdir's contents into another. It is idempotent, and only reads the source."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import json
 from collections import Counter
 from dataclasses import replace
 
-from fuzzkern.model import status as life
 from fuzzkern.model.finding import Finding
+from fuzzkern.model.status import HIDDEN, Event, outcome
 from fuzzkern.model.symptoms import WRONG_RESULT
 from fuzzkern.store import rows
 from fuzzkern.store.connection import transaction
@@ -31,7 +31,7 @@ def merge(
         ours.transaction(),
     ):
         added["runs"] = _merge_runs(theirs, ours)
-        added += _Findings(theirs, ours, track).merge()
+        added += _FindingMerger(theirs, ours, track).merge()
         targets = [*theirs.statistics(), *(target for target, _ in theirs.tally())]
     complaints = []
     for target in track(list(dict.fromkeys(targets)), "merging corpora"):
@@ -42,30 +42,32 @@ def merge(
 
 
 def _merge_runs(theirs: Database, ours: Database) -> int:
-    """A run that was still going at an earlier merge is brought up to date."""
+    """Copies runs, updates those that were unfinished, and returns how many are new."""
     known = {row["uid"]: row["id"] for row in ours.connection.execute("SELECT id, uid FROM runs")}
     before = len(known)
     for run in map(dict, theirs.connection.execute("SELECT * FROM runs ORDER BY started")):
         number = run.pop("id")
         if run["uid"] not in known:
             known[run["uid"]] = ours.put("runs", run)
-        own = known[run["uid"]]
-        ours.history.add_warnings(own, theirs.history.warnings(number))
+        run_id = known[run["uid"]]
+        ours.history.add_warnings(run_id, theirs.history.warnings(number))
         ours.connection.execute(
             "UPDATE runs SET ended = ? WHERE id = ? AND ended IS NULL",
-            [run["ended"], own],
+            [run["ended"], run_id],
         )
         for row in theirs.connection.execute("SELECT * FROM run_targets WHERE run = ?", [number]):
             query = "SELECT 1 FROM run_targets WHERE run = ? AND target = ? AND seconds >= ?"
-            if not ours.connection.execute(query, [own, row["target"], row["seconds"]]).fetchone():
-                ours.put("run_targets", {**row, "run": own})
+            if not ours.connection.execute(
+                query, [run_id, row["target"], row["seconds"]]
+            ).fetchone():
+                ours.put("run_targets", {**row, "run": run_id})
             for sample in theirs.history.coverage(row["target"], number):
-                ours.history.add_sample(row["target"], sample._replace(run=own))
+                ours.history.add_sample(row["target"], sample._replace(run=run_id))
     return len(known) - before
 
 
-class _Findings:
-    """A bug that both have found keeps our id. Theirs stays, as a duplicate that leads to it."""
+class _FindingMerger:
+    """Merges findings. A bug that both know keeps our id, and theirs becomes its duplicate."""
 
     def __init__(self, theirs: Database, ours: Database, track: Track) -> None:
         self._theirs, self._ours, self._track = theirs, ours, track
@@ -75,33 +77,37 @@ class _Findings:
         self._evidence_from: dict[str, str] = {}
         """For each finding of ours that gains evidence, the id under which they have it."""
         self._their_evidenced = set(theirs.evidenced())
-        self._rivals: dict[tuple[str, str], list[str]] = {}
-        for own in self._by_id.values():
-            if own.status not in life.HIDDEN:
-                self._rivals.setdefault((own.target, own.family), []).append(own.id)
+        self._by_family: dict[tuple[str, str], list[str]] = {}
+        for known in self._by_id.values():
+            if known.status not in HIDDEN:
+                self._by_family.setdefault((known.target, known.family), []).append(known.id)
 
     def merge(self) -> Counter[str]:
         added: Counter[str] = Counter()
         theirs = self._theirs.findings(hidden=True, track=self._track)
         echoes: Counter[str | None] = Counter()  # Hits that they had from us, by an earlier merge.
-        for own in theirs:
-            if own.merged_into and own.id in self._by_id and not self._by_id[own.id].merged_into:
-                echoes[own.merged_into] += own.hits
+        for finding in theirs:
+            if (
+                finding.merged_into
+                and finding.id in self._by_id
+                and not self._by_id[finding.id].merged_into
+            ):
+                echoes[finding.merged_into] += finding.hits
         for finding in self._track(theirs, "merging findings"):
             renamed = replace(
                 finding,
-                id=self._name(finding.id, finding.target),
+                id=self._free_id(finding.id, finding.target),
                 hits=finding.hits - echoes[finding.id],
             )
             if finding.merged_into:
                 renamed = replace(
-                    renamed, merged_into=self._name(finding.merged_into, finding.target)
+                    renamed, merged_into=self._free_id(finding.merged_into, finding.target)
                 )
-            if renamed.id not in self._by_id and finding.status not in life.HIDDEN:
-                twin = self._twin(renamed)
-                added["findings known under another id" if twin else "findings"] += 1
-                if twin:  # Its hits are handed on below.
-                    self._put(replace(renamed, status="duplicate", merged_into=twin.id, hits=0))
+            if renamed.id not in self._by_id and finding.status not in HIDDEN:
+                original = self._same_bug(renamed)
+                added["findings known under another id" if original else "findings"] += 1
+                if original:  # Its hits are handed on below.
+                    self._put(replace(renamed, status="duplicate", merged_into=original.id, hits=0))
             self._absorb(renamed, finding.id)
         self._store()
         return added
@@ -116,15 +122,15 @@ class _Findings:
         )
         self._ours.put_all("evidence", evidence)
 
-    def _name(self, name: str, target: str) -> str:
-        """Ids are short enough for two workdirs to give one to different targets."""
+    def _free_id(self, name: str, target: str) -> str:
+        """Returns the id to store it under, which is rehashed if another target has that id."""
         while name in self._by_id and self._by_id[name].target != target:
             name = hashlib.sha256(f"{name} {target}".encode()).hexdigest()[:8]
         return name
 
-    def _twin(self, finding: Finding) -> Finding | None:
-        """Among those that we had before: their own have been told apart already."""
-        for name in self._rivals.get((finding.target, finding.family), ()):
+    def _same_bug(self, finding: Finding) -> Finding | None:
+        """Returns the finding that we already had for the same bug, if any."""
+        for name in self._by_family.get((finding.target, finding.family), ()):
             known = self._by_id[name]
             comparable = known.minimised and finding.minimised
             if (comparable or known.family != WRONG_RESULT) and identity.same_bug(
@@ -160,14 +166,14 @@ class _Findings:
         kept = replace(
             kept, hits=kept.hits + further_hits, first_seen=first_seen, last_seen=last_seen
         )
-        self._put(self._settled(kept))
+        self._put(self._with_merged_status(kept))
 
-    def _settled(self, finding: Finding) -> Finding:
-        """With the status that both histories lead to. Fixed on one box, it may fail on another."""
+    def _with_merged_status(self, finding: Finding) -> Finding:
+        """Returns it with the status of the merged history: fixed here, it may fail there."""
         events = self._ours.history.events(finding.id)
-        status, note = life.outcome(events)
+        status, note = outcome(events)
         if status == "fixed" and finding.last_seen > events[-1].time:
-            self._ours.history.add(life.Event(finding.id, finding.last_seen, status := "regressed"))
+            self._ours.history.add(Event(finding.id, finding.last_seen, status := "regressed"))
         return replace(finding, status=status or finding.status, note=note)
 
     def _put(self, finding: Finding) -> None:

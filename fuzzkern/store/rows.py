@@ -23,7 +23,7 @@ _AS_IS = (
 
 
 def storable(path: str) -> str | bytes:
-    """SQLite's text has to be UTF-8, and a path need not be. `os.fsdecode` is the inverse."""
+    """Returns the path as text, or as bytes if it is not UTF-8. `os.fsdecode` is the inverse."""
     try:
         return path.encode().decode()
     except UnicodeEncodeError:
@@ -97,12 +97,12 @@ def summary(row: Mapping[str, Any]) -> dict[str, Any]:
 
 @functools.lru_cache
 def _environment(text: str) -> Mapping[str, str]:
-    """Most findings share theirs."""
+    """Parses an environment. Cached, since most findings have the same one."""
     return json.loads(text)
 
 
 def event(finding_id: str, status: str, environment: Mapping[str, str]) -> Event:
-    """What a run saw just now."""
+    """Returns the history event for a status that a run has just observed."""
     kernel, commit = environment.get("kernel", ""), environment.get("commit", "")
     return Event(
         finding_id, now(), status, False, "", kernel, commit, environment.get("gpu", "CPU")
@@ -111,6 +111,6 @@ def event(finding_id: str, status: str, environment: Mapping[str, str]) -> Event
 
 def _cause(data: dict[str, Any]) -> Cause:
     if rule := data["rule"]:
-        data["rule"] = ShapeRule({n: Condition(**own) for n, own in rule["conditions"].items()})
+        data["rule"] = ShapeRule({n: Condition(**c) for n, c in rule["conditions"].items()})
     data |= {key: tuple(data[key]) for key in ("aspects", "places")}
     return Cause(**data)

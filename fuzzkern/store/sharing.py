@@ -16,7 +16,7 @@ from fuzzkern.store.workdir import Workdir, slug
 
 @contextlib.contextmanager
 def claimed(workdir: Workdir, target: str) -> Iterator[None]:
-    """In place of `Workdir.locked`, which it excludes. Waits for another claim to the target."""
+    """Locks one target's part of the workdir, waiting for it. Excludes `Workdir.locked`."""
     locks = workdir.path / "locks"
     with contextlib.ExitStack() as stack:
         try:

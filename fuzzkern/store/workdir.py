@@ -33,15 +33,12 @@ class Workdir:
         return (self.path / "fuzzkern.db").is_file()
 
     def require(self) -> None:
-        """For commands that would otherwise report a mistyped path as clean."""
+        """Raises UsageError if there is no database, so that a mistyped path never looks clean."""
         if not self.exists:
             raise UsageError(f"{self.path} is not a workdir: it has no fuzzkern.db")
 
     def database(self, create: bool = False) -> Database:
-        """Only `create` makes or migrates files, and is needed to write.
-
-        Looking at a workdir that does not exist shows it empty.
-        """
+        """Opens the database; with `create`, for writing. Otherwise a missing one reads empty."""
         file = self.path / "fuzzkern.db"
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"the workdir {self.path} is not a folder")
@@ -49,7 +46,7 @@ class Workdir:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Held by whoever searches or merges. The system releases it if the holder dies."""
+        """Holds the exclusive lock for a run or a merge. It is released if the process dies."""
         with contextlib.ExitStack() as held:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -113,7 +110,7 @@ class Workdir:
         return read_corpus(self._corpus_folder(target), domain)
 
     def add_to_corpus(self, target: str, case: str) -> bool:
-        """Returns whether it is new."""
+        """Stores the case, and returns whether it was new."""
         (folder := self._corpus_folder(target)).mkdir(parents=True, exist_ok=True)
         file = folder / f"{_digest(case)}.json"
         if file.is_file() and file.read_bytes() == case.encode():
@@ -123,7 +120,7 @@ class Workdir:
         return True
 
     def remove_from_corpus(self, target: str, case: str) -> None:
-        """A file that a person added has another name, and stays."""
+        """Deletes the file that `add_to_corpus` wrote. Files that users added are left alone."""
         (self._corpus_folder(target) / f"{_digest(case)}.json").unlink(missing_ok=True)
 
     def kept_file(self, folder: str, target: str, case: str) -> Path:

@@ -10,8 +10,7 @@ import psutil
 import pytest
 
 import fuzzkern as fk
-from fuzzkern.campaign import campaign
-from fuzzkern.campaign import devices as sites
+from fuzzkern.campaign import campaign, devices
 from fuzzkern.campaign.campaign import Campaign
 from fuzzkern.campaign.corpus import cover
 from fuzzkern.harness.sources import resolve
@@ -63,9 +62,9 @@ def test_a_run_outlives_the_killing_of_every_process_it_started(tmp_path):
         cases = progress.targets[0].counts["cases"]
         if cases and not killed_at:
             killed_at.append(cases)
-            for own in set(psutil.Process().children(recursive=True)) - others:
+            for process in set(psutil.Process().children(recursive=True)) - others:
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    own.send_signal(signal.SIGKILL)
+                    process.send_signal(signal.SIGKILL)
         return progress.targets[0].counts["crashes"] and cases > killed_at[0] + 600
 
     with start_zygote("cpu") as zygote:
@@ -79,7 +78,7 @@ def test_a_sick_device_gives_no_finding_and_is_used_again_once_well(tmp_path, mo
     write_harness(tmp_path / "site", SICK_DEVICE, "sitecustomize.py")
     monkeypatch.setenv("SICK", str(sick := tmp_path / "sick"))
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path / "site"), *os.sys.path]))
-    monkeypatch.setattr(sites, "_RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(devices, "_RETRY_SECONDS", 0.1)
     harness = write_row_sum(tmp_path, "y = y.flip(0).flip(0)")
 
     def done(progress):
@@ -104,7 +103,7 @@ def test_a_harness_that_breaks_on_the_way_costs_only_itself(zygote, tmp_path):
     run = Campaign(targets, Settings(cases=20), Workdir(tmp_path))
     with pytest.raises(fk.HarnessError, match="SyntaxError"):
         run.run()
-    assert {own.target: own.counts["judged"] for own in run.progress.targets}["neg"] == 20
+    assert {t.target: t.counts["judged"] for t in run.progress.targets}["neg"] == 20
 
 
 def test_pruning_keeps_the_coverage_and_what_a_person_added(fuzz, tmp_path):
@@ -139,10 +138,10 @@ def test_logs_and_cache_are_capped_and_an_overgrown_workdir_ends_the_run(
             for path in (file, file.parent):
                 os.utime(path, (0, time.time() - 100 * (age + 1)))
     trim_cache(2500)
-    assert sorted(own.name for own in cache.glob("*/")) == ["entry0", "entry1"]
+    assert sorted(path.name for path in cache.glob("*/")) == ["entry0", "entry1"]
     with pytest.raises(fk.UsageError, match="--disk-gb"):
         fuzz(write_row_sum(tmp_path), seconds=200, caps=Caps(logs=1500, workdir=10_000))
-    assert [own.name for own in logs.glob("old*")] == ["old0.replay.log"]
+    assert [path.name for path in logs.glob("old*")] == ["old0.replay.log"]
 
 
 def test_an_oversized_corpus_entry_is_refused_without_being_run(fuzz, tmp_path):

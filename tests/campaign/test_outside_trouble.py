@@ -7,7 +7,7 @@ import sqlite3
 import pytest
 
 import fuzzkern as fk
-from fuzzkern.campaign import store_writer as scribe
+from fuzzkern.campaign import store_writer
 from fuzzkern.campaign.campaign import Campaign
 from fuzzkern.harness.sources import resolve
 from fuzzkern.report.text import caveats
@@ -55,7 +55,7 @@ def locked(folder):
 
 
 def test_a_run_waits_for_a_locked_database_and_loses_nothing(zygote, tmp_path, monkeypatch):
-    monkeypatch.setattr(scribe, "_QUIET_LOCK_SECONDS", 0.0)
+    monkeypatch.setattr(store_writer, "_QUIET_LOCK_SECONDS", 0.0)
     run = campaign_of(zygote, write_row_sum(tmp_path, "if N > 9: y = -y"), tmp_path, cases=30)
     other, looks = locked(tmp_path), []
 

@@ -9,17 +9,19 @@ from fuzzkern.workers.settings import Settings
 
 def shares(progress, **settings):
     """Simulates a run, and gives each target's share of the workers' time."""
-    hunts = [SimpleNamespace(name=n, has_work=True, makes_progress=p) for n, p in progress.items()]
+    targets = [
+        SimpleNamespace(name=n, has_work=True, makes_progress=p) for n, p in progress.items()
+    ]
     now, spent, settings = 0.0, Counter(), Settings(**settings)
-    rota = TargetScheduler(hunts, settings, lambda: now)
-    working = [rota.take() for _ in range(settings.workers)]
+    scheduler = TargetScheduler(targets, settings, lambda: now)
+    working = [scheduler.acquire() for _ in range(settings.workers)]
     while now < settings.seconds:
-        now += rota.turn
-        spent.update(hunt.name for hunt in working)
-        for at, hunt in enumerate(working):
-            if not rota.may_stay(hunt):
-                rota.leave(hunt)
-                working[at] = rota.take()
+        now += scheduler.turn_seconds
+        spent.update(target.name for target in working)
+        for at, target in enumerate(working):
+            if not scheduler.may_stay(target):
+                scheduler.release(target)
+                working[at] = scheduler.acquire()
     return {name: spent[name] / spent.total() for name in progress}
 
 

@@ -72,7 +72,7 @@ def test_workers_and_targets_share_the_cases(fuzz, tmp_path):
     text = "neg = fk.target(reference=lambda x: -x, inputs={'x': fk.tensor('4')}, name='neg')"
     write_harness(tmp_path, text + "(lambda x: 0 - x)", "other.py")
     progress = fuzz(tmp_path, cases=51, workers=3)
-    assert {own.target: own.counts["cases"] for own in progress.targets} == {
+    assert {stats.target: stats.counts["cases"] for stats in progress.targets} == {
         "row_sum": 51,
         "neg": 51,
     }
@@ -98,7 +98,7 @@ def test_guidance_reaches_nested_equalities(fuzz, tmp_path):
 def test_a_finding_is_fixed_and_regresses_under_one_id(fuzz, tmp_path):
     def statuses(body):
         progress = fuzz(write_row_sum(tmp_path, body), cases=60)
-        return {own.id: (own.status, own.id in progress.new) for own in progress.findings.values()}
+        return {f.id: (f.status, f.id in progress.new) for f in progress.findings.values()}
 
     ((name, first),) = statuses("if N > 9: y = -y").items()
     assert first == ("open", True)
@@ -119,7 +119,7 @@ def test_no_process_outlives_the_supervisor(cli, tmp_path, how, code):
         run.send_signal(how)
         assert run.wait(timeout=10) == code
     time.sleep(1)
-    assert not [own for own in family if own.is_running() and own.status() != psutil.STATUS_ZOMBIE]
+    assert not [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
 @pytest.mark.gpu
@@ -136,7 +136,7 @@ def test_a_poisoned_context_is_blamed_and_replaced(cli, tmp_path):
             return x + x
     """
     cli("run", "--target", write_harness(tmp_path, text), "--cases", 20, "--no-guidance", code=1)
-    assert [(own["gate"], own["kind"]) for own in cli.json("findings")] == [("RUN-01", "device")]
+    assert [(f["gate"], f["kind"]) for f in cli.json("findings")] == [("RUN-01", "device")]
     assert cli.json("status")["targets"]["faults"]["judged"] == 20
 
 
@@ -163,4 +163,4 @@ def test_the_battery_spares_no_case_its_witnesses(fuzz, tmp_path):
     """
     harness = write_harness(tmp_path, text)
     progress = fuzz(harness, cases=24, battery=True, repeat_share=1.0)
-    assert [own.case.dims for own in progress.findings.values()] == [{"N": 200}]
+    assert [finding.case.dims for finding in progress.findings.values()] == [{"N": 200}]

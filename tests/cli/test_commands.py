@@ -8,6 +8,7 @@ import fuzzkern as fk
 from fuzzkern.cli.main import main
 from fuzzkern.model.gates import GATES
 from tests.support import ROOT, write_harness, write_row_sum
+from tests.warm_cli import reusing
 
 CPU = ("--device", "cpu")
 
@@ -59,7 +60,10 @@ def test_a_target_that_refuses_everything_is_not_tested(cli, tmp_path):
     gates = cli.json("verify", "--target", harness, "--cases", 0, *CPU, code=3)["targets"][
         "row_sum"
     ]
-    assert {own["status"] for own in gates["gates"].values()} == {"not tested", "not applicable"}
+    assert {result["status"] for result in gates["gates"].values()} == {
+        "not tested",
+        "not applicable",
+    }
 
 
 def test_a_run_needs_no_memfd_create(tmp_path, fuzz, monkeypatch):
@@ -70,10 +74,11 @@ def test_a_run_needs_no_memfd_create(tmp_path, fuzz, monkeypatch):
     assert (finding.kind, finding.case.dims["N"]) == ("exit", 1)
 
 
-def test_verify_from_python(tmp_path):
+def test_verify_from_python(zygote, tmp_path):
     harness = write_row_sum(tmp_path, "y = y.nan_to_num(0, float('inf'), -float('inf'))")
-    result = fk.verify(harness, device="cpu", cases=50)
-    statuses = {gate: own.status for gate, own in result.gates.items() if own.status != "pass"}
+    with reusing(zygote):
+        result = fk.verify(harness, device="cpu", cases=50)
+    statuses = {gate: r.status for gate, r in result.gates.items() if r.status != "pass"}
     assert statuses == {"EXC-01": "fail", "CMP-02": "not applicable", "RES-02": "not applicable"}
     assert not result.passed
 
@@ -112,8 +117,8 @@ def test_every_command_option_and_gate_is_documented():
     gates = (ROOT / "docs" / "gates.md").read_text()
     for name, command in main.commands.items():
         assert f"`{name}" in commands
-        options = (flag for own in command.params for flag in own.opts if flag.startswith("--"))
+        options = (flag for param in command.params for flag in param.opts if flag.startswith("--"))
         assert not [flag for flag in options if flag not in commands]
-    for gate, own in GATES.items():
+    for gate, spec in GATES.items():
         (row,) = (line for line in gates.splitlines() if line.startswith(f"| {gate} "))
-        assert all(f"`{kind}`" in row for kind in own.kinds)
+        assert all(f"`{kind}`" in row for kind in spec.kinds)

@@ -27,7 +27,7 @@ def test_a_finding_lives_through_marks_mends_and_moves(cli, fuzz, tmp_path):
     git(tmp_path, "init")
     broken, harness = commit(tmp_path, BUG), tmp_path / "harness.py"
     (name,) = fuzz(harness, "work dir", cases=40).findings
-    assert [own["news"] for own in cli.json("findings", "--news")] == ["new"]
+    assert [finding["news"] for finding in cli.json("findings", "--news")] == ["new"]
 
     assert "did you mean 'ignored'" in cli("triage", name, "ignore", code=2)
     cli("triage", name[:4], "ignored", "--note", "known upstream")
@@ -49,7 +49,7 @@ def test_a_finding_lives_through_marks_mends_and_moves(cli, fuzz, tmp_path):
     assert (back["id"], back["was"], back["status"]) == (name, "fixed", "regressed")
 
     history = cli.json("show", name)["history"]
-    assert [own["status"] for own in history] == [
+    assert [event["status"] for event in history] == [
         "open",
         "ignored",
         "confirmed",

@@ -34,7 +34,7 @@ class Browser:
                 self._receive()
 
     def heard(self, *methods):
-        return [own["params"] for own in self.events if own.get("method") in methods]
+        return [event["params"] for event in self.events if event.get("method") in methods]
 
     def __call__(self, code):
         """The value of some JavaScript, in which `$` and `$$` look elements up."""

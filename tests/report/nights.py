@@ -42,8 +42,8 @@ def night(path, **targets):
         for name, (cases, judged) in targets.items():
             counts = Counter(dict.fromkeys(GATES.keys() - {"EXC-02"}, judged))
             counts.update(cases=cases, judged=judged, invalid=cases - judged)
-            own = Statistics(name, "", ENVIRONMENT, {"ORD-02": "atomics"}, 60.0, counts, 30)
-            database.save_statistics(run, replace(own, inapplicable={"CMP-02": "no gradients"}))
+            stats = Statistics(name, "", ENVIRONMENT, {"ORD-02": "atomics"}, 60.0, counts, 30)
+            database.save_statistics(run, replace(stats, inapplicable={"CMP-02": "no gradients"}))
             for step in range(1, 4):
                 database.history.add_sample(name, Sample(run, now(), 20 * step, step, 10 * step))
         with database.transaction():
@@ -60,8 +60,8 @@ def two_nights(path):
             database.save(finding(number, status="fixed"))
         database.mark("00000004", "ignored", "by design")
     with night(path, sum=(200, 200), scan=(100, 0)) as database:
-        for own in (finding(2, status="fixed"), finding(3), finding(6)):
-            database.save(own)
+        for seen in (finding(2, status="fixed"), finding(3), finding(6)):
+            database.save(seen)
         database.save(finding(7, gate="MEM-01", kind="read"))
         database.save_evidence("00000007", EVIDENCE)
     return path

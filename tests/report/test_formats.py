@@ -15,7 +15,7 @@ from tests.support import ROOT
 
 
 def outcomes(suite):
-    return {test.get("name"): [own.tag for own in test] for test in suite.iter("testcase")}
+    return {test.get("name"): [child.tag for child in test] for test in suite.iter("testcase")}
 
 
 def test_junit_fails_what_fails_and_does_not_let_good_nights_hide_a_bad_one(tmp_path):
@@ -61,7 +61,7 @@ def test_since_moves_the_start_of_the_news(tmp_path):
 )
 def test_wrong_usage(tmp_path, arguments, cause):
     two_nights(tmp_path)
-    assert cause in report(tmp_path, *(own.format(tmp_path) for own in arguments), code=2)
+    assert cause in report(tmp_path, *(word.format(tmp_path) for word in arguments), code=2)
     assert "2 new" in report(tmp_path)
 
 
@@ -105,12 +105,12 @@ def test_an_issue_keeps_backticks_and_markup_inside_its_code(tmp_path):
         database.save_evidence("00000001", EVIDENCE | {"harness": odd})
     issue = report(tmp_path, "0000")
     blocks = MarkdownIt().parse(issue)
-    fences = [own.content for own in blocks if own.type == "fence"]
+    fences = [block.content for block in blocks if block.type == "fence"]
     assert fences[0] == fences[2] == f"{odd}\n" and ">   8  at_fault" in fences[1]
     compile(fences[3], "the script", "exec")
-    spans = [own for block in blocks for own in block.children or ()]
-    assert {own.type for own in spans} == {"text", "code_inline"}
-    assert not any("someone" in own.content for own in spans if own.type == "text")
+    spans = [span for block in blocks for span in block.children or ()]
+    assert {span.type for span in spans} == {"text", "code_inline"}
+    assert not any("someone" in span.content for span in spans if span.type == "text")
     assert "A GPU" in issue and "/gone" not in issue
 
 

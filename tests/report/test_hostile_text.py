@@ -44,7 +44,7 @@ def kernel(x, mode):
 
 def assert_text(output):
     """Nothing that a terminal acts on, and nothing of the markup lost or made something of."""
-    assert all(own.isprintable() or own == "\n" for own in output), repr(output)
+    assert all(char.isprintable() or char == "\n" for char in output), repr(output)
     assert "Traceback" not in output and MARKUP in output, output
 
 
@@ -76,7 +76,7 @@ def command(place, zygote, monkeypatch):
     monkeypatch.chdir(place)
 
     def run(*arguments, code=0, workdir=place / "workdir"):
-        words = [name if own == "ID" else str(own) for own in (*arguments, "--workdir", workdir)]
+        words = [name if word == "ID" else str(word) for word in (*arguments, "--workdir", workdir)]
         result = CliRunner().invoke(main, words, color=True)  # Or click would strip escapes.
         assert result.exit_code == code, result.output
         return (result.stdout_bytes + result.stderr_bytes).decode()
@@ -92,7 +92,7 @@ def test_a_run_on_a_terminal_and_the_files_that_it_makes(place):
     assert_text(re.sub(r"\x1b\[(\?25[hl]|[\d;]*[AKm])|\r", "", screen))  # Less rich's own.
     assert "\x1b]" not in screen
     made = [*(place / "workdir").glob("*/*")]
-    assert made and all(re.fullmatch(r"\w[\w.-]*", own.name, re.ASCII) for own in made)
+    assert made and all(re.fullmatch(r"\w[\w.-]*", path.name, re.ASCII) for path in made)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_a_run_on_a_terminal_and_the_files_that_it_makes(place):
 )
 def test_commands(command, line, code):
     assert_text(command(*line.split(), code=code))
-    if any("--json" in own.opts for own in main.commands[line.split()[0]].params):
+    if any("--json" in param.opts for param in main.commands[line.split()[0]].params):
         document = command(*line.split(), "--json", code=code)
         assert document.isascii() and not re.search(r"[\0-\t\v-\x1f]", document)
         assert json.loads(document) and json.dumps(MARKUP)[1:-1] in document
@@ -135,7 +135,7 @@ def test_commands(command, line, code):
     ],
 )
 def test_errors_that_repeat_what_was_typed(command, arguments):
-    said = command(*(own.replace("{}", f"made{CONTROLS}\udcff") for own in arguments), code=2)
+    said = command(*(word.replace("{}", f"made{CONTROLS}\udcff") for word in arguments), code=2)
     assert "made" in said
     assert_text(said + MARKUP)
 
@@ -147,7 +147,9 @@ def test_a_harness_that_was_skipped_is_in_every_report(command):
 
 def test_a_merge_keeps_the_text(command, place, tmp_path):
     assert_text(command("merge", place / "workdir", workdir=tmp_path) + MARKUP)
-    ours, theirs = (command("show", "ID", workdir=own) for own in (tmp_path, place / "workdir"))
+    ours, theirs = (
+        command("show", "ID", workdir=folder) for folder in (tmp_path, place / "workdir")
+    )
     assert ours == theirs
     assert "broken.py" in command("report", "--format", "markdown", *EVER, workdir=tmp_path)
 
@@ -182,7 +184,7 @@ def test_audit(command, tmp_path):
 
 def assert_only_ours(script):
     tree = ast.parse(script)
-    called = {ast.unparse(own.func) for own in ast.walk(tree) if isinstance(own, ast.Call)}
+    called = {ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
     assert called <= {"torch.full", "torch.tensor", "fk.check", "print"} and "fk.check" in called
     assert_text(script)
 
@@ -204,7 +206,7 @@ def test_html(command):
     assert_text(page + MARKUP)
     assert not [tag for tag, attributes in tags if tag == "img" or attributes.get("id") == "made"]
     assert [tag for tag, _ in tags].count("script") == 1
-    assert sum(MARKUP in own for own in words) >= 8 and safe(HOSTILE) in words
+    assert sum(MARKUP in word for word in words) >= 8 and safe(HOSTILE) in words
 
 
 def test_junit(command):
@@ -218,8 +220,8 @@ def test_junit(command):
 def test_markdown(command, only):
     assert_text(document := command("report", "--format", "markdown", *only, *EVER))
     blocks = MarkdownIt().parse(document)
-    tokens = [*blocks, *(own for block in blocks for own in block.children or ())]
-    holding = {own.type for own in tokens if "made" in own.content}
+    tokens = [*blocks, *(token for block in blocks for token in block.children or ())]
+    holding = {token.type for token in tokens if "made" in token.content}
     assert holding == {"fence", "code_inline", "inline"}
     if only:
-        assert_only_ours([own for own in blocks if own.type == "fence"][-1].content)
+        assert_only_ours([token for token in blocks if token.type == "fence"][-1].content)

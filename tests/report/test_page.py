@@ -40,15 +40,15 @@ def test_the_page_opens_on_the_news(browser, tmp_path, width):
     ]
     assert browser("$('#new .finding').getBoundingClientRect().top") < 800
 
-    browser("$$('.finding > summary').forEach(own => own.click())")
+    browser("$$('.finding > summary').forEach(summary => summary.click())")
     assert browser("document.documentElement.scrollWidth") <= width
     assert browser("$('.marked').dataset.line + $('.marked').innerText.trim()") == "8at_fault"
-    at = "$$('.heat path').map(own => [own.classList[0], own.getBBox().x, own.getBBox().y])"
+    at = "$$('.heat path').map(p => [p.classList[0], p.getBBox().x, p.getBBox().y])"
     assert {("over5", 56, 0), ("nonfinite", 0, 28)} <= set(map(tuple, browser(at)))
     assert "fk.check('/gone/k.py:sum'" in browser("$('#f-00000007').textContent")
     assert "fuzzkern recheck 00000006" in browser("$('#f-00000006').innerText")
 
-    cells = browser("$$('.gates tr').map(row => [...row.cells].map(own => own.innerText.trim()))")
+    cells = browser("$$('.gates tr').map(row => [...row.cells].map(td => td.innerText.trim()))")
     scan, total = (dict(zip(cells[0], row, strict=True)) for row in cells[1:])
     wanted = {"CMP-01": "200", "CMP-02": "n/a", "CMP-03": "fail", "ORD-02": "waived"}
     assert wanted.items() <= total.items() and total["EXC-02"] == scan["CMP-01"] == "not tested"
@@ -60,10 +60,10 @@ def test_findings_past_the_first_screens_are_found_opened_and_escaped(browser, t
     count = 6 * SHOWN
     with night(tmp_path, **{HOSTILE: (1, 1)}) as database:
         for number in range(1, count + 1):
-            database.save(own := finding(number, HOSTILE, message=HOSTILE))
-            database.mark(own.id, "confirmed", HOSTILE)
+            database.save(stored := finding(number, HOSTILE, message=HOSTILE))
+            database.mark(stored.id, "confirmed", HOSTILE)
             code = [{"file": HOSTILE, "first": 1, "lines": [HOSTILE], "name": HOSTILE}]
-            database.save_evidence(own.id, EVIDENCE | {"code": code, "note": HOSTILE})
+            database.save_evidence(stored.id, EVIDENCE | {"code": code, "note": HOSTILE})
     report(tmp_path)
     browser.open(tmp_path / "report.html", fragment=f"#f-{count:08x}")
     browser.wait_for(f"#f-{count:08x} .heat")

@@ -14,7 +14,7 @@ from fuzzkern.cli.main import main
 from tests.support import ROOT
 
 UNITS = ROOT / "systemd"
-SERVICES = sorted(own.name for own in UNITS.glob("*.service"))
+SERVICES = sorted(path.name for path in UNITS.glob("*.service"))
 
 
 def settings(unit, key):
@@ -23,16 +23,16 @@ def settings(unit, key):
 
 def commands(unit, key):
     """The arguments of those that are fuzzkern's, as installed from this checkout."""
-    lines = (own.partition("env fuzzkern ")[2] for own in settings(unit, key))
-    lines = (own.replace("/etc/fuzzkern", shlex.quote(str(UNITS))) for own in lines if own)
-    return [shlex.split(own) for own in lines]
+    lines = (line.partition("env fuzzkern ")[2] for line in settings(unit, key))
+    lines = (line.replace("/etc/fuzzkern", shlex.quote(str(UNITS))) for line in lines if line)
+    return [shlex.split(line) for line in lines]
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
 def test_systemd_has_no_complaint(tmp_path):
     def complaints(*units):
         done = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)
-        ours = [own for own in done.stderr.splitlines() if "fuzzkern" in own]
+        ours = [line for line in done.stderr.splitlines() if "fuzzkern" in line]
         return ours or done.returncode
 
     assert not complaints(*UNITS.glob("*.service"), *UNITS.glob("*.timer"))
@@ -55,9 +55,11 @@ def test_each_command_parses_and_nothing_hides_the_gpu(unit):
 def test_a_night_is_ready_feeds_the_watchdog_stops_and_leaves_a_report(tmp_path):
     """Stands in for systemd, with the unit's own commands and folders, and a quicker target."""
     unit = "fuzzkern-nightly.service"
-    given = dict(own.split("=", 1) for own in settings(unit, "Environment"))
-    folders = {key: re.sub("%[SC]", str(tmp_path), own) for key, own in given.items() if "%" in own}
-    environment = {key: own for key, own in os.environ.items() if "CACHE" not in key} | folders
+    given = dict(line.split("=", 1) for line in settings(unit, "Environment"))
+    folders = {
+        key: re.sub("%[SC]", str(tmp_path), value) for key, value in given.items() if "%" in value
+    }
+    environment = {key: value for key, value in os.environ.items() if "CACHE" not in key} | folders
     environment |= {"NOTIFY_SOCKET": str(tmp_path / "n"), "WATCHDOG_USEC": "1000000"}
     (start,), (stop,) = commands(unit, "ExecStart"), commands(unit, "ExecStopPost")
     fuzzkern = [sys.executable, "-m", "fuzzkern"]

@@ -72,7 +72,11 @@ def test_news_is_what_the_latest_night_changed(tmp_path):
     assert night(database, replace(BUG, status="fixed")) == {BUG.id: "fixed"}
     assert night(database, BUG, ends=False) == {BUG.id: "back"}
     assert night(database, BUG) == {BUG.id: "back"}, "the restart of a killed run is the same night"
-    assert [own.status for own in database.history.events(BUG.id)] == ["open", "fixed", "regressed"]
+    assert [event.status for event in database.history.events(BUG.id)] == [
+        "open",
+        "fixed",
+        "regressed",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -117,7 +121,7 @@ def test_merging_unites_one_bug_and_twice_changes_nothing(tmp_path):
     assert (united.id, united.hits, united.status) == (BUG.id, 7, "ignored")
     assert united.note == "upstream knows"
     assert database.finding("c1").id == "c0" and database.evidence("c0")
-    assert [own.hits for own in database.findings("other")] == [9], "its id was taken here"
+    assert [f.hits for f in database.findings("other")] == [9], "its id was taken here"
     assert database.statistics()["t"].counts["cases"] == 20
     assert len(database.findings()) == 4
 
@@ -132,7 +136,7 @@ def test_merging_to_and_fro_counts_each_hit_once(tmp_path):
     for _ in range(2):
         merge(a, b)
         merge(b, a)
-    assert [[own.hits for own in each.database().findings()] for each in (a, b)] == [[6], [6]]
+    assert [[f.hits for f in each.database().findings()] for each in (a, b)] == [[6], [6]]
 
 
 def test_a_later_merge_brings_what_has_happened_since(tmp_path):
@@ -140,4 +144,4 @@ def test_a_later_merge_brings_what_has_happened_since(tmp_path):
     merge(theirs, ours)
     workdir_with(theirs.path, replace(BUG, hits=5), replace(BUG, hits=5, status="fixed"))
     merge(theirs, ours)
-    assert [(own.hits, own.status) for own in ours.database().findings()] == [(5, "fixed")]
+    assert [(f.hits, f.status) for f in ours.database().findings()] == [(5, "fixed")]

@@ -36,7 +36,7 @@ def test_a_merged_id_leads_to_the_finding_that_was_kept(tmp_path):
     database = Workdir(tmp_path).database(create=True)
     database.save(FINDING)
     database.save(replace(FINDING, id="ff", status="duplicate", merged_into=FINDING.id))
-    assert [own.id for own in (*database.findings(), database.finding("ff"))] == [FINDING.id] * 2
+    assert [f.id for f in (*database.findings(), database.finding("ff"))] == [FINDING.id] * 2
     with pytest.raises(fk.UsageError, match="no finding '%'"):
         database.finding("%")
 
