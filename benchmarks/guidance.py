@@ -47,10 +47,10 @@ def main():
         results = pool.map(partial(cases_to_find, cap=options.cap), trials)
         for path in faults:
             counts = [list(itertools.islice(results, options.seeds)) for _ in modes]
-            means = [statistics.geometric_mean(trials) for trials in counts]
+            means = [statistics.geometric_mean(cases) for cases in counts]
             cells = (
-                f"{m:.0f} | {trials.count(options.cap)}"
-                for m, trials in zip(means, counts, strict=True)
+                f"{m:.0f} | {cases.count(options.cap)}"
+                for m, cases in zip(means, counts, strict=True)
             )
             print(f"| {path.stem} | {' | '.join(cells)} |", flush=True)
             ratios["flat" if path.stem.startswith("flat") else "nested"].append(

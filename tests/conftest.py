@@ -36,9 +36,7 @@ def device():
 @pytest.fixture(autouse=True)
 def usual_environment():
     """The environment before the test's other fixtures change it."""
-    from tests.warm_cli import environment
-
-    return environment()
+    return dict(os.environ)
 
 
 @pytest.fixture

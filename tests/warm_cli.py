@@ -16,11 +16,6 @@ ABOUT_START_UP = {"doctor", "resources", "--ray"}
 """Commands and options that start processes of their own kind, and so are run for real."""
 
 
-def environment():
-    """All of it but the variable that pytest changes between set-up and call."""
-    return {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
-
-
 @contextlib.contextmanager
 def reusing(zygote, devices=("cpu",)):
     """Makes `start_zygote` give this zygote for those devices, and leave it running."""
@@ -57,7 +52,8 @@ class WarmCli(Cli):
 
     def __call__(self, *arguments, code=0):
         words = [*map(str, arguments), "--workdir", self.workdir]
-        if environment() != self._usual_environment or ABOUT_START_UP.intersection(words):
+        changed = {name for name, _ in os.environ.items() ^ self._usual_environment.items()}
+        if changed - {"PYTEST_CURRENT_TEST"} or ABOUT_START_UP.intersection(words):
             return super().__call__(*arguments, code=code)
         done = invoke(self._zygote, words)
         assert done.exit_code == code, done.output
