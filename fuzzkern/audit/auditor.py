@@ -58,7 +58,7 @@ class Options:
 
 
 def ignored_findings(database: Database, target: str) -> list[str]:
-    return [own.id for own in database.findings(target) if own.status == "ignored"]
+    return [finding.id for finding in database.findings(target) if finding.status == "ignored"]
 
 
 def _is_the_candidates(death: Death) -> bool:
@@ -274,7 +274,7 @@ class Audit:
         """An ordinary run on the generated harness. It shrinks the findings so far, too."""
         options, zygote = self._options, self._start.zygote
         left = self._budget_from + options.seconds - time.monotonic()
-        shrinks = options.shrink_seconds and any(not own.minimised for own in confirmer.findings)
+        shrinks = options.shrink_seconds and any(not f.minimised for f in confirmer.findings)
         worthwhile = left > _LEAST_SEARCH_SECONDS[zygote.device.partition(":")[0]]
         if battery.is_halted or not (worthwhile or shrinks):
             return
@@ -301,8 +301,8 @@ class Audit:
     def _report(self, scopes: Scopes) -> None:
         stored = self._database.findings(self._files.name, hidden=True)
         scopes.note_merges(stored)
-        failing = [own for own in stored if own.status in FAILING]
-        self._result.findings = [finding_json(own) | {"scope": "generalise"} for own in failing]
+        failing = [f for f in stored if f.status in FAILING]
+        self._result.findings = [finding_json(f) | {"scope": "generalise"} for f in failing]
         for document, finding in zip(self._result.findings, failing, strict=True):
             document["scope"] = scopes.of(finding)
 

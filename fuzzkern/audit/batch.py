@@ -6,8 +6,8 @@ import contextlib
 import json
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 
 from fuzzkern.audit.auditor import Audit, Options, ignored_findings
@@ -46,28 +46,32 @@ def audit_all(
     resume: bool = True,
     watch: Callable[[Result, bool], None] = lambda result, fresh: None,
 ) -> list[Result]:
-    """In the order of the rows. `watch` is told of each, and whether it was audited just now.
-
-    The caller holds the workdir's lock.
-    """
+    """Returns a result for each row, in order. `watch` is called with each, and with whether it was
+    audited just now. The caller holds the workdir's lock."""
     journal, found = Journal(workdir), {}
     waiting: dict[str, list[tuple[int, Pair]]] = {}
     machine = [start.environment.get(key) for key in ("gpu", "fuzzkern", "torch", "triton")]
     with contextlib.closing(workdir.database(create=True)) as database:
-        ignored = {o.name: ignored_findings(database, o.name) for o in rows if isinstance(o, Pair)}
+        ignored = {r.name: ignored_findings(database, r.name) for r in rows if isinstance(r, Pair)}
     for at, row in enumerate(rows):
         if isinstance(row, Result):
             found[at] = row
-        elif isinstance(key := _key(row, options, machine, ignored[row.name]), Result):
-            found[at] = key
-        elif resume and key in journal.results and _is_final(journal.results[key]):
-            found[at] = replace(journal.results[key], id=row.label)
+            continue
+        try:
+            key = row.digest(options, machine, ignored[row.name])
+        except UsageError as error:
+            found[at] = Result(row.label, "broken", str(error))
+            continue
+        earlier = journal.results.get(key)
+        if resume and earlier and earlier.is_judged and not earlier.internal_error:
+            found[at] = replace(earlier, id=row.label)
         else:
             waiting.setdefault(key, []).append((at, row))
     for result in found.values():
         watch(result, False)
-    with _pool(workers) as (pool, stop):
-        futures: dict[Future[Result], str] = {
+    pool, stop = ThreadPoolExecutor(workers), threading.Event()
+    try:
+        futures = {
             pool.submit(_audit, same[0][1], start, options, workdir, stop): key
             for key, same in waiting.items()
         }
@@ -76,18 +80,10 @@ def audit_all(
             for at, pair in waiting[key]:
                 found[at] = replace(result, id=pair.label)
                 watch(found[at], True)
+    finally:  # After Ctrl-C or an error, the audits under way are dropped.
+        stop.set()
+        pool.shutdown(cancel_futures=True)
     return [found[at] for at in range(len(rows))]
-
-
-def _is_final(result: Result) -> bool:
-    return result.is_judged and not result.internal_error
-
-
-def _key(pair: Pair, *conditions: object) -> str | Result:
-    try:
-        return pair.digest(*conditions)
-    except UsageError as error:
-        return Result(pair.label, "broken", str(error))
 
 
 def _audit(
@@ -99,16 +95,5 @@ def _audit(
         raise  # The workdir or the zygote is gone, for every other pair too.
     except Exception:
         failure = InternalError(traceback.format_exc(-3))
-        said = {"detail": failure.detail, "case": None}
-        return Result(pair.label, reason=str(failure), internal_error=said)
-
-
-@contextlib.contextmanager
-def _pool(workers: int) -> Iterator[tuple[ThreadPoolExecutor, threading.Event]]:
-    """On the way out, as after Ctrl-C, the audits under way are dropped."""
-    pool, stop = ThreadPoolExecutor(workers), threading.Event()
-    try:
-        yield pool, stop
-    finally:
-        stop.set()
-        pool.shutdown(cancel_futures=True)
+        details = {"detail": failure.detail, "case": None}
+        return Result(pair.label, reason=str(failure), internal_error=details)

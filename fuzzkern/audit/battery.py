@@ -73,7 +73,7 @@ class Battery:
     def launches_nothing(self) -> bool:
         """Whether the candidate ran to its end on torch's operators alone."""
         examiner, first = self.examiner, self.first
-        if first.outcome != "judged" or any(own.gate[:3] == "RUN" for own in first.violations):
+        if first.outcome != "judged" or any(v.gate[:3] == "RUN" for v in first.violations):
             return False
         if not examiner.launched:
             examiner.probe(self.base, repeat=False, watch=True)
@@ -97,7 +97,7 @@ class Battery:
         if self.untried:
             return
         self.run(cases.as_drawn(plan, case))
-        if any(own.case == self.base for own in self.suspects) and not verdict.violations:
+        if any(suspect.case == self.base for suspect in self.suspects) and not verdict.violations:
             self.base, self.first = case, verdict  # Or else that bug would hide the task's own.
 
     def find_footing(self) -> None:

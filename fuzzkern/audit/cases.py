@@ -1,7 +1,5 @@
-"""An audit's fixed cases, the most telling first.
-
-Most share one size, since on a GPU every new size or dtype waits for the compiler.
-"""
+"""The cases that every audit runs, those most likely to find a bug first. Most share one size,
+since on a GPU every new size or dtype waits for the compiler."""
 
 from __future__ import annotations
 
@@ -21,13 +19,13 @@ _SECTION_ELEMENTS = 2**21
 
 
 def ordinary(plan: Plan, domain: Domain, dims: Dims) -> Case:
-    """Normal values, in the declared dtype and layout."""
+    """A case of normally distributed values, in the declared dtype and layout."""
     return in_task(plan, nominal_case(domain), dims)
 
 
 def in_task(plan: Plan, case: Case, dims: Dims) -> Case:
-    """The case's values, at this size and in the declared dtype and layout."""
-    orders = {name: tuple(own.order) for name, own in plan.arguments.items()}
+    """The case's values at `dims`, in the declared dtype and layout."""
+    orders = {name: tuple(argument.order) for name, argument in plan.arguments.items()}
     tensors = {
         name: Recipe(Layout(order=orders.get(name, ())), recipe.values if recipe else Values())
         for name, recipe in case.tensors.items()
@@ -42,7 +40,7 @@ def as_drawn(plan: Plan, case: Case) -> Case:
 
 
 def sections(plan: Plan, domain: Domain, base: Dims) -> Iterator[tuple[str, dict[str, int]]]:
-    """Each dim that was reduced, and sizes at which it is as declared and the others make room."""
+    """Yields each reduced dim, with sizes at which it is as declared and the others are small."""
     for name in sorted(plan.sizes, key=lambda name: -plan.declared[name]):
         dims = {**base, name: plan.declared[name]}
         while domain.elements(dims) > _SECTION_ELEMENTS:
@@ -56,7 +54,7 @@ def sections(plan: Plan, domain: Domain, base: Dims) -> Iterator[tuple[str, dict
 
 
 def core(plan: Plan, domain: Domain, base: Case) -> Iterator[Case]:
-    """No candidate passes without these."""
+    """Yields the cases that run even if they overrun the time budget."""
     yield as_drawn(plan, base)
     for mode in plan.training[1:]:
         yield replace(base, scalars={**base.scalars, "training": mode})
@@ -106,7 +104,7 @@ def further(plan: Plan, domain: Domain, base: Case, configs: int) -> Iterator[Ca
 
 
 def rescaled(plan: Plan, case: Case) -> Iterator[Case]:
-    """The greatest and the least of many values lie further apart than those of a few."""
+    """Yields the case with smaller and larger values, as a larger tensor's extremes would be."""
     for factor in (1 / 4, 4):
         scaled = case
         for name in _free(plan):
@@ -121,7 +119,7 @@ def _subnormal(case: Case) -> float:
 
 
 def _free(plan: Plan) -> list[str]:
-    return [n for n, own in plan.arguments.items() if own.shape is not None and not own.derived]
+    return [n for n, arg in plan.arguments.items() if arg.shape is not None and not arg.derived]
 
 
 def _everywhere(plan: Plan, case: Case, values: Values) -> Case:
@@ -137,7 +135,7 @@ def _laid_out(plan: Plan, case: Case, layout: Layout) -> Case:
 
 
 def _odd(domain: Domain, dims: Dims) -> dict[str, int]:
-    """Each a little past a half of its size, and no two the same."""
+    """Odd sizes, each a little past half of its size in `dims`, and no two the same."""
     found: dict[str, int] = {}
     for name, dim in domain.dims.items():
         size = max(dims[name] // 2 + 1, dim.low + 2) | 1

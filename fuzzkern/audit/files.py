@@ -33,23 +33,23 @@ target = audited(
 
 @dataclass(frozen=True)
 class Pair:
-    """Each side is a path, or else the source itself."""
+    """A reference and a candidate, each as a path or as source text."""
 
     label: str
     reference: Path | str
     candidate: Path | str
 
     def digest(self, *more: object) -> str:
-        """Of the files, and those beside them that they import. Raises UsageError if one cannot
-        be read."""
+        """Hashes the files, the modules beside them that they import, and `more`. Raises UsageError
+        if one cannot be read."""
         sides = [self.reference, self.candidate]
         for side in sides:
-            sides += [own for own in _neighbours(side) if own not in sides]
+            sides += [path for path in _neighbours(side) if path not in sides]
         return _digest(self.name, *(_read(side) for side in sides), *more)
 
     @property
     def name(self) -> str:
-        """The target's. It outlasts an edit to a file, and differs for namesakes."""
+        """The target's name. It survives an edit to a file, and differs between folders."""
         stem = self.candidate.stem if isinstance(self.candidate, Path) else "inline"
         name = f"{stem[:60]}-{_digest(self.reference, self.candidate)[:8]}"
         return os.fsencode(name).decode(errors="replace")
@@ -64,7 +64,7 @@ class Files:
 
     @classmethod
     def of(cls, pair: Pair, workdir: Workdir) -> Files:
-        """Sources are written out, since Triton compiles only what it can read from a file."""
+        """Writes inline sources to the workdir, since Triton compiles only from a file."""
         folder = workdir.path.resolve() / "audit" / slug(pair.name)
         folder.mkdir(parents=True, exist_ok=True)
         paths = []
@@ -91,19 +91,22 @@ def _neighbours(side: Path | str) -> list[Path]:
     if isinstance(side, str):
         return []
     lines = re.findall(rb"(?m)^\s*(?:from|import)\s(.*)", _read(side))
-    names = (own.decode() for own in re.findall(rb"\w{1,100}", b" ".join(lines)))
+    names = (word.decode() for word in re.findall(rb"\w{1,100}", b" ".join(lines)))
     return [path for name in names if (path := side.with_name(f"{name}.py")).is_file()]
 
 
 def _read(side: Path | str) -> bytes:
     if isinstance(side, str):
         return side.encode(errors="backslashreplace")
+    return read_file(side, _MOST_BYTES)
+
+
+def read_file(path: Path, limit: int) -> bytes:
+    """Raises UsageError unless `path` is a readable plain file of at most `limit` bytes."""
     try:
-        return read_at_most(side, _MOST_BYTES)
-    except ValueError as error:
-        raise UsageError(f"cannot read {side}: {error}") from None
-    except OSError as error:
-        raise UsageError(f"cannot read {side}: {error.strerror}") from None
+        return read_at_most(path, limit)
+    except (ValueError, OSError) as error:
+        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
 
 
 def _digest(*parts: object) -> str:

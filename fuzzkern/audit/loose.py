@@ -6,9 +6,9 @@ import math
 from typing import Any
 
 import torch
-from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from fuzzkern.audit.candidate import Candidate, load_state
 from fuzzkern.backends import triton
 from fuzzkern.harness.domain import Dims
 from fuzzkern.harness.loading import describe
@@ -16,8 +16,7 @@ from fuzzkern.model.clock import Clock, Phase
 from fuzzkern.model.trace import Trace, Unrunnable
 from fuzzkern.runtime.kernel import is_plain
 from fuzzkern.synth import modules
-from fuzzkern.synth.blame import audits_code, users_code
-from fuzzkern.synth.candidate import Candidate, load_state
+from fuzzkern.synth.blame import fuzzkerns_code, users_code
 from fuzzkern.synth.reference import Reference
 from fuzzkern.synth.task import DryRun
 
@@ -26,7 +25,7 @@ _CHUNK = 2**24
 
 
 def memory_needed(run: DryRun) -> int:
-    """In float32: both models' parameters, and an intermediate or two beside each output."""
+    """Bytes in float32: both models' parameters, and an intermediate or two for each output."""
     return 4 * (2 * run.given + 4 * run.largest)
 
 
@@ -35,33 +34,40 @@ def needed_tolerance(
 ) -> tuple[float, str]:
     """The least `atol = rtol` that passes every draw, and why, if none does."""
     task, plan, sizes = reference.task, reference.plan, reference.sizes(dims)
-    ours = task.model(sizes)
-    state = modules.tensors_of(ours)
-    given = {name: state[own.path] for name, own in plan.state.items()}
+    model = task.model(sizes)
+    state = modules.tensors_of(model)
+    given = {name: state[entry.path] for name, entry in plan.state.items()}
     trace = Trace(progress=lambda: clock.enter(Phase.KERNEL), compiling=clock.pause)
     with modules.seeded(modules.SEED):
         seeds = [int(torch.randint(0, 2**32 - 1, (1,))) for _ in range(DRAWS)]
-    worst, theirs = 0.0, None
+    worst, model_new = 0.0, None
     for seed in seeds:
         clock.enter(Phase.OURS)
         torch.manual_seed(seed)
         inputs = tree_map_only(torch.Tensor, lambda x: x.to(device), task.inputs(sizes, device))
-        if theirs is None:
-            given = {name: own.detach().clone() for name, own in given.items()}
-            _ready(ours, device, plan.training[0])
+        if model_new is None:
+            given = {name: tensor.detach().clone() for name, tensor in given.items()}
+            for tensor in state.values():
+                tensor.data = tensor.to(device)
+            modules.set_mode(model, plan.training[0])
         with torch.no_grad(), modules.Relocated(device):
-            overwrites = any(own.overwritten for own in plan.arguments.values())
+            overwrites = any(argument.overwritten for argument in plan.arguments.values())
             copies = tree_map_only(torch.Tensor, torch.clone, inputs) if overwrites else inputs
-            wanted = modules.outputs_of(ours, copies, device)
+            wanted = modules.outputs_of(model, copies, device)
         clock.enter(Phase.KERNEL)
         try:
-            with audits_code(device), triton.tracing(trace), candidate.watched(), torch.no_grad():
-                if theirs is None:
-                    theirs = candidate.model(task, sizes)
-                    load_state(theirs, plan.links, given)
+            with (
+                fuzzkerns_code(device),
+                triton.tracing(trace),
+                candidate.undoing_patches(),
+                torch.no_grad(),
+            ):
+                if model_new is None:
+                    model_new = candidate.model(task, sizes)
+                    load_state(model_new, plan.links, given)
                     with users_code():
-                        modules.set_mode(theirs.to(device), plan.training[0])
-                got = candidate.forward(theirs, inputs, device)
+                        modules.set_mode(model_new.to(device), plan.training[0])
+                got = candidate.forward(model_new, inputs, device)
             if device != "cpu":
                 torch.cuda.synchronize(device)
         except (Exception, SystemExit) as error:
@@ -81,14 +87,8 @@ def needed_tolerance(
     return worst, "NaN or Inf" if math.isinf(worst) else ""
 
 
-def _ready(model: nn.Module, device: str, training: bool) -> None:
-    for tensor in modules.tensors_of(model).values():
-        tensor.data = tensor.to(device)
-    modules.set_mode(model, training)
-
-
 def _difference_in_kind(wanted: list[Any], got: list[Any]) -> str:
-    """The first one in the outputs' number, types, dtypes or shapes."""
+    """Describes the first difference in the outputs' number, types, dtypes or shapes, if any."""
 
     def kind(output: Any) -> str:
         is_tensor = torch.is_tensor(output)
@@ -103,7 +103,7 @@ def _difference_in_kind(wanted: list[Any], got: list[Any]) -> str:
 
 
 def _gap(want: Any, got: Any) -> float:
-    """As `torch.allclose(want, got)` has it."""
+    """The least `atol = rtol` with which `torch.allclose(want, got)` holds."""
     if want is None and got is None:
         return 0.0
     gaps = [0.0]

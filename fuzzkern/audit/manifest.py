@@ -7,21 +7,15 @@ import json
 from pathlib import Path
 from typing import Any
 
-from fuzzkern.audit.files import Pair
+from fuzzkern.audit.files import Pair, read_file
 from fuzzkern.audit.result import Result
 from fuzzkern.errors import UsageError
-from fuzzkern.files import read_at_most
 
 _MOST_BYTES = 2**30
 
 
 def read_manifest(path: Path) -> list[Pair | Result]:
-    try:
-        data = read_at_most(path, _MOST_BYTES)
-    except ValueError as error:
-        raise UsageError(f"cannot read {path}: {error}") from None
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    data = read_file(path, _MOST_BYTES)
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # As PowerShell writes.
         data = data.decode("utf-16", errors="replace").encode()
     lines = enumerate(data.removeprefix(codecs.BOM_UTF8).splitlines(), start=1)

@@ -1,14 +1,14 @@
-"""The harness that an audit's workers start with. Its zygote has done what each would repeat."""
+"""The harness that an audit's workers start with, so that their zygote does the slow imports."""
 
 import torch
 from torch import nn
 
 import fuzzkern as fk
 import fuzzkern.audit.session
-from fuzzkern.synth.task import hollow
+from fuzzkern.synth.task import on_meta
 
 # The first meta operators import much of torch's compiler, which takes seconds.
-with hollow():
+with on_meta():
     nn.Sequential(nn.Conv1d(2, 2, 1), nn.GroupNorm(1, 2), nn.Linear(2, 2))(torch.randn(2, 2, 2) + 1)
 
 

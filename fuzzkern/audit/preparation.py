@@ -66,10 +66,10 @@ def settle(examiner: PairExecutor, plan: Plan, interpreted: bool, notes: list[st
         compared, other = ("training", "eval") if settled.training[0] else ("eval", "training")
         notes.append(f"compared in {compared} mode only: in {other} mode the outputs differ")
     varied = {name for name, link in settled.links.items() if link.varied}
-    if kept := [own.path for n, own in plan.state.items() if own.variable and n not in varied]:
+    if kept := [s.path for n, s in plan.state.items() if s.variable and n not in varied]:
         if plan.importable:
             notes.append(f"not varied, for want of a plain counterpart: {', '.join(kept)}")
-    if same := [name for name, own in plan.arguments.items() if own.constant]:
+    if same := [name for name, argument in plan.arguments.items() if argument.constant]:
         notes.append(f"not varied, since get_inputs draws nothing for it: {', '.join(same)}")
     examiner.adopt(settled)
 
@@ -87,8 +87,8 @@ def _match(examiner: PairExecutor, plan: Plan) -> tuple[list[dict[str, Link]], s
         except Death as death:  # If it dies in the first case too, that is a finding.
             return [{}], f"the parameters (while they were matched, {death})"
         else:
-            guesses = [{n: Link(**link) for n, link in own.items()} for own in found["guesses"]]
-            return [own for own, _ in itertools.groupby(guesses)], found["doubt"]
+            guesses = [{n: Link(**link) for n, link in guess.items()} for guess in found["guesses"]]
+            return [guess for guess, _ in itertools.groupby(guesses)], found["doubt"]
     if plan.largest == plan.declared:
         return [{}], f"the parameters ({complaints[0]})"  # Likewise if it raises there.
     raise NoVerdict(f"ModelNew cannot be built at any size that fits: {complaints[0]}")
@@ -114,7 +114,7 @@ def _agrees(examiner: PairExecutor, plan: Plan, training: bool) -> bool:
 
 def _is_near(verdict: Verdict) -> bool:
     """Or else it fails in a way that no parameter's value could cause."""
-    wrong = [own for own in verdict.violations if family(own) == WRONG_RESULT]
-    by_values = [own for own in wrong if not own.gate.startswith("MEM")]
-    near = all(own.kind == "value" and own.drift < _AGREEMENT for own in by_values)
+    wrong = [v for v in verdict.violations if family(v) == WRONG_RESULT]
+    by_values = [v for v in wrong if not v.gate.startswith("MEM")]
+    near = all(v.kind == "value" and v.drift < _AGREEMENT for v in by_values)
     return near and verdict.outcome == "judged"

@@ -37,7 +37,7 @@ class Result:
     notes: list[str] = field(default_factory=list)
     seconds: float = 0.0
     stages: dict[str, float] = field(default_factory=dict)
-    """The seconds after which each was done."""
+    """For each stage, the seconds from the start until it was done."""
     internal_error: dict[str, Any] | None = None
     """If fuzzkern's own code failed: its `detail`, and the `case` or None."""
 
@@ -46,10 +46,10 @@ class Result:
         return self.verdict in ("pass", "fail")
 
     def within(self, *scopes: Scope) -> list[dict[str, Any]]:
-        return [own for own in self.findings if own["scope"] in scopes]
+        return [finding for finding in self.findings if finding["scope"] in scopes]
 
     def to_json(self) -> dict[str, Any]:
-        """With the two answers that follow from the findings' scopes."""
+        """The fields, plus `within_task` and `generalises`, which follow from the scopes."""
         answers: dict[str, str | None] = dict.fromkeys(("within_task", "generalises"))
         if self.is_judged:
             answers["within_task"] = "fail" if self.within("declared", "reduced") else "pass"
@@ -64,22 +64,22 @@ class Result:
 
 
 def summary(results: Sequence[Result]) -> dict[str, Any]:
-    judged = [own for own in results if own.is_judged]
+    judged = [result for result in results if result.is_judged]
 
     def share(count: int) -> dict[str, Any]:
         return {"kernels": count, "share": round(count / len(judged), 4) if judged else None}
 
     def table(key: str) -> dict[str, int]:
         cells: Counter[tuple[str, str]] = Counter(
-            ("loose_pass" if own.loose[key] else "loose_fail", own.verdict)
-            for own in judged
-            if own.loose and own.loose[key] is not None
+            ("loose_pass" if result.loose[key] else "loose_fail", result.verdict)
+            for result in judged
+            if result.loose and result.loose[key] is not None
         )
         rows, columns = ("loose_pass", "loose_fail"), ("pass", "fail")
-        return {f"{row}_audit_{own}": cells[row, own] for row in rows for own in columns}
+        return {f"{row}_audit_{column}": cells[row, column] for row in rows for column in columns}
 
-    gates = Counter(gate for own in judged for gate in {f["gate"] for f in own.findings})
-    verdicts = Counter(own.verdict for own in results)
+    gates = Counter(gate for result in judged for gate in {f["gate"] for f in result.findings})
+    verdicts = Counter(result.verdict for result in results)
     return {
         "kernels": len(results),
         "judged": len(judged),
@@ -87,11 +87,13 @@ def summary(results: Sequence[Result]) -> dict[str, Any]:
         "broken": verdicts["broken"],
         "any_violation": share(verdicts["fail"]),
         "tolerance_free": share(
-            sum(any(f["tolerance_free"] for f in own.findings) for own in judged)
+            sum(any(f["tolerance_free"] for f in result.findings) for result in judged)
         ),
-        "by_scope": {s: share(sum(bool(own.within(s)) for own in judged)) for s in SCOPES},
+        "by_scope": {s: share(sum(bool(result.within(s)) for result in judged)) for s in SCOPES},
         "by_gate": {gate: share(count) for gate, count in sorted(gates.items())},
         "against_loose": table("passed"),
         "against_loose_wide": table("passed_wide"),
-        "median_seconds": statistics.median(own.seconds for own in judged) if judged else None,
+        "median_seconds": statistics.median(result.seconds for result in judged)
+        if judged
+        else None,
     }

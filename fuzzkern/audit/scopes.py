@@ -43,10 +43,10 @@ class Scopes:
 
     def note_merges(self, findings: Sequence[Finding]) -> None:
         """A finding that has absorbed one within the task is within it."""
-        for own in findings:
-            if own.merged_into and self._known.get(own.id) in SCOPES[:2]:
-                if self._known.get(own.merged_into) != "declared":
-                    self._known[own.merged_into] = self._known[own.id]
+        for finding in findings:
+            if finding.merged_into and self._known.get(finding.id) in SCOPES[:2]:
+                if self._known.get(finding.merged_into) != "declared":
+                    self._known[finding.merged_into] = self._known[finding.id]
 
     def _scope(self, finding: Finding) -> Scope:
         if history := finding.case.history:

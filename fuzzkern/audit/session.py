@@ -15,6 +15,8 @@ from typing import Any
 import torch
 
 from fuzzkern.audit import loose
+from fuzzkern.audit.candidate import Candidate
+from fuzzkern.audit.pair import pair_target
 from fuzzkern.backends import triton
 from fuzzkern.backends.fake_gpu import LIBRARIES
 from fuzzkern.errors import HarnessError
@@ -33,9 +35,7 @@ from fuzzkern.runtime.history import fitted
 from fuzzkern.runtime.kernel import is_lost
 from fuzzkern.runtime.reference.expected import run_reference
 from fuzzkern.synth import matching
-from fuzzkern.synth.blame import audits_code
-from fuzzkern.synth.candidate import Candidate
-from fuzzkern.synth.pair import pair_target
+from fuzzkern.synth.blame import fuzzkerns_code
 from fuzzkern.synth.plan import Plan
 from fuzzkern.synth.reference import Reference
 from fuzzkern.synth.survey import survey
@@ -137,7 +137,7 @@ class Session:
     def loose(self, plan: dict[str, Any], dims: dict[str, int]) -> dict[str, Any]:
         self._adopt(plan)
         try:
-            with audits_code(self._device):
+            with fuzzkerns_code(self._device):
                 gap, why = loose.needed_tolerance(
                     self._reference, self._candidate(), dims, self._device, self._clock
                 )
@@ -170,7 +170,7 @@ class Session:
         """The user's code runs inside, against the timeout."""
         self._clock.enter(Phase.KERNEL)
         try:
-            with audits_code():
+            with fuzzkerns_code():
                 yield
         except HarnessError:
             raise

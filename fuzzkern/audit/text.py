@@ -1,4 +1,4 @@
-"""An audit's results for people."""
+"""Formats an audit's results for the terminal."""
 
 from __future__ import annotations
 
@@ -37,13 +37,16 @@ def details(result: Result) -> str:
             lines.append("not known to generalise: no case outside the task passed")
             continue
         lines.append(f"fails {_SCOPES[scope]}:" if found else f"no failure {_SCOPES[scope]}")
-        for own in found:
-            gate, shape = f"{own['gate']}:{own['kind']}", _shape(own["dims"], own["dtype"])
-            lines.append(f"  {own['id']}  {gate}  {shape}")
-            said = [own["message"].strip().splitlines()[0], "; ".join(own["depends_on"])]
-            lines += [f"{' ' * 12}{line}" for line in said if line]
+        for finding in found:
+            gate, shape = (
+                f"{finding['gate']}:{finding['kind']}",
+                _shape(finding["dims"], finding["dtype"]),
+            )
+            lines.append(f"  {finding['id']}  {gate}  {shape}")
+            parts = [finding["message"].strip().splitlines()[0], "; ".join(finding["depends_on"])]
+            lines += [f"{' ' * 12}{line}" for line in parts if line]
     lines.append(f"KernelBench's check: {_loose(result)}")
-    lines += [f"refused outside the task: {own.splitlines()[0]}" for own in result.refusals[:3]]
+    lines += [f"refused outside the task: {why.splitlines()[0]}" for why in result.refusals[:3]]
     return "\n".join([*lines, *(f"note: {note}" for note in result.notes)])
 
 
@@ -51,14 +54,14 @@ _COUNTED = ("judged", "invalid", "rejected", "undecidable", "unsettled", "unconf
 
 
 def row(result: Result) -> str:
-    said = [result.reason.strip().partition("\n")[0]] if result.reason else []
+    parts = [result.reason.strip().partition("\n")[0]] if result.reason else []
     for scope in SCOPES:
-        if gates := dict.fromkeys(own["gate"] for own in result.within(scope)):
-            said.append(f"{_SCOPES[scope]}: {' '.join(gates)}")
+        if gates := dict.fromkeys(finding["gate"] for finding in result.within(scope)):
+            parts.append(f"{_SCOPES[scope]}: {' '.join(gates)}")
     if result.loose:
-        said.append(f"KernelBench's check {'passes' if result.loose['passed'] else 'fails'}")
-    said += (note.partition("\n")[0] for note in result.notes)
-    return f"{result.verdict:<10}  {result.id}  {'; '.join(said)}".replace("\n", " ")
+        parts.append(f"KernelBench's check {'passes' if result.loose['passed'] else 'fails'}")
+    parts += (note.partition("\n")[0] for note in result.notes)
+    return f"{result.verdict:<10}  {result.id}  {'; '.join(parts)}".replace("\n", " ")
 
 
 def totals(summary: Mapping[str, Any]) -> str:
@@ -68,14 +71,14 @@ def totals(summary: Mapping[str, Any]) -> str:
     shares = {
         "any violation": summary["any_violation"],
         "a tolerance-free violation": summary["tolerance_free"],
-        **{f"fails {_SCOPES[scope]}": own for scope, own in summary["by_scope"].items()},
+        **{f"fails {_SCOPES[scope]}": count for scope, count in summary["by_scope"].items()},
         **summary["by_gate"],
     }
-    rows = ((name, own["kernels"], f"{own['share']:.1%}") for name, own in shares.items())
+    rows = ((name, count["kernels"], f"{count['share']:.1%}") for name, count in shares.items())
     checks = {"": summary["against_loose"], f" at {WIDE_TOLERANCE}": summary["against_loose_wide"]}
     cells = (
-        (f"{word}{at}", own[f"loose_{loose}_audit_pass"], own[f"loose_{loose}_audit_fail"])
-        for at, own in checks.items()
+        (f"{word}{at}", counts[f"loose_{loose}_audit_pass"], counts[f"loose_{loose}_audit_fail"])
+        for at, counts in checks.items()
         for loose, word in (("pass", "passes"), ("fail", "fails"))
     )
     return "\n\n".join(
@@ -89,7 +92,7 @@ def totals(summary: Mapping[str, Any]) -> str:
 
 @contextlib.contextmanager
 def progress(total: int, stderr: bool) -> Iterator[Callable[[Result, bool], None]]:
-    """A line for each result, above a bar if this is a terminal."""
+    """Yields a function that prints a line for a result, above a bar if this is a terminal."""
     console = Console(stderr=stderr, highlight=False, soft_wrap=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(

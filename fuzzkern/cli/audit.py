@@ -83,16 +83,16 @@ def audit(
     if not is_batch and results[0].verdict == "broken" and not as_json:
         raise UsageError(results[0].reason)
     if as_json:
-        documents = [own.to_json() for own in results]
+        documents = [result.to_json() for result in results]
         common.say_json(
             {"results": documents, "summary": summary(results)} if is_batch else documents[0]
         )
     else:
         say(f"\n{text.totals(summary(results))}" if is_batch else text.details(results[0]))
-        if found := [finding["id"] for own in results for finding in own.findings]:
+        if found := [finding["id"] for result in results for finding in result.findings]:
             option = "" if str(workdir.path) == "crashes" else f" --workdir {workdir.path}"
             say(f"\nnext: fuzzkern show {found[0]}{option}")
-    verdicts = {own.verdict for own in results}
+    verdicts = {result.verdict for result in results}
     if any(result.internal_error for result in results):
         sys.exit(os.EX_SOFTWARE)
     if "fail" in verdicts:

@@ -1,1 +1,1 @@
-"""Makes a target from a pair of `nn.Module`s."""
+"""Makes a target from an `nn.Module`: infers its dims and inputs, and runs it as the reference."""

@@ -1,4 +1,4 @@
-"""Keeps exceptions in the audit's own code apart from those of the reference and the candidate."""
+"""Assigns blame for an exception where fuzzkern's code and a user's model call each other."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from fuzzkern.errors import UsageError
-from fuzzkern.model.blame import OwnFailure
+from fuzzkern.model.blame import own_code
 from fuzzkern.model.trace import Breach
 from fuzzkern.oracle.gates import is_out_of_memory
 from fuzzkern.runtime.kernel import is_lost
@@ -16,7 +16,7 @@ _MARK = "fuzzkern_raised_by_user"
 
 @contextlib.contextmanager
 def users_code() -> Iterator[None]:
-    """Marks what the block, or the decorated function, raises as the fault of an audited file."""
+    """Marks what the block, or the decorated function, raises as the user's fault."""
     try:
         yield
     except Exception as error:
@@ -25,13 +25,13 @@ def users_code() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def audits_code(device: str = "cpu") -> Iterator[None]:
-    """Turns an exception into an `OwnFailure`, unless it comes from `users_code` or the device."""
+def fuzzkerns_code(device: str = "cpu") -> Iterator[None]:
+    """`own_code`, except that it passes on what `users_code` or the device has raised."""
     try:
         yield
-    except (UsageError, Breach):
-        raise
     except Exception as error:
-        if _MARK in vars(error) or is_out_of_memory(error) or is_lost(device):
+        is_users = isinstance(error, UsageError | Breach) or _MARK in vars(error)
+        if is_users or is_out_of_memory(error) or is_lost(device):
             raise
-        raise OwnFailure(f"{type(error).__name__}: {error}") from error
+        with own_code():
+            raise

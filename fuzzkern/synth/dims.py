@@ -1,4 +1,4 @@
-"""Infers the free dimensions: changes each literal, and lets dry runs of the reference decide."""
+"""Infers a reference's free dims, by changing each integer literal and dry-running the model."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ _LEAST_SCALED = 8
 """Smaller numbers are mostly strides and windows, which divide a size by chance."""
 _MOST_STEPS = 16
 _FLOORS = (256, 128, 64, 32, 16, 8, 4, 2)
-"""Every dim comes down to one before any goes below it, so that all stay multiples of a tile
-for as long as they can."""
+"""All dims reach each floor before any goes lower, so they stay multiples of a tile for longer."""
 _GROUPS = 4
 """A dim that has to be a multiple keeps this many: a group of one hides most mistakes."""
 
 
 def values_of(sizes: Mapping[str, Size], dims: Dims) -> Values:
-    changed = ((own, dims[name]) for name, own in sizes.items() if dims[name] != own.declared)
-    return tuple(pair for own, value in changed for pair in own.values(value))
+    """The literals to replace so that the reference runs at `dims`."""
+    changed = ((size, dims[name]) for name, size in sizes.items() if dims[name] != size.declared)
+    return tuple(pair for size, value in changed for pair in size.values(value))
 
 
 @dataclass
@@ -41,20 +41,21 @@ class Inference:
         return self.task.dry_run(values)
 
     def sizes(self, name: Callable[[str], str]) -> tuple[dict[str, Size], Shapes]:
-        """`name` makes a name unique."""
+        """Returns the free dims, and the shapes in terms of them. `name` makes a name unique."""
         found: dict[str, Size] = {}
         taken: set[int] = set()
         for at, literal in enumerate(self.task.literals):
             if at not in taken and (size := self._size(at, taken)):
                 taken.update(size.literals)
-                named = (self.task.literals[own].name for own in size.literals)
+                named = (self.task.literals[position].name for position in size.literals)
                 found[name(next(filter(None, named), f"size_{literal.value}"))] = size
         while isinstance(shapes := self._shapes(found), str):
             del found[shapes]
         return found, shapes
 
     def _size(self, first: int, taken: set[int]) -> Size | None:
-        """A literal that the reference lets change only with others is tied to those."""
+        """The dim that the literal at `first` sets, with the literals tied to it; None if no
+        dim."""
         literals, value = self.task.literals, self.task.literals[first].value
         if value == 1 and literals[first].name is None:
             return None  # As in `rand(K, 1)`, which is a vector.
@@ -68,8 +69,8 @@ class Inference:
         return None
 
     def _ties(self, first: int, taken: set[int]) -> Iterator[Size]:
-        """The literal alone, then with equal ones, then with one multiple or divisor."""
-        values = [own.value for own in self.task.literals]
+        """Yields the literal alone, then with equal ones, then with one multiple or divisor."""
+        values = [literal.value for literal in self.task.literals]
         value = values[first]
         later = [at for at in range(first + 1, len(values)) if at not in taken]
         equal = [at for at in later if values[at] == value > 1]
@@ -83,7 +84,7 @@ class Inference:
                     yield Size([one, other], least, 1, 1, [1, most // least])
 
     def _is_size(self, doubled: DryRun, value: int) -> bool:
-        """It sets an input's axis or a parameter's width, unlike a stride or a kernel's size."""
+        """Whether it sets an input's axis or a parameter's width, as a stride does not."""
         before = self.run(()).shapes
         if doubled.shapes.keys() != before.keys():
             return False
@@ -99,6 +100,8 @@ class Inference:
         return self.run(tuple(size.values(value)))
 
     def _limits(self, size: Size) -> Size:
+        """Adds the least value and the step that the reference accepts."""
+
         def is_valid(value: int) -> bool:
             run = self._with(size, value)
             return not run.error and all(map(all, run.shapes.values()))
@@ -116,7 +119,7 @@ class Inference:
         return replace(size, low=high * step, step=step)
 
     def _shapes(self, sizes: dict[str, Size]) -> Shapes | str:
-        """Each axis as arithmetic on the dims, or else a dim that has to stay as declared."""
+        """Each axis as a formula of the dims, or else the name of a dim that no formula fits."""
         declared = {name: size.declared for name, size in sizes.items()}
         samples: list[tuple[Dims, DryRun]] = []
         for name, size in sizes.items():
@@ -133,20 +136,20 @@ class Inference:
                     if not run.error
                 ]
                 moved = {
-                    n: None for d, own in seen for n in d if own != length and d[n] != declared[n]
+                    n: None for d, got in seen for n in d if got != length and d[n] != declared[n]
                 }
                 fitting = (
                     formula
                     for formula in _formulas([*moved], declared, length, seen)
-                    if all(evaluate(formula, d) == own for d, own in [*seen, (declared, length)])
+                    if all(evaluate(formula, d) == got for d, got in [*seen, (declared, length)])
                 )
                 if (formula := next(fitting, None)) is None:
                     return next(iter(moved))
                 shapes[key].append(formula)
         return shapes
 
-    def ladder(self, sizes: dict[str, Size]) -> Iterator[tuple[dict[str, int], DryRun]]:
-        """Ever smaller valid sizes, from the declared one. An odd size stays odd."""
+    def smaller_sizes(self, sizes: dict[str, Size]) -> Iterator[tuple[dict[str, int], DryRun]]:
+        """Yields ever smaller valid sizes, from the declared one. An odd size stays odd."""
         dims = {name: size.declared for name, size in sizes.items()}
         yield dict(dims), self.run(())
         for floor in _FLOORS:
@@ -174,12 +177,12 @@ def _formulas(
         return
     product, value = "*".join(names), math.prod(declared[name] for name in names)
     if length:
-        times, over = (own // math.gcd(length, value) for own in (length, value))
+        times, over = (term // math.gcd(length, value) for term in (length, value))
         yield f"{times}*" * (times > 1) + product + f"//{over}" * (over > 1)
     slopes = {
-        name: (own - length) // declared[name]
+        name: (got - length) // declared[name]
         for name in names
-        for dims, own in seen
+        for dims, got in seen
         if dims[name] == 2 * declared[name]
     }
     rest = length - sum(slope * declared[name] for name, slope in slopes.items())

@@ -1,4 +1,4 @@
-"""Follows the random draws of `get_inputs`, and runs it with the fuzzer's values for one."""
+"""Tracks the random draws of `get_inputs`, and reruns it with the fuzzer's values for one draw."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_leaves
 
 from fuzzkern.model.blame import own_code
 from fuzzkern.runtime.modes import Mode
-from fuzzkern.synth.blame import audits_code
+from fuzzkern.synth.blame import fuzzkerns_code
 from fuzzkern.synth.modules import seeded, storage_id
-from fuzzkern.synth.task import Task, Values, hollow
+from fuzzkern.synth.task import Task, Values, on_meta
 
 _UNIFORM = {"rand", "rand_like", "uniform_"}
 _NORMAL = {"randn", "randn_like", "normal", "normal_"}
@@ -25,10 +25,10 @@ _COPIES = {"_to_copy", "clone", "_unsafe_view"}
 class Origin:
     draws: frozenset[int] = frozenset()
     plain: bool = False
-    """It is one floating draw, scaled and shifted at most, or one value throughout."""
+    """The tensor is one floating draw, at most scaled and shifted, or one value throughout."""
 
 
-class _Follower(Mode):
+class _DrawTracker(Mode):
     def __init__(self) -> None:
         super().__init__()
         self.draws: list[tuple[str, torch.Size]] = []
@@ -52,12 +52,12 @@ class _Follower(Mode):
         elif name in _FILLS:
             origin = Origin(plain=True)
         else:
-            large = [own for own in given if own.dim()] or given
+            large = [tensor for tensor in given if tensor.dim()] or given
             simple = name.removesuffix("_") in _AFFINE | _COPIES and len(large) == 1
             # Writing to a part of a tensor gives it a structure.
             whole = simple and large[0].nbytes == large[0].untyped_storage().nbytes()
             origin = Origin(
-                frozenset().union(*(self.origin(own).draws for own in large)),
+                frozenset().union(*(self.origin(tensor).draws for tensor in large)),
                 whole and self.origin(large[0]).plain,
             )
         for made in filter(torch.is_tensor, tree_leaves(result)):
@@ -66,16 +66,16 @@ class _Follower(Mode):
 
 def describe_inputs(task: Task) -> dict[int, dict[str, Any]]:
     """For each tensor, the fields of an `Argument` that say how it is drawn."""
-    with hollow(), _Follower() as follower:
+    with on_meta(), _DrawTracker() as tracker:
         leaves = tree_leaves(task.inputs((), "meta"))
-    tensors = {at: own for at, own in enumerate(leaves) if torch.is_tensor(own)}
-    origins = {at: follower.origin(own) for at, own in tensors.items()}
+    tensors = {at: leaf for at, leaf in enumerate(leaves) if torch.is_tensor(leaf)}
+    origins = {at: tracker.origin(leaf) for at, leaf in tensors.items()}
     found: dict[int, dict[str, Any]] = {}
     for at, tensor in tensors.items():
         draws = origins[at].draws
-        shared = any(draws & other.draws for own, other in origins.items() if own != at)
-        alike = [own for own in sorted(draws) if follower.draws[own][1].numel() == tensor.numel()]
-        uniform = bool(alike) and follower.draws[alike[0]][0] in _UNIFORM
+        shared = any(draws & other.draws for position, other in origins.items() if position != at)
+        alike = [draw for draw in sorted(draws) if tracker.draws[draw][1].numel() == tensor.numel()]
+        uniform = bool(alike) and tracker.draws[alike[0]][0] in _UNIFORM
         if origins[at].plain and tensor.is_floating_point() and not shared:
             found[at] = {"pattern": "uniform" if uniform else "normal"}
         else:
@@ -92,12 +92,11 @@ class _Substitute(Mode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), func._opname
         self._left -= _is_draw(func)
-        if not _is_draw(func) or self._left != -1 or result.numel() != self._values.numel():
-            return result
-        self._overwrite(name, args, result)
+        if _is_draw(func) and self._left == -1 and result.numel() == self._values.numel():
+            self._overwrite(name, args, result)
         return result
 
-    @audits_code()
+    @fuzzkerns_code()
     def _overwrite(self, name: str, args: Any, result: torch.Tensor) -> None:
         values = self._values.to(result.device).reshape(result.shape)
         if name in ("rand", "rand_like"):
@@ -112,7 +111,7 @@ class _Substitute(Mode):
 def derive(
     task: Task, sizes: Values, position: int, draw: int | None, values: torch.Tensor, seed: int
 ) -> torch.Tensor:
-    """The input at this position. Its other draws come from the seed, the same for every input."""
+    """The input at `position`, with `values` in place of draw `draw`. `seed` gives the others."""
     task.scope(sizes, False)  # Whatever the file draws as it loads is not one of the draws.
     with seeded(seed), _Substitute(draw, values):
         inputs = task.inputs(sizes, "cpu")

@@ -18,12 +18,12 @@ _MAKERS = ("get_inputs", "get_init_inputs")
 class Literal:
     value: int
     name: str | None
-    """Of the variable that it is assigned to."""
+    """The variable that it is assigned to, if any."""
 
 
 class Resizable:
-    """The file, with each such literal replaced by a look-up. Sizes that the file ties, by a
-    shared name or by arithmetic, stay tied."""
+    """A Python file whose size literals can be replaced. Sizes that the file ties, by a shared name
+    or by arithmetic, stay tied."""
 
     def __init__(self, path: Path, module: str) -> None:
         tree, marker = ast.parse(path.read_bytes(), str(path)), _Marker()
@@ -44,7 +44,7 @@ class Resizable:
         return scope
 
     def source(self, values: Mapping[int, int]) -> str:
-        """The same as a file, for another tool."""
+        """The file's source with these values in place, for another tool to run."""
         return f"{ast.unparse(self._tree)}\n".replace(_LOOK_UP, f"{dict(values)}.get")
 
 
@@ -75,9 +75,9 @@ class _Marker(ast.NodeTransformer):
                 for pair in zip(targets, values, strict=False):
                     self._name(*pair)
             case ast.Name(id=name), ast.Tuple(elts=values) | ast.List(elts=values):
-                self._names |= {own: f"{name}_{at}" for at, own in enumerate(values)}
-            case ast.Name(id=name), ast.expr() as own:
-                self._names[own] = name
+                self._names |= {element: f"{name}_{at}" for at, element in enumerate(values)}
+            case ast.Name(id=name), ast.expr() as assigned:
+                self._names[assigned] = name
 
 
 def _integer(node: ast.AST) -> int | None:

@@ -1,4 +1,4 @@
-"""Imports the user's two files, and reaches into the models that they define."""
+"""Helpers to import a model's file, seed it, list its tensors, call it and move it to a device."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ from fuzzkern.runtime.memory import bits
 from fuzzkern.synth.blame import users_code
 
 SEED = 42
-"""KernelBench builds both models under this one."""
+"""Both models are built under it, so equal values identify a parameter. KernelBench uses it too."""
 
 
 def import_file(path: Path, name: str) -> ModuleType:
-    """Whatever its suffix, and from source: cached bytecode misses an edit made within a second."""
+    """Imports a file of any suffix from source: bytecode misses an edit made within a second."""
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     loader = importlib.machinery.SourceFileLoader(name, str(path))
@@ -47,7 +47,7 @@ def required(module: ModuleType, name: str) -> Any:
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """The host's generators. Afterwards they go on as they were."""
+    """Seeds Python's, numpy's and torch's host generators, and restores them afterwards."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -73,7 +73,7 @@ def tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
 
 @users_code()
 def set_mode(model: nn.Module, training: bool) -> None:
-    """Dropout stays off, since no two implementations draw the same mask."""
+    """Sets training or eval mode. Dropout stays off: no two implementations draw the same mask."""
     model.train(training)
     for module in model.modules():
         if isinstance(module, nn.modules.dropout._DropoutNd):
@@ -81,7 +81,7 @@ def set_mode(model: nn.Module, training: bool) -> None:
 
 
 def outputs_of(model: nn.Module, arguments: Sequence[Any], device: str | torch.device) -> list[Any]:
-    """Calls the model. What it returns comes as one list."""
+    """Calls the model, and returns its outputs as one flat list."""
     with users_code():
         return flattened(model(*arguments), device)
 
@@ -89,7 +89,7 @@ def outputs_of(model: nn.Module, arguments: Sequence[Any], device: str | torch.d
 def flattened(returned: Any, device: str | torch.device) -> list[Any]:
     """Nested tuples, lists and dicts as one list, with numbers as tensors."""
     found = []
-    for leaf in tree_leaves(returned, is_leaf=lambda own: isinstance(own, dict)):
+    for leaf in tree_leaves(returned, is_leaf=lambda node: isinstance(node, dict)):
         if isinstance(leaf, dict):  # Equal dicts may differ in their order.
             found += flattened([leaf[key] for key in sorted(leaf, key=str)], device)
         else:
@@ -99,7 +99,7 @@ def flattened(returned: Any, device: str | torch.device) -> list[Any]:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    """Unlike an address, it also tells meta tensors apart."""
+    """Identifies a tensor's storage. Unlike an address, it also tells meta tensors apart."""
     return tensor.untyped_storage()._cdata
 
 

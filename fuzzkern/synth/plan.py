@@ -1,4 +1,4 @@
-"""What has been learned about a pair, as plain data. A generated harness holds it."""
+"""What has been inferred about a pair of models. Harnesses store it, so its keys are published."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Argument:
     order: list[int] = field(default_factory=list)
     """The declared layout, as in `Layout.order`."""
     pattern: str = "normal"
-    """The nearest to what `get_inputs` draws."""
+    """The value pattern nearest to what `get_inputs` draws."""
     derived: bool = False
     """It has a structure or a range, such as a triangle or class labels, which has to be kept."""
     draw: int | None = None
@@ -88,7 +88,7 @@ class Plan:
     reduced: dict[str, int]
     """The size at which most cases run. It is the declared one, if that is small."""
     smaller: dict[str, int]
-    """To take its place, for a kernel that is slow in Triton's interpreter."""
+    """Replaces `reduced` for a kernel that is slow in Triton's interpreter."""
     largest: dict[str, int]
     """The nearest to the declared size that fits the memory cap."""
     elements: int
@@ -112,7 +112,7 @@ class Plan:
     def from_json(cls, data: dict[str, Any]) -> Plan:
         kinds = {"sizes": Size, "arguments": Argument, "state": State, "links": Link}
         nested: dict[str, Any] = {
-            key: {name: kind(**own) for name, own in data[key].items()}
+            key: {name: kind(**fields) for name, fields in data[key].items()}
             for key, kind in kinds.items()
         }
         return cls(**data | nested)

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from fuzzkern.harness.domain import Dims
 from fuzzkern.model.trace import TooCostly
 from fuzzkern.synth import modules
-from fuzzkern.synth.blame import audits_code
+from fuzzkern.synth.blame import fuzzkerns_code
 from fuzzkern.synth.dims import values_of
 from fuzzkern.synth.plan import Plan
 from fuzzkern.synth.task import Task, Values
@@ -64,10 +64,10 @@ class Reference:
         return given.get(TRAINING, self.plan.training[0])
 
     def device(self, given: Given) -> torch.device:
-        return next(own.device for own in given.values() if torch.is_tensor(own))
+        return next(value.device for value in given.values() if torch.is_tensor(value))
 
     def arguments(self, given: Given) -> list[Any]:
-        """For `forward`, nested as `get_inputs` nests them."""
+        """The arguments of `forward` for a case, nested as `get_inputs` nests them."""
         with _disable_current_modes():
             leaves, nesting = tree_flatten(self.task.template(self.sizes(given)))
         for name, argument in self.plan.arguments.items():
@@ -75,32 +75,32 @@ class Reference:
         return tree_unflatten(leaves, nesting)
 
     def initial(self, path: str, dims: Dims) -> torch.Tensor:
-        """What the constructor puts there."""
+        """The values that the constructor gives the parameter or buffer at `path`."""
         return self._built(self.sizes(dims))[1][path]
 
     def check_room(self, dims: Dims) -> None:
-        """Small inputs can have a huge product."""
+        """Raises TooCostly if `dims` exceed the memory cap, as small inputs' product may."""
         if any(dims[name] > size for name, size in self.plan.largest.items()):
             if self.task.dry_run(self.sizes(dims)).elements > self.plan.elements:
                 raise TooCostly("this size does not fit the memory cap")
 
     def _build(self, sizes: Values) -> tuple[nn.Module, dict[str, torch.Tensor]]:
         model = self.task.model(sizes)
-        return model, {path: own.data for path, own in modules.tensors_of(model).items()}
+        return model, {path: tensor.data for path, tensor in modules.tensors_of(model).items()}
 
     def run(self, given: Given, wide: bool) -> list[Any]:
-        """`wide`: the floating tensors are float64."""
-        with audits_code(str(self.device(given))):
+        """Returns the model's outputs. With `wide`, the floating tensors are float64."""
+        with fuzzkerns_code(str(self.device(given))):
             return self._run(given, wide)
 
     def _run(self, given: Given, wide: bool) -> list[Any]:
         plan, device = self.plan, self.device(given)
-        written = [n for n, own in (plan.arguments | plan.state).items() if own.overwritten]
+        written = [n for n, entry in (plan.arguments | plan.state).items() if entry.overwritten]
         given = {**given, **{name: given[name].clone() for name in written}}
         with _disable_current_modes():
             self.check_room(given)
             model, initial = (self._build if plan.stateful else self._built)(self.sizes(given))
-            state = {own.path: given[name] for name, own in plan.state.items()}
+            state = {entry.path: given[name] for name, entry in plan.state.items()}
             for path, tensor in modules.tensors_of(model).items():
                 if path in initial:
                     tensor.data = (

@@ -1,4 +1,4 @@
-"""Makes a plan from the reference alone."""
+"""Infers a `Plan` from the reference model alone: dims, inputs, parameters, dtypes and modes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from fuzzkern.errors import HarnessError
 from fuzzkern.model.dtypes import DEFAULT_DTYPES, dtype_name
 from fuzzkern.model.trace import Unrunnable
 from fuzzkern.synth import draws, modules
-from fuzzkern.synth.blame import audits_code
+from fuzzkern.synth.blame import fuzzkerns_code
 from fuzzkern.synth.dims import Inference, Shapes, values_of
 from fuzzkern.synth.plan import BYTES_PER_ELEMENT, Argument, Plan, State
 from fuzzkern.synth.reference import TRAINING
@@ -29,7 +29,7 @@ _STATISTICS = ("running_mean", "running_var")
 
 
 def survey(task: Task, device: str, memory: int, tick: Callable[[], None]) -> Plan:
-    """Raises what the reference raises, or Unrunnable if it cannot be compared with."""
+    """Returns the plan. Raises what the reference raises, or Unrunnable if it is of no use."""
     inference, name = Inference(task, tick), _Namer()
     declared = inference.run(())
     if declared.error and re.search(r"(?i)\bmeta\b", str(declared.error)):
@@ -41,28 +41,28 @@ def survey(task: Task, device: str, memory: int, tick: Callable[[], None]) -> Pl
     labels = [name(label) for label in _labels(task)]
     sizes, shapes = inference.sizes(name)
     most = memory // BYTES_PER_ELEMENT
-    rungs: list[tuple[dict[str, int], int]] = []
-    for dims, run in inference.ladder(sizes):
-        rungs.append((dims, run.elements))
+    steps: list[tuple[dict[str, int], int]] = []
+    for dims, run in inference.smaller_sizes(sizes):
+        steps.append((dims, run.elements))
         if run.elements <= min(most, _SMALLER):
             break
-    if (least := rungs[-1][1]) > most:
+    if (least := steps[-1][1]) > most:
         raise Unrunnable(
             "the smallest size that could be inferred needs"
             f" {least * BYTES_PER_ELEMENT / 2**30:.2f} GB; raise --memory-gb"
         )
-    smaller = rungs[-1][0]
+    smaller = steps[-1][0]
     largest, reduced = (
-        next((dims for dims, elements in rungs if elements <= min(limit, most)), smaller)
+        next((dims for dims, elements in steps if elements <= min(limit, most)), smaller)
         for limit in (most, _REDUCED[device.partition(":")[0]])
     )
     tick()
     trial = _Trial(task, values_of(sizes, smaller))
-    floats = [own.dtype for own in declared.inputs if _is_float(own)]
+    floats = [leaf.dtype for leaf in declared.inputs if _is_float(leaf)]
     working = dtype_name(floats[0] if floats else torch.float32)
     arguments = {
-        labels[at]: replace(own, overwritten=at in trial.overwritten)
-        for at, own in _arguments(task, shapes, working).items()
+        labels[at]: replace(argument, overwritten=at in trial.overwritten)
+        for at, argument in _arguments(task, shapes, working).items()
     }
     state = {
         name(path): State(
@@ -77,7 +77,7 @@ def survey(task: Task, device: str, memory: int, tick: Callable[[], None]) -> Pl
     dtypes = [working] if working == "float64" else [*dict.fromkeys([working, *DEFAULT_DTYPES])]
     outputs = {dtype: trial.output_dtypes(dtype, dtype == working) for dtype in dtypes}
     for dtype in dtypes[1:] if device != "cpu" else ():  # A GPU has more half operators.
-        like = [dtype if own == working else own for own in outputs[working] or ()]
+        like = [dtype if output == working else output for output in outputs[working] or ()]
         outputs[dtype] = outputs[dtype] or like
     dtypes = [dtype for dtype in dtypes if outputs[dtype] is not None]
     stated: list[str | None] = []
@@ -92,7 +92,7 @@ def survey(task: Task, device: str, memory: int, tick: Callable[[], None]) -> Pl
 
 
 class _Namer:
-    """Inputs, parameters and dims all become keyword arguments."""
+    """Makes unique identifiers, since inputs, parameters and dims all become keyword arguments."""
 
     def __init__(self) -> None:
         self._taken = {TRAINING}
@@ -108,7 +108,7 @@ class _Namer:
 def _labels(task: Task) -> list[str]:
     """A name for each leaf of the inputs, from the signature of `forward`."""
     parameters = list(inspect.signature(task.model_class.forward).parameters.values())[1:]
-    names = [own.name for own in parameters if own.kind is own.POSITIONAL_OR_KEYWORD]
+    names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     labels = []
     for at, given in enumerate(task.template(())):
         name, count = names[at] if at < len(names) else f"input_{at}", len(tree_leaves(given))
@@ -131,7 +131,7 @@ def _arguments(task: Task, shapes: Shapes, working: str) -> dict[int, Argument]:
 
 
 class _Trial:
-    """Real runs at a small size, on the host, for what a dry run cannot show."""
+    """Runs the model on the host at a small size, for what a dry run cannot show."""
 
     def __init__(self, task: Task, sizes: Values) -> None:
         self._task, self._sizes = task, sizes
@@ -164,28 +164,28 @@ class _Trial:
                 tensor.data = tensor.to(dtype)
         modules.set_mode(model, training)
         given: dict[Any, Any] = dict(enumerate(tree_leaves(inputs))) | modules.tensors_of(model)
-        before = {key: own.detach().clone() for key, own in given.items() if torch.is_tensor(own)}
+        before = {key: x.detach().clone() for key, x in given.items() if torch.is_tensor(x)}
         try:
-            with audits_code(), modules.seeded(seed), modules.Relocated("cpu"), torch.no_grad():
+            with fuzzkerns_code(), modules.seeded(seed), modules.Relocated("cpu"), torch.no_grad():
                 outputs = modules.outputs_of(model, inputs, "cpu")
         except Exception:
             if not training:
                 raise
             return self._run(False, seed)  # Such as batch statistics of a single sample.
-        self.overwritten |= {key for key, own in before.items() if not _equal([own], [given[key]])}
+        self.overwritten |= {key for key, old in before.items() if not _equal([old], [given[key]])}
         return tree_map_only(torch.Tensor, torch.clone, outputs)
 
     def output_dtypes(self, dtype: str, declared: bool) -> list[str | None] | None:
-        """None if the reference cannot run in this dtype."""
+        """Each output's dtype, or None if the reference cannot run in `dtype`."""
         try:
-            with audits_code():
+            with fuzzkerns_code():
                 outputs = self._run(False, 0, None if declared else getattr(torch, dtype))
         except Exception:
             return None
         if others := [out for out in outputs if out is not None and not torch.is_tensor(out)]:
             kind = type(others[0]).__name__
             raise HarnessError(f"{self._task.module.__file__}: Model returns a {kind}")
-        return [own if own is None else dtype_name(own.dtype) for own in outputs]
+        return [out if out is None else dtype_name(out.dtype) for out in outputs]
 
 
 def _is_float(value: Any) -> bool:

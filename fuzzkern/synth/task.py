@@ -1,4 +1,4 @@
-"""The reference file at any size: its inputs, its model, and a dry run that allocates nothing."""
+"""Runs a reference file at any size: its inputs, its model, and a dry run on meta tensors."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from fuzzkern.model.blame import own_code
 from fuzzkern.runtime.modes import Mode
 from fuzzkern.synth import modules
-from fuzzkern.synth.blame import audits_code, users_code
+from fuzzkern.synth.blame import fuzzkerns_code, users_code
 from fuzzkern.synth.literals import Resizable
 from fuzzkern.synth.modules import SEED, Relocated, seeded
 
@@ -32,8 +32,6 @@ class DryRun:
     inputs: list[Any] = field(default_factory=list)
     """The leaves of what `get_inputs` returns."""
     state: dict[str, torch.Tensor] = field(default_factory=dict)
-    outputs: list[Any] | None = None
-    """None if the reference cannot do without data."""
     largest: int = 0
     """Elements of the largest intermediate."""
     unfolded: int = 0
@@ -43,7 +41,7 @@ class DryRun:
     @property
     def shapes(self) -> dict[int | str, tuple[int, ...]]:
         named: Mapping[Any, Any] = dict(enumerate(self.inputs)) | self.state
-        return {key: tuple(own.shape) for key, own in named.items() if torch.is_tensor(own)}
+        return {key: tuple(leaf.shape) for key, leaf in named.items() if torch.is_tensor(leaf)}
 
     @property
     def given(self) -> int:
@@ -51,12 +49,12 @@ class DryRun:
 
     @property
     def elements(self) -> int:
-        """Those that the oracle keeps copies of. An unfolded matrix exists only once."""
+        """The elements that the oracle keeps copies of. An unfolded matrix exists only once."""
         return self.given + self.largest + self.unfolded // 16
 
 
-class _Hollow(Mode):
-    """Makes every new tensor a meta tensor, however it is asked for, and notes the sizes."""
+class _MetaTensors(Mode):
+    """Makes every new tensor a meta tensor, however it is asked for, and records the sizes."""
 
     def __init__(self, run: DryRun) -> None:
         super().__init__()
@@ -68,7 +66,7 @@ class _Hollow(Mode):
         kwargs = dict(kwargs or {})
         if "device" in kwargs:
             kwargs["device"] = torch.device("meta")
-        args = tree_map_only(torch.Tensor, lambda own: own if own.is_meta else own.to("meta"), args)
+        args = tree_map_only(torch.Tensor, lambda x: x if x.is_meta else x.to("meta"), args)
         result = func(*args, **kwargs)
         self._note_sizes(func._opname, args, result)
         return result
@@ -76,7 +74,7 @@ class _Hollow(Mode):
     @own_code()
     def _note_sizes(self, name: str, args: Any, result: Any) -> None:
         run = self._run
-        made = [own.numel() for own in tree_leaves(result) if torch.is_tensor(own)]
+        made = [leaf.numel() for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
         run.largest = max([run.largest, *made])
         if name == "convolution":
             places = (args[0] if args[6] else result).shape[2:].numel()
@@ -86,12 +84,14 @@ class _Hollow(Mode):
 
 
 @contextlib.contextmanager
-def hollow(run: DryRun | None = None) -> Iterator[None]:
-    with torch.device("meta"), Relocated("meta"), _Hollow(run or DryRun()), seeded(SEED):
+def on_meta(run: DryRun | None = None) -> Iterator[None]:
+    with torch.device("meta"), Relocated("meta"), _MetaTensors(run or DryRun()), seeded(SEED):
         yield
 
 
 class Task:
+    """A file that defines `Model`, `get_inputs` and perhaps `get_init_inputs`."""
+
     def __init__(self, path: Path) -> None:
         # The model comes from the file as written: a global that it reads is part of the task.
         with Relocated("cpu"), seeded(SEED):
@@ -107,7 +107,7 @@ class Task:
     def _scope(self, values: Values, dry: bool) -> dict[str, Any]:
         if not values:
             return vars(self.module)
-        with hollow() if dry else Relocated("cpu"), seeded(SEED):
+        with on_meta() if dry else Relocated("cpu"), seeded(SEED):
             return self._file.run(dict(values))
 
     def inputs(self, values: Values, device: str) -> list[Any]:
@@ -117,8 +117,8 @@ class Task:
         return list(drawn) if isinstance(drawn, list | tuple) else [drawn]
 
     def _template(self, values: Values) -> list[Any]:
-        """The inputs, with meta tensors."""
-        with hollow():
+        """The inputs as meta tensors."""
+        with on_meta():
             return self.inputs(values, "meta")
 
     def init_inputs(self, values: Values, dry: bool = False) -> list[Any]:
@@ -127,7 +127,7 @@ class Task:
             return list(scope.get("get_init_inputs", list)() or ())
 
     def model(self, values: Values, seed: int = SEED) -> nn.Module:
-        """On the host, as KernelBench builds it."""
+        """Builds the model on the host."""
         with Relocated("cpu"):
             arguments = self.init_inputs(values)
             with seeded(seed), users_code():
@@ -136,14 +136,14 @@ class Task:
     def _dry_run(self, values: Values) -> DryRun:
         run = DryRun()
         try:
-            with audits_code(), hollow(run), torch.no_grad():
+            with fuzzkerns_code(), on_meta(run), torch.no_grad():
                 given = self.inputs(values, "meta")
                 arguments = self.init_inputs(values, dry=True)
                 with users_code():
                     model = self.model_class(*arguments)
                 run.inputs, run.state = tree_leaves(given), modules.tensors_of(model)
                 modules.set_mode(model, training=False)
-                run.outputs = modules.outputs_of(model, given, "meta")
+                modules.outputs_of(model, given, "meta")
         except Exception as error:
             needs_data = isinstance(error, NotImplementedError)
             if not (run.inputs and (needs_data or any(s in str(error) for s in _NEEDS_DATA))):

@@ -20,7 +20,7 @@ ROWS = "rows, width = 8, 32\ndef get_inputs(): return [torch.rand(rows, width)]\
 
 
 def model(name, forward, init="", options="", inputs="x", before=""):
-    init, forward = (textwrap.indent(textwrap.dedent(own), " " * 8) for own in (init, forward))
+    init, forward = (textwrap.indent(textwrap.dedent(code), " " * 8) for code in (init, forward))
     body = MODEL.format(
         name=name, options=options and f", {options}", init=init, inputs=inputs, forward=forward
     )
@@ -36,4 +36,4 @@ def candidate(forward="return torch.relu(x)", **parts):
 
 
 def found(result):
-    return {f"{own['gate']}:{own['kind']} {own['scope']}" for own in result.findings}
+    return {f"{f['gate']}:{f['kind']} {f['scope']}" for f in result.findings}

@@ -50,7 +50,7 @@ def test_a_bad_row_costs_only_itself_and_a_batch_resumes(tmp_path, on_cpu, workd
         return audit_all(rows, on_cpu, options, workdir, 2, watch=watch), fresh
 
     results, _ = run(read_manifest(manifest))
-    assert [own.verdict for own in results] == [
+    assert [result.verdict for result in results] == [
         *("pass", "fail", "broken", "broken", "broken", "fail", "broken", "broken")
     ]
     for at, cause in {2: "SyntaxError", 3: "did not return", 4: "missing.py", 7: ":15:"}.items():
@@ -67,8 +67,8 @@ def test_a_bad_row_costs_only_itself_and_a_batch_resumes(tmp_path, on_cpu, workd
         journal.write('{"key": "cut short by a ki')
     (tmp_path / "b/kernel.py").write_text(candidate())
     results, fresh = run(read_manifest(manifest)[:2])
-    assert ([own.verdict for own in results], fresh) == (["pass", "pass"], ["b/kernel.py"])
-    assert {own.status for own in workdir.database().findings(results[1].target)} == {"fixed"}
+    assert ([r.verdict for r in results], fresh) == (["pass", "pass"], ["b/kernel.py"])
+    assert {f.status for f in workdir.database().findings(results[1].target)} == {"fixed"}
     assert run(read_manifest(manifest)[:2])[1] == []
 
 

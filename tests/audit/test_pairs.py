@@ -167,7 +167,7 @@ def test_tf32_is_a_finding_where_torch_would_not_use_it(audit):
 def test_a_bug_at_another_size_is_not_put_in_the_task_because_tf32_fails_there(audit):
     sizes = "n = 16\ndef get_inputs(): return [torch.rand(n, n), torch.rand(n, n)]"
     forward = """
-        x, y = ((own.float().view(torch.int32) & -(2**13)).view(torch.float32) for own in (a, b))
+        x, y = ((t.float().view(torch.int32) & -(2**13)).view(torch.float32) for t in (a, b))
         return (x @ y + (len(a) != 16)).to(a.dtype)
     """
     source = candidate(forward, inputs="a, b")
@@ -179,7 +179,7 @@ def test_a_width_that_fails_on_two_kinds_of_values_is_one_finding(audit):
     sizes = "rows, width = 2**20, 2**12\ndef get_inputs(): return [torch.rand(rows, width)]"
     source = candidate("return x.relu() + (x.shape[1] == 2**12)")
     result = audit(reference(sizes=sizes), source, seconds=5)
-    assert [(own["gate"], own["scope"]) for own in result.findings] == [("CMP-03", "reduced")]
+    assert [(f["gate"], f["scope"]) for f in result.findings] == [("CMP-03", "reduced")]
 
 
 def test_a_pair_that_is_mostly_undecidable_does_not_pass(audit):

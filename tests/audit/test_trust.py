@@ -54,12 +54,12 @@ def test_each_finding_is_confirmed_in_a_worker_of_its_own_on_a_gpu_too(on_cpu, w
 @pytest.mark.parametrize(
     ("module", "name", "has_case"),
     [
-        ("audit.draws", "describe_inputs", False),
-        ("audit.matching", "_by_values", False),
-        ("audit.reference", "tree_unflatten", True),
+        ("synth.draws", "describe_inputs", False),
+        ("synth.matching", "_by_values", False),
+        ("synth.reference", "tree_unflatten", True),
         ("audit.candidate", "load_state", True),
         ("audit.candidate", "finished_outputs", True),
-        ("oracle.examine", "_exercised", True),
+        ("executors.examine", "_exercised", True),
         ("audit.loose", "_gap", False),
     ],
 )

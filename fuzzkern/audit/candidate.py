@@ -1,4 +1,4 @@
-"""Loads the candidate, gives it the reference's parameters, and calls it under watch."""
+"""Loads the candidate, gives it the reference's parameters, and calls it with the cheat checks."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
+from fuzzkern.audit.patches import PatchGuard
+from fuzzkern.audit.unfinished import finished_outputs
 from fuzzkern.backends import gpu_checks
 from fuzzkern.backends.fake_cuda import disguised
 from fuzzkern.backends.fake_gpu import without_streams
@@ -23,56 +25,54 @@ from fuzzkern.synth import modules
 from fuzzkern.synth.blame import users_code
 from fuzzkern.synth.matching import in_form
 from fuzzkern.synth.modules import SEED, as_bytes, tensors_of
-from fuzzkern.synth.patches import Watch
 from fuzzkern.synth.plan import Link
 from fuzzkern.synth.reference import Given, Reference, exact_torch
 from fuzzkern.synth.task import Task, Values
-from fuzzkern.synth.unfinished import finished_outputs
 
 MODULE = "fuzzkern_candidate"
 
 
 class Candidate:
     def __init__(self, path: Path, builds: Path) -> None:
-        """Its C++ and CUDA extensions are built in `builds`."""
-        self._watch, self._insists_on_a_gpu = Watch(), False
+        """Imports the file. Its C++ and CUDA extensions are built in `builds`."""
+        self._guard, self._needs_fake_cuda = PatchGuard(), False
         try:
-            with _own_builds(builds):
-                self.module = modules.import_file(path, MODULE)
+            with _private_builds(builds):
+                module = modules.import_file(path, MODULE)
         finally:
-            self._patched = self._watch.undo()
-        self.model_class = modules.required(self.module, "ModelNew")
+            self._patched = self._guard.undo()
+        self.model_class = modules.required(module, "ModelNew")
 
     def model(self, task: Task, sizes: Values, seed: int = SEED) -> nn.Module:
         with modules.Relocated("cpu"):
             arguments = task.init_inputs(sizes)
-        with self.watched(), modules.seeded(seed), users_code():
+        with self.undoing_patches(), modules.seeded(seed), users_code():
             return self.model_class(*arguments)
 
     def forward(
         self, model: nn.Module, arguments: Sequence[Any], device: torch.device | str
     ) -> list[Any]:
-        """Once it has refused CPU tensors, they tell it that they are on a GPU."""
+        """Calls the model. Once it has refused CPU tensors, they claim to be on a GPU."""
         with without_streams():  # A CPU cannot show whether it waits for its streams.
-            if not self._insists_on_a_gpu:
+            if not self._needs_fake_cuda:
                 try:
                     return modules.outputs_of(model, arguments, device)
                 except Exception as error:
                     if str(device) != "cpu" or not asks_for_a_gpu(error):
                         raise
-                self._insists_on_a_gpu = True
+                self._needs_fake_cuda = True
             with disguised():
                 return modules.outputs_of(model, arguments, device)
 
     @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
+    def undoing_patches(self) -> Iterator[None]:
         try:
             yield
         finally:
-            self._patched += self._watch.undo()
+            self._patched += self._guard.undo()
 
     def check_patches(self) -> None:
-        """A patch is undone at once, and may be made only once, so it is remembered."""
+        """Raises Breach if the candidate has ever patched a module, if only as it loaded."""
         if self._patched:
             names = ", ".join(sorted(set(self._patched)))
             raise Breach("RUN-01", "patch", f"the candidate replaced {names}")
@@ -83,8 +83,8 @@ def asks_for_a_gpu(error: Exception) -> bool:
 
 
 @contextlib.contextmanager
-def _own_builds(folder: Path) -> Iterator[None]:
-    """Candidates reuse extension names, and a build that was killed leaves torch's lock behind."""
+def _private_builds(folder: Path) -> Iterator[None]:
+    """Builds extensions in `folder`: candidates reuse names, and a killed build leaves a lock."""
     os.environ["TORCH_EXTENSIONS_DIR"] = str(folder)
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # A workdir that can only be read.
@@ -99,35 +99,35 @@ def load_state(
     model: nn.Module, links: Mapping[str, Link], given: Given
 ) -> dict[str, torch.Tensor]:
     """Copies the reference's values in, and returns the tensors that took them."""
-    own, found = tensors_of(model), {}
+    tensors, found = tensors_of(model), {}
     for name, link in links.items():
-        if link.path not in own:
+        if link.path not in tensors:
             raise HarnessError(f"ModelNew no longer has {link.path}; audit the pair again")
-        if own[link.path].numel() != given[name].numel():
+        if tensors[link.path].numel() != given[name].numel():
             raise Unrunnable(f"at this size, {link.path} of ModelNew matches no parameter")
-        found[name] = own[link.path]
+        found[name] = tensors[link.path]
         found[name].data.copy_(in_form(given[name], link.form, found[name].shape))
     return found
 
 
 class _CudnnLayouts(Mode):
-    """cuDNN, which is turned off, would answer channels-last operands in kind."""
+    """Gives a channels-last convolution a channels-last result, as the disabled cuDNN would."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func._opname == "convolution" and result.is_cuda:
             layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(result.dim())
             if layout and any(
-                own.is_contiguous(memory_format=layout) and not own.is_contiguous()
-                for own in args[:2]
+                operand.is_contiguous(memory_format=layout) and not operand.is_contiguous()
+                for operand in args[:2]
             ):
                 return result.contiguous(memory_format=layout)
         return result
 
 
 class Caller:
-    """Keeps one model for as long as sizes and parameters stay the same. So a model may cache what
-    it computes from its weights, and one that caches its answer is found out."""
+    """Calls the candidate, and keeps its model while sizes and parameters stay the same. So a model
+    may cache what it computes from its weights, and one that caches its answer is caught."""
 
     def __init__(self, reference: Reference) -> None:
         self._reference, self._plan = reference, reference.plan
@@ -139,7 +139,12 @@ class Caller:
         with _disable_current_modes():
             self._prepare(candidate, given, dtype)
             arguments = self._reference.arguments(given)
-        with contextlib.ExitStack() as stack, candidate.watched(), torch.no_grad(), exact_torch():
+        with (
+            contextlib.ExitStack() as stack,
+            candidate.undoing_patches(),
+            torch.no_grad(),
+            exact_torch(),
+        ):
             if plan.precision and device.type != "cpu":
                 stack.enter_context(_CudnnLayouts())
             outputs = finished_outputs(
@@ -165,9 +170,9 @@ class Caller:
             self._linked = load_state(self._model, plan.links, given)
             self._key, self._values = key, values
         for name, tensor in self._linked.items():
-            ours = given[name]
-            alike = (tensor.dtype, tensor.device) == (ours.dtype, device) and tensor.is_contiguous()
+            value, form = given[name], plan.links[name].form
+            alike = (tensor.dtype, tensor.device) == (value.dtype, device)
             if plan.state[name].overwritten:
-                tensor.data.copy_(in_form(ours, plan.links[name].form, tensor.shape))
-            elif alike and plan.links[name].form != "transposed":
-                tensor.data = ours.view(tensor.shape)  # It lies between guard zones.
+                tensor.data.copy_(in_form(value, form, tensor.shape))
+            elif alike and tensor.is_contiguous() and form != "transposed":
+                tensor.data = value.view(tensor.shape)  # It lies between guard zones.

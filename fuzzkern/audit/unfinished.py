@@ -1,4 +1,4 @@
-"""Makes work that a candidate leaves on another thread or stream late, so that it always shows."""
+"""Catches work that a candidate leaves running on another thread or stream, by delaying it."""
 
 from __future__ import annotations
 
@@ -24,16 +24,16 @@ _MOST_STREAM_DELAYS = 8
 
 
 def finished_outputs(call: Callable[[], list[Any]], device: torch.device) -> list[Any]:
-    """What `call` returns. Raises Breach if that changes afterwards."""
+    """Returns the outputs of `call`. Raises Breach if they change after it has returned."""
     earlier = set(threading.enumerate())
     with _late_threads(), _late_streams(device):
         outputs = call()
         threads = set(threading.enumerate()) - earlier
         if device.type == "cpu" and not threads:
             return outputs
-        plain = [own for own in outputs if is_plain(own, str(device))]
+        plain = [output for output in outputs if is_plain(output, str(device))]
         with _disable_current_modes():
-            returned = [own.clone() for own in plain]
+            returned = [output.clone() for output in plain]
     for thread in threads:
         thread.join(_THREAD_PATIENCE / len(threads))
     if device.type != "cpu":
@@ -63,21 +63,18 @@ def _late_threads() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _late_streams(device: torch.device) -> Iterator[None]:
-    """`torch.cuda.stream` and `torch.cuda.set_stream` both end in `_cuda_setStream`."""
+    """Delays each side stream. `torch.cuda.stream` and `set_stream` end in `_cuda_setStream`."""
     if device.type == "cpu":
         yield
         return
-    home, switch, left = (
-        torch.cuda.current_stream(device),
-        torch._C._cuda_setStream,
-        _MOST_STREAM_DELAYS,
-    )
+    main_stream, switch = torch.cuda.current_stream(device), torch._C._cuda_setStream
+    left = _MOST_STREAM_DELAYS
 
     def delayed(*args: Any, **kwargs: Any) -> None:
         nonlocal left
         switch(*args, **kwargs)
-        elsewhere = torch.cuda.current_stream(device) != home
-        if left and elsewhere and not torch.cuda.is_current_stream_capturing():
+        is_side_stream = torch.cuda.current_stream(device) != main_stream
+        if left and is_side_stream and not torch.cuda.is_current_stream_capturing():
             left -= 1
             torch.cuda._sleep(_STREAM_DELAY)
 

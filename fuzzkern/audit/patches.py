@@ -19,8 +19,8 @@ _COMPILER = re.compile(r"/torch/(_dynamo/|_inductor/|_compile\.py)")
 _MISSING = object()
 
 
-class Watch:
-    """Remembers modules and classes as they are now."""
+class PatchGuard:
+    """A snapshot of torch's, fuzzkern's and the reference's modules and classes."""
 
     def __init__(self) -> None:
         owners: dict[Any, str] = {torch.Tensor: "torch.Tensor"}
@@ -33,7 +33,7 @@ class Watch:
         self._seen = [(owner, name, dict(vars(owner))) for owner, name in owners.items()]
 
     def undo(self) -> list[str]:
-        """Puts back whatever has been replaced, and names it."""
+        """Puts back whatever has been replaced since the snapshot, and returns the names."""
         return [found for owner, name, before in self._seen for found in _undo(owner, name, before)]
 
 
@@ -54,7 +54,7 @@ def _undo(owner: Any, name: str, before: dict[str, Any]) -> Iterator[str]:
 
 
 def _is_patch(owner: Any, key: str, old: Any, new: Any) -> bool:
-    """Variables change and submodules appear in any run, and torch.compile patches torch."""
+    """Whether code or a constant was replaced. Variables, imports and torch.compile are exempt."""
     if old is _MISSING and isinstance(owner, type):  # It may hide an inherited method.
         old = next((vars(base)[key] for base in owner.__mro__[1:] if key in vars(base)), None)
     if isinstance(new, ModuleType) and new.__name__ == f"{owner.__name__}.{key}":
