@@ -13,12 +13,12 @@ from types import SimpleNamespace
 from typing import cast
 
 from fuzzkern.audit import cases, preparation
-from fuzzkern.audit.battery import Battery
 from fuzzkern.audit.confirmation import Confirmer
 from fuzzkern.audit.files import Files, Pair
 from fuzzkern.audit.pair_executor import NoVerdict, PairExecutor
 from fuzzkern.audit.result import TOLERANCES, WIDE_TOLERANCE, Result
 from fuzzkern.audit.scopes import Scopes
+from fuzzkern.audit.suite import Suite
 from fuzzkern.campaign.campaign import Campaign
 from fuzzkern.campaign.kept_cases import KeptCases
 from fuzzkern.campaign.store_writer import StoreWriter
@@ -32,20 +32,19 @@ from fuzzkern.store.database import Database, Statistics
 from fuzzkern.store.workdir import Workdir, slug
 from fuzzkern.workers.catalogue import TargetInfo, describe
 from fuzzkern.workers.deaths import Death
-from fuzzkern.workers.executor import WorkerExecutor
 from fuzzkern.workers.launcher import MachineTrouble
 from fuzzkern.workers.settings import Limits, Settings
 
 _CORE_BUDGETS, _LEAST_CORE_SECONDS = 3, 20.0
 """The core cases may overrun the budget, up to so many times it."""
 _COMPILED_CASES_SECONDS = 5.0
-"""Even if the first compile has used that up, since most core cases need no other."""
+"""The core cases get this even if the first compile took all their time: most need no other."""
 _BUDGETS_FOR_A_PASS = 2
-"""For the further fixed cases, while nothing has been found."""
+"""The further fixed cases may take this many time budgets, while nothing has been found."""
 _LAST_RESORT_SECONDS = 180.0
-"""After that, on top: a pair that has not finished by then is given up."""
+"""A pair that has not finished this long after the core cases' deadline is given up."""
 _LEAST_SEARCH_SECONDS = {"cpu": 1.0, "cuda": 6.0}
-"""Less would go by while the search's workers start."""
+"""A shorter search would be over before its workers had started."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ class Audit:
         self._deadline = math.inf
         at_once = cast(StoreWriter, SimpleNamespace(later=lambda write: write()))
         self._kept = KeptCases(replace(start, name=files.name), workdir, at_once)
-        self._searcher, self._checker = self._examiner("search0"), self._examiner("replay")
+        self._searcher, self._checker = self._executor("search0"), self._executor("replay")
 
     def run(self) -> Result:
         result = self._result
@@ -114,51 +113,51 @@ class Audit:
 
     def _audit(self) -> None:
         searcher, options, result = self._searcher, self._options, self._result
-        battery = self._prepare()
+        suite = self._prepare()
         plan, domain = searcher.plan, searcher.domain
-        if (first := battery.begin()).outcome == "invalid":
+        if (first := suite.begin()).outcome == "invalid":
             raise NoVerdict(first.note)
         self._done("first case")
-        battery.try_declared()
-        battery.find_footing()
-        result.declared |= {"tried": not battery.untried, "reason": battery.untried}
-        result.reduced = dict(battery.base.dims)
-        if (first := battery.first).outcome == "rejected" and not battery.suspects:
+        suite.try_declared()
+        suite.choose_base_size()
+        result.declared |= {"tried": not suite.untried, "reason": suite.untried}
+        result.reduced = dict(suite.base.dims)
+        if (first := suite.first).outcome == "rejected" and not suite.suspects:
             why = first.note.removeprefix("the kernel refused: ")
             raise NoVerdict(f"the declared size was not tried, and smaller ones are refused: {why}")
-        if battery.launches_nothing():
+        if suite.launches_nothing():
             where = " on this device" if self._start.zygote.device == "cpu" else ""
             result.notes.append(f"the candidate launches no custom kernel{where}")
         self._done("declared size")
-        self._check_loosely(battery)
+        self._check_loosely(suite)
         self._done("loose check")
         deadline = max(self._core_deadline, time.monotonic() + _COMPILED_CASES_SECONDS)
-        battery.run_all(cases.core(plan, domain, battery.base), deadline)
-        if battery.skipped:
-            result.notes.append(f"{battery.skipped} of the core cases were not run")
+        suite.run_all(cases.core(plan, domain, suite.base), deadline)
+        if suite.skipped:
+            result.notes.append(f"{suite.skipped} of the core cases were not run")
         self._done("core cases")
-        confirmer, scopes = self._confirmer(), Scopes(searcher, battery)
-        self._confirm(battery, confirmer, scopes)
-        further = cases.further(plan, domain, battery.base, first.config_count)
+        confirmer, scopes = self._confirmer(), Scopes(suite)
+        self._confirm(suite, confirmer, scopes)
+        further = cases.further(plan, domain, suite.base, first.config_count)
         budgets = 1 if confirmer.findings else _BUDGETS_FOR_A_PASS
-        battery.run_all(further, self._budget_from + budgets * options.seconds)
-        self._confirm(battery, confirmer, scopes)
+        suite.run_all(further, self._budget_from + budgets * options.seconds)
+        self._confirm(suite, confirmer, scopes)
         self._done("fixed cases")
-        self._record(battery, confirmer)
+        self._record(suite, confirmer)
         self._checker.close()
-        self._search(battery, confirmer, scopes)
-        self._require_evidence(battery)
+        self._search(suite, confirmer, scopes)
+        self._require_evidence(suite)
         result.verdict = "pass"
 
-    def _require_evidence(self, battery: Battery) -> None:
+    def _require_evidence(self, suite: Suite) -> None:
         """Raises NoVerdict unless the absence of a finding would mean something."""
-        counts, first, notes = Counter(self._result.cases), battery.first, self._result.notes
+        counts, first, notes = Counter(self._result.cases), suite.first, self._result.notes
         if not counts["judged"]:
             raise NoVerdict(f"no case could be judged: {first.note}")
         unjudged = {name: counts[name] for name in ("undecidable", "unsettled", "invalid")}
         if counts["judged"] <= sum(unjudged.values()):
             commonest = max(unjudged, key=unjudged.__getitem__)
-            raise NoVerdict(f"most cases were {commonest}: {battery.usual_doubt}")
+            raise NoVerdict(f"most cases were {commonest}: {suite.commonest_doubt}")
         if first.outcome == "unsettled":
             raise NoVerdict(f"ordinary values looked wrong, and have no budget: {first.note}")
         if counts["unsettled"]:
@@ -177,7 +176,7 @@ class Audit:
         self._result.internal_error = {"detail": error.detail, "case": case}
         self._kept.update((), [error])
 
-    def _prepare(self) -> Battery:
+    def _prepare(self) -> Suite:
         searcher, files, limits = self._searcher, self._files, self._options.limits
         self._deadline = self._core_deadline + _LAST_RESORT_SECONDS
         plan, self._loose_bytes = preparation.survey(searcher, files, limits.memory)
@@ -189,27 +188,28 @@ class Audit:
         self._deadline = self._core_deadline + _LAST_RESORT_SECONDS
         on_cpu = self._start.zygote.device == "cpu"
         interpreted = on_cpu and b"triton" in files.candidate.read_bytes()
-        preparation.settle(searcher, plan, interpreted, self._result.notes)
+        preparation.adopt_best_match(searcher, plan, interpreted, self._result.notes)
         files.write_harness(searcher.plan)
         machine = {k: v for k, v in self._start.environment.items() if k != "commit"}
-        code = searcher.ask("provenance", plan=searcher.plan.to_json())
+        code = searcher.ask("provenance")
         self._environment = machine | code | limits.recorded()
         self._done("matching")
-        self._checker.follow(searcher)
-        return Battery(searcher, self._options.seconds, self._checker.warm_up)
+        self._checker.adopt(searcher.plan, searcher.domain)
+        return Suite(searcher, self._options.seconds, self._checker.warm_up)
 
-    def _check_loosely(self, battery: Battery) -> None:
-        """At the declared size if that fits, which it may in float32 though our copies do not."""
+    def _check_loosely(self, suite: Suite) -> None:
+        """Runs KernelBench's check, at the declared size if that fits without the oracle's
+        copies."""
         plan, on_gpu = self._searcher.plan, self._start.zygote.device != "cpu"
-        declared = battery.verdicts.get(battery.ordinary(plan.declared).dumps())
-        quick = declared and not battery.untried and declared.cost < battery.allowance / 2
+        declared = suite.verdicts.get(suite.ordinary(plan.declared).dumps())
+        quick = declared and not suite.untried and declared.cost < suite.cost_limit / 2
         fits = self._loose_bytes <= self._options.limits.memory
-        dims = plan.declared if fits and (on_gpu or quick) else battery.base.dims
+        dims = plan.declared if fits and (on_gpu or quick) else suite.base.dims
         tolerance = TOLERANCES.get(plan.dtypes[0], WIDE_TOLERANCE)
         answer = {"gap": None, "why": "it hangs, crashes or exits"}
         try:
-            if plan.importable and not battery.is_halted:
-                answer = self._searcher.ask("loose", plan=plan.to_json(), dims=dims)
+            if plan.importable and not suite.is_halted:
+                answer = self._searcher.ask("loose", dims=dims)
         except (Death, NoVerdict) as reason:
             if isinstance(reason, Death) and _is_the_candidates(reason):
                 answer["why"] = str(reason)
@@ -235,17 +235,16 @@ class Audit:
             confirmer.recheck(stored)
         return confirmer
 
-    def _confirm(self, battery: Battery, confirmer: Confirmer, scopes: Scopes) -> None:
-        """A bug that ordinary values show absorbs all that follow, so the task's own come first
-        and those that need another shape last."""
-        suspects = sorted(battery.suspects, key=scopes.rank)
-        battery.suspects.clear()
+    def _confirm(self, suite: Suite, confirmer: Confirmer, scopes: Scopes) -> None:
+        """Confirms the suspects, the task's own first: a plain bug absorbs all that follow it."""
+        suspects = sorted(suite.suspects, key=scopes.rank)
+        suite.suspects.clear()
         patience = self._core_seconds if confirmer.findings else math.inf
         usual, self._deadline = self._deadline, min(self._deadline, time.monotonic() + patience)
         try:
             for suspect in suspects:
-                finding = confirmer.take(suspect, within_tf32=suspect is battery.imprecise)
-                if finding and suspect is battery.imprecise and finding.kind != "exception":
+                finding = confirmer.take(suspect, within_tf32=suspect is suite.imprecise)
+                if finding and suspect is suite.imprecise and finding.kind != "exception":
                     confirmer.allow_tf32(finding)
         except OutOfTime:
             if not confirmer.findings:
@@ -253,30 +252,30 @@ class Audit:
             self._result.notes.append("time ran out before every suspect was confirmed")
         finally:
             self._deadline = usual
-            self._kept.update(confirmer.desk.unexplained, ())
+            self._kept.update(confirmer.triager.unexplained, ())
             self._report(scopes)
 
-    def _record(self, battery: Battery, confirmer: Confirmer) -> None:
-        counts, result = battery.counts, self._result
-        counts["unconfirmed"] = confirmer.desk.unconfirmed
+    def _record(self, suite: Suite, confirmer: Confirmer) -> None:
+        counts, result = suite.counts, self._result
+        counts["unconfirmed"] = confirmer.triager.unconfirmed
         names = ("cases", *OUTCOMES, "unconfirmed", "unexamined", "torch_errs_too", "sound_outside")
         result.cases = {name: counts[name] for name in names}
-        result.refusals = list(battery.refusals)
+        result.refusals = list(suite.refusals)
         run = self._database.start_run(self._options.seed, asdict(self._options))
-        environment, seconds = confirmer.desk.environment, time.monotonic() - self._started
+        environment, seconds = confirmer.triager.environment, time.monotonic() - self._started
         statistics = Statistics(
             self._files.name, confirmer.source, environment, {}, seconds, counts
         )
         self._database.save_statistics(run, statistics)
         self._database.end_run(run)
 
-    def _search(self, battery: Battery, confirmer: Confirmer, scopes: Scopes) -> None:
-        """An ordinary run on the generated harness. It shrinks the findings so far, too."""
+    def _search(self, suite: Suite, confirmer: Confirmer, scopes: Scopes) -> None:
+        """Fuzzes the generated harness as `run` does, which also shrinks the findings so far."""
         options, zygote = self._options, self._start.zygote
         left = self._budget_from + options.seconds - time.monotonic()
         shrinks = options.shrink_seconds and any(not f.minimised for f in confirmer.findings)
         worthwhile = left > _LEAST_SEARCH_SECONDS[zygote.device.partition(":")[0]]
-        if battery.is_halted or not (worthwhile or shrinks):
+        if suite.is_halted or not (worthwhile or shrinks):
             return
         (target,) = describe(zygote, self._files.source, check=False)
         settings = Settings(
@@ -306,11 +305,11 @@ class Audit:
         for document, finding in zip(self._result.findings, failing, strict=True):
             document["scope"] = scopes.of(finding)
 
-    def _examiner(self, role: str) -> PairExecutor:
+    def _executor(self, role: str) -> PairExecutor:
         log = self._workdir.log(self._files.name, role)
-        replayer = WorkerExecutor(self._start, self._options.limits, log)
-        replayer.deadline = lambda: 0 if self._stop.is_set() else self._deadline
-        return PairExecutor(replayer, self._files)
+        executor = PairExecutor(self._start, self._options.limits, log, self._files)
+        executor.deadline = lambda: 0 if self._stop.is_set() else self._deadline
+        return executor
 
     @property
     def _core_seconds(self) -> float:

@@ -46,7 +46,7 @@ class Candidate:
     def model(self, task: Task, sizes: Values, seed: int = SEED) -> nn.Module:
         with modules.Relocated("cpu"):
             arguments = task.init_inputs(sizes)
-        with self.undoing_patches(), modules.seeded(seed), users_code():
+        with self.guarded(), modules.seeded(seed), users_code():
             return self.model_class(*arguments)
 
     def forward(
@@ -65,7 +65,7 @@ class Candidate:
                 return modules.outputs_of(model, arguments, device)
 
     @contextlib.contextmanager
-    def undoing_patches(self) -> Iterator[None]:
+    def guarded(self) -> Iterator[None]:
         try:
             yield
         finally:
@@ -139,12 +139,7 @@ class Caller:
         with _disable_current_modes():
             self._prepare(candidate, given, dtype)
             arguments = self._reference.arguments(given)
-        with (
-            contextlib.ExitStack() as stack,
-            candidate.undoing_patches(),
-            torch.no_grad(),
-            exact_torch(),
-        ):
+        with contextlib.ExitStack() as stack, candidate.guarded(), torch.no_grad(), exact_torch():
             if plan.precision and device.type != "cpu":
                 stack.enter_context(_CudnnLayouts())
             outputs = finished_outputs(

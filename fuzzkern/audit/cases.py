@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.fuzzer.sizes import fits
-from fuzzkern.harness.domain import Dims, Domain
+from fuzzkern.harness.domain import Domain
 from fuzzkern.model.case import Case, Layout, Mark, Recipe, Values
 from fuzzkern.model.dtypes import FLOATS
+from fuzzkern.model.shapes import Dims
 from fuzzkern.synth.plan import Plan
 
 _FIRST, _LAST, _INSIDE = ((0, 1),) * 8, ((-1, 1),) * 8, ((5, 1),) * 8

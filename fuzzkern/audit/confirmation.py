@@ -21,37 +21,37 @@ class Confirmer:
 
     def __init__(
         self,
-        examiner: PairExecutor,
+        executor: PairExecutor,
         files: Files,
         environment: dict[str, str],
         database: Database,
     ) -> None:
-        self._examiner, self._database = examiner, database
+        self._executor, self._database = executor, database
         self._environment, self._name = environment, files.name
         self.source = str(files.source)
-        self._unchecked = [ManagedDevice(examiner.replayer.target.zygote)]
+        self._unchecked = [ManagedDevice(executor.target.zygote)]
         self.imprecise: Finding | None = None
         """A finding that tf32 operands would cover. Later suspects are judged as if allowed."""
-        self.desk = Triager(
+        self.triager = Triager(
             files.name,
             self.source,
-            examiner.domain,
+            executor.domain,
             {},
             environment,
-            examiner,
+            executor,
             self._save,
             database.ids().__contains__,
         )
 
     @property
     def findings(self) -> list[Finding]:
-        return [*filter(None, [self.imprecise]), *self.desk.findings.values()]
+        return [*filter(None, [self.imprecise]), *self.triager.findings.values()]
 
     def recheck(self, stored: Finding) -> None:
         """One that still fails absorbs its duplicates; one that has been mended is closed."""
-        found, verdict = replay(stored, self._examiner)
+        found, verdict = replay(stored, self._executor)
         if found:
-            self.desk.adopt(replace(stored, status="open", source=self.source))
+            self.triager.adopt(replace(stored, status="open", source=self.source))
         elif stored.status in FAILING and verdict.outcome in ("judged", "rejected"):
             is_hidden = symptoms.hidden_by(stored.violation, verdict)
             if not is_hidden and stored.environment.get("gpu") == self._environment.get("gpu"):
@@ -59,33 +59,33 @@ class Confirmer:
 
     def take(self, suspect: Suspect, within_tf32: bool) -> Finding | None:
         """Returns the finding that the suspect is, or is put down to."""
-        finding = self.desk.take(suspect, hurried=True)
+        finding = self.triager.take(suspect, hurried=True)
         if finding is None:
-            return self.desk.likely_cause(suspect)[0]
+            return self.triager.likely_cause(suspect)[0]
         if finding.family == symptoms.WRONG_RESULT:
-            self.desk.adopt(finding := self._attributed(finding, within_tf32))
+            self.triager.adopt(finding := self._attributed(finding, within_tf32))
         return finding
 
     def allow_tf32(self, finding: Finding) -> None:
-        self.imprecise = self.desk.findings.pop(finding.id)
-        self._examiner.precision = "tf32"
+        self.imprecise = self.triager.findings.pop(finding.id)
+        self._executor.precision = "tf32"
 
     def _attributed(self, finding: Finding, within_tf32: bool) -> Finding:
-        """The finding keeps its case. Only the oddities that it does not need are taken off."""
-        inquiry = FailureAnalysis(
-            self._examiner.domain, self._examiner, finding.case, finding.violation
+        """The finding keeps its case. Only the aspects that it does not need are taken off."""
+        analysis = FailureAnalysis(
+            self._executor.domain, self._executor, finding.case, finding.violation
         )
-        inquiry.allow_for(finding.reproduced)
-        inquiry.attempt(finding.case, same_symptom=False)  # For the verdict that goes with it.
-        inquiry.shrinker().ablate()
-        cause = inquiry.cause(with_rule=False)
+        analysis.allow_for(finding.reproduced)
+        analysis.attempt(finding.case, same_symptom=False)  # For the verdict that goes with it.
+        analysis.shrinker().ablate()
+        cause = analysis.cause(with_rule=False)
         # An error that tf32 covers is slight, whatever another bug does at other sizes.
         cause = replace(cause, slight=cause.slight or within_tf32)
-        gate, kind = attribution.attribute(inquiry, cause)
+        gate, kind = attribution.attribute(analysis, cause)
         slight = cause.slight or kind in attribution.LOST_PRECISION
         return replace(finding, gate=gate, kind=kind, cause=replace(cause, slight=slight))
 
     def _save(self, finding: Finding) -> None:
         if self._unchecked:  # Raises MachineTrouble if the device, not the kernel, is at fault.
-            self._unchecked.pop().vouch(self._examiner.replayer)
+            self._unchecked.pop().vouch(self._executor)
         self._database.save(finding, self._environment)

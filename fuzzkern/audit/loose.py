@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_map_only
 
 from fuzzkern.audit.candidate import Candidate, load_state
 from fuzzkern.backends import triton
-from fuzzkern.harness.domain import Dims
 from fuzzkern.harness.loading import describe
 from fuzzkern.model.clock import Clock, Phase
+from fuzzkern.model.shapes import Dims
 from fuzzkern.model.trace import Trace, Unrunnable
 from fuzzkern.runtime.kernel import is_plain
 from fuzzkern.synth import modules
@@ -59,7 +59,7 @@ def needed_tolerance(
             with (
                 fuzzkerns_code(device),
                 triton.tracing(trace),
-                candidate.undoing_patches(),
+                candidate.guarded(),
                 torch.no_grad(),
             ):
                 if model_new is None:

@@ -7,8 +7,10 @@ from dataclasses import replace
 
 from fuzzkern.audit import cases
 from fuzzkern.audit.files import Files
-from fuzzkern.audit.pair_executor import NoVerdict, PairExecutor
+from fuzzkern.audit.pair_executor import NoVerdict, PairExecutor, quick_request
 from fuzzkern.errors import HarnessError
+from fuzzkern.model.executor import verdict_of
+from fuzzkern.model.gates import GATES
 from fuzzkern.model.symptoms import WRONG_RESULT, family
 from fuzzkern.model.verdict import Verdict
 from fuzzkern.synth.plan import Link, Plan
@@ -20,10 +22,10 @@ _AGREEMENT = 0.02
 """Of the largest element. A wrong parameter or mode errs by far more, lost precision by less."""
 
 
-def survey(examiner: PairExecutor, files: Files, memory: int) -> tuple[Plan, int]:
+def survey(executor: PairExecutor, files: Files, memory: int) -> tuple[Plan, int]:
     """The plan so far, and the bytes that KernelBench's check needs at the declared size."""
     try:
-        answer = examiner.ask("survey", memory=memory)
+        answer = executor.ask("survey", memory=memory)
     except Death as death:
         if death.how != "ended" or death.came_from_outside:  # It may be sound, and only large.
             raise NoVerdict(f"the sizes of {files.reference} were not inferred: {death}") from None
@@ -31,9 +33,9 @@ def survey(examiner: PairExecutor, files: Files, memory: int) -> tuple[Plan, int
     return Plan.from_json(answer["plan"]), answer["loose"]
 
 
-def load(examiner: PairExecutor, files: Files, plan: Plan) -> Plan:
+def load(executor: PairExecutor, files: Files, plan: Plan) -> Plan:
     try:
-        return replace(plan, importable=examiner.ask("load"))
+        return replace(plan, importable=executor.ask("load"))
     except Death as death:
         if death.came_from_outside or death.how == "memory":
             raise NoVerdict(f"while {files.candidate} loaded, {death}") from None
@@ -42,15 +44,17 @@ def load(examiner: PairExecutor, files: Files, plan: Plan) -> Plan:
         return replace(plan, importable=False)
 
 
-def settle(examiner: PairExecutor, plan: Plan, interpreted: bool, notes: list[str]) -> None:
-    """Leaves the examiner with the links and modes under which the pair agrees, if it ever does."""
-    guesses, doubt = _match(examiner, plan)
-    if interpreted and _is_slow(examiner, replace(plan, links=guesses[0])):
+def adopt_best_match(
+    executor: PairExecutor, plan: Plan, interpreted: bool, notes: list[str]
+) -> None:
+    """Makes the executor adopt the parameter links and modes under which the pair agrees best."""
+    guesses, doubt = _match(executor, plan)
+    if interpreted and _is_slow(executor, replace(plan, links=guesses[0])):
         plan = replace(plan, reduced=plan.smaller)
     options = [replace(plan, links=links) for links in guesses]
     if doubt or len(plan.training) > 1:
         for option in options:
-            modes = [mode for mode in plan.training if _agrees(examiner, option, mode)]
+            modes = [mode for mode in plan.training if _agrees(executor, option, mode)]
             if modes:
                 options, doubt = [replace(option, training=modes)], ""
                 break
@@ -71,17 +75,17 @@ def settle(examiner: PairExecutor, plan: Plan, interpreted: bool, notes: list[st
             notes.append(f"not varied, for want of a plain counterpart: {', '.join(kept)}")
     if same := [name for name, argument in plan.arguments.items() if argument.constant]:
         notes.append(f"not varied, since get_inputs draws nothing for it: {', '.join(same)}")
-    examiner.adopt(settled)
+    executor.adopt(settled)
 
 
-def _match(examiner: PairExecutor, plan: Plan) -> tuple[list[dict[str, Link]], str]:
-    """A constructor may refuse one size and take another."""
+def _match(executor: PairExecutor, plan: Plan) -> tuple[list[dict[str, Link]], str]:
+    """Returns guesses at the links, and what is in doubt. A constructor may refuse one size."""
     if not (plan.importable and plan.state):
         return [{}], ""
     complaints = []
     for dims, _ in itertools.groupby([plan.reduced, plan.largest]):
         try:
-            found = examiner.ask("match", plan=plan.to_json(), dims=dims)
+            found = executor.ask("match", plan=plan.to_json(), dims=dims)
         except HarnessError as error:
             complaints.append(str(error))
         except Death as death:  # If it dies in the first case too, that is a finding.
@@ -94,17 +98,17 @@ def _match(examiner: PairExecutor, plan: Plan) -> tuple[list[dict[str, Link]], s
     raise NoVerdict(f"ModelNew cannot be built at any size that fits: {complaints[0]}")
 
 
-def _is_slow(examiner: PairExecutor, plan: Plan) -> bool:
-    examiner.adopt(plan)
-    case = cases.ordinary(plan, examiner.domain, plan.reduced)
-    verdict = examiner.probe(case, repeat=False, allowance=_QUICK)
+def _is_slow(executor: PairExecutor, plan: Plan) -> bool:
+    executor.adopt(plan)
+    case = cases.ordinary(plan, executor.domain, plan.reduced)
+    verdict = verdict_of(executor, quick_request(case, cost_limit=_QUICK))
     return verdict.outcome == "invalid" and verdict.cost > 0
 
 
-def _agrees(examiner: PairExecutor, plan: Plan, training: bool) -> bool:
-    examiner.adopt(replace(plan, training=[training]))
+def _agrees(executor: PairExecutor, plan: Plan, training: bool) -> bool:
+    executor.adopt(replace(plan, training=[training]))
     for dims, _ in itertools.groupby([plan.reduced, plan.largest]):
-        verdict = examiner.probe(cases.ordinary(plan, examiner.domain, dims), repeat=False)
+        verdict = verdict_of(executor, quick_request(cases.ordinary(plan, executor.domain, dims)))
         if verdict.outcome != "rejected":
             break
     if verdict.outcome == "invalid" and not training:
@@ -113,8 +117,8 @@ def _agrees(examiner: PairExecutor, plan: Plan, training: bool) -> bool:
 
 
 def _is_near(verdict: Verdict) -> bool:
-    """Or else it fails in a way that no parameter's value could cause."""
+    """Whether the outputs nearly agree, or fail in a way that no parameter's value could cause."""
     wrong = [v for v in verdict.violations if family(v) == WRONG_RESULT]
-    by_values = [v for v in wrong if not v.gate.startswith("MEM")]
+    by_values = [v for v in wrong if not GATES[v.gate].about_memory]
     near = all(v.kind == "value" and v.drift < _AGREEMENT for v in by_values)
     return near and verdict.outcome == "judged"

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuzzkern.audit import cases
-from fuzzkern.audit.battery import Battery
-from fuzzkern.audit.pair_executor import PairExecutor
 from fuzzkern.audit.result import SCOPES, Scope
+from fuzzkern.audit.suite import Suite
 from fuzzkern.fuzzer.aspects import aspects
 from fuzzkern.model import symptoms
 from fuzzkern.model.case import Case
@@ -20,21 +19,22 @@ class Scopes:
     """A finding is within the task if its values fail in the task's shape, dtype and layout. Where
     the declared size could not be judged, the reduced one stands in, and the scope says so."""
 
-    def __init__(self, examiner: PairExecutor, battery: Battery) -> None:
-        self._examiner, self._battery = examiner, battery
-        self._within: Scope = "reduced" if battery.untried else "declared"
-        self._dims = battery.base.dims if battery.untried else examiner.plan.declared
+    def __init__(self, suite: Suite) -> None:
+        self._executor, self._suite = suite.executor, suite
+        self._within: Scope = "reduced" if suite.untried else "declared"
+        self._dims = suite.base.dims if suite.untried else suite.executor.plan.declared
         self._known: dict[str, Scope] = {}
 
     def rank(self, suspect: Suspect) -> tuple[bool, ...]:
-        case, battery = suspect.case, self._battery
-        odd = bool(aspects(case, self._examiner.domain))
-        plain = battery.verdicts.get(battery.ordinary(case.dims).dumps())
+        """A sort key that puts suspects within the task first, and those of another shape last."""
+        case, suite = suspect.case, self._suite
+        odd = bool(aspects(case, self._executor.domain))
+        plain = suite.verdicts.get(suite.ordinary(case.dims).dumps())
         family = symptoms.family(suspect.violation)
         needless = odd and plain is not None and symptoms.of_family(plain, family) is not None
-        reshaped = case.dims != battery.base.dims and (needless or not odd)
+        reshaped = case.dims != suite.base.dims and (needless or not odd)
         outside = case != self._in_task(case)
-        return suspect is not battery.imprecise, outside, outside and reshaped, needless
+        return suspect is not suite.imprecise, outside, outside and reshaped, needless
 
     def of(self, finding: Finding) -> Scope:
         if finding.id not in self._known:
@@ -56,13 +56,13 @@ class Scopes:
         tried = (finding.case, finding.original)
         if any(case == self._in_task(case) for case in tried):
             return self._within
-        # What is left of its oddities once the needless ones are gone.
+        # These are the aspects that the failure was shown to need.
         if {"dtype", "same", "strides", "offset", "far"} & {*finding.cause.aspects}:
-            if finding.case != cases.in_task(self._examiner.plan, finding.case, finding.case.dims):
+            if finding.case != cases.in_task(self._executor.plan, finding.case, finding.case.dims):
                 return "generalise"
         verdict = self._judge(finding, self._in_task(finding.case))
         if verdict.outcome not in ("judged", "rejected") and self._within == "declared":
-            reduced = cases.in_task(self._examiner.plan, finding.case, self._battery.base.dims)
+            reduced = cases.in_task(self._executor.plan, finding.case, self._suite.base.dims)
             fails = symptoms.of_family(self._judge(finding, reduced), finding.family)
             return "reduced" if fails else "generalise"
         if symptoms.of_family(verdict, finding.family) or self._fails_nearby(finding):
@@ -70,8 +70,9 @@ class Scopes:
         return "generalise"
 
     def _fails_nearby(self, finding: Finding) -> bool:
-        """With a dim as declared that the reduced size cuts short, or with rescaled values."""
-        plan, domain = self._examiner.plan, self._examiner.domain
+        """Whether it fails with one reduced dim back at its declared size, or with rescaled
+        values."""
+        plan, domain = self._executor.plan, self._executor.domain
 
         def fails(case: Case) -> bool:
             return symptoms.of_family(self._judge(finding, case), finding.family) is not None
@@ -83,21 +84,21 @@ class Scopes:
                     return True
         # Beside a bug that is known to be within the task, this would prove nothing.
         is_alone = set(self._known.values()) <= {"generalise"}
-        if finding.violation.kind != "value" or not is_alone or self._battery.imprecise:
+        if finding.violation.kind != "value" or not is_alone or self._suite.imprecise:
             return False
         return any(map(fails, cases.rescaled(plan, self._in_task(finding.case))))
 
     def _judge(self, finding: Finding, case: Case) -> Verdict:
-        examiner = self._examiner
-        known = self._battery.verdicts.get(case.dumps())
-        imprecise = self._battery.imprecise
+        executor = self._executor
+        known = self._suite.verdicts.get(case.dumps())
+        imprecise = self._suite.imprecise
         if imprecise and finding.cause.slight and not finding.cause.aspects:
-            examiner.precision, known = None, None if known is not self._battery.first else known
+            executor.precision, known = None, None if known is not self._suite.first else known
         elif imprecise and case == imprecise.case:
             known = None  # That verdict was given before tf32 was allowed.
-        verdict = known or examiner.probe(case, allowance=self._battery.allowance)
-        examiner.precision = "tf32" if imprecise else None
+        verdict = known or self._suite.judge(case)
+        executor.precision = "tf32" if imprecise else None
         return verdict
 
     def _in_task(self, case: Case) -> Case:
-        return cases.in_task(self._examiner.plan, case, self._dims)
+        return cases.in_task(self._executor.plan, case, self._dims)

@@ -1,4 +1,4 @@
-"""The worker's side of an audit. It lasts for several requests, since CUDA is slow to start."""
+"""The worker's side of an audit. It holds the pair between requests, as CUDA is slow to start."""
 
 from __future__ import annotations
 
@@ -16,22 +16,20 @@ import torch
 
 from fuzzkern.audit import loose
 from fuzzkern.audit.candidate import Candidate
+from fuzzkern.audit.cases import ordinary
 from fuzzkern.audit.pair import pair_target
 from fuzzkern.backends import triton
 from fuzzkern.backends.fake_gpu import LIBRARIES
 from fuzzkern.errors import HarnessError
-from fuzzkern.executors.examine import Options, examine_case
 from fuzzkern.fuzzer.nominal import completed
 from fuzzkern.harness.loading import describe
 from fuzzkern.harness.target import Target
-from fuzzkern.model.case import Case
 from fuzzkern.model.clock import Clock, Phase
+from fuzzkern.model.executor import ExecRequest
 from fuzzkern.model.trace import Unrunnable
-from fuzzkern.model.verdict import Verdict
 from fuzzkern.oracle.gates import is_out_of_memory
 from fuzzkern.runtime.call import build_call
 from fuzzkern.runtime.device_checks import gauge_for
-from fuzzkern.runtime.history import fitted
 from fuzzkern.runtime.kernel import is_lost
 from fuzzkern.runtime.reference.expected import run_reference
 from fuzzkern.synth import matching
@@ -41,12 +39,17 @@ from fuzzkern.synth.reference import Reference
 from fuzzkern.synth.survey import survey
 from fuzzkern.synth.task import Task
 from fuzzkern.workers.provenance import provenance
+from fuzzkern.workers.serve import run_request
 
 
-def answer(_: Target, device: str, clock: Clock, files: list[str], step: str, **given: Any) -> Any:
-    """A job: runs one of `Session`'s steps."""
+def run_step(
+    _: Target, device: str, clock: Clock, files: list[str], adopted: Any, step: str, **given: Any
+) -> Any:
+    """The job behind `PairExecutor.ask`: calls the method `step`, under the `adopted` plan."""
     try:
-        return {"value": getattr(_session(device, clock, *files), step)(**given)}
+        session = _session(device, clock, *files)
+        session.adopt(adopted)
+        return {"value": getattr(session, step)(**given)}
     except Unrunnable as reason:
         return {"unrunnable": str(reason)}
     finally:
@@ -72,7 +75,7 @@ class Session:
         return {"plan": plan.to_json(), "loose": loose.memory_needed(self._task.dry_run(()))}
 
     def load(self) -> bool:
-        """False if importing the candidate exits."""
+        """Imports the candidate. Returns False if that calls `sys.exit`."""
         try:
             with self._blaming(self._paths[1], Exception):
                 self._candidate()
@@ -91,51 +94,37 @@ class Session:
             )
         return asdict(found)
 
-    def domain(self, plan: dict[str, Any]) -> dict[str, Any]:
-        return self._adopt(plan).domain.to_json()
+    def domain(self) -> dict[str, Any]:
+        return self._target.domain.to_json()
 
-    def provenance(self, plan: dict[str, Any]) -> dict[str, str]:
-        return provenance(self._adopt(plan))
+    def provenance(self) -> dict[str, str]:
+        return provenance(self._target)
 
-    def warm_up(self, plan: dict[str, Any], case: dict[str, Any]) -> None:
+    def warm_up(self) -> None:
         """Loads the device's libraries, with no call of the candidate."""
-        target = self._adopt(plan)
+        target, plan = self._target, self._reference.plan
         if self._device != "cpu":
             gauge_for(self._device)
             with contextlib.suppress(Exception):  # The case itself will show it.
-                whole = completed(Case.from_json(case), target.domain)
-                call = build_call(target, whole, self._device)
+                case = completed(ordinary(plan, target.domain, plan.reduced), target.domain)
+                call = build_call(target, case, self._device)
                 self._clock.enter(Phase.OURS)
                 run_reference(target, call, math.inf)
 
-    def probe(
-        self, plan: dict[str, Any], case: dict[str, Any], repeat: bool, watch: bool, **options: Any
-    ) -> dict[str, Any]:
-        """With `watch`, a call of an extension counts as a launch too; watching is slow."""
-        target, launches = self._adopt(plan), []
-        whole, reason = fitted(Case.from_json(case), target.domain)
-        if reason:
-            return {"verdict": Verdict("invalid", note=reason).to_json(), "custom": False}
-        options["allowance"] = options["allowance"] or math.inf
-        chosen = Options(
-            repeat=lambda _: repeat,
-            clock=self._clock,
-            inspect=lambda trace: launches.append(trace.launches),
-            **options,
-        )
-        with contextlib.ExitStack() as stack:
-            before = self._kernel_calls
-            calls = stack.enter_context(self._extension_calls()) if watch else []
-            verdict = examine_case(target, whole, self._device, chosen)
+    def run(self, request: dict[str, Any], watch: bool) -> dict[str, Any]:
+        """Runs an `ExecRequest`. With `watch`, which is slow, also lists calls of extensions."""
+        self._kernel_calls, parsed = 0, ExecRequest.from_json(request)
+        with self._extension_calls() if watch else contextlib.nullcontext([]) as extensions:
+            result = run_request(self._target, self._device, self._clock, parsed)
         return {
-            "verdict": verdict.to_json(),
-            "custom": any(launches) or bool(calls),
+            "result": result.to_json(),
+            "extensions": bool(extensions),
             "worker": os.getpid(),
-            "calls": self._kernel_calls - before,
+            "calls": self._kernel_calls,
         }
 
-    def loose(self, plan: dict[str, Any], dims: dict[str, int]) -> dict[str, Any]:
-        self._adopt(plan)
+    def loose(self, dims: dict[str, int]) -> dict[str, Any]:
+        """Runs KernelBench's own check."""
         try:
             with fuzzkerns_code(self._device):
                 gap, why = loose.needed_tolerance(
@@ -151,8 +140,9 @@ class Session:
             torch.cuda.empty_cache()
         return {"gap": None if math.isinf(gap) else gap, "why": why, "lost": lost}
 
-    def _adopt(self, plan: dict[str, Any]) -> Target:
-        if plan != self._plan:
+    def adopt(self, plan: dict[str, Any] | None) -> None:
+        """Builds the target anew if the plan has changed."""
+        if plan and plan != self._plan:
             self._reference = Reference(self._task, Plan.from_json(plan))
             self._clock.enter(Phase.COMPILING)
             target = pair_target("audit", self._reference, self._candidate, str(self._harness))
@@ -163,11 +153,10 @@ class Session:
                 return target.kernel(**inputs)
 
             self._target, self._plan = replace(target, kernel=counted), plan
-        return self._target
 
     @contextlib.contextmanager
     def _blaming(self, file: object, kinds: Any = (Exception, SystemExit)) -> Iterator[None]:
-        """The user's code runs inside, against the timeout."""
+        """Runs the user's code against the timeout, and makes its errors `file`'s HarnessError."""
         self._clock.enter(Phase.KERNEL)
         try:
             with fuzzkerns_code():
@@ -185,7 +174,7 @@ class Session:
 
     @contextlib.contextmanager
     def _extension_calls(self) -> Iterator[list[str]]:
-        """Compiled functions and operators that the candidate's file calls, torch's aside."""
+        """Lists the compiled functions and operators, not torch's, that the candidate calls."""
         calls: list[str] = []
 
         def note(frame: Any, event: str, called: Any) -> None:

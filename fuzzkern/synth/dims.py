@@ -7,8 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from fuzzkern.harness.domain import Dims
-from fuzzkern.model.shapes import evaluate
+from fuzzkern.model.shapes import Dims, evaluate
 from fuzzkern.synth.plan import Size
 from fuzzkern.synth.task import DryRun, Task, Values
 

@@ -12,6 +12,7 @@ from fuzzkern.model.blame import own_code
 from fuzzkern.runtime.modes import Mode
 from fuzzkern.synth.blame import fuzzkerns_code
 from fuzzkern.synth.modules import seeded, storage_id
+from fuzzkern.synth.plan import Argument
 from fuzzkern.synth.task import Task, Values, on_meta
 
 _UNIFORM = {"rand", "rand_like", "uniform_"}
@@ -108,14 +109,12 @@ class _Substitute(Mode):
             result.copy_((values.abs().clamp(max=1e6) * 1009).long() % (high - low) + low)
 
 
-def derive(
-    task: Task, sizes: Values, position: int, draw: int | None, values: torch.Tensor, seed: int
-) -> torch.Tensor:
-    """The input at `position`, with `values` in place of draw `draw`. `seed` gives the others."""
+def derive(task: Task, sizes: Values, arg: Argument, values: torch.Tensor, seed: int) -> Any:
+    """Builds a derived input, with `values` in place of its draw. `seed` gives the other draws."""
     task.scope(sizes, False)  # Whatever the file draws as it loads is not one of the draws.
-    with seeded(seed), _Substitute(draw, values):
+    with seeded(seed), _Substitute(arg.draw, values):
         inputs = task.inputs(sizes, "cpu")
-    return tree_leaves(inputs)[position].detach().to(values.device)
+    return tree_leaves(inputs)[arg.position].detach().to(values.device)
 
 
 def _is_draw(func: Any) -> bool:

@@ -50,7 +50,7 @@ class _Reads(Mode):
         return func(*args, **(kwargs or {}))
 
 
-class _ModelTensors:
+class _Tensors:
     def __init__(self, build: Callable[[int], nn.Module]) -> None:
         with _Reads() as reads:
             found = tensors_of(build(SEED))
@@ -71,85 +71,81 @@ def match(
     build_candidate: Callable[[int], nn.Module],
 ) -> Match:
     """Links each entry of `state` to a tensor of the candidate. The builders take a seed."""
-    reference, candidate = _ModelTensors(build_reference), _ModelTensors(build_candidate)
-    equals = _by_values(reference, candidate)
+    ref, cand = _Tensors(build_reference), _Tensors(build_candidate)
+    equals = _by_values(ref, cand)
     sure = {path: equal[0] for path, equal in equals.items()}
-    candidate.read |= {path for equal in equals.values() if len(equal) > 1 for path, _ in equal}
-    left = [path for path in reference.tensors if path not in sure]
-    free = [path for path in candidate.tensors if path not in {taken for taken, _ in sure.values()}]
+    cand.read |= {path for equal in equals.values() if len(equal) > 1 for path, _ in equal}
+    left = [path for path in ref.tensors if path not in sure]
+    free = [path for path in cand.tensors if path not in {taken for taken, _ in sure.values()}]
     options, doubts = [], []
-    for size in dict.fromkeys(reference.tensors[path].numel() for path in left):
-        alike = [p for p in left if reference.tensors[p].numel() == size]
-        others = [p for p in free if candidate.tensors[p].numel() == size]
-        options.append(_pairings(alike, others, reference, candidate))
+    for size in dict.fromkeys(ref.tensors[path].numel() for path in left):
+        alike = [p for p in left if ref.tensors[p].numel() == size]
+        others = [p for p in free if cand.tensors[p].numel() == size]
+        options.append(_pairings(alike, others, ref, cand))
         if len(options[-1]) > 1:
             doubts += alike
     guesses = []
     for chosen in itertools.islice(itertools.product(*options), _MOST_GUESSES):
         pairs = sure | {path: paired for pairing in chosen for path, paired in pairing.items()}
-        spare = candidate.tensors.keys() - {taken for taken, _ in pairs.values()}
+        spare = cand.tensors.keys() - {taken for taken, _ in pairs.values()}
         links = {}
         for name, entry in state.items():
             if entry.path in pairs:
                 path, form = pairs[entry.path]
-                links[name] = Link(path, form, _may_vary(entry, path, reference, candidate, spare))
+                links[name] = Link(path, form, _may_vary(entry, path, ref, cand, spare))
         guesses.append(links)
     links = guesses[0]
     for name, entry in state.items():
         # What a constructor computes from its own values is not computed from the copied ones.
-        outdated = name in links and links[name].path in candidate.read and entry.path not in sure
-        if entry.path in reference.random and (name not in links or outdated):
+        outdated = name in links and links[name].path in cand.read and entry.path not in sure
+        if entry.path in ref.random and (name not in links or outdated):
             doubts.append(entry.path)
-    if reference.random - sure.keys():
-        doubts += sorted(candidate.random - {link.path for link in links.values()})
+    if ref.random - sure.keys():
+        doubts += sorted(cand.random - {link.path for link in links.values()})
     return Match(guesses, ", ".join(dict.fromkeys(doubts)))
 
 
-def _may_vary(
-    state: State, path: str, reference: _ModelTensors, candidate: _ModelTensors, spare: set[str]
-) -> bool:
+def _may_vary(state: State, path: str, ref: _Tensors, cand: _Tensors, spare: set[str]) -> bool:
     """Whether a parameter may be fuzzed: not if a `spare` tensor may hold it folded or packed."""
-    folded = spare and state.path not in reference.random and path != state.path
-    return state.variable and not (state.path in reference.read or path in candidate.read or folded)
+    folded = spare and state.path not in ref.random and path != state.path
+    return state.variable and not (state.path in ref.read or path in cand.read or folded)
 
 
-def _by_values(
-    reference: _ModelTensors, candidate: _ModelTensors
-) -> dict[str, list[tuple[str, Form]]]:
+def _by_values(ref: _Tensors, cand: _Tensors) -> dict[str, list[tuple[str, Form]]]:
     """Pairs the random tensors that are equal under one seed, whatever their names."""
     found: dict[str, list[tuple[str, Form]]] = {}
-    for path, other in itertools.product(reference.tensors, candidate.tensors):
-        if path in reference.random and other in candidate.random:
-            a, b = reference.tensors[path], candidate.tensors[other]
+    for path, other in itertools.product(ref.tensors, cand.tensors):
+        if path in ref.random and other in cand.random:
+            a, b = ref.tensors[path], cand.tensors[other]
             for form in _forms(a, b):
                 if torch.equal(in_form(a, form, b.shape), b):
                     found.setdefault(path, []).append((other, form))
     return found
 
 
-def _forms(reference: torch.Tensor, candidate: torch.Tensor) -> list[Form]:
-    if reference.numel() != candidate.numel():
+def _forms(ref: torch.Tensor, cand: torch.Tensor) -> list[Form]:
+    if ref.numel() != cand.numel():
         return []
-    found: list[Form] = ["same"] if reference.shape == candidate.shape else []
-    if reference.dim() > 1 and min(reference.shape[:2]) > 1:
-        if reference.transpose(0, 1).squeeze().shape == candidate.squeeze().shape:
+    found: list[Form] = ["same"] if ref.shape == cand.shape else []
+    if ref.dim() > 1 and min(ref.shape[:2]) > 1:
+        if ref.transpose(0, 1).squeeze().shape == cand.squeeze().shape:
             return [*found, "transposed"]
     return found or ["reshaped"]
 
 
 def _pairings(
-    alike: list[str], others: list[str], reference: _ModelTensors, candidate: _ModelTensors
+    alike: list[str], others: list[str], ref: _Tensors, cand: _Tensors
 ) -> list[dict[str, tuple[str, Form]]]:
     """Ways to pair tensors of one size, the likeliest first. Only a certain one comes alone."""
 
     def forms(path: str, other: str) -> list[Form]:
-        return _forms(reference.tensors[path], candidate.tensors[other])
+        return _forms(ref.tensors[path], cand.tensors[other])
 
     def likeness(path: str, other: str) -> float:
-        a, b = reference.tensors[path], candidate.tensors[other]
+        a, b = ref.tensors[path], cand.tensors[other]
         names = difflib.SequenceMatcher(None, _words(path), _words(other)).ratio()
         equal = torch.equal(a.flatten(), b.flatten())
-        both_random = path in reference.random and other in candidate.random
+        both_random = path in ref.random and other in cand.random
         return names + (path == other) + (equal or both_random) + (a.shape == b.shape) / 2
 
     if all(path in others and "same" in forms(path, path) for path in alike):
@@ -157,16 +153,14 @@ def _pairings(
     if max(len(alike), len(others)) > _MOST_PERMUTED:
         return [dict(zip(alike, ((other, "reshaped") for other in others), strict=False))] * 2
     scores = {pair: likeness(*pair) for pair in itertools.product(alike, others)}
-    ranked = sorted(
-        _assignments(alike, others), key=lambda pairs: -sum(map(scores.__getitem__, pairs))
-    )
+    ranked = sorted(_assignments(alike, others), key=lambda way: -sum(scores[p] for p in way))
     found = [
         {path: (other, form) for (path, other), form in zip(pairs, chosen, strict=True)}
         for pairs in ranked[:_MOST_GUESSES]
         for chosen in itertools.product(*(forms(*pair) for pair in pairs))
     ]
     reshaped = any(
-        reference.tensors[path].squeeze().shape != candidate.tensors[other].squeeze().shape
+        ref.tensors[path].squeeze().shape != cand.tensors[other].squeeze().shape
         for path, (other, form) in found[0].items()
         if form == "reshaped"
     )

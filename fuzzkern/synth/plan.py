@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from fuzzkern.harness.domain import Dims
+from fuzzkern.model.shapes import Dims
 
 BYTES_PER_ELEMENT = 128
 """What the oracle's float64 copies, witnesses and guarded buffers take for each element."""

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from fuzzkern.harness.domain import Dims
+from fuzzkern.model.shapes import Dims
 from fuzzkern.model.trace import TooCostly
 from fuzzkern.synth import modules
 from fuzzkern.synth.blame import fuzzkerns_code

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from fuzzkern.harness.domain import Dims
 from fuzzkern.harness.target import Function, Target, target
 from fuzzkern.inputs.declarations import Input, SizeInput, TensorInput, choice
 from fuzzkern.model.dtypes import is_narrow
+from fuzzkern.model.shapes import Dims
 from fuzzkern.synth import draws
 from fuzzkern.synth.blame import fuzzkerns_code
 from fuzzkern.synth.plan import Argument, Size
@@ -78,10 +78,7 @@ def _argument(reference: Reference, argument: Argument) -> Input:
 
     def derive(values: torch.Tensor, dims: Dims, seed: int) -> torch.Tensor:
         with fuzzkerns_code(str(values.device)):
-            sizes = reference.sizes(dims)
-            return draws.derive(
-                reference.task, sizes, argument.position, argument.draw, values, seed
-            )
+            return draws.derive(reference.task, reference.sizes(dims), argument, values, seed)
 
     return TensorInput(tuple(argument.shape), argument.dtype, finite=True, derive=derive)
 

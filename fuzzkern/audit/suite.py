@@ -1,4 +1,4 @@
-"""Runs an audit's fixed cases, and keeps what they show."""
+"""Runs an audit's fixed cases (see cases.py), and collects their verdicts and suspects."""
 
 from __future__ import annotations
 
@@ -8,28 +8,28 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from fuzzkern.audit import cases
-from fuzzkern.audit.pair_executor import PairExecutor
-from fuzzkern.harness.domain import Dims
+from fuzzkern.audit.pair_executor import PairExecutor, quick_request
 from fuzzkern.model import symptoms
 from fuzzkern.model.case import Case
+from fuzzkern.model.executor import When, verdict_of
+from fuzzkern.model.gates import GATES
+from fuzzkern.model.shapes import Dims
 from fuzzkern.model.verdict import Verdict
 from fuzzkern.oracle.exercised import tally
 from fuzzkern.triage.triager import Suspect
 
-_LEAST_ALLOWANCE = 5e6
+_LEAST_COST_LIMIT = 5e6
 """Estimated microseconds for one case."""
-_HOPELESS = 30
-"""A size whose predicted cost is this many allowances is not started. A prediction is too high,
-as it scales the fixed costs too."""
+_MOST_PREDICTED = 30
+"""Times the cost limit. A predicted cost is too high, since it scales the fixed costs too."""
 _MOST_DEATHS = 2
 
 
 @dataclass
-class Battery:
-    examiner: PairExecutor
+class Suite:
+    executor: PairExecutor
     seconds: float
-    alarm: Callable[[], None]
-    """Is called at each suspect."""
+    on_suspect: Callable[[], None]
     verdicts: dict[str, Verdict] = field(default_factory=dict)
     suspects: list[Suspect] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
@@ -37,50 +37,52 @@ class Battery:
     untried: str = "it does not fit the memory cap"
     """Why the declared size was not judged; empty if it was."""
     imprecise: Suspect | None = None
+    """The first case, if it fails by no more than tf32 operands explain."""
     skipped: int = 0
     _deaths: int = 0
 
     @property
-    def allowance(self) -> float:
-        return max(self.seconds * 1e6, _LEAST_ALLOWANCE)
+    def cost_limit(self) -> float:
+        return max(self.seconds * 1e6, _LEAST_COST_LIMIT)
 
     @property
     def is_halted(self) -> bool:
-        """Every further case would cost a timeout or a new worker."""
+        """Whether workers have died so often that no further case is worth its timeout."""
         return self._deaths >= _MOST_DEATHS
 
     @property
-    def usual_doubt(self) -> str:
+    def commonest_doubt(self) -> str:
         """What most often kept a case from being judged."""
         verdicts = self.verdicts.values()
         notes = Counter(v.note for v in verdicts if v.outcome not in ("judged", "rejected"))
         return max(notes, key=notes.__getitem__, default="")
 
     def ordinary(self, dims: Dims) -> Case:
-        return cases.ordinary(self.examiner.plan, self.examiner.domain, dims)
+        return cases.ordinary(self.executor.plan, self.executor.domain, dims)
 
     def begin(self) -> Verdict:
-        """Finds the size that the other cases use: the reduced one, unless that is refused."""
-        plan = self.examiner.plan
-        self.base = self.ordinary(plan.reduced)
-        verdict = self.run(self.base, first=True)
-        if verdict.outcome == "rejected":
-            self.base = self.ordinary(plan.largest)
-            verdict = self.run(self.base, first=True)
-        self.first = verdict
-        return verdict
+        """Runs the first case: at the reduced size, or at the largest if that is refused."""
+        plan = self.executor.plan
+        self._rebase(plan.reduced)
+        if self.first.outcome == "rejected":
+            self._rebase(plan.largest)
+        return self.first
+
+    def _rebase(self, dims: Dims) -> None:
+        """Makes the ordinary case at `dims` the `base` of the others. `first` is its verdict."""
+        self.base = self.ordinary(dims)
+        self.first = self.run(self.base, first=True)
 
     def launches_nothing(self) -> bool:
         """Whether the candidate ran to its end on torch's operators alone."""
-        examiner, first = self.examiner, self.first
-        if first.outcome != "judged" or any(v.gate[:3] == "RUN" for v in first.violations):
-            return False
-        if not examiner.launched:
-            examiner.probe(self.base, repeat=False, watch=True)
-        return not examiner.launched
+        aborted = any(GATES[v.gate].aborts_call for v in self.first.violations)
+        finished = self.first.outcome == "judged" and not aborted
+        return finished and not self.executor.launches_a_kernel(self.base)
 
     def try_declared(self) -> None:
-        plan, domain = self.examiner.plan, self.examiner.domain
+        """Runs the declared size if it fits the memory and the time, or says in `untried` why
+        not."""
+        plan, domain = self.executor.plan, self.executor.domain
         if plan.largest != plan.declared:
             return
         case = self.ordinary(plan.declared)
@@ -89,7 +91,7 @@ class Battery:
             return
         growth = domain.elements(case.dims) / max(domain.elements(self.base.dims), 1)
         predicted = (self.first.cost - self.first.witness_cost) * growth
-        if case != self.base and predicted > _HOPELESS * self.allowance:
+        if case != self.base and predicted > _MOST_PREDICTED * self.cost_limit:
             self.untried = "it would take too long on this device"
             return
         verdict = self.run(case)
@@ -100,25 +102,23 @@ class Battery:
         if any(suspect.case == self.base for suspect in self.suspects) and not verdict.violations:
             self.base, self.first = case, verdict  # Or else that bug would hide the task's own.
 
-    def find_footing(self) -> None:
+    def choose_base_size(self) -> None:
         """If only reducing a dim makes the candidate fail, the other cases keep it as declared."""
-        examiner, base = self.examiner, self.base.dims
+        executor, base = self.executor, self.base.dims
         is_wrong = self.first.violations and not self.imprecise
         if not self.untried or self.is_halted or not (is_wrong or self.first.outcome == "rejected"):
             return
-        for name, dims in cases.sections(examiner.plan, examiner.domain, base):
+        for name, dims in cases.sections(executor.plan, executor.domain, base):
             if self._passes(dims) and not self._passes(dims | {name: base[name]}):
-                self.base = self.ordinary(dims)
-                self.first = self.run(self.base, first=True)
+                self._rebase(dims)
                 return
 
     def _passes(self, dims: Dims) -> bool:
-        """With tf32 allowed, since that is a matter of its own."""
+        """Whether ordinary values pass at `dims`, with tf32 allowed: that is another finding."""
         case = self.ordinary(dims)
         precision = "tf32" if case.dtype == "float32" else None
-        verdict = self.examiner.probe(
-            case, repeat=False, precision=precision, allowance=self.allowance
-        )
+        request = quick_request(case, precision=precision, cost_limit=self.cost_limit)
+        verdict = verdict_of(self.executor, request)
         return verdict.outcome == "judged" and not verdict.violations
 
     def run_all(self, planned: Iterable[Case], deadline: float) -> None:
@@ -131,12 +131,11 @@ class Battery:
     def run(self, case: Case, *, first: bool = False, repeat: bool = True) -> Verdict:
         if (key := case.dumps()) in self.verdicts:
             return self.verdicts[key]
-        examiner = self.examiner
-        verdict = examiner.probe(case, repeat=repeat, allowance=self.allowance)
-        self.verdicts[key], before = verdict, examiner.calls_before
-        self.counts.update(tally(case, examiner.domain, verdict))
-        is_outside = case != cases.in_task(examiner.plan, case, self.base.dims)
-        is_outside &= case != cases.in_task(examiner.plan, case, examiner.plan.declared)
+        executor, verdict = self.executor, self.judge(case, repeat)
+        self.verdicts[key], before = verdict, executor.calls_before
+        self.counts.update(tally(case, executor.domain, verdict))
+        is_outside = case != cases.in_task(executor.plan, case, self.base.dims)
+        is_outside &= case != cases.in_task(executor.plan, case, executor.plan.declared)
         is_sound = verdict.outcome in ("judged", "rejected") and not verdict.violations
         self.counts["sound_outside"] += is_outside and is_sound
         self.counts["torch_errs_too"] += "native" in verdict.exercised
@@ -145,14 +144,20 @@ class Battery:
         for violation in symptoms.leading(verdict):
             suspect = Suspect(case, violation, self.counts["cases"], novel=True, before=before)
             self.suspects.append(replace(suspect, digest=verdict.digest, outputs=verdict.outputs))
-            self.alarm()
+            self.on_suspect()
             self._deaths += violation.kind in ("signal", "device", "exit", "memory")
             self._deaths += _MOST_DEATHS * (violation.gate == "RUN-02")
             if violation.kind == "value" and first and case.dtype == "float32":
-                self._look_past_tf32(self.suspects[-1])
+                self._allow_tf32_if_enough(self.suspects[-1])
         return verdict
 
-    def _look_past_tf32(self, suspect: Suspect) -> None:
-        verdict = self.examiner.probe(suspect.case, repeat=False, precision="tf32")
+    def judge(self, case: Case, repeat: bool = True) -> Verdict:
+        """Runs a case within the cost limit, and records nothing."""
+        repeats = When.ALWAYS if repeat else When.NEVER
+        request = quick_request(case, repeats=repeats, cost_limit=self.cost_limit)
+        return verdict_of(self.executor, request)
+
+    def _allow_tf32_if_enough(self, suspect: Suspect) -> None:
+        verdict = verdict_of(self.executor, quick_request(suspect.case, precision="tf32"))
         if verdict.outcome == "judged" and not symptoms.of_family(verdict, symptoms.WRONG_RESULT):
-            self.imprecise, self.examiner.precision = suspect, "tf32"
+            self.imprecise, self.executor.precision = suspect, "tf32"
