@@ -136,7 +136,10 @@ class Audit:
         if suite.skipped:
             result.notes.append(f"{suite.skipped} of the core cases were not run")
         self._done("core cases")
-        confirmer, scopes = self._confirmer(), Scopes(suite)
+        confirmer = Confirmer(self._checker, self._files, self._environment, self._database)
+        for stored in self._database.findings(self._files.name):
+            confirmer.recheck(stored)
+        scopes = Scopes(suite)
         self._confirm(suite, confirmer, scopes)
         further = cases.further(plan, domain, suite.base, first.config_count)
         budgets = 1 if confirmer.findings else _BUDGETS_FOR_A_PASS
@@ -229,12 +232,6 @@ class Audit:
             "dims": dims,
         }
 
-    def _confirmer(self) -> Confirmer:
-        confirmer = Confirmer(self._checker, self._files, self._environment, self._database)
-        for stored in self._database.findings(self._files.name):
-            confirmer.recheck(stored)
-        return confirmer
-
     def _confirm(self, suite: Suite, confirmer: Confirmer, scopes: Scopes) -> None:
         """Confirms the suspects, the task's own first: a plain bug absorbs all that follow it."""
         suspects = sorted(suite.suspects, key=scopes.rank)
@@ -262,10 +259,8 @@ class Audit:
         result.cases = {name: counts[name] for name in names}
         result.refusals = list(suite.refusals)
         run = self._database.start_run(self._options.seed, asdict(self._options))
-        environment, seconds = confirmer.triager.environment, time.monotonic() - self._started
-        statistics = Statistics(
-            self._files.name, confirmer.source, environment, {}, seconds, counts
-        )
+        source, seconds = str(self._files.source), time.monotonic() - self._started
+        statistics = Statistics(self._files.name, source, self._environment, {}, seconds, counts)
         self._database.save_statistics(run, statistics)
         self._database.end_run(run)
 
