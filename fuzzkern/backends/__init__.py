@@ -1,1 +1,8 @@
-"""Adapters that observe the launches of one kind of kernel."""
+"""The built-in backends and the choice of device. Importing any of it registers the backends."""
+
+from fuzzkern.backends.profiler import PROFILER
+from fuzzkern.backends.triton import TritonBackend
+from fuzzkern.runtime.backend import register
+
+register(TritonBackend())
+register(PROFILER)

@@ -11,6 +11,7 @@ import sys
 
 from fuzzkern.errors import UsageError
 from fuzzkern.model.architectures import ARCHITECTURES, Architecture, architectures
+from fuzzkern.runtime import backend
 from fuzzkern.runtime.forks import Fork, ForkDied
 
 _DRIVER_IDLE = (3, 34, 100)
@@ -94,9 +95,7 @@ def prepare(requested: str) -> str:
     device = f"cuda:{index}" if count else "cpu"
     if "triton" not in sys.modules:
         os.environ["TRITON_INTERPRET"] = "1" if device == "cpu" else "0"
-    from fuzzkern.backends import triton
-
-    triton.install()
+    backend.install(device)
     return device
 
 

@@ -18,7 +18,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, ModuleType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 
@@ -31,9 +31,7 @@ from fuzzkern.harness.sources import Source
 from fuzzkern.harness.target import Target
 from fuzzkern.model.architectures import Architecture
 from fuzzkern.model.trace import Unrunnable
-
-P = ParamSpec("P")
-T = TypeVar("T")
+from fuzzkern.runtime.kernel import CallHooks, Run, Runner
 
 LIBRARIES = {*sys.stdlib_module_names, "torch", "triton", "numpy", "psutil", "atheris"}
 """A compiled function from any other module belongs to an extension."""
@@ -71,6 +69,7 @@ def install(architecture: Architecture) -> None:
     if _state.architecture:
         return
     _state.architecture = architecture
+    Runner.hooks = CallHooks(_retry_with_fake_cuda, functools.partial(_kernel_call, architecture))
     _state.always_disguises = os.environ.get("FUZZKERN_CPU_DISGUISE") == "1"
     answers = disguise.cuda_functions(architecture)
     answers |= dict.fromkeys(("device", "device_of"), _DeviceGuard)
@@ -117,38 +116,30 @@ def load_harness(source: Source) -> list[Target]:
         raise HarnessError(f"{plain}; and when told that there is a GPU: {error}") from plain
 
 
-def retried_in_disguise(run: Callable[P, T]) -> Callable[P, T]:
-    """For a function that makes its inputs afresh, and calls the kernel inside `kernel_call`."""
-
-    @functools.wraps(run)
-    def retrying(*args: P.args, **kwargs: P.kwargs) -> T:
-        if not _state.architecture or _state.needs_disguise:
-            return run(*args, **kwargs)
-        if not _state.always_disguises:
-            _state.wants_retry = False
-            try:
-                result = run(*args, **kwargs)
-                if not _state.wants_retry:
-                    return result
-            except Unrunnable:
-                if not _state.wants_retry:
-                    raise
-        _state.needs_disguise = _state.is_on_trial = True
-        _state.has_failed = False
+def _retry_with_fake_cuda(run: Callable[[], Run]) -> Run:
+    """Makes the run, and again with fake CUDA tensors if it failed for want of a GPU."""
+    if _state.needs_disguise:
+        return run()
+    if not _state.always_disguises:
+        _state.wants_retry = False
         try:
-            return run(*args, **kwargs)
-        finally:
-            _state.needs_disguise, _state.is_on_trial = not _state.has_failed, False
-
-    return retrying
+            result = run()
+            if not _state.wants_retry:
+                return result
+        except Unrunnable:
+            if not _state.wants_retry:
+                raise
+    _state.needs_disguise = _state.is_on_trial = True
+    _state.has_failed = False
+    try:
+        return run()
+    finally:
+        _state.needs_disguise, _state.is_on_trial = not _state.has_failed, False
 
 
 @contextlib.contextmanager
-def kernel_call() -> Iterator[None]:
-    """Round a forward or a backward pass. What fails because the GPU is fake is Unrunnable."""
-    if not _state.architecture:
-        yield
-        return
+def _kernel_call(architecture: Architecture) -> Iterator[None]:
+    """Surrounds a forward or backward pass. What fails because the GPU is fake is Unrunnable."""
     try:
         with contextlib.ExitStack() as stack:
             if _state.needs_disguise:
@@ -159,7 +150,7 @@ def kernel_call() -> Iterator[None]:
     except BaseException as error:
         _state.has_failed = True
         if isinstance(error, Exception):
-            _sort_out(error, _state.architecture)
+            _sort_out(error, architecture)
         raise
 
 

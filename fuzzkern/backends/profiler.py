@@ -1,4 +1,4 @@
-"""Features from the names and shapes of GPU launches, for kernels that take no probes."""
+"""The backend for all other GPU kernels: features from the names and shapes of their launches."""
 
 from __future__ import annotations
 
@@ -13,13 +13,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import psutil
-import torch
-from torch.profiler import ProfilerActivity, profile, supported_activities
 
-from fuzzkern.model.trace import Trace
+from fuzzkern.model.trace import KernelId, Launch, Mode, Trace
+from fuzzkern.runtime.backend import Backend
 
 # Guard zones are made by filling and copying, so these say nothing about the target.
-_OURS = re.compile("FillFunctor|direct_copy_kernel|gauge_kernel")
+_OURS = re.compile("FillFunctor|direct_copy_kernel|device_checker_kernel")
 _FUNCTION = re.compile(r"(\w+)[<(]")
 _MAX_KERNELS = 16
 
@@ -29,24 +28,51 @@ _WARM_UP = 3
 _MAX_KEPT = 32 * 2**20
 
 
-class _Profiler:
+class ProfilerBackend(Backend):
+    name = "profiler"
+
     def __init__(self) -> None:
         self.usable = True
         self.error = ""
-        self.session: profile | None = None
+        self._session: Any = None
         self._sessions = 0
         self._kept = 0
+        self._launches: list[Launch] = []
 
-    def start(self, trace: Trace) -> None:
+    def observe(self, trace: Trace) -> contextlib.AbstractContextManager[None]:
+        return self.profiling(trace) if trace.profiled else contextlib.nullcontext()
+
+    def collect(self, trace: Trace) -> list[Launch]:
+        launches, self._launches = self._launches, []
+        return launches
+
+    @contextlib.contextmanager
+    def profiling(self, trace: Trace) -> Iterator[None]:
+        """Profiles the block. Without CUPTI this does nothing."""
+        import torch
+
+        if not self.usable or self._session or not torch.cuda.is_initialized():
+            yield
+            return
+        self._attempt(self._start, trace)
+        try:
+            yield
+        finally:
+            self._attempt(self._stop, trace)
+
+    def _start(self, trace: Trace) -> None:
+        import torch
+        from torch.profiler import ProfilerActivity, profile, supported_activities
+
         self.usable = ProfilerActivity.CUDA in supported_activities()
         if self.usable and not torch.autograd._profiler_enabled():
             self._sessions += 1
             session = profile(activities=[ProfilerActivity.CUDA])
             session.start()
-            self.session = session
+            self._session = session
 
-    def stop(self, trace: Trace) -> None:
-        session, self.session = self.session, None
+    def _stop(self, trace: Trace) -> None:
+        session, self._session = self._session, None
         if session is None:
             return
         session.stop()
@@ -54,12 +80,12 @@ class _Profiler:
         with tempfile.TemporaryDirectory() as folder:
             session.export_chrome_trace(path := f"{folder}/trace.json")
             with open(path, errors="replace") as file:
-                trace.features |= features(json.load(file, strict=False)["traceEvents"], trace)
+                self._launches = launches_in(json.load(file, strict=False)["traceEvents"], trace)
         # The session refers to itself, and would hold its events until a full collection.
         vars(session).clear()
 
-    def attempt(self, step: Callable[[Trace], None], trace: Trace) -> None:
-        """Off the hang clock, since CUPTI takes seconds to start."""
+    def _attempt(self, step: Callable[[Trace], None], trace: Trace) -> None:
+        """Runs the step off the hang clock, since CUPTI takes seconds to start."""
         trace.compiling(True)
         process = psutil.Process()
         before = process.memory_info().rss
@@ -75,40 +101,29 @@ class _Profiler:
             trace.compiling(False)
 
 
-_profiler = _Profiler()
+PROFILER = ProfilerBackend()
 
 
-@contextlib.contextmanager
-def launch_features(trace: Trace) -> Iterator[None]:
-    """Add features for the GPU kernels launched inside. Without CUPTI this does nothing."""
-    if not _profiler.usable or _profiler.session or not torch.cuda.is_initialized():
-        yield
-        return
-    _profiler.attempt(_profiler.start, trace)
-    try:
-        yield
-    finally:
-        _profiler.attempt(_profiler.stop, trace)
-
-
-def features(events: Iterable[Mapping[str, Any]], trace: Trace) -> set[str]:
-    """From the events of a Chrome trace. Triton kernels have better features of their own."""
-    found, names = set(), set()
+def launches_in(events: Iterable[Mapping[str, Any]], trace: Trace) -> list[Launch]:
+    """Returns the kernels in a Chrome trace's events, but for those that another backend saw."""
+    found: dict[str, set[str]] = {}
     for event in events:
         full = event.get("name", "")
         if event.get("cat") != "kernel" or full in trace.feedback or _OURS.search(full):
             continue
-        names.add(full)
-        if len(names) > _MAX_KERNELS:
+        if full not in found and len(found) == _MAX_KERNELS:
             break
         function = _FUNCTION.search(full)
         name = f"launch:{function[1] if function else full}"
         # Template arguments tell variants apart, and can run to thousands of characters.
-        found.add(f"{name}:{zlib.crc32(full.encode()):08x}")
+        features = found.setdefault(full, {f"{name}:{zlib.crc32(full.encode()):08x}"})
         for part in ("grid", "block"):
             if shape := event.get("args", {}).get(part):
-                found.add(f"{name}:{part}<={_power_of_four(math.prod(shape))}")
-    return found
+                features.add(f"{name}:{part}<={_power_of_four(math.prod(shape))}")
+    return [
+        Launch(KernelId(PROFILER.name, full), Mode.PLAIN, frozenset(features), count=0)
+        for full, features in found.items()
+    ]
 
 
 def _power_of_four(count: int) -> int:

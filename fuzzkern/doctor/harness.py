@@ -10,12 +10,12 @@ import triton.language as tl
 
 import fuzzkern as fk
 from fuzzkern.backends import devices
-from fuzzkern.backends import triton as adapter
 from fuzzkern.executors.examine import Options, examine_case
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.harness.target import Target
 from fuzzkern.model.clock import Clock
 from fuzzkern.model.trace import Trace
+from fuzzkern.runtime import backend
 
 _SOUND, _STRAYING = 5, 7
 
@@ -51,7 +51,7 @@ def survey(target: Target, device: str, clock: Clock) -> dict[str, Any]:
 def hooks(target: Target, device: str, clock: Clock) -> str:
     """This job and the next two return what is wrong, or nothing."""
     try:
-        adapter.self_test()
+        backend.self_test()
     except RuntimeError as error:
         return str(error)
     return ""
@@ -73,4 +73,5 @@ def probes(target: Target, device: str, clock: Clock) -> str:
         return verdict.note
     if not traces[0].bad_access:
         return f"a stray read went unseen ({', '.join(traces[0].feedback.values()) or 'no launch'})"
-    return "" if any("mask:" in own for own in traces[0].features) else "masks gave no coverage"
+    has_masks = any("mask:" in feature for feature in traces[0].features)
+    return "" if has_masks else "masks gave no coverage"

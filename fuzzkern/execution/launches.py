@@ -1,5 +1,18 @@
 """A published path. The code is in `fuzzkern.backends.profiler`."""
 
-from fuzzkern.backends.profiler import launch_features
+import contextlib
+from collections.abc import Iterator
 
-__all__ = ["launch_features"]
+from fuzzkern.backends.profiler import PROFILER
+from fuzzkern.model.trace import Trace
+
+
+@contextlib.contextmanager
+def launch_features(trace: Trace) -> Iterator[None]:
+    """Adds features for the GPU kernels launched inside. Without CUPTI this does nothing."""
+    try:
+        with PROFILER.profiling(trace):
+            yield
+    finally:
+        for launch in PROFILER.collect(trace):
+            trace.record(launch)

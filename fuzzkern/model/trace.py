@@ -1,4 +1,4 @@
-"""What a kernel call is run under, and what Triton's hooks saw during it."""
+"""The settings for one call of a kernel, and what the backends saw during it."""
 
 from __future__ import annotations
 
@@ -100,14 +100,12 @@ class Overrun:
 
 
 class Mode(Enum):
-    """How a launch ran."""
+    """How a launch ran. Reports show the value."""
 
-    PLAIN = "plain"
-    INSTRUMENTED = "instrumented"
+    PLAIN = "launch only"
+    INSTRUMENTED = "probes"
     """With probes compiled in, which may change its results, so these are never judged."""
-    INTERPRETED = "interpreted"
-    PROFILED = "profiled"
-    """Plain, and seen only from outside. It gives features, and is neither counted nor listed."""
+    INTERPRETED = "interpreter"
 
 
 class KernelId(NamedTuple):
@@ -127,7 +125,9 @@ class Launch:
     bad_access: BadAccess | None = None
     overrun: Overrun | None = None
     note: str = ""
-    """What reports say watched the kernel, such as "probes". The default is the mode's name."""
+    """For reports: why a plain launch had no probes."""
+    count: int = 1
+    """0 only adds evidence: read back later from a launch already recorded, or by a profiler."""
 
 
 @dataclass(frozen=True)
@@ -162,12 +162,12 @@ class FalsePromise:
 
     @property
     def kind(self) -> str:
-        """Of the gate RUN-01."""
+        """The kind of RUN-01 violation that this is."""
         return "assert" if self.builtin == "device_assert" else "promise"
 
 
 class Withheld(Exception):
-    """Stands for the run without probes, which was not made lest it fault the device."""
+    """The error of a case whose plain run was skipped, because it could fault the device."""
 
 
 def _ignore(*_: object) -> None:
@@ -176,7 +176,7 @@ def _ignore(*_: object) -> None:
 
 @dataclass
 class Trace:
-    """One forward and backward call. The caller sets the first group; hooks fill the second."""
+    """One forward and backward call. The caller sets the first group; backends fill the second."""
 
     config: int = 0
     """Picks each autotuned kernel's config. 0 is every kernel's first."""
@@ -185,6 +185,8 @@ class Trace:
     """Run interpreted programs last to first."""
     probed: bool = False
     """Launch compiled kernels with probes inside, for features and bounds checks."""
+    profiled: bool = False
+    """Take features from the names and shapes of the GPU launches that no other backend claims."""
     blocking: bool = False
     """Wait for each compiled launch, so that a device fault has a `fault`."""
     may_compile: bool = True
@@ -203,7 +205,8 @@ class Trace:
     """Interpreted operations: a measure of cost that does not depend on the machine's load."""
     launches: int = 0
     launched: list[Launch] = field(default_factory=list)
-    ran_twin: bool = False
+    """All that was given to `record`, in order."""
+    instrumented: bool = False
     """Some launch had probes inside, so no value of this call may be judged."""
     programs: int = 0
     """The largest grid among interpreted launches."""
@@ -225,13 +228,30 @@ class Trace:
     overrun: Overrun | None = None
     fault: Fault | None = None
     kernels: set[FunctionType] = field(default_factory=set)
-    """The Triton kernels launched."""
+    """The Python functions of the kernels launched."""
     feedback: dict[str, str] = field(default_factory=dict)
     """Kernel to what watched it: "probes", "interpreter" or "launch only: <reason>"."""
     compile_seconds: float = 0.0
     """Spent compiling and loading kernels."""
-    unread: list[Callable[[], None]] = field(default_factory=list)
-    """Each fetches what probes have left on a device. `flush` calls them."""
+    unread: list[Callable[[], list[Launch]]] = field(default_factory=list)
+    """Each fetches what Triton's probes have left on a device."""
+
+    def record(self, launch: Launch) -> None:
+        """Adds what a backend saw."""
+        self.launched.append(launch)
+        self.features |= launch.features
+        self.bad_access = self.bad_access or launch.bad_access
+        self.overrun = self.overrun or launch.overrun
+        if not launch.count:
+            return
+        self.launches += launch.count
+        self.instrumented |= launch.mode is Mode.INSTRUMENTED
+        if isinstance(launch.kernel.handle, FunctionType):
+            self.kernels.add(launch.kernel.handle)
+        # If any launch of a kernel had no probes, that is the one to report.
+        if self.feedback.get(launch.kernel.name) in (None, Mode.INSTRUMENTED.value):
+            note = launch.note and f": {launch.note}"
+            self.feedback[launch.kernel.name] = launch.mode.value + note
 
     def strayed(self, waived: Container[str]) -> bool:
         """Whether there was a bad access that no waiver covers."""

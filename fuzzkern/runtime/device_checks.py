@@ -1,19 +1,14 @@
-"""Questions about device memory, which the gauge answers all at once."""
+"""Checks of guard zones and results that run on the GPU, so that the host waits only once."""
 
 from __future__ import annotations
 
-import functools
-import sys
-import traceback
+from collections.abc import Sequence
 from enum import IntEnum
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
 from fuzzkern.model.dtypes import FLOATS
-
-if TYPE_CHECKING:
-    from fuzzkern.backends.triton.device_checker import DeviceChecker
 
 
 class Kind(IntEnum):
@@ -42,11 +37,16 @@ class Job(NamedTuple):
     """A gap's unit is what the output's rounding is allowed, plus this share of the right value."""
 
 
+class DeviceChecker(Protocol):
+    def read(self, jobs: Sequence[Job]) -> list[float]:
+        """Waits for the device, and returns a reading for each job."""
+
+
 _FORMATS = {getattr(torch, name): (Kind[name.upper()], limits) for name, limits in FLOATS.items()}
 
 
 def gap_job(got: torch.Tensor, want: torch.Tensor, margin: float) -> Job | None:
-    """None for a pair that the gauge cannot read. The caller keeps both tensors alive."""
+    """Returns None if a device checker cannot compare them. The caller keeps both alive."""
     alike = got.shape == want.shape and got.device == want.device
     dense = got.is_contiguous() and want.is_contiguous()
     if not (alike and dense and got.dtype in _FORMATS and want.dtype is torch.float64):
@@ -57,18 +57,8 @@ def gap_job(got: torch.Tensor, want: torch.Tensor, margin: float) -> Job | None:
     return Job(kind, got.data_ptr(), want.data_ptr(), got.numel(), *unit)
 
 
-@functools.cache
 def gauge_for(device: str) -> DeviceChecker | None:
-    """None where torch operators make the checks: on a CPU, or if Triton cannot compile."""
-    if device == "cpu":
-        return None
-    try:
-        from fuzzkern.backends.triton.device_checker import DeviceChecker
+    """Moved to `fuzzkern.runtime.backend.device_checker`."""
+    from fuzzkern.runtime.backend import device_checker
 
-        return DeviceChecker(device)
-    except torch.OutOfMemoryError:
-        raise  # There may be room at the next case, and an answer of None would be kept for good.
-    except Exception:  # No check is lost: the same ones are made with several waits for the device.
-        traceback.print_exc()
-        print(f"fuzzkern: checking {device} with torch operators, which is slower", file=sys.stderr)
-        return None
+    return device_checker(device)

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from fuzzkern.backends import fake_gpu, triton
-from fuzzkern.backends.profiler import launch_features
 from fuzzkern.harness.target import Target
 from fuzzkern.model import places
 from fuzzkern.model.blame import OwnFailure
 from fuzzkern.model.clock import Clock, Phase
 from fuzzkern.model.trace import AdapterFailed, Trace, Unrunnable, Withheld
 from fuzzkern.model.tuning import Tuning, recent_choices
-from fuzzkern.runtime import torch_compile
+from fuzzkern.runtime import backend, torch_compile
 from fuzzkern.runtime.backward import as_in_training
 from fuzzkern.runtime.call import Call, Operand
-from fuzzkern.runtime.device_checks import gap_job, gauge_for
+from fuzzkern.runtime.device_checks import gap_job
 from fuzzkern.runtime.failures import causes, raise_unless_the_kernels
 from fuzzkern.runtime.memory import POISONS, Buffer, Damage, overlap
 from fuzzkern.runtime.modes import STEP_COST, GuardedAllocations
@@ -30,7 +28,7 @@ from fuzzkern.runtime.reference.expected import Expected
 
 @dataclass(frozen=True)
 class Conditions:
-    """What a correct kernel's answer cannot depend on."""
+    """Settings of a run that must not change a correct kernel's answer."""
 
     guard_poison: int = POISONS[0]
     fresh_poison: int = POISONS[0]
@@ -50,7 +48,7 @@ class Run:
     results: dict[str, torch.Tensor | None] = field(default_factory=dict)
     """By place: copies of the outputs that can be compared, and the gradients."""
     gaps: dict[str, float] = field(default_factory=dict)
-    """For results that the gauge has read: the largest error, in ulps plus the runner's margin."""
+    """From the device checker: a result's largest error, in ulps plus the runner's margin."""
     error: BaseException | None = None
     device_lost: bool = False
     forward_sound: bool = False
@@ -61,8 +59,21 @@ class Run:
     cost: float = 0.0
 
 
+class CallHooks(NamedTuple):
+    """How a CPU worker that fakes a GPU takes part in each run."""
+
+    retry: Callable[[Callable[[], Run]], Run] = lambda run: run()
+    """Makes the run, perhaps more than once."""
+    around_pass: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    """Surrounds the user's code in the forward and in the backward pass."""
+
+
 @dataclass(frozen=True)
 class Runner:
+    """Runs one call of a target's kernel, as often as asked."""
+
+    hooks: ClassVar[CallHooks] = CallHooks()
+
     target: Target
     call: Call
     expected: Expected
@@ -73,18 +84,15 @@ class Runner:
     blocking: bool = False
 
     def first_run(self, conditions: Conditions, profiled: bool) -> Run:
-        """The run whose features and values stand for the case."""
-        torch_compile.forget_if_due()
-        if self.call.device == "cpu":
-            return self.run(conditions)
-        return self.probed_then_plain(conditions, profiled)
+        """Returns the run whose features and values stand for the case.
 
-    def probed_then_plain(self, conditions: Conditions, profiled: bool) -> Run:
-        """On a GPU a probed run goes first. It gives the features, and stops a stray access before
-        that can fault the device. Values always come from the kernel as its author wrote it."""
+        Backends may instrument its launches, to get features and to stop a stray access before it
+        faults the device. If any launch was instrumented, the values come from a second, plain run.
+        """
+        torch_compile.forget_if_due()
         probed = self.run(conditions, probed=True, profiled=profiled)
         trace = probed.trace
-        if not trace.ran_twin or probed.device_lost:
+        if not trace.instrumented or probed.device_lost:
             return probed
         if self._must_not_run_plain(trace):
             probed.results.clear()
@@ -93,6 +101,7 @@ class Runner:
             return probed
         plain = self.run(conditions)
         plain.trace.features |= trace.features
+        plain.trace.launched[:0] = trace.launched
         plain.trace.feedback = trace.feedback
         plain.trace.bad_access, plain.trace.false_promise = trace.bad_access, trace.false_promise
         plain.trace.compile_seconds += trace.compile_seconds
@@ -107,7 +116,6 @@ class Runner:
             false and false.may_fault and {"RUN-01", f"RUN-01:{false.kind}"}.isdisjoint(waived)
         )
 
-    @fake_gpu.retried_in_disguise
     def run(
         self,
         conditions: Conditions,
@@ -116,8 +124,12 @@ class Runner:
         probed: bool = False,
         profiled: bool = False,
     ) -> Run:
-        """With `reuse`, the values go into that run's tensors instead of new ones."""
-        gauge_for(self.call.device)  # It compiles on first use, which is not the kernel's time.
+        """Calls the kernel. With `reuse`, the inputs go into that run's tensors, not new ones."""
+        return self.hooks.retry(lambda: self._run(conditions, reuse, probed, profiled))
+
+    def _run(self, conditions: Conditions, reuse: Run | None, probed: bool, profiled: bool) -> Run:
+        backend.device_checker(self.call.device)  # Its first use compiles: not the kernel's time.
+        on_gpu = self.call.device != "cpu"
         trace = Trace(
             config=self.call.config,
             tuning=conditions.tuning,
@@ -125,8 +137,9 @@ class Runner:
             poison=conditions.guard_poison,
             max_steps=int(min(self.allowance / STEP_COST, 1e9)),
             progress=lambda: self.clock.enter(Phase.KERNEL),
-            compiling=self._compiling_probes if probed else self.clock.pause,
+            compiling=self._compiling_probes if probed and on_gpu else self.clock.pause,
             probed=probed,
+            profiled=profiled and on_gpu,
             blocking=self.blocking,
             may_compile=self.may_compile,
         )
@@ -146,12 +159,8 @@ class Runner:
         allocations = GuardedAllocations(
             self.call.device, trace, conditions.guard_poison, conditions.fresh_poison
         )
-        with (
-            triton.tracing(trace),
-            torch_compile.staying_compiled(),
-            launch_features(trace) if profiled else contextlib.nullcontext(),
-        ):
-            with self._calling(run), allocations, fake_gpu.kernel_call():
+        with backend.tracing(trace), torch_compile.staying_compiled():
+            with self._calling(run), allocations, self.hooks.around_pass():
                 run.outputs = places.outputs_of(self.target.kernel(**arguments))
             with self._settling(run, allocations):
                 if run.error is None:
@@ -183,7 +192,7 @@ class Runner:
         for cause in causes(raised):  # A compiler or a launcher may have wrapped it.
             if isinstance(cause, OwnFailure):
                 raise cause
-        error = triton.explain(raised)
+        error = backend.explain(raised)
         if isinstance(error, Unrunnable) and trace.strayed(self.target.waive):
             return error  # What it did before it was stopped still counts.
         if isinstance(error, AdapterFailed):
@@ -201,8 +210,8 @@ class Runner:
             self.clock.enter(Phase.KERNEL)
         try:
             yield
-            triton.flush(run.trace)
-            if run.trace.ran_twin and not self._must_not_run_plain(run.trace):
+            backend.flush(run.trace)
+            if run.trace.instrumented and not self._must_not_run_plain(run.trace):
                 _synchronize(device)  # The run without probes is the one that is checked.
             elif not run.device_lost:
                 self._check(run, buffers)
@@ -215,7 +224,7 @@ class Runner:
             self.clock.enter(Phase.OURS)
 
     def _check(self, run: Run, buffers: list[Buffer]) -> None:
-        if gauge := gauge_for(self.call.device):
+        if checker := backend.device_checker(self.call.device):
             guards = [buffer.jobs() for buffer in buffers]
             gaps = {
                 place: job
@@ -223,7 +232,7 @@ class Runner:
                 if place not in run.gaps and got is not None and place in self.expected.results
                 if (job := gap_job(got, self.expected.results[place], self.margin))
             }
-            readings = iter(gauge.read([*gaps.values(), *chain(*guards)]))
+            readings = iter(checker.read([*gaps.values(), *chain(*guards)]))
             run.gaps |= zip(gaps, readings, strict=False)
             buffers = [
                 buffer
@@ -271,7 +280,7 @@ class Runner:
         found: tuple[torch.Tensor | None, ...] = (None,) * len(leaves)
 
         def differentiate() -> tuple[torch.Tensor | None, ...]:
-            with allocations, fake_gpu.kernel_call():
+            with allocations, self.hooks.around_pass():
                 return torch.autograd.grad(
                     outputs, [*leaves.values()], gradients, allow_unused=True
                 )

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from fuzzkern.backends import triton
 from fuzzkern.harness.loading import is_user_code
 from fuzzkern.harness.target import Target
+from fuzzkern.runtime.backend import kernel_source
 from fuzzkern.workers.search.builtin_engine import nested_code
 
 _MAX_FUNCTIONS = 400
@@ -58,15 +58,16 @@ def reach(kernel: Any) -> Reach:
             found.numbers |= {thing} if abs(thing) < 1e300 and math.isfinite(thing) else set()
         elif isinstance(thing, ModuleType):
             # Only the attributes that the code which names this module could mean.
-            if _is_own_module(thing) and seen.get(id(thing)) != names:
+            if _is_user_module(thing) and seen.get(id(thing)) != names:
                 seen[id(thing)] = names
                 found.files[vars(thing)["__file__"]] = None
                 queue.extend((vars(thing)[n], names) for n in sorted(names & vars(thing).keys()))
         elif id(thing) not in seen:
             seen[id(thing)] = thing
-            if inner := triton.kernel_function(thing):
+            if source := kernel_source(thing):
+                inner, constants = source
                 found.names_triton_kernels = True
-                found.numbers |= triton.config_constants(thing)
+                found.numbers.update(constants)
                 found.files[inner.__code__.co_filename] = None
                 queue.extend(_used_by(inner))
             elif isinstance(thing, FunctionType) and is_user_code(thing.__code__.co_filename):
@@ -109,20 +110,20 @@ def _parts(thing: Any) -> Iterable[Any]:
         # Instrumenting what torch.compile traces would break its graph.
         return [] if hasattr(thing, "_torchdynamo_orig_callable") else list(_cells(thing))
     if isinstance(thing, type):
-        own = (kind for kind in thing.__mro__ if _is_own_class(kind))
-        return [member for kind in own for member in vars(kind).values()]
+        classes = (kind for kind in thing.__mro__ if _is_user_class(kind))
+        return [member for kind in classes for member in vars(kind).values()]
     if isinstance(thing, staticmethod | classmethod | functools._lru_cache_wrapper):
         return [thing.__wrapped__]
     if type(thing).__name__ == "constexpr":
         return [thing.value]
     if isinstance(thing, torch.nn.Module) and not hasattr(thing, "_orig_mod"):
         return [type(thing), *thing.children()]
-    return [type(thing)] if _is_own_class(type(thing)) else []
+    return [type(thing)] if _is_user_class(type(thing)) else []
 
 
-def _is_own_module(module: ModuleType) -> bool:
+def _is_user_module(module: ModuleType) -> bool:
     return is_user_code(vars(module).get("__file__") or "")
 
 
-def _is_own_class(kind: type) -> bool:
-    return (module := sys.modules.get(kind.__module__)) is not None and _is_own_module(module)
+def _is_user_class(kind: type) -> bool:
+    return (module := sys.modules.get(kind.__module__)) is not None and _is_user_module(module)

@@ -18,12 +18,12 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fuzzkern.backends.triton.timing import stopped_clock
 from fuzzkern.model.blame import own_code
 from fuzzkern.model.trace import Unrunnable
 from fuzzkern.runtime.failures import causes
 from fuzzkern.runtime.frames import LEFT_OUT, uncompiled
 from fuzzkern.runtime.imports import after_import
+from fuzzkern.runtime.timing import stopped_clock
 
 _MOST_GRAPHS = 64
 """Each one holds memory, and has guards to check at every call. Past this many they are dropped."""

@@ -2,9 +2,10 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity
 
-from fuzzkern.backends import profiler as launches
-from fuzzkern.backends.profiler import launch_features
+from fuzzkern.backends.profiler import PROFILER, launches_in
+from fuzzkern.execution.launches import launch_features
 from fuzzkern.model.trace import Trace
+from fuzzkern.runtime.backend import tracing
 
 
 def event(name, grid=(1, 1, 1)):
@@ -18,7 +19,8 @@ def test_names_and_shapes_are_bucketed():
         event("triton_kernel"),
         {"cat": "cuda_runtime", "name": "cudaLaunchKernel"},
     ]
-    found = launches.features(events, Trace(feedback={"triton_kernel": "probes"}))
+    (launch,) = launches_in(events, Trace(feedback={"triton_kernel": "probes"}))
+    found = launch.features
     (variant,) = found - {"launch:softmax:grid<=16", "launch:softmax:block<=256"}
     assert variant.startswith("launch:softmax:")
     assert len(found) == 3
@@ -38,11 +40,11 @@ def test_library_kernels_are_seen():
 
     def seen(rows, columns):
         x = torch.ones(rows, columns, device="cuda")
-        with launch_features(trace := Trace()):
+        with tracing(trace := Trace(profiled=True)):
             x.softmax(-1)
         return trace.features
 
     small, *repeats = (seen(4, 8) for _ in range(8))
-    assert any("softmax" in f and ":grid<=" in f for f in small), (small, vars(launches._profiler))
-    assert repeats == [small] * 7, vars(launches._profiler)
+    assert any("softmax" in f and ":grid<=" in f for f in small), (small, vars(PROFILER))
+    assert repeats == [small] * 7, vars(PROFILER)
     assert seen(4096, 4096) != small

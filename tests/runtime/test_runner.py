@@ -13,11 +13,11 @@ import triton.language as tl
 
 import fuzzkern as fk
 from fuzzkern.backends.triton import compiled
-from fuzzkern.backends.triton.current import current_trace
 from fuzzkern.errors import HarnessError
 from fuzzkern.model.blame import OwnFailure
 from fuzzkern.model.clock import Clock
 from fuzzkern.model.trace import BadAccess, Trace
+from fuzzkern.runtime.backend import current_trace
 from fuzzkern.runtime.call import build_call
 from fuzzkern.runtime.kernel import Conditions, Runner
 from fuzzkern.runtime.modes import Meter
@@ -160,7 +160,7 @@ def test_the_backward_pass_keeps_its_own_state_and_gets_guarded_memory(device):
 
 
 def two_runs(feedbacks, bad_access=None, **options):
-    """Runs a stand-in for a compiled kernel, whose twin gives zeros. Returns the calls made too."""
+    """Runs a stand-in kernel that gives zeros with probes. Returns its calls too."""
     function = SimpleNamespace(__name__="stand_in", params=(), fn=forgiving)
     calls = []
 
@@ -168,7 +168,8 @@ def two_runs(feedbacks, bad_access=None, **options):
         trace = current_trace()
         calls.append("probed" if trace.probed else "plain")
         for feedback in feedbacks if trace.probed else ["launch only: not probed"]:
-            compiled._record(trace, function, SimpleNamespace(), {}, feedback)
+            why_plain = feedback.partition(": ")[2]
+            compiled._record(trace, function, SimpleNamespace(), {}, why_plain)
         if trace.probed and "probes" in feedbacks:
             trace.features.add("stand_in:1:if")
             trace.bad_access = bad_access
@@ -176,7 +177,7 @@ def two_runs(feedbacks, bad_access=None, **options):
         return x * 2
 
     runner = runner_for(doubling(kernel, **options))
-    run = runner.probed_then_plain(Conditions(), profiled=False)
+    run = runner.first_run(Conditions(), profiled=False)
     wanted = runner.expected.results
     right = bool(run.results) and all(
         got.double().equal(wanted[p]) for p, got in run.results.items()

@@ -16,10 +16,10 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from fuzzkern.backends.triton.current import current_trace
 from fuzzkern.backends.triton.errors import forwarder, genuine, hook_code
 from fuzzkern.model.trace import Trace
 from fuzzkern.model.tuning import Choice, TunedArgument
+from fuzzkern.runtime.backend import current_trace
 from fuzzkern.runtime.frames import uncompiled
 from fuzzkern.runtime.memory import assign, bits
 

@@ -14,8 +14,8 @@ import triton.compiler
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.runtime.cache import get_cache_key, get_cache_manager, triton_key
 
-from fuzzkern.backends.triton.current import current_trace
 from fuzzkern.model.trace import NeedsCompile
+from fuzzkern.runtime.backend import current_trace
 
 # A compile that fails leaves nothing in the cache, so a process that may not compile would wait for
 # it for ever. This file, in the kernel's own folder, holds the error and lets that process try.

@@ -14,14 +14,15 @@ from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
 from fuzzkern.backends.triton import cache, specialisation
-from fuzzkern.backends.triton.current import current_trace
 from fuzzkern.backends.triton.errors import forwarder, hook_code
 from fuzzkern.backends.triton.grid import EMPTY, checked_grid
-from fuzzkern.backends.triton.instrument import kernel as twin
-from fuzzkern.backends.triton.instrument import launch as probes
-from fuzzkern.backends.triton.timing import untimed
-from fuzzkern.model.trace import Fault, Overrun, Trace
+from fuzzkern.backends.triton.instrument.kernel import compile_both, give_up
+from fuzzkern.backends.triton.instrument.launch import launch_instrumented
+from fuzzkern.backends.triton.wrappers import kernel_id
+from fuzzkern.model.trace import Fault, Launch, Mode, Overrun, Trace
+from fuzzkern.runtime.backend import current_trace
 from fuzzkern.runtime.frames import uncompiled
+from fuzzkern.runtime.timing import untimed
 
 _RESOURCES: dict[str, Literal["shared", "tmem", "threads", "registers"]] = {
     "shared memory": "shared",
@@ -31,8 +32,6 @@ _RESOURCES: dict[str, Literal["shared", "tmem", "threads", "registers"]] = {
 
 # `triton.runtime.driver` as an attribute is an object that hides the module of that name.
 driver_module: Any = importlib.import_module("triton.runtime.driver")
-
-_UNPROBED = "launch only: not probed"
 
 
 def install() -> None:
@@ -72,7 +71,7 @@ def _untimed_first_load(load: Callable[[Any], None]) -> Callable[[Any], None]:
 def _through_our_cache(do_compile: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(do_compile)
     def compile(function: Any, key: str, *args: Any, **kwargs: Any) -> Any:
-        function.compile = twin.compile_both if current_trace().probed else cache.compile
+        function.compile = compile_both if current_trace().probed else cache.compile
         with cache.remembering_refusal((function, key)):
             return do_compile(function, key, *args, **kwargs)
 
@@ -89,7 +88,7 @@ def _traced(run: Callable[..., Any]) -> Callable[..., Any]:
         values: dict[str, Any] = {}
         size = EMPTY
 
-        # Before a twin runs, an empty launch of the kernel itself compiles, loads and checks it.
+        # With probes, an empty launch of the plain kernel first compiles, loads and checks it.
         # So errors and skipped configs are the kernel's own, and so is what the caller gets back.
         @forwarder
         def checked(arguments: dict[str, Any]) -> Any:
@@ -108,39 +107,35 @@ def _traced(run: Callable[..., Any]) -> Callable[..., Any]:
             raise
         if kernel is None:  # A cache hook declined to compile it.
             return None
-        feedback = _UNPROBED
+        why_plain = "not probed"
         if trace.probed:
-            feedback = probes.launch(kernel, size, [*values.values()], trace)
+            why_plain = launch_instrumented(kernel, size, [*values.values()], trace)
         with hook_code():
-            _record(trace, self, kernel, values, feedback)
+            _record(trace, self, kernel, values, why_plain)
         if trace.blocking:
-            _wait(trace, self, kernel, by_twin=feedback == "probes")
+            _wait(trace, self, kernel, instrumented=not why_plain)
         return kernel
 
     return traced
 
 
-def _wait(trace: Trace, function: Any, kernel: Any, by_twin: bool) -> None:
+def _wait(trace: Trace, function: Any, kernel: Any, instrumented: bool) -> None:
     try:
         torch.cuda.synchronize()
     except RuntimeError:
         code = function.fn.__code__
-        trace.fault = Fault(function.__name__, f"{code.co_filename}:{code.co_firstlineno}", by_twin)
-        if by_twin:
-            twin.give_up(kernel, "with probes it faulted the device")
+        location = f"{code.co_filename}:{code.co_firstlineno}"
+        trace.fault = Fault(function.__name__, location, instrumented)
+        if instrumented:
+            give_up(kernel, "with probes it faulted the device")
         raise
 
 
 def _record(
-    trace: Trace, function: Any, kernel: Any, values: dict[str, Any], feedback: str
+    trace: Trace, function: Any, kernel: Any, values: dict[str, Any], why_plain: str
 ) -> None:
-    name = function.__name__
     if not hasattr(kernel, "fuzzkern_features"):
+        name = function.__name__
         kernel.fuzzkern_features = specialisation.features(name, function.params, values)
-    trace.features |= kernel.fuzzkern_features
-    trace.launches += 1
-    trace.kernels.add(function.fn)
-    trace.ran_twin |= feedback == "probes"
-    # One launch without probes is worth telling.
-    if trace.feedback.get(name, "probes") == "probes":
-        trace.feedback[name] = feedback
+    mode = Mode.PLAIN if why_plain else Mode.INSTRUMENTED
+    trace.record(Launch(kernel_id(function), mode, kernel.fuzzkern_features, note=why_plain))

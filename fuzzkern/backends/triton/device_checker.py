@@ -13,8 +13,8 @@ import torch
 import triton
 import triton.language as tl
 
-from fuzzkern.backends.triton.current import tracing
 from fuzzkern.model.trace import Trace
+from fuzzkern.runtime.backend import tracing
 from fuzzkern.runtime.device_checks import Job, Kind
 
 _JOB = struct.Struct("<4q3d")
@@ -60,7 +60,7 @@ def _gaps(got: tl.tensor, want: tl.tensor, job: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def gauge_kernel(jobs: tl.tensor, readings: tl.tensor, BLOCK: tl.constexpr) -> None:
+def device_checker_kernel(jobs: tl.tensor, readings: tl.tensor, BLOCK: tl.constexpr) -> None:
     job, lane, lanes = jobs + tl.program_id(0) * _FIELDS, tl.program_id(1), tl.num_programs(1)
     kind, first, second, count = tl.load(job), tl.load(job + 1), tl.load(job + 2), tl.load(job + 3)
     worst = tl.zeros((BLOCK,), tl.float64)
@@ -91,7 +91,7 @@ def gauge_kernel(jobs: tl.tensor, readings: tl.tensor, BLOCK: tl.constexpr) -> N
     tl.store(readings + tl.program_id(0) * lanes + lane, tl.max(worst, 0))
 
 
-class DeviceChecker:
+class TritonDeviceChecker:
     def __init__(self, device: str) -> None:
         """On a CPU it runs in the interpreter, which is of use to tests only."""
         self._device, pinned = device, device != "cpu"
@@ -103,14 +103,13 @@ class DeviceChecker:
                 _MOST_JOBS * _MOST_LANES, dtype=torch.float64, pin_memory=pinned
             )
         self._written, self._read = self._jobs.numpy(), self._readings.numpy()
-        self._kernel: Any = gauge_kernel
+        self._kernel: Any = device_checker_kernel
         if pinned:  # A compiled kernel is launched past the hooks, so it leaves no trace.
             with tracing(Trace()):
-                self._kernel = gauge_kernel.warmup(self._jobs, self._readings, _BLOCK, grid=(1,))
+                self._kernel = self._kernel.warmup(self._jobs, self._readings, _BLOCK, grid=(1,))
         self._self_test()
 
     def read(self, jobs: Sequence[Job]) -> list[float]:
-        """Waits for the device, and gives a reading for each job."""
         readings: list[float] = []
         for start in range(0, len(jobs), _MOST_JOBS):
             readings += self._launch(jobs[start : start + _MOST_JOBS])
@@ -132,5 +131,5 @@ class DeviceChecker:
 
     def _self_test(self) -> None:
         sevens = torch.full((3,), 7, dtype=torch.uint8, device=self._device)
-        if self.read([Job(Kind.FILLED, sevens.data_ptr(), own, 3) for own in (7, 8)]) != [0, 1]:
-            raise RuntimeError("the gauge misreads memory")
+        if self.read([Job(Kind.FILLED, sevens.data_ptr(), byte, 3) for byte in (7, 8)]) != [0, 1]:
+            raise RuntimeError("the device checker misreads memory")

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from triton.runtime.autotuner import Autotuner
 
-from fuzzkern.backends.triton.current import tracing
 from fuzzkern.model.trace import Region, Trace, Unrunnable
+from fuzzkern.runtime.backend import tracing
 
 Checks = Iterator[tuple[str, bool]]
 

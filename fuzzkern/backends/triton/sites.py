@@ -10,7 +10,7 @@ from typing import Any
 
 from fuzzkern.backends.triton.source import call_line, closure, is_users, parse, site
 from fuzzkern.backends.triton.wrappers import kernel_function
-from fuzzkern.model.trace import SourceLine, Trace, Unrunnable
+from fuzzkern.model.trace import Launch, Mode, SourceLine, Trace, Unrunnable
 
 ARMS = ("if", "else")
 TRIPS = ("trips:0", "trips:1", "trips:2", "trips:many")
@@ -28,6 +28,11 @@ def possible_features(trace: Trace) -> dict[str, SourceLine]:
         feedback = trace.feedback.get(kernel.__name__)
         possible |= _possible(kernel, feedback == "interpreter")
     return possible
+
+
+def sites_of(launch: Launch) -> dict[str, SourceLine]:
+    """Returns every arm, trip class and mask state of the kernel, and of what it calls."""
+    return _possible(launch.kernel.handle, launch.mode is Mode.INTERPRETED)
 
 
 @functools.lru_cache(maxsize=1024)

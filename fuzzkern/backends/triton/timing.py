@@ -1,40 +1,5 @@
-"""Keeping the time spent compiling off the hang clock."""
+"""Moved to `fuzzkern.runtime.timing`."""
 
-from __future__ import annotations
+from fuzzkern.runtime.timing import untimed
 
-import contextlib
-import functools
-import time
-from collections.abc import Callable, Iterator
-from typing import Any
-
-from fuzzkern.backends.triton.current import current_trace
-
-_clock_stopped = False
-
-
-@contextlib.contextmanager
-def stopped_clock() -> Iterator[None]:
-    """May nest."""
-    global _clock_stopped
-    if _clock_stopped:
-        yield
-        return
-    trace = current_trace()
-    trace.compiling(True)
-    _clock_stopped, start = True, time.perf_counter()
-    try:
-        yield
-    finally:
-        _clock_stopped = False
-        trace.compile_seconds += time.perf_counter() - start
-        trace.compiling(False)
-
-
-def untimed(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def paused(*args: Any, **kwargs: Any) -> Any:
-        with stopped_clock():
-            return function(*args, **kwargs)
-
-    return paused
+__all__ = ["untimed"]

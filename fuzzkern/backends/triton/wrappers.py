@@ -7,20 +7,26 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
+from fuzzkern.model.trace import KernelId
 
-def kernel_function(obj: object) -> FunctionType | None:
+
+def kernel_id(jit_function: Any) -> KernelId:
+    return KernelId("triton", jit_function.__name__, jit_function.fn)
+
+
+def kernel_function(kernel: object) -> FunctionType | None:
     """The Python function inside a jit, autotune or heuristics wrapper; otherwise None."""
-    for layer in _layers(obj):
+    for layer in _layers(kernel):
         if isinstance(layer.fn, FunctionType):
             return layer.fn
     return None
 
 
-def config_constants(obj: object) -> set[int]:
+def config_constants(kernel: object) -> set[int]:
     """The integers that a kernel's autotune configs give to its parameters."""
     return {
         value
-        for layer in _layers(obj)
+        for layer in _layers(kernel)
         for config in getattr(layer, "configs", ())
         for value in config.kwargs.values()
         if type(value) is int

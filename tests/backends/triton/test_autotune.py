@@ -3,7 +3,8 @@ import torch
 import triton
 import triton.language as tl
 
-from fuzzkern.backends.triton import config_constants, kernel_function, tracing
+from fuzzkern.backends.triton import tracing
+from fuzzkern.backends.triton.wrappers import config_constants, kernel_function
 from fuzzkern.model.trace import Trace
 
 

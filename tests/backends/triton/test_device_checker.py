@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 
-from fuzzkern.backends.triton.device_checker import DeviceChecker
+from fuzzkern.backends.triton.device_checker import TritonDeviceChecker
 from fuzzkern.oracle.elements import Pair
 from fuzzkern.oracle.noise import MARGIN
-from fuzzkern.runtime.device_checks import gap_job, gauge_for
+from fuzzkern.runtime.backend import device_checker
+from fuzzkern.runtime.device_checks import gap_job
 from fuzzkern.runtime.memory import GUARD, POISONS, Buffer
 
 ROUNDOFF = 2.0**-24
@@ -17,7 +18,7 @@ DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 @pytest.fixture(scope="module")
 def gauge(device):
-    return DeviceChecker(device)
+    return TritonDeviceChecker(device)
 
 
 def gap(gauge, got, want):
@@ -81,4 +82,4 @@ def test_more_jobs_than_one_launch_takes(gauge, device):
 
 @pytest.mark.gpu
 def test_a_gpu_gets_the_gauge():
-    assert isinstance(gauge_for("cuda:0"), DeviceChecker)
+    assert isinstance(device_checker("cuda:0"), TritonDeviceChecker)

@@ -1,4 +1,4 @@
-"""Compiling a kernel's twin: the same types and constants, with probes and more parameters."""
+"""Compiles the instrumented kernel: the same types and constants, plus probes and parameters."""
 
 from __future__ import annotations
 
@@ -19,22 +19,24 @@ from triton.compiler.compiler import ASTSource
 from triton.runtime import driver
 
 from fuzzkern.backends.triton import cache, hints, sites, source
-from fuzzkern.backends.triton.current import current_trace
 from fuzzkern.backends.triton.instrument.generator import Probes, probing
 from fuzzkern.backends.triton.instrument.layout import PARAMETERS
 from fuzzkern.backends.triton.instrument.link import link
-from fuzzkern.backends.triton.timing import untimed
+from fuzzkern.backends.triton.wrappers import kernel_id
+from fuzzkern.model.trace import KernelId
+from fuzzkern.runtime.backend import current_trace
 from fuzzkern.runtime.forks import Fork, ForkDied
+from fuzzkern.runtime.timing import untimed
 
 TreePath = tuple[int, ...]
 
 _FORK_SECONDS = 120
-"""After this the kernel goes without a twin. One that is unrolled far can take much longer."""
+"""After this the kernel goes without probes. One that is unrolled far can take much longer."""
 
 
 @dataclass(frozen=True, eq=False)
-class Twin:
-    name: str
+class InstrumentedKernel:
+    id: KernelId
     kernel: Any
     features: list[str]
     accesses: list[tuple[Any, int, str, int]]
@@ -43,24 +45,24 @@ class Twin:
     """Each pointer's parameter, and its position among the arguments and within any tuples."""
 
 
-def twin_of(plain: Any) -> Twin | str:
-    """A compiled kernel's twin, loaded on the device, or else why it has none."""
-    if not hasattr(plain, "fuzzkern_twin"):
+def instrumented_kernel(plain: Any) -> InstrumentedKernel | str:
+    """Returns the instrumented kernel, loaded on the device, or else why there is none."""
+    if not hasattr(plain, "fuzzkern_instrumented"):
         try:
             with cache.remembering_refusal(plain):
-                plain.fuzzkern_twin = _build(plain)
+                plain.fuzzkern_instrumented = _build(plain)
         except Exception as error:
-            plain.fuzzkern_twin = cache.reason(error)
-    return plain.fuzzkern_twin
+            plain.fuzzkern_instrumented = cache.reason(error)
+    return plain.fuzzkern_instrumented
 
 
 def give_up(plain: Any, why: str) -> None:
-    """Processes that have not loaded this kernel's twin yet will do without."""
+    """Makes processes that have not yet loaded the instrumented kernel do without it."""
     entry_of(plain.src, plain.metadata.target, plain.fuzzkern_options)[0].give_up(why)
 
 
 def compile_both(src: Any, target: Any, options: dict[str, Any], _env_vars: Any = None) -> Any:
-    """`cache.compile`, while a fork puts the twin in the disk cache on another core."""
+    """`cache.compile`, while a fork compiles the instrumented kernel into the disk cache."""
 
     def in_fork() -> None:
         gc.disable()  # A finaliser might call CUDA, which does not survive a fork.
@@ -68,7 +70,7 @@ def compile_both(src: Any, target: Any, options: dict[str, Any], _env_vars: Any 
         driver.active.launcher_cls(kernel.src, kernel.metadata)
 
     fork = None
-    with contextlib.suppress(Exception):  # `twin_of` meets the same trouble, and tells of it.
+    with contextlib.suppress(Exception):  # `_build` meets the same error, and reports it.
         has_room = current_trace().may_compile and len(os.sched_getaffinity(0)) > 1
         if has_room and not _obstacle(src.fn, options):
             if not (entry := entry_of(src, target, options)[0]).is_settled():
@@ -97,7 +99,7 @@ def _obstacle(function: Any, options: dict[str, Any]) -> str:
 
 
 @untimed
-def _build(plain: Any) -> Twin | str:
+def _build(plain: Any) -> InstrumentedKernel | str:
     function = plain.src.fn
     if obstacle := _obstacle(function, getattr(plain, "fuzzkern_options", {})):
         return obstacle
@@ -106,18 +108,19 @@ def _build(plain: Any) -> Twin | str:
         return failure
     kernel = entry.compile()
     kernel._init_handles()
-    saved, home = kernel.metadata, function.fn.__code__.co_filename
+    saved, here = kernel.metadata, function.fn.__code__.co_filename
     accesses, promises = (
-        [(a, b, _moved(file, saved.fuzzkern_home[0], home), line) for a, b, file, line in placed]
+        [(a, b, _moved(file, saved.fuzzkern_file[0], here), line) for a, b, file, line in placed]
         for placed in (saved.fuzzkern_accesses, saved.fuzzkern_promises)
     )
-    return Twin(function.__name__, kernel, saved.fuzzkern_features, accesses, promises, pointers)
+    features = saved.fuzzkern_features
+    return InstrumentedKernel(kernel_id(function), kernel, features, accesses, promises, pointers)
 
 
 def entry_of(
     plain: Any, target: Any, options: dict[str, Any]
 ) -> tuple[cache.Entry, list[tuple[str, TreePath]]]:
-    """The twin's place in the cache, and its pointers, given what the kernel is compiled from."""
+    """Returns the instrumented kernel's cache entry and pointers, given the plain one's source."""
     src = _Source(plain)
     # Triton hashes these before it compiles and saves them in the kernel's metadata afterwards, so
     # the lists, empty until then, come back from the disk cache filled.
@@ -125,7 +128,7 @@ def entry_of(
         **get_cache_invalidating_env_vars(),
         "fuzzkern_version": _version(),
         "fuzzkern_lines": len(plain.fn.raw_src),
-        "fuzzkern_home": src.home,
+        "fuzzkern_file": src.file,
         "fuzzkern_features": src.probes.features,
         "fuzzkern_accesses": src.probes.accesses,
         "fuzzkern_promises": src.probes.promises,
@@ -146,7 +149,7 @@ def _moved(file: str, old: str, new: str) -> str:
 class _Source(ASTSource):
     def __init__(self, plain: Any) -> None:
         self.probes = Probes()
-        self.home: list[str] = []
+        self.file: list[str] = []
         self.pointers = [
             (name, path)
             for position, (name, kind) in enumerate(plain.signature.items())
@@ -161,7 +164,7 @@ class _Source(ASTSource):
         super().__init__(function, plain.signature | added, plain.constants)
 
     def make_ir(self, *args: Any, **kwargs: Any) -> Any:
-        self.home.append(self.fn.fn.__code__.co_filename)
+        self.file.append(self.fn.fn.__code__.co_filename)
         with probing(self.probes):
             module = super().make_ir(*args, **kwargs)
         link(module, self.probes, len(self.pointers))
@@ -180,7 +183,7 @@ def _pointer_paths(kind: Any, path: TreePath) -> Iterator[TreePath]:
 
 @functools.cache
 def _version() -> str:
-    """Changes with the code that places probes, so that the cache holds no stale twins."""
+    """Changes with the code that places probes, so that the cache holds no stale kernel."""
     files = sorted(Path(__file__).parent.glob("*.py"))
     files += [Path(str(module.__file__)) for module in (hints, sites, source)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

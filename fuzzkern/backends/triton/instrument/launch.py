@@ -1,4 +1,4 @@
-"""Launching a compiled kernel's twin in its place."""
+"""Launching the instrumented kernel in place of the plain one."""
 
 from __future__ import annotations
 
@@ -10,28 +10,28 @@ from triton.runtime import driver
 from fuzzkern.backends.triton import cache
 from fuzzkern.backends.triton.errors import hook_code
 from fuzzkern.backends.triton.grid import Grid
-from fuzzkern.backends.triton.instrument.kernel import twin_of
+from fuzzkern.backends.triton.instrument.kernel import instrumented_kernel
 from fuzzkern.backends.triton.instrument.report import Report
 from fuzzkern.model.trace import Trace
 
 _reports: dict[int, Report] = {}
 
 
-def launch(plain: Any, grid: Grid, values: Sequence[Any], trace: Trace) -> str:
-    """Launch the twin if there is one, and otherwise `plain`. Returns the feedback."""
-    twin = twin_of(plain)
-    if not isinstance(twin, str):
-        with hook_code():
-            parameters = _report().parameters(twin, values, trace)
-        try:
-            twin.kernel[grid](*values, *parameters)
-        except RuntimeError as error:  # Fewer blocks of a twin may fit in a cooperative launch.
-            plain[grid](*values)  # If this fails as well, the twin is not to blame.
-            plain.fuzzkern_twin = cache.reason(error)
-            return f"launch only: {plain.fuzzkern_twin}"
-        return "probes"
-    plain[grid](*values)
-    return f"launch only: {twin}"
+def launch_instrumented(plain: Any, grid: Grid, values: Sequence[Any], trace: Trace) -> str:
+    """Returns "" if the instrumented kernel ran. Otherwise launches `plain`, and returns why."""
+    instrumented = instrumented_kernel(plain)
+    if isinstance(instrumented, str):
+        plain[grid](*values)
+        return instrumented
+    with hook_code():
+        parameters = _report().parameters(instrumented, values, trace)
+    try:
+        instrumented.kernel[grid](*values, *parameters)
+    except RuntimeError as error:  # With probes, fewer blocks may fit in a cooperative launch.
+        plain[grid](*values)  # If this fails as well, the probes are not to blame.
+        plain.fuzzkern_instrumented = reason = cache.reason(error)
+        return reason
+    return ""
 
 
 def _report() -> Report:

@@ -1,4 +1,4 @@
-"""The device memory that twins write to, and reading it back into a trace."""
+"""The device memory that probes write to, and reading it back into a trace."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from triton.runtime.jit import TensorWrapper
 
-from fuzzkern.backends.triton.instrument.kernel import Twin
+from fuzzkern.backends.triton.instrument.kernel import InstrumentedKernel
 from fuzzkern.backends.triton.instrument.layout import FLAGS, NO_ADDRESS, PROMISE, Stray
 from fuzzkern.backends.triton.interpreter.bounds import Argument, Bounds, reach, tensor_argument
 from fuzzkern.backends.triton.source import site
-from fuzzkern.model.trace import BadAccess, FalsePromise, Trace, is_device_trouble
+from fuzzkern.model.trace import BadAccess, FalsePromise, Launch, Mode, Trace, is_device_trouble
 
 # `layout` says what it holds. When it is full it is read early.
 _SIZE = 2**18
@@ -37,55 +37,65 @@ class Report:
         self._synchronize()
         self._streams: set[int] = set()
         self._trace: Trace | None = None
-        self._offsets: dict[Twin, int] = {}
+        self._offsets: dict[InstrumentedKernel, int] = {}
         self._used = FLAGS
-        self._launches: dict[int, tuple[Twin, list[Argument | None]]] = {}
+        self._launches: dict[int, tuple[InstrumentedKernel, list[Argument | None]]] = {}
 
-    def parameters(self, twin: Twin, values: Sequence[Any], trace: Trace) -> list[int]:
-        """What a launch of `twin` with these arguments takes in addition."""
-        full = self._used + len(twin.features) > _SIZE or len(self._launches) >= _MAX_LAUNCHES
+    def parameters(
+        self, kernel: InstrumentedKernel, values: Sequence[Any], trace: Trace
+    ) -> list[int]:
+        """Returns the further arguments that the probes need for a launch with these ones."""
+        full = self._used + len(kernel.features) > _SIZE or len(self._launches) >= _MAX_LAUNCHES
         if full or trace is not self._trace:
-            self.read()
+            if earlier := self._trace:
+                for launch in self.read():
+                    earlier.record(launch)
             self._trace = trace
             trace.unread.append(self.read)
-        if twin not in self._offsets:
-            self._offsets[twin] = self._used
-            self._used += len(twin.features)
+        if kernel not in self._offsets:
+            self._offsets[kernel] = self._used
+            self._used += len(kernel.features)
 
         tensors = [
             self._tensor(name, functools.reduce(operator.getitem, path, values))
-            for name, path in twin.pointers
+            for name, path in kernel.pointers
         ]
         self._streams.add(self._stream())
         number = next(_launch_numbers)
-        self._launches[number] = twin, tensors
-        parameters = [self._address + self._offsets[twin], self._address, number]
+        self._launches[number] = kernel, tensors
+        parameters = [self._address + self._offsets[kernel], self._address, number]
         for tensor in tensors:
             start, end = reach(trace.regions, tensor) if tensor else (0, NO_ADDRESS)
             parameters += start, end - start
         return parameters
 
-    def read(self) -> None:
+    def read(self) -> list[Launch]:
+        """Waits for the device, and returns what the probes have seen since the last read."""
         trace, offsets, used, launches = self._trace, self._offsets, self._used, self._launches
         if trace is None:
-            return
+            return []
         self._trace, self._offsets, self._used, self._launches = None, {}, FLAGS, {}
         try:
             data = self._take(used)
         except RuntimeError as error:
             if not is_device_trouble(error):
                 raise
-            return  # The kernel has faulted the device, which its caller will find out.
-        for twin, offset in offsets.items():
-            trace.features.update(itertools.compress(twin.features, data[offset:]))
+            return []  # The kernel has faulted the device, which its caller will find out.
         stray, false = (
             Stray(*np.frombuffer(data, np.int64, len(Stray._fields), at).tolist())
             for at in (0, PROMISE)
         )
         if false.launch in launches and trace.false_promise is None:
             trace.false_promise = _promise(false, launches[false.launch][0])
+        bad = {}
         if stray.launch in launches and trace.bad_access is None:
-            trace.bad_access = _confirmed(stray, *launches[stray.launch], trace)
+            kernel, tensors = launches[stray.launch]
+            bad[kernel] = _confirmed(stray, kernel, tensors, trace)
+        seen = []
+        for kernel, offset in offsets.items():
+            features = frozenset(itertools.compress(kernel.features, data[offset:]))
+            seen.append(Launch(kernel.id, Mode.INSTRUMENTED, features, bad.get(kernel), count=0))
+        return seen
 
     def _take(self, count: int) -> bytes:
         if self._streams != {self._stream()}:
@@ -114,20 +124,20 @@ class Report:
         return tensor_argument(name, tensor)
 
 
-def _promise(record: Stray, twin: Twin) -> FalsePromise:
-    builtin, may_fault, file, line = twin.promises[record.access]
+def _promise(record: Stray, kernel: InstrumentedKernel) -> FalsePromise:
+    builtin, may_fault, file, line = kernel.promises[record.access]
     program = record.x, record.y, record.z
-    return FalsePromise(builtin, twin.name, site(file, line), program, may_fault)
+    return FalsePromise(builtin, kernel.id.name, site(file, line), program, may_fault)
 
 
 def _confirmed(
-    stray: Stray, twin: Twin, tensors: list[Argument | None], trace: Trace
+    stray: Stray, kernel: InstrumentedKernel, tensors: list[Argument | None], trace: Trace
 ) -> BadAccess | None:
-    """The twin knows only the pointer's own tensor, but an offset may lead on to another one."""
+    """A probe knows only the pointer's own tensor, but an offset may lead on to another one."""
     origin, bounds = tensors[stray.pointer], Bounds(trace.regions, [t for t in tensors if t])
-    access, width, file, line = twin.accesses[stray.access]
+    access, width, file, line = kernel.accesses[stray.access]
     if origin is None or bounds.valid(np.array([stray.address]), width).all():
         return None
     tensor, offset = bounds.describe(stray.address, origin)
     source, program = site(file, line).source, (stray.x, stray.y, stray.z)
-    return BadAccess(access, twin.name, file, line, source, tensor, offset, program)
+    return BadAccess(access, kernel.id.name, file, line, source, tensor, offset, program)
