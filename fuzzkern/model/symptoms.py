@@ -40,13 +40,13 @@ def is_family(name: str) -> bool:
 def leading(verdict: Verdict) -> list[Violation]:
     """One violation for each family: the one furthest upstream."""
     chosen: dict[str, Violation] = {}
-    for violation in sorted(verdict.violations, key=lambda own: own.backward):
+    for violation in sorted(verdict.violations, key=lambda v: v.backward):
         chosen.setdefault(family(violation), violation)
     return list(chosen.values())
 
 
 def of_family(verdict: Verdict, name: str) -> Violation | None:
-    return next((own for own in leading(verdict) if family(own) == name), None)
+    return next((v for v in leading(verdict) if family(v) == name), None)
 
 
 def same_symptom(first: Violation, second: Violation) -> bool:
@@ -74,16 +74,16 @@ def hidden_by(stored: Violation, verdict: Verdict) -> Violation | None:
 
 def recurs(stored: Violation, verdict: Verdict) -> Violation | None:
     """The stored violation in a replay, allowing for edits to the code since."""
-    for own in verdict.violations:
-        if family(own) == family(stored) == WRONG_RESULT:
+    for seen in verdict.violations:
+        if family(seen) == family(stored) == WRONG_RESULT:
             # A stray read gives whatever lies there: a wrong value, a NaN, or MEM-01 itself.
-            garbage = "MEM" in (own.gate[:3], stored.gate[:3]) and own.backward == stored.backward
-            if garbage or (own.place, own.kind) == (stored.place, stored.kind):
-                return own
-        elif family(own) == family(stored):
-            return own
-        elif (own.gate, own.kind) == (stored.gate, stored.kind):
+            garbage = "MEM" in (seen.gate[:3], stored.gate[:3]) and seen.backward == stored.backward
+            if garbage or (seen.place, seen.kind) == (stored.place, stored.kind):
+                return seen
+        elif family(seen) == family(stored):
+            return seen
+        elif (seen.gate, seen.kind) == (stored.gate, stored.kind):
             # The line moved to another file or was reworded; an exception's text must still match.
-            if own.kind != "exception" or own.message == stored.message:
-                return own
+            if seen.kind != "exception" or seen.message == stored.message:
+                return seen
     return None

@@ -10,29 +10,31 @@ from fuzzkern.fuzzer.aspects import aspects
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.fuzzer.shrink import Shrinker
 from fuzzkern.fuzzer.sizes import fits
-from fuzzkern.harness.domain import Dims, Domain
+from fuzzkern.harness.domain import Domain
 from fuzzkern.model import symptoms
 from fuzzkern.model.case import Case
-from fuzzkern.model.executor import Executor
+from fuzzkern.model.executor import Effort, ExecRequest, Executor, When, verdict_of
 from fuzzkern.model.finding import Cause, Finding
-from fuzzkern.model.rules import learn_rule
+from fuzzkern.model.shapes import Dims
 from fuzzkern.model.verdict import Verdict, Violation
 from fuzzkern.triage import identity
+from fuzzkern.triage.shape_rules import learn_rule
 
 REPLAYS = 30
 """How often a failure that does not come back at once is tried."""
-_STEADY = 3
+STEADY = 3
+"""Failures in a row that confirm a finding."""
 _COSTLY = 1e5
 """Estimated microseconds. One replay confirms a costlier case; its rate waits until it is small."""
 _ENOUGH_FOR_A_RATE = 10
 _CLEAR_PASS = 30
 """A pass counts as clear if its error is this many times smaller than the failure's. Otherwise
 the bug may be there still, inside the wider budget of a longer sum."""
-_ROUNDING = 1e-5
-_SLIGHT = 0.03
+_ROUNDING_DRIFT = 1e-5
+"""An error below this share of the result is taken for ordinary rounding."""
 _CAPS = (9, 35, 70, 140, 270, 530, 1050, 4200)
 _OTHER_SEEDS = (101, 102, 103)
-_PROBE_ALLOWANCE, _LAUNCH_ALLOWANCE = 3e5, 1e4
+_VARIANT_ALLOWANCE, _LAUNCH_ALLOWANCE = 3e5, 1e4
 """Estimated microseconds. A launch that does not fit fails before it runs."""
 
 
@@ -42,29 +44,19 @@ def replays_needed(finding: Finding) -> int:
     return REPLAYS if by_chance and finding.gate != "RUN-02" else finding.reproduced[1]
 
 
-def replay(finding: Finding, prober: Executor) -> tuple[Violation | None, Verdict]:
-    """Looks for a stored finding's own violation, in a fresh worker."""
-    prober.refresh()
-    for _ in range(replays_needed(finding)):
-        verdict = prober.probe(finding.case, final=True, arch=finding.gate == "RES-02")
-        if found := symptoms.recurs(finding.violation, verdict):
-            break
-    return found, verdict
-
-
 class FailureAnalysis:
     """Holds the simplest case so far that shows the failure."""
 
     def __init__(
         self,
         domain: Domain,
-        prober: Executor,
+        executor: Executor,
         case: Case,
         violation: Violation,
         known: Sequence[Finding] = (),
     ) -> None:
         """Cases that a `known` finding accounts for are avoided, lest this bug turn into that."""
-        self.domain, self.prober = domain, prober
+        self.domain, self.executor = domain, executor
         self.case, self.violation = case, violation
         self.verdict = Verdict("judged", (violation,))
         self.family = symptoms.family(violation)
@@ -79,19 +71,18 @@ class FailureAnalysis:
         """What the first clear pass showed rounding to be."""
 
     def reproduce(self, digest: str = "") -> tuple[int, int]:
-        """k of n replays in a fresh worker. `verdict` is left as the most telling replay's.
+        """Returns (failed, runs) of replays in a fresh worker; `verdict` is the most telling one.
 
         `digest` is that of the results which the search blamed, if they should come again.
         """
-        self.prober.refresh()
-        steady, most = (1, 2) if self._is_slow else (_STEADY, REPLAYS)
+        request = ExecRequest(self.case, arch=self._is_about_resources)
+        steady, most = (1, 2) if self._is_slow else (STEADY, REPLAYS)
         failed = runs = 0
         while runs < (steady if failed == runs else _ENOUGH_FOR_A_RATE if failed > 1 else most):
             if runs == most:
                 break
-            if self.family == symptoms.STATEFUL and runs < _STEADY:
-                self.prober.refresh()
-            verdict = self.prober.probe(self.case, final=True, arch=self._is_about_resources)
+            fresh = runs == 0 or (self.family == symptoms.STATEFUL and runs < STEADY)
+            verdict = verdict_of(self.executor, replace(request, fresh_process=fresh))
             runs += 1
             if runs == 1:
                 self.passed_alone = verdict.outcome == "judged" and not verdict.violations
@@ -103,14 +94,14 @@ class FailureAnalysis:
                 self.verdict = verdict
                 if verdict.violations:
                     break
-                self.is_cleared = runs == 1 and self._is_a_short_cuts_doing(digest)
+                self.is_cleared = runs == 1 and self._is_false_alarm(digest)
                 if self.is_cleared or (runs > 1 and verdict.outcome != "judged"):
                     break
-                most = min(most, max(runs, _STEADY)) if verdict.cost > 10 * _COSTLY else most
+                most = min(most, max(runs, STEADY)) if verdict.cost > 10 * _COSTLY else most
         self.allow_for((failed, runs))
         return failed, runs
 
-    def _is_a_short_cuts_doing(self, digest: str) -> bool:
+    def _is_false_alarm(self, digest: str) -> bool:
         """Whether the full judgement has just accepted the very results that were blamed."""
         by_budget = self.violation.kind == "value" or self.violation.gate.startswith("EXC")
         if not by_budget or self.verdict.outcome not in ("judged", "undecidable"):
@@ -120,10 +111,12 @@ class FailureAnalysis:
         # Rounding does not come and go, so more replays would clear a value again.
         if (self.violation.ratio or math.inf) < 10:
             return True
-        quick = self.prober.probe(self.case, repeat=False)
-        return any(own.message == self.violation.message for own in quick.violations)
+        quick = ExecRequest(self.case, effort=Effort.SEARCH, repeats=When.NEVER)
+        again = verdict_of(self.executor, quick).violations
+        return any(violation.message == self.violation.message for violation in again)
 
     def allow_for(self, reproduced: tuple[int, int]) -> None:
+        """Sets `tries` from how often the failure reproduced."""
         failed, runs = reproduced
         self.tries = 1 if failed == runs else min(math.ceil(3 * runs / max(failed, 1)), REPLAYS)
 
@@ -144,7 +137,7 @@ class FailureAnalysis:
         return False
 
     def try_nominal_shape(self) -> None:
-        """The plainest failure of all, if the bug shows there."""
+        """Moves to the nominal case, the plainest of all, if the failure shows there."""
         nominal = nominal_case(self.domain)
         for case in (nominal, replace(nominal, dtype=self.case.dtype)):
             if self.aspects() and self.attempt(case, same_symptom=False):
@@ -153,7 +146,7 @@ class FailureAnalysis:
     def try_smaller_shapes(self) -> bool:
         """Caps every dim, at sizes a little past ever more tiles, until the failure shows."""
         given, dims = self.case, self.domain.dims
-        for cap in (own for own in _CAPS if 2 * own <= max(given.dims.values(), default=0)):
+        for cap in (size for size in _CAPS if 2 * size <= max(given.dims.values(), default=0)):
             capped = {name: dims[name].nearest(min(size, cap)) for name, size in given.dims.items()}
             if capped != given.dims and self.domain.admits(capped):
                 if self.attempt(given.with_dims(capped), same_symptom=True):
@@ -161,25 +154,28 @@ class FailureAnalysis:
         return False
 
     def run(self, case: Case, precision: str | None = None) -> Verdict:
-        if self.family == symptoms.STATEFUL:
-            self.prober.refresh()
+        """Returns a quick verdict on a variant of the case."""
+        stateful = self.family == symptoms.STATEFUL
         # A wrong result is repeated whenever it is wrong; nothing else needs a repeat to show.
-        repeat = self.family == symptoms.STATEFUL or self.violation.gate in ("MEM-01", "MEM-02")
-        return self.prober.probe(
+        repeat = stateful or self.violation.gate in ("MEM-01", "MEM-02") or self.tries > 1
+        request = ExecRequest(
             case,
-            repeat=repeat or self.tries > 1,
+            effort=Effort.SEARCH,
+            repeats=When.ALWAYS if repeat else When.NEVER,
             precision=precision,
-            allowance=self._allow(case),
+            cost_limit=self._cost_limit(case),
+            fresh_process=stateful,
             arch=self._is_about_resources,
         )
+        return verdict_of(self.executor, request)
 
     def fails(self, case: Case, precision: str | None = None) -> bool:
         return symptoms.of_family(self.run(case, precision), self.family) is not None
 
     def aspects(self) -> tuple[str, ...]:
-        own = tuple(aspects(self.case, self.domain))
-        flushed = self.violation.kind == "flushed" and "subnormal" not in own
-        return ("subnormal", *own) if flushed else own
+        present = tuple(aspects(self.case, self.domain))
+        flushed = self.violation.kind == "flushed" and "subnormal" not in present
+        return ("subnormal", *present) if flushed else present
 
     def outline(self) -> Cause:
         """The cause, as far as it is known without further experiments."""
@@ -198,21 +194,22 @@ class FailureAnalysis:
             return answers[key]
 
         by_shape = any(fails_at(dims) is False for dims in self._ordinary_shapes())
-        # Probing many sizes is for plain failures: marks and cuts do not follow a changing size.
+        # Trying many sizes is for plain failures: marks and cuts do not follow a changing size.
         wanted = not (cause.aspects or self._is_slow or self.family == symptoms.STATEFUL)
         by_value = self.violation.kind == "value"
         lucky = by_value and not all(map(self._fails_with_seed, _OTHER_SEEDS))
         wanted &= with_rule and self.tries == 1 and not lucky
         rule = learn_rule(self.domain, self.case.dims, fails_at) if wanted else None
-        slight = by_value and (lucky or sorted(drifts)[len(drifts) * 3 // 4] < _SLIGHT)
+        upper_quartile = sorted(drifts)[len(drifts) * 3 // 4]
+        slight = by_value and (lucky or upper_quartile < identity.SLIGHT_DRIFT)
         return replace(cause, rule=rule, by_shape=by_shape, slight=slight)
 
-    def _allow(self, case: Case) -> float | None:
-        """A probe that runs far longer than the failing case has got past the failure."""
+    def _cost_limit(self, case: Case) -> float:
+        """A variant that runs far longer than the failing case has got past the failure."""
         larger = any(size > self.case.dims[name] for name, size in case.dims.items())
         if not (self.verdict.cost or larger):
-            return None  # A worker that died has told no cost.
-        spare = _LAUNCH_ALLOWANCE if self._is_about_resources else _PROBE_ALLOWANCE
+            return math.inf  # A worker that died has told no cost.
+        spare = _LAUNCH_ALLOWANCE if self._is_about_resources else _VARIANT_ALLOWANCE
         return spare + 4 * self.verdict.cost
 
     @property
@@ -228,7 +225,10 @@ class FailureAnalysis:
     def _fails_with_seed(self, seed: int) -> bool:
         """A known bug's small error, which every seed shows, does not count."""
         found = symptoms.of_family(self.run(replace(self.case, seed=seed)), self.family)
-        return found is not None and not any(identity.is_echo(own, found) for own in self._known)
+        return found is not None and not self._is_echo(found)
+
+    def _is_echo(self, found: Violation) -> bool:
+        return any(identity.is_echo(known, found) for known in self._known)
 
     def _fails_at(self, case: Case, drifts: list[float]) -> bool | None:
         if not fits(self.domain, case.dims):
@@ -245,7 +245,7 @@ class FailureAnalysis:
         by_value = self.violation.kind == "value"
         if by_value and verdict.drift > min(drifts[0] / _CLEAR_PASS, self._usual_drift):
             return None
-        self._usual_drift = min(self._usual_drift, max(10 * verdict.drift, _ROUNDING))
+        self._usual_drift = min(self._usual_drift, max(10 * verdict.drift, _ROUNDING_DRIFT))
         return False
 
     def _ordinary_shapes(self) -> list[Dims]:
@@ -260,18 +260,16 @@ class FailureAnalysis:
             if size in dims[name] and size > nominal[name]
         )
         small = {name: min(size, dims[name].nearest(8)) for name, size in nominal.items()}
-        return [nominal, small, *(own for own in larger if self.domain.elements(own) <= 2**19)]
+        return [nominal, small, *(each for each in larger if self.domain.elements(each) <= 2**19)]
 
     def _is_same_failure(
         self, case: Case, found: Violation, verdict: Verdict, same_symptom: bool
     ) -> bool:
-        if found.backward and not self.violation.backward:
-            return False
-        if any(identity.is_echo(known, found) for known in self._known):
+        if (found.backward and not self.violation.backward) or self._is_echo(found):
             return False
         if self.family != symptoms.WRONG_RESULT:
             # Within these families a symptom only ever gives way to a stronger one.
             return found.gate <= self.violation.gate
         return not same_symptom or any(
-            symptoms.same_symptom(own, self.violation) for own in verdict.violations
+            symptoms.same_symptom(other, self.violation) for other in verdict.violations
         )

@@ -11,12 +11,12 @@ from fuzzkern.harness.domain import Domain
 from fuzzkern.model import symptoms
 from fuzzkern.model.call_log import CallsBefore
 from fuzzkern.model.case import Case, EarlierCall
-from fuzzkern.model.executor import Executor
+from fuzzkern.model.executor import Effort, ExecRequest, Executor, When, verdict_of
 from fuzzkern.model.verdict import Violation
 
 History = tuple[EarlierCall, ...]
 CALLS_IN_A_REPLAY = 6
-"""At most: the first, its probed form on a GPU, three repeats and the stale check."""
+"""At most: the first, its instrumented form on a GPU, three repeats and the stale check."""
 _WINDOWS = (1, 8, 64, 512)
 """Numbers of recent cases to try before all of them, as most state is recent."""
 _MOST_TO_SIMPLIFY = 4
@@ -34,14 +34,15 @@ def candidate_histories(case: Case, before: CallsBefore | None) -> Iterator[Hist
     yield (*everything, EarlierCall(case, CALLS_IN_A_REPLAY))
 
 
-def needs_history(prober: Executor, case: Case, times: int) -> Violation | None:
+def needs_history(executor: Executor, case: Case, times: int) -> Violation | None:
     """The violation, if in fresh workers the case fails `times` times after its history, and
     passes as often without it. A kernel that fails by chance seldom does both."""
     found = None
     for _ in range(times):
-        if not (found := _violation(prober, case, final=True)):
+        if not (found := _violation(executor, case, Effort.CONFIRM)):
             return None
-    return found if all(passes_alone(prober, case, final=True) for _ in range(times)) else None
+    passes = (passes_alone(executor, case, Effort.CONFIRM) for _ in range(times))
+    return found if all(passes) else None
 
 
 def in_words(history: History) -> str:
@@ -54,9 +55,11 @@ def in_words(history: History) -> str:
 class HistoryShrinker:
     """Holds the simplest case with a history that fails as the given one does."""
 
-    def __init__(self, domain: Domain, prober: Executor, case: Case, violation: Violation) -> None:
+    def __init__(
+        self, domain: Domain, executor: Executor, case: Case, violation: Violation
+    ) -> None:
         self.case, self.violation = case, violation
-        self._domain, self._prober = domain, prober
+        self._domain, self._executor = domain, executor
 
     def run(self) -> None:
         """Raises OutOfTime, with `case` as small as it has got."""
@@ -112,23 +115,25 @@ class HistoryShrinker:
         case = replace(last or self.case, history=history)
         if not history or case == self.case:
             return False
-        found = _violation(self._prober, case, final=False)
+        found = _violation(self._executor, case, Effort.SEARCH)
         if not found or found.site != self.violation.site:
             return False
-        if last and not passes_alone(self._prober, case, final=False):
+        if last and not passes_alone(self._executor, case, Effort.SEARCH):
             return False
         self.case, self.violation = case, found
         return True
 
 
-def _violation(prober: Executor, case: Case, final: bool) -> Violation | None:
-    prober.refresh()
-    return symptoms.of_family(prober.probe(case, final=final, repeat=False), symptoms.HISTORY)
+def _violation(executor: Executor, case: Case, effort: Effort) -> Violation | None:
+    request = ExecRequest(case, effort=effort, repeats=When.NEVER, fresh_process=True)
+    return symptoms.of_family(verdict_of(executor, request), symptoms.HISTORY)
 
 
-def passes_alone(prober: Executor, case: Case, final: bool) -> bool:
-    prober.refresh()
-    verdict = prober.probe(replace(case, history=()), final=final, repeat=not case.history)
+def passes_alone(executor: Executor, case: Case, effort: Effort) -> bool:
+    """Whether the case passes in a fresh worker, without its history."""
+    alone, repeats = replace(case, history=()), When.NEVER if case.history else When.ALWAYS
+    request = ExecRequest(alone, effort=effort, repeats=repeats, fresh_process=True)
+    verdict = verdict_of(executor, request)
     return verdict.outcome == "judged" and not verdict.violations
 
 

@@ -1,5 +1,5 @@
 """Decides whether two wrong results are one bug. When in doubt they are: mending the first and
-running again brings out the second, whereas a duplicate wastes a morning."""
+running again brings out the second, whereas a duplicate wastes the reader's time."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from fuzzkern.model.symptoms import WRONG_RESULT, family
 from fuzzkern.model.verdict import Violation
 
 _FAR_WORSE = 30
-_GROSS = 0.03
+SLIGHT_DRIFT = 0.03
+"""Lost precision gives errors below this share of the result."""
 _TILING = ("config", "cuts", "dtype", "scalar")
 """Aspects that can change how work is cut into tiles, and so the shapes at which a bug shows."""
 _MAGNIFYING = {"dtype", "values", "scalar", "subnormal"}
@@ -37,29 +38,33 @@ def is_echo(known: Finding, violation: Violation) -> bool:
     return _reaches(known, violation) and not is_far_worse(violation, known.violation)
 
 
-def might_account_for(known: Finding, aspects: tuple[str, ...], case: Case, own: Violation) -> bool:
+def might_account_for(
+    known: Finding, aspects: tuple[str, ...], case: Case, violation: Violation
+) -> bool:
     """Whether the case has what the known bug needs."""
-    if known.family != family(own) or not _reaches(known, own):
+    if known.family != family(violation) or not _reaches(known, violation):
         return False
     if known.cause.rule and not known.cause.rule.holds(case.dims):
         return False
-    if known.cause.slight and not known.cause.aspects and stands_out(own, aspects, known):
+    if known.cause.slight and not known.cause.aspects and stands_out(violation, aspects, known):
         return False
     has = {*aspects, "plain"} | ({"values"} if {"nonfinite", "subnormal"} & {*aspects} else set())
     return {known.cause.primary, *known.cause.aspects} <= has
 
 
-def stands_out(own: Violation, aspects: tuple[str, ...], slight: Finding) -> bool:
-    """Lost precision can overflow and underflow. It cannot lose a NaN or stray in memory, and it
-    does not wreck ordinary values."""
-    if own.gate.startswith("MEM") or (own.kind == "swallowed" and "nonfinite" in aspects):
+def stands_out(violation: Violation, aspects: tuple[str, ...], slight: Finding) -> bool:
+    """Whether lost precision cannot explain the violation. That can overflow and underflow, but
+    it cannot lose a NaN, stray in memory or wreck ordinary values."""
+    if violation.gate.startswith("MEM") or (
+        violation.kind == "swallowed" and "nonfinite" in aspects
+    ):
         return True
     ordinary = not {"values", "nonfinite", "subnormal"} & {*aspects}
-    return ordinary and (own.kind != "value" or is_far_worse(own, slight.violation))
+    return ordinary and (violation.kind != "value" or is_far_worse(violation, slight.violation))
 
 
 def same_bug(known: Finding, cause: Cause, case: Case, violation: Violation) -> bool:
-    """For a failure whose needless oddities have been removed."""
+    """Whether a failure, with its needless aspects removed, is the known bug."""
     theirs = known.cause
     if known.family != family(violation):
         return False
@@ -85,7 +90,7 @@ def same_bug(known: Finding, cause: Cause, case: Case, violation: Violation) -> 
         if plain.rule is None:
             return True
         conditions = plain.rule.conditions.values()
-        return len(conditions) > 1 or any(own.modulus for own in conditions)
+        return len(conditions) > 1 or any(condition.modulus for condition in conditions)
     if odd.primary in ("values", "scalar", "subnormal", "nonfinite"):
         # Odd values may only have made the plain bug's error visible.
         if plain.slight:
@@ -121,4 +126,4 @@ def _in_memory(*violations: Violation) -> bool:
 
 
 def is_far_worse(violation: Violation, other: Violation) -> bool:
-    return violation.drift > max(_FAR_WORSE * other.drift, _GROSS)
+    return violation.drift > max(_FAR_WORSE * other.drift, SLIGHT_DRIFT)

@@ -8,30 +8,30 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from fuzzkern.fuzzer.aspects import aspects
 from fuzzkern.harness.domain import Domain
 from fuzzkern.model import symptoms
 from fuzzkern.model.call_log import CallsBefore
 from fuzzkern.model.case import Case, EarlierCall
-from fuzzkern.model.executor import Executor, OutOfTime
-from fuzzkern.model.finding import Cause, Finding
+from fuzzkern.model.executor import Effort, Executor
+from fuzzkern.model.finding import Finding
 from fuzzkern.model.verdict import Verdict, Violation
-from fuzzkern.triage import attribution, history, identity, words
-from fuzzkern.triage.analysis import FailureAnalysis
+from fuzzkern.triage import deduplication, history
+from fuzzkern.triage.analysis import STEADY, FailureAnalysis
+from fuzzkern.triage.minimisation import minimised
 
 _SLOW_PROOF = 3e6
 """Estimated microseconds. Confirming takes far longer, so a smaller case is sought first."""
-_STEADY, _STEADIER = 3, 5
-"""Replays that confirm a history. A failure that has been seen without it needs more."""
+_STEADIER = 5
+"""Replays that confirm a history, if the failure has also been seen without it."""
 _MOST_UNEXPLAINED = 10
 _CASES_FOR_A_HISTORY = 10_000
 """Replaying a history costs about as much as the search that made it, so failed ones are few."""
-_GROSS = (0.3, 1e3)
-"""An error as large as the result. Past that the result is about zero, so any error dwarfs it."""
 
 
 @dataclass(frozen=True)
 class Suspect:
+    """A case that failed in the search, and is yet to be confirmed."""
+
     case: Case
     violation: Violation
     number: int
@@ -54,12 +54,14 @@ class Suspect:
 
 @dataclass
 class Triager:
+    """Confirms suspects, and has each new finding minimised and saved."""
+
     target: str
     source: str
     domain: Domain
     waive: Mapping[str, str]
     environment: dict[str, str]
-    prober: Executor
+    executor: Executor
     save: Callable[[Finding], None]
     taken: Callable[[str], bool]
     """Whether an id is in use."""
@@ -78,21 +80,12 @@ class Triager:
         self._fruitless: Counter[tuple] = Counter()
 
     def likely_cause(self, suspect: Suspect) -> tuple[Finding | None, bool]:
-        """The known bug that the suspect has the makings of, and whether that is certain."""
-        case, violation = suspect.case, suspect.violation
-        own, likely = tuple(aspects(case, self.domain)), None
-        for known in self.findings.values():
-            same_family = known.family == symptoms.family(violation)
-            if same_family and known.family != symptoms.WRONG_RESULT:
-                return known, True
-            if identity.accounts_for(known, case, violation):
-                return known, True
-            if same_family and identity.same_site(known, violation):
-                if known.cause.aspects and {*known.cause.aspects} - {*own}:
-                    continue  # It may be a plainer way to the same fault.
-                return known, True
-            if identity.might_account_for(known, own, case, violation):
-                likely = known
+        """Returns the finding that the suspect probably duplicates, and whether that is certain."""
+        likely, certain = deduplication.likely_duplicate(
+            self.findings.values(), self.domain, suspect.case, suspect.violation
+        )
+        if certain:
+            return likely, True
         if suspect.is_from_spoiled_worker and (by_history := self._of_family(symptoms.HISTORY)):
             return by_history, True
         return likely, False
@@ -111,17 +104,17 @@ class Triager:
             self.skipped(suspect)
             return None
         self._fruitless[key] += 1
-        inquiry = self._inquiry(case, violation)
+        analysis = self._analysis(case, violation)
         if wrong_result and suspect.proof_cost > _SLOW_PROOF:
-            inquiry.try_smaller_shapes()
+            analysis.try_smaller_shapes()
         if wrong_result and self._of_family(symptoms.WRONG_RESULT):
-            inquiry.shrinker().ablate()
-            if known := self._evident_duplicate(inquiry):
+            analysis.shrinker().ablate()
+            if known := deduplication.evident_duplicate(self.findings.values(), analysis):
                 self._hit(known)
                 return None
-        if inquiry.case != case and (reproduced := inquiry.reproduce())[0]:
-            if not inquiry.passed_alone:
-                return self._new_finding(inquiry, suspect, reproduced)
+        if analysis.case != case and (reproduced := analysis.reproduce())[0]:
+            if not analysis.passed_alone:
+                return self._new_finding(analysis, suspect, reproduced)
         return self._confirm(suspect)
 
     def adopt(self, finding: Finding) -> None:
@@ -129,104 +122,73 @@ class Triager:
         self._record(finding)
 
     def minimise(self, finding: Finding) -> Finding:
-        """Raises OutOfTime, having stored how far it got."""
-        if finding.case.history:
-            return self._minimise_history(finding)
-        inquiry = self._inquiry(finding.case, finding.violation, finding)
-        try:
-            # Runs the case once more, for what the stored violation does not hold.
-            if finding.violation.gate != "RUN-02":
-                inquiry.attempt(finding.case, same_symptom=False)
-            if finding.family == symptoms.WRONG_RESULT:
-                inquiry.try_nominal_shape()
-            inquiry.shrinker().run()
-            return self._settle(self._conclusion(finding, inquiry))
-        except OutOfTime:
-            self._record(self._outlined(finding, inquiry))
-            raise
+        """Returns it minimised, or the finding that it has been merged into.
 
-    def _inquiry(
-        self, case: Case, violation: Violation, own: Finding | None = None
-    ) -> FailureAnalysis:
-        oddities = tuple(aspects(case, self.domain))
-        known = [
-            other
-            for other in self.findings.values()
-            if other.id != (own and own.id)
-            and not identity.accounts_for(other, case, violation)
-            and (
-                not other.cause.slight
-                or identity.stands_out(violation, oddities, other)
-                or identity.is_far_worse(violation, other.violation)
-            )
-        ]
-        inquiry = FailureAnalysis(self.domain, self.prober, case, violation, known)
-        if own is not None:
-            inquiry.allow_for(own.reproduced)
-        return inquiry
+        Raises OutOfTime, having stored how far it got.
+        """
+        analysis = self._analysis(finding.case, finding.violation, finding.id)
+        finding = minimised(finding, analysis, self._record)
+        if finding.waiver(self.waive):
+            finding = replace(finding, status="waived")
+        if known := deduplication.proven_duplicate(self.findings.values(), finding):
+            self.findings.pop(finding.id, None)
+            self.save(replace(finding, status="duplicate", merged_into=known.id))
+            finding = deduplication.merged(known, finding)
+        return self._record(finding)
+
+    def _analysis(self, case: Case, violation: Violation, finding_id: str = "") -> FailureAnalysis:
+        others = (known for known in self.findings.values() if known.id != finding_id)
+        distinct = deduplication.distinct_findings(others, self.domain, case, violation)
+        return FailureAnalysis(self.domain, self.executor, case, violation, distinct)
 
     def _can_afford(self, key: tuple, number: int, likely: Finding | None) -> bool:
-        """A shallow bug yields suspects faster than they can be examined.
+        """Whether to examine another suspect. A shallow bug yields more than triage can take.
 
         The allowance grows with the search, counted in cases, so that a seed repeats.
         """
         if likely is None and self._fruitless[key] < 3:
             return True
-        return self.prober.count < (200 + 30 * math.sqrt(number)) * (1 if likely else 4)
-
-    def _evident_duplicate(self, inquiry: FailureAnalysis) -> Finding | None:
-        """Before shrinking the shape: a known bug that needs no more oddities than this one."""
-        cause = inquiry.outline()
-        for known in self.findings.values():
-            theirs = known.cause
-            if theirs.primary != cause.primary or len(cause.aspects) < len(theirs.aspects):
-                continue
-            if theirs.primary == "plain":
-                if identity.might_account_for(known, (), inquiry.case, inquiry.violation):
-                    return known
-            elif identity.same_bug(known, cause, inquiry.case, inquiry.violation):
-                return known
-        return None
+        return self.executor.count < (200 + 30 * math.sqrt(number)) * (1 if likely else 4)
 
     def _confirm(self, suspect: Suspect) -> Finding | None:
         """Replays the suspect alone, and if it passes, after other calls."""
         # An earlier suspect from its worker was unexplained, so one replay is enough for this one.
         if suspect.is_from_spoiled_worker:
-            if history.passes_alone(self.prober, suspect.case, final=True):
+            if history.passes_alone(self.executor, suspect.case, Effort.CONFIRM):
                 self._leave_unexplained(suspect, Verdict("judged"), 1)
                 return None
-        inquiry = self._inquiry(suspect.case, suspect.violation)
+        analysis = self._analysis(suspect.case, suspect.violation)
         is_repeatable = not {"ORD-02", "ORD-02:repeat"} & self.waive.keys()
-        reproduced = inquiry.reproduce(suspect.digest if is_repeatable else "")
-        if inquiry.is_cleared:
+        reproduced = analysis.reproduce(suspect.digest if is_repeatable else "")
+        if analysis.is_cleared:
             self.cleared += 1
             return None
-        passed_alone, tried = inquiry.passed_alone, {inquiry.family}
+        passed_alone, tried = analysis.passed_alone, {analysis.family}
         # A fresh worker may show the same bug for what it is: a stale cache, or a race.
-        while not reproduced[0] and (other := self._new_symptom(inquiry, tried)):
-            inquiry = self._inquiry(suspect.case, other)
-            tried.add(inquiry.family)
-            reproduced = inquiry.reproduce()
+        while not reproduced[0] and (other := self._new_symptom(analysis, tried)):
+            analysis = self._analysis(suspect.case, other)
+            tried.add(analysis.family)
+            reproduced = analysis.reproduce()
         if passed_alone and (found := self._with_history(suspect, reproduced)):
             self._spoil(suspect)
             if known := self._of_family(symptoms.HISTORY):
                 self._hit(known)
                 return None
-            return self._new_finding(found, suspect, (_STEADY, _STEADY))
+            return self._new_finding(found, suspect, (STEADY, STEADY))
         if reproduced[0]:
-            return self._new_finding(inquiry, suspect, reproduced)
-        shown = [*map(symptoms.family, inquiry.verdict.violations), symptoms.HISTORY]
+            return self._new_finding(analysis, suspect, reproduced)
+        shown = [*map(symptoms.family, analysis.verdict.violations), symptoms.HISTORY]
         if known := next(filter(None, map(self._of_family, shown)), None):
             self._hit(known)
         else:
-            self._leave_unexplained(suspect, inquiry.verdict, reproduced[1])
+            self._leave_unexplained(suspect, analysis.verdict, reproduced[1])
         if passed_alone:
             self._spoil(suspect)
         return None
 
-    def _new_symptom(self, inquiry: FailureAnalysis, tried: set[str]) -> Violation | None:
+    def _new_symptom(self, analysis: FailureAnalysis, tried: set[str]) -> Violation | None:
         seen = tried | {known.family for known in self.findings.values()}
-        violations = symptoms.leading(inquiry.verdict)
+        violations = symptoms.leading(analysis.verdict)
         return next((v for v in violations if symptoms.family(v) not in seen), None)
 
     def _with_history(
@@ -235,23 +197,25 @@ class Triager:
         """The suspect with a history after which it always fails, if there is one."""
         case, (failed, runs) = suspect.case, reproduced
         if failed:  # Then the replays before the failing one are the history, or it is chance.
-            own_calls = EarlierCall(case, runs * history.CALLS_IN_A_REPLAY)
-            candidates: Iterable[history.History] = [(own_calls,)]
+            replays = EarlierCall(case, runs * history.CALLS_IN_A_REPLAY)
+            candidates: Iterable[history.History] = [(replays,)]
         elif self._is_worth_a_history(suspect):
             candidates = history.candidate_histories(case, suspect.before)
         else:
             return None
         for calls in candidates:
             trial = replace(case, history=calls)
-            if found := history.needs_history(self.prober, trial, _STEADIER if failed else _STEADY):
-                return self._inquiry(trial, found)
+            if found := history.needs_history(
+                self.executor, trial, _STEADIER if failed else STEADY
+            ):
+                return self._analysis(trial, found)
         return None
 
     def _is_worth_a_history(self, suspect: Suspect) -> bool:
         """Not for a leak, which workers are replaced for, nor once a history bug is known."""
         if suspect.violation.kind == "memory" or self._of_family(symptoms.HISTORY):
             return False
-        return self.unconfirmed < _STEADY + suspect.number / _CASES_FOR_A_HISTORY
+        return self.unconfirmed < STEADY + suspect.number / _CASES_FOR_A_HISTORY
 
     def _leave_unexplained(self, suspect: Suspect, verdict: Verdict, replays: int) -> None:
         why = f"it passed in a fresh worker, {replays} times of {replays}"
@@ -273,98 +237,23 @@ class Triager:
     def _of_family(self, family: str) -> Finding | None:
         return next((known for known in self.findings.values() if known.family == family), None)
 
-    def _minimise_history(self, finding: Finding) -> Finding:
-        shrinker = history.HistoryShrinker(
-            self.domain, self.prober, finding.case, finding.violation
-        )
-        try:
-            shrinker.run()
-            # Shrinking takes short cuts, so the result is judged in full.
-            if found := history.needs_history(self.prober, shrinker.case, 1):
-                finding = replace(finding, case=shrinker.case, violation=found)
-        except OutOfTime:
-            self._record(replace(finding, case=shrinker.case, violation=shrinker.violation))
-            raise
-        oddities = words.depends_on(finding.case, self.domain, Cause(), {})
-        said = (history.in_words(finding.case.history), *oddities)
-        return self._settle(replace(finding, depends_on=said, minimised=True))
-
     def _new_finding(
-        self, inquiry: FailureAnalysis, suspect: Suspect, reproduced: tuple[int, int]
+        self, analysis: FailureAnalysis, suspect: Suspect, reproduced: tuple[int, int]
     ) -> Finding:
         finding = Finding(
-            id=self._new_id(inquiry),
+            id=self._new_id(analysis),
             target=self.target,
             source=self.source,
-            gate=inquiry.violation.gate,
-            kind=inquiry.violation.kind,
-            violation=inquiry.violation,
-            case=inquiry.case,
+            gate=analysis.violation.gate,
+            kind=analysis.violation.kind,
+            violation=analysis.violation,
+            case=analysis.case,
             original=suspect.case,
             found_at_case=suspect.number,
             reproduced=reproduced,
-            cause=inquiry.outline(),
+            cause=analysis.outline(),
             environment=self.environment,
         )
-        return self._record(finding)
-
-    def _outlined(self, finding: Finding, inquiry: FailureAnalysis) -> Finding:
-        if finding.minimised or inquiry.case == finding.case:
-            return finding
-        cause = inquiry.outline()
-        gate, kind = attribution.provisional(inquiry.violation, cause)
-        return replace(
-            finding,
-            gate=gate,
-            kind=kind,
-            violation=inquiry.violation,
-            case=inquiry.case,
-            cause=cause,
-        )
-
-    def _conclusion(self, finding: Finding, inquiry: FailureAnalysis) -> Finding:
-        cause = inquiry.cause()
-        gate, kind = attribution.attribute(inquiry, cause)
-        if kind in attribution.LOST_PRECISION:  # However large its error is beside a small result.
-            cause = replace(cause, slight=True)
-        said = words.depends_on(inquiry.case, self.domain, cause, inquiry.verdict.configs)
-        smallest, violation = inquiry.case, inquiry.violation
-        if not cause.slight or cause.by_shape:
-            inquiry.shrinker().make_readable()
-        # Shrinking takes short cuts, and the worker has a history by now: check afresh.
-        for case in dict.fromkeys(own.dumps() for own in (inquiry.case, smallest)):
-            inquiry.case, inquiry.violation = Case.loads(case), violation
-            reproduced = inquiry.reproduce()
-            if reproduced[0]:
-                finding = replace(
-                    finding, case=inquiry.case, violation=inquiry.violation, reproduced=reproduced
-                )
-                break
-        # One wrong element in a corner looks slight if its random values happen to be small.
-        if gate == "CMP-03" and _GROSS[0] < finding.violation.drift < _GROSS[1]:
-            cause = replace(cause, slight=False)
-        return replace(finding, gate=gate, kind=kind, cause=cause, depends_on=said, minimised=True)
-
-    def _settle(self, finding: Finding) -> Finding:
-        """Merges a minimised finding into an earlier one if they are one bug."""
-        if replace(finding.violation, gate=finding.gate, kind=finding.kind).waiver(self.waive):
-            finding = replace(finding, status="waived")
-        for known in self.findings.values():
-            if known.id == finding.id or (known.status == "waived") != (finding.status == "waived"):
-                continue
-            if not identity.same_bug(known, finding.cause, finding.case, finding.violation):
-                continue
-            self.findings.pop(finding.id, None)
-            self.save(replace(finding, status="duplicate", merged_into=known.id))
-            merged = replace(known, hits=known.hits + finding.hits)
-            if not known.minimised or len(finding.cause.aspects) < len(known.cause.aspects):
-                kept = ("id", "hits", "status", "found_at_case", "original", "first_seen")
-                merged = replace(finding, **{name: getattr(merged, name) for name in kept})
-            elif known.cause.rule and finding.cause.primary == "plain":
-                # The rule missed a shape that fails, so it is not the whole story.
-                if not known.cause.rule.holds(finding.case.dims):
-                    merged = replace(merged, cause=replace(known.cause, rule=None))
-            return self._record(merged)
         return self._record(finding)
 
     def _hit(self, known: Finding) -> None:
@@ -375,8 +264,8 @@ class Triager:
         self.findings[finding.id] = finding
         return finding
 
-    def _new_id(self, inquiry: FailureAnalysis) -> str:
-        text = f"{self.target} {inquiry.family} {inquiry.case.dumps()}"
+    def _new_id(self, analysis: FailureAnalysis) -> str:
+        text = f"{self.target} {analysis.family} {analysis.case.dumps()}"
         while self.taken(name := hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]):
             text += "+"
         return name

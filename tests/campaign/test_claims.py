@@ -8,6 +8,7 @@ import torch
 import fuzzkern as fk
 from fuzzkern.campaign.progress import Progress
 from fuzzkern.fuzzer.declared import out_of_reach
+from fuzzkern.model.executor import ExecResult
 from fuzzkern.model.statistics import Statistics
 from fuzzkern.model.verdict import Verdict, Violation
 from fuzzkern.report.caveats import caveats
@@ -206,11 +207,8 @@ def test_a_suspect_is_cleared_only_if_the_full_judgement_accepts_the_same_result
     class Passing:
         count = 0
 
-        def probe(self, case, **options):
-            return Verdict("judged", digest="same")
-
-        def refresh(self):
-            pass
+        def run(self, requests):
+            return [ExecResult(Verdict("judged", digest="same")) for _ in requests]
 
     target = vector_target(lambda x: x * 2)
     desk = Triager("t", "", target.domain, {}, {}, Passing(), lambda _: None, lambda _: False)

@@ -1,7 +1,7 @@
 import pytest
 
 import fuzzkern as fk
-from fuzzkern.model.rules import learn_rule
+from fuzzkern.triage.shape_rules import learn_rule
 
 DOMAIN = fk.target(
     reference=lambda x: x, inputs={"x": fk.tensor("M N")}, dims={"M": (1, 512), "N": (1, 8192)}

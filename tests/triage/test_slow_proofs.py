@@ -1,6 +1,7 @@
 import pytest
 
 import fuzzkern as fk
+from fuzzkern.model.executor import Effort, ExecResult
 from fuzzkern.model.verdict import Verdict, Violation
 from fuzzkern.triage.triager import Suspect, Triager
 from tests.support import case_of
@@ -14,13 +15,12 @@ class Executor:
     def __init__(self, quick, final):
         self.limits, self.count, self.confirmed_at = {False: quick, True: final}, 0, []
 
-    def probe(self, case, final=False, **options):
-        self.confirmed_at += [case.dims["T"]] * final
-        fails = case.dims["T"] > self.limits[final]
-        return Verdict("judged", (WRONG,) * fails, proof_cost=1e4 * case.dims["T"] * fails)
-
-    def refresh(self):
-        pass
+    def run(self, requests):
+        (request,) = requests
+        size, final = request.case.dims["T"], request.effort is Effort.CONFIRM
+        self.confirmed_at += [size] * final
+        fails = size > self.limits[final]
+        return [ExecResult(Verdict("judged", (WRONG,) * fails, proof_cost=1e4 * size * fails))]
 
 
 @pytest.mark.parametrize(
@@ -30,8 +30,8 @@ class Executor:
 def test_a_smaller_case_is_confirmed_first_and_the_suspect_is_not_lost(quick, final, confirmed_at):
     inputs, dims = {"x": fk.tensor("T")}, {"T": (1, 2048)}
     target = fk.target(reference=lambda x: x, inputs=inputs, dims=dims, name="t")(lambda x: x)
-    prober = Executor(quick, final)
-    desk = Triager("t", "", target.domain, {}, {}, prober, lambda _: None, lambda _: False)
-    finding = desk.take(Suspect(case_of(target, {"T": 2000}), WRONG, 1, proof_cost=2e7))
-    assert prober.confirmed_at == confirmed_at
-    assert (finding.case.dims["T"], desk.unconfirmed) == (confirmed_at[-1], 0)
+    executor = Executor(quick, final)
+    triager = Triager("t", "", target.domain, {}, {}, executor, lambda _: None, lambda _: False)
+    finding = triager.take(Suspect(case_of(target, {"T": 2000}), WRONG, 1, proof_cost=2e7))
+    assert executor.confirmed_at == confirmed_at
+    assert (finding.case.dims["T"], triager.unconfirmed) == (confirmed_at[-1], 0)

@@ -1,0 +1,81 @@
+"""Shrinks a confirmed finding, and gives it its gate and its cause in words."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from fuzzkern.model import symptoms
+from fuzzkern.model.case import Case
+from fuzzkern.model.executor import OutOfTime
+from fuzzkern.model.finding import Cause, Finding
+from fuzzkern.triage import attribution, history, words
+from fuzzkern.triage.analysis import FailureAnalysis
+
+Save = Callable[[Finding], object]
+_DRIFT_OF_A_ZERO = 1e3
+"""Past this the result is about zero, so that any error dwarfs it."""
+
+
+def minimised(finding: Finding, analysis: FailureAnalysis, save_progress: Save) -> Finding:
+    """Returns the finding at its simplest case. Raises OutOfTime, having saved how far it got."""
+    if finding.case.history:
+        return _with_shortest_history(finding, analysis, save_progress)
+    analysis.allow_for(finding.reproduced)
+    try:
+        # Runs the case once more, for what the stored violation does not hold.
+        if finding.violation.gate != "RUN-02":
+            analysis.attempt(finding.case, same_symptom=False)
+        if finding.family == symptoms.WRONG_RESULT:
+            analysis.try_nominal_shape()
+        analysis.shrinker().run()
+        return _concluded(finding, analysis)
+    except OutOfTime:
+        save_progress(_partly_shrunk(finding, analysis))
+        raise
+
+
+def _partly_shrunk(finding: Finding, analysis: FailureAnalysis) -> Finding:
+    if finding.minimised or analysis.case == finding.case:
+        return finding
+    case, violation, cause = analysis.case, analysis.violation, analysis.outline()
+    gate, kind = attribution.provisional(violation, cause)
+    return replace(finding, gate=gate, kind=kind, violation=violation, case=case, cause=cause)
+
+
+def _concluded(finding: Finding, analysis: FailureAnalysis) -> Finding:
+    finding = attribution.with_gate(finding, analysis, analysis.cause())
+    cause, smallest, violation = finding.cause, analysis.case, analysis.violation
+    said = words.depends_on(smallest, analysis.domain, cause, analysis.verdict.configs)
+    if not cause.slight or cause.by_shape:
+        analysis.shrinker().make_readable()
+    # Shrinking takes short cuts, and the worker has a history by now: check afresh.
+    for text in dict.fromkeys(case.dumps() for case in (analysis.case, smallest)):
+        analysis.case, analysis.violation = Case.loads(text), violation
+        reproduced = analysis.reproduce()
+        if reproduced[0]:
+            finding = replace(
+                finding, case=analysis.case, violation=analysis.violation, reproduced=reproduced
+            )
+            break
+    # One wrong element in a corner looks slight if its random values happen to be small.
+    is_gross = attribution.GROSS_DRIFT < finding.violation.drift < _DRIFT_OF_A_ZERO
+    if finding.gate == "CMP-03" and is_gross:
+        cause = replace(cause, slight=False)
+    return replace(finding, cause=cause, depends_on=said, minimised=True)
+
+
+def _with_shortest_history(finding: Finding, analysis: FailureAnalysis, save: Save) -> Finding:
+    domain, executor = analysis.domain, analysis.executor
+    shrinker = history.HistoryShrinker(domain, executor, finding.case, finding.violation)
+    try:
+        shrinker.run()
+        # Shrinking takes short cuts, so the result is judged in full.
+        if found := history.needs_history(executor, shrinker.case, 1):
+            finding = replace(finding, case=shrinker.case, violation=found)
+    except OutOfTime:
+        save(replace(finding, case=shrinker.case, violation=shrinker.violation))
+        raise
+    aspects = words.depends_on(finding.case, domain, Cause(), {})
+    said = (history.in_words(finding.case.history), *aspects)
+    return replace(finding, depends_on=said, minimised=True)
