@@ -15,9 +15,9 @@ from fuzzkern.model.architectures import architectures
 
 if TYPE_CHECKING:
     from fuzzkern.campaign.verification import Verification
-    from fuzzkern.executors.single import Request
     from fuzzkern.report.outcome import Outcome
     from fuzzkern.workers.settings import Settings
+    from fuzzkern.workers.single_call import CheckRequest
     from fuzzkern.workers.zygotes import Zygote
 
 
@@ -58,7 +58,7 @@ def fuzz_from(zygote: Zygote, sources: list[Source], settings: Settings, folder:
     found = describe_all(zygote, sources, seconds=settings.seconds)
     target = _only(found, ", ".join(map(str, sources)))
     progress = run_briefly(target, settings, folder)
-    findings = sorted(progress.findings.values(), key=lambda own: not own.tolerance_free)
+    findings = sorted(progress.findings.values(), key=lambda finding: not finding.tolerance_free)
     return Outcome(progress.targets[0], findings, settings.seed, folder, progress.warnings)
 
 
@@ -112,9 +112,10 @@ def check(
     """
     from fuzzkern.backends.devices import prepare
     from fuzzkern.backends.fake_gpu import load_harness as load
-    from fuzzkern.executors.single import Request, examine_apart
+    from fuzzkern.executors.saved_call import SavedCall
     from fuzzkern.model.symptoms import is_family
     from fuzzkern.report.text import safe
+    from fuzzkern.workers.single_call import CheckRequest, check_call
 
     refuse_while_loading("fk.check")
     if tries < 1:
@@ -125,13 +126,14 @@ def check(
     def find() -> Target:
         if isinstance(target, Target):
             return target
-        return _only([own for source in sources_of(target) for own in load(source)], target)
+        return _only([each for source in sources_of(target) for each in load(source)], target)
 
-    request = Request(inputs, upstream, prepare(device), config, only, tries, timeout, history)
+    call = SavedCall(inputs, upstream, config)
+    request = CheckRequest(call, prepare(device), only, tries, timeout, history)
     archs = architectures(arch or ())
-    problems, gap = _check_elsewhere(target, archs, request) if archs else ([], "")
+    problems, gap = _check_architectures(target, archs, request) if archs else ([], "")
     try:
-        problems = problems or examine_apart(find, request)
+        problems = problems or check_call(find, request)
     except UsageError:
         # Compiling settles RES-02 even for a kernel that cannot run here, as Gluon cannot.
         if not (archs and only and only.startswith("RES-02")):
@@ -142,12 +144,11 @@ def check(
         raise UsageError(f"this call cannot be judged for {', '.join(archs)}: {gap}")
 
 
-def _check_elsewhere(
-    target: Target | str | os.PathLike[str], archs: Sequence[str], request: Request
+def _check_architectures(
+    target: Target | str | os.PathLike[str], archs: Sequence[str], request: CheckRequest
 ) -> tuple[list[str], str]:
-    """One line for each violation, and why the call could not be followed to its end."""
-    from fuzzkern.crossarch import checks as elsewhere
-    from fuzzkern.crossarch import saved_call as parcels
+    """Returns a line for each violation, and why the call could not be followed to its end."""
+    from fuzzkern.crossarch import checks, saved_call
     from fuzzkern.crossarch.emulators import emulating
     from fuzzkern.model.clock import Clock
     from fuzzkern.model.symptoms import family
@@ -156,13 +157,13 @@ def _check_elsewhere(
     source = _only(sources_of(target), target)
     with emulating(archs, source, own_cache()) as emulators:
         name = _only(list(emulators[0].domains()), source)
-        answers = elsewhere.ask_all(emulators, name, Clock(), parcel=parcels.pack(request))
-    found = [own for own in elsewhere.violations_of(answers) if request.only in (None, family(own))]
-    return [f"{own.gate}:{own.kind} {own.message}" for own in found], elsewhere.gap_of(answers)
+        answers = checks.ask_all(emulators, name, Clock(), parcel=saved_call.pack(request.call))
+    found = [v for v in checks.violations_of(answers) if request.only in (None, family(v))]
+    return [f"{v.gate}:{v.kind} {v.message}" for v in found], checks.gap_of(answers)
 
 
 def _only(found: Sequence[Any], asked: object) -> Any:
     if len(found) != 1:
-        names = ", ".join(getattr(own, "name", None) or str(own) for own in found) or "none"
+        names = ", ".join(getattr(each, "name", None) or str(each) for each in found) or "none"
         raise UsageError(f"{asked} must name one target, as FILE.py:NAME; it has {names}")
     return found[0]

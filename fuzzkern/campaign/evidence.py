@@ -10,6 +10,7 @@ from fuzzkern.errors import UsageError
 from fuzzkern.model.case import Case
 from fuzzkern.model.executor import OutOfTime
 from fuzzkern.model.finding import Finding
+from fuzzkern.model.gates import GATES
 from fuzzkern.triage.analysis import replays_needed
 from fuzzkern.workers.deaths import Death
 from fuzzkern.workers.executor import WorkerExecutor
@@ -19,7 +20,7 @@ _MOST_TRIES = 5
 
 
 def gather(executor: WorkerExecutor, finding: Finding) -> dict[str, Any]:
-    """A few KB of JSON: `statements` that build the inputs, the `harness`, `code` and heat `maps`.
+    """Returns a few KB of JSON: the inputs' `statements`, the `harness`, `code` and heat `maps`.
 
     A part that cannot be had is left out, and `note` says why. It is empty if time ran out.
     """
@@ -47,4 +48,4 @@ def gather(executor: WorkerExecutor, finding: Finding) -> dict[str, Any]:
 
 def _ends_the_worker(finding: Finding) -> bool:
     violation = finding.violation
-    return violation.gate.startswith("RUN") and violation.kind != "exception"
+    return GATES[violation.gate].aborts_call and violation.kind != "exception"

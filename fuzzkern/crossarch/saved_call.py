@@ -9,13 +9,13 @@ import torch
 
 from fuzzkern.crossarch.compile_only import placed
 from fuzzkern.errors import UsageError
-from fuzzkern.executors.single import Request, call_of
+from fuzzkern.executors.saved_call import SavedCall, call_of
 from fuzzkern.harness.target import Target
 from fuzzkern.model.dtypes import dtype_name
 from fuzzkern.runtime.call import Call, Operand
 
 
-def pack(request: Request) -> dict[str, Any]:
+def pack(call: SavedCall) -> dict[str, Any]:
     tensors: dict[str, Any] = {}
 
     def packed(value: Any) -> Any:
@@ -26,20 +26,20 @@ def pack(request: Request) -> dict[str, Any]:
             raise UsageError(f"with arch, give a choice such as {value!r} by its label")
         return value
 
-    inputs = {name: packed(value) for name, value in request.inputs.items()}
-    upstream = [packed(value) for value in request.upstream]
-    return {"inputs": inputs, "upstream": upstream, "tensors": tensors, "config": request.config}
+    inputs = {name: packed(value) for name, value in call.inputs.items()}
+    upstream = [packed(value) for value in call.upstream]
+    return {"inputs": inputs, "upstream": upstream, "tensors": tensors, "config": call.config}
 
 
-def unpack(target: Target, parcel: dict[str, Any]) -> Call:
-    tensors = {key: _tensor(**data) for key, data in parcel["tensors"].items()}
+def unpack(target: Target, packed: dict[str, Any]) -> Call:
+    tensors = {key: _tensor(**data) for key, data in packed["tensors"].items()}
 
     def unpacked(value: Any) -> Any:
         return tensors[value["tensor"]] if isinstance(value, dict) else value
 
-    inputs = {name: unpacked(value) for name, value in parcel["inputs"].items()}
-    upstream = [unpacked(value) for value in parcel["upstream"]]
-    return call_of(target, Request(inputs, upstream, "cpu", parcel["config"], None, 1, 0.0))
+    inputs = {name: unpacked(value) for name, value in packed["inputs"].items()}
+    upstream = [unpacked(value) for value in packed["upstream"]]
+    return call_of(target, SavedCall(inputs, upstream, packed["config"]), "cpu")
 
 
 def _tensor_json(tensor: torch.Tensor) -> dict[str, Any]:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from fuzzkern.executors.examine import Options, examine_case
+from fuzzkern.executors.examine import Options, examine, examine_case
 from fuzzkern.harness.target import Target
 from fuzzkern.model.clock import Clock
 from fuzzkern.model.executor import Effort, ExecRequest, ExecResult, When
 from fuzzkern.model.trace import NeedsCompile, Trace
 from fuzzkern.model.verdict import Verdict
 from fuzzkern.oracle.gates import Observation
+from fuzzkern.runtime.call import Call
 from fuzzkern.runtime.failures import REFUSED_WRITE
 
 
@@ -32,6 +33,12 @@ class InProcessExecutor:
 
     def run(self, requests: Sequence[ExecRequest]) -> list[ExecResult]:
         return [self._run(request) for request in requests]
+
+    def run_call(self, call: Call, after_history: bool) -> Verdict:
+        """Judges tensors that no case describes. Raises Unrunnable if that cannot be done here."""
+        self.count += 1
+        options = Options(clock=self.clock, repeat=lambda _: not after_history)
+        return examine(self.target, call, options)
 
     def _run(self, request: ExecRequest) -> ExecResult:
         if request.fresh_process or request.arch or request.contract:

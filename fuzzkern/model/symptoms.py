@@ -2,39 +2,26 @@
 
 from __future__ import annotations
 
-from fuzzkern.model.gates import GATES
+from fuzzkern.model.gates import GATES, INPUT_CHANGED, WRONG_RESULT, kind_of
 from fuzzkern.model.verdict import Verdict, Violation
-
-WRONG_RESULT = "wrong result"
-"""A wrong index gives a wrong number on one case, a lost NaN on the next, and a stray read on a
-third. Bugs of this family are told apart by what they depend on, and not by their symptom."""
-STATEFUL = "unrepeatable"
-HISTORY = "call history"
-_INPUT_CHANGED = "input changed or returned"
 
 
 def family(violation: Violation) -> str:
-    """Holds no seed, address or size. For any family but WRONG_RESULT it identifies the bug."""
-    match violation.gate, violation.kind:
-        case (_, "value") | ("EXC-01" | "EXC-02" | "MEM-02", _) | ("MEM-01", "read"):
-            return WRONG_RESULT
-        case "MEM-03", "input":
-            return _INPUT_CHANGED
-        case "ORD-02", "history":
-            return HISTORY
-        case "ORD-02", _:
-            return _INPUT_CHANGED if violation.site == "input" else STATEFUL
-        case "CMP-02", _:
-            return f"{violation.place} missing"
-    return f"{violation.gate}:{violation.kind} {violation.site}".strip()
+    """Returns a name with no seed, address or size. Except for WRONG_RESULT, it names the bug."""
+    if (violation.gate, violation.site) == ("ORD-02", "input"):
+        return INPUT_CHANGED
+    if (violation.gate, violation.kind) == ("CMP-02", "missing"):
+        return f"{violation.place} missing"
+    by_site = f"{violation.gate}:{violation.kind} {violation.site}".strip()
+    return kind_of(violation.gate, violation.kind).family or by_site
 
 
 def is_family(name: str) -> bool:
     """Whether `family` could give this name."""
     gate, _, kind = name.partition(" ")[0].partition(":")
     by_gate = gate in GATES and kind in GATES[gate].kinds
-    named = name in (WRONG_RESULT, STATEFUL, HISTORY, _INPUT_CHANGED)
-    return named or by_gate or name.endswith(" missing")
+    named = {kind.family for gate in GATES.values() for kind in gate.kinds.values() if kind.family}
+    return name in named or by_gate or name.endswith(" missing")
 
 
 def leading(verdict: Verdict) -> list[Violation]:
@@ -52,15 +39,14 @@ def of_family(verdict: Verdict, name: str) -> Violation | None:
 def same_symptom(first: Violation, second: Violation) -> bool:
     if family(first) != family(second):
         return False
-    memory = first.gate.startswith("MEM") and first.gate == second.gate
+    memory = GATES[first.gate].about_memory and first.gate == second.gate
     return first.backward == second.backward and (first.kind == second.kind or memory)
 
 
 def hides_results(violation: Violation) -> bool:
     """Whether it keeps some results from being compared, and so may hide any other violation."""
     stopped = violation.gate == "MEM-01" and bool(violation.site)
-    malformed = violation.kind in ("count", "shape", "missing")
-    return stopped or malformed or violation.gate.startswith(("RUN", "RES"))
+    return stopped or kind_of(violation.gate, violation.kind).hides_results
 
 
 def hidden_by(stored: Violation, verdict: Verdict) -> Violation | None:
@@ -77,7 +63,8 @@ def recurs(stored: Violation, verdict: Verdict) -> Violation | None:
     for seen in verdict.violations:
         if family(seen) == family(stored) == WRONG_RESULT:
             # A stray read gives whatever lies there: a wrong value, a NaN, or MEM-01 itself.
-            garbage = "MEM" in (seen.gate[:3], stored.gate[:3]) and seen.backward == stored.backward
+            strayed = GATES[seen.gate].about_memory or GATES[stored.gate].about_memory
+            garbage = strayed and seen.backward == stored.backward
             if garbage or (seen.place, seen.kind) == (stored.place, stored.kind):
                 return seen
         elif family(seen) == family(stored):

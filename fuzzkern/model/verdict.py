@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from fuzzkern.model.gates import is_tolerance_free
+from fuzzkern.model.gates import GATES, is_tolerance_free
 
 Outcome = Literal["judged", "invalid", "rejected", "undecidable", "unsettled"]
 OUTCOMES: tuple[Outcome, ...] = ("judged", "invalid", "rejected", "undecidable", "unsettled")
@@ -51,7 +51,7 @@ class Verdict:
     """Why the case was not judged."""
     waived: tuple[str, ...] = ()
     exercised: tuple[str, ...] = ()
-    """The gates that had something to look at."""
+    """The optional checks that ran, such as "gradients" and "repeats"."""
     ratio: float = 0.0
     """The largest error over budget; an upper bound if it is below 1."""
     drift: float = 0.0
@@ -86,7 +86,7 @@ class Verdict:
             return self
         first = self.violations[0]
         message = f"after {calls} earlier call{'s' * (calls > 1)}, {first.message}"
-        symptom = first.gate if first.gate.startswith("RUN") else "results"
+        symptom = first.gate if GATES[first.gate].aborts_call else "results"
         violation = Violation("ORD-02", "history", first.place, message, symptom, first.location)
         return replace(self, violations=(violation,))
 

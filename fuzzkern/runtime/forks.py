@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import json
 import os
 import signal
+import sys
 import tempfile
 import traceback
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TextIO
 
 _PR_SET_PDEATHSIG = 1
 
 
 class ForkDied(Exception):
     def __init__(self, code: int) -> None:
+        self.code = code
         self.signal = signal.Signals(-code) if code < 0 else None
         super().__init__(f"died of {self.signal.name}" if self.signal else f"exited with {code}")
 
@@ -25,22 +28,34 @@ def end_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
+def _flush(streams: Iterable[TextIO]) -> None:
+    for stream in streams:
+        with contextlib.suppress(AttributeError, ValueError):  # It is None, or closed.
+            stream.flush()
+
+
 class Fork:
-    def __init__(self, function: Callable[[], Any], seconds: int) -> None:
-        """Returns at once. The copy dies of SIGALRM after `seconds`."""
+    def __init__(self, function: Callable[[], Any], seconds: int, capture: bool = True) -> None:
+        """Returns at once. The copy dies of SIGALRM after `seconds`, unless that is 0.
+
+        Without `capture`, it prints to this process's streams.
+        """
         self._answer, self._output = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
         self.output = ""
         """What the copy printed, once it has ended."""
+        streams = () if capture else (sys.stdout, sys.stderr)
+        _flush(streams)  # Or both processes would print what is buffered.
         self._pid = os.fork()
         if self._pid == 0:
             try:
                 end_with_parent()
                 signal.signal(signal.SIGALRM, signal.SIG_DFL)
                 signal.alarm(seconds)
-                for stream in (1, 2):
+                for stream in (1, 2) if capture else ():
                     os.dup2(self._output.fileno(), stream)
                 self._answer.write(json.dumps(function()).encode())
                 self._answer.flush()
+                _flush(streams)
                 os._exit(0)
             except BaseException:
                 traceback.print_exc()
@@ -53,7 +68,7 @@ class Fork:
             code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
             self._output.seek(0)
             self.output = self._output.read().decode(errors="replace")
-            if code:
-                raise ForkDied(code)
             self._answer.seek(0)
-            return json.load(self._answer)
+            if code or not (answer := self._answer.read()):
+                raise ForkDied(code)
+            return json.loads(answer)

@@ -15,6 +15,7 @@ from fuzzkern.model import symptoms
 from fuzzkern.model.case import Case
 from fuzzkern.model.executor import Effort, ExecRequest, Executor, When, verdict_of
 from fuzzkern.model.finding import Cause, Finding
+from fuzzkern.model.gates import GATES, STATEFUL, WRONG_RESULT
 from fuzzkern.model.shapes import Dims
 from fuzzkern.model.verdict import Verdict, Violation
 from fuzzkern.triage import identity
@@ -81,7 +82,7 @@ class FailureAnalysis:
         while runs < (steady if failed == runs else _ENOUGH_FOR_A_RATE if failed > 1 else most):
             if runs == most:
                 break
-            fresh = runs == 0 or (self.family == symptoms.STATEFUL and runs < STEADY)
+            fresh = runs == 0 or (self.family == STATEFUL and runs < STEADY)
             verdict = verdict_of(self.executor, replace(request, fresh_process=fresh))
             runs += 1
             if runs == 1:
@@ -103,7 +104,9 @@ class FailureAnalysis:
 
     def _is_false_alarm(self, digest: str) -> bool:
         """Whether the full judgement has just accepted the very results that were blamed."""
-        by_budget = self.violation.kind == "value" or self.violation.gate.startswith("EXC")
+        by_budget = (
+            self.violation.kind == "value" or GATES[self.violation.gate].about_special_values
+        )
         if not by_budget or self.verdict.outcome not in ("judged", "undecidable"):
             return False
         if digest:
@@ -121,7 +124,7 @@ class FailureAnalysis:
         self.tries = 1 if failed == runs else min(math.ceil(3 * runs / max(failed, 1)), REPLAYS)
 
     def shrinker(self) -> Shrinker:
-        by_luck = self.family == symptoms.WRONG_RESULT
+        by_luck = self.family == WRONG_RESULT
         return Shrinker(self.domain, self.case, self.attempt, by_luck)
 
     def attempt(self, case: Case, same_symptom: bool) -> bool:
@@ -155,7 +158,7 @@ class FailureAnalysis:
 
     def run(self, case: Case, precision: str | None = None) -> Verdict:
         """Returns a quick verdict on a variant of the case."""
-        stateful = self.family == symptoms.STATEFUL
+        stateful = self.family == STATEFUL
         # A wrong result is repeated whenever it is wrong; nothing else needs a repeat to show.
         repeat = stateful or self.violation.gate in ("MEM-01", "MEM-02") or self.tries > 1
         request = ExecRequest(
@@ -195,7 +198,7 @@ class FailureAnalysis:
 
         by_shape = any(fails_at(dims) is False for dims in self._ordinary_shapes())
         # Trying many sizes is for plain failures: marks and cuts do not follow a changing size.
-        wanted = not (cause.aspects or self._is_slow or self.family == symptoms.STATEFUL)
+        wanted = not (cause.aspects or self._is_slow or self.family == STATEFUL)
         by_value = self.violation.kind == "value"
         lucky = by_value and not all(map(self._fails_with_seed, _OTHER_SEEDS))
         wanted &= with_rule and self.tries == 1 and not lucky
@@ -240,7 +243,9 @@ class FailureAnalysis:
         if found and self._is_same_failure(case, found, verdict, same_symptom=False):
             drifts.append(verdict.drift)
             return True
-        if verdict.outcome != "judged" or any(v.gate.startswith("RUN") for v in verdict.violations):
+        if verdict.outcome != "judged" or any(
+            GATES[v.gate].aborts_call for v in verdict.violations
+        ):
             return None
         by_value = self.violation.kind == "value"
         if by_value and verdict.drift > min(drifts[0] / _CLEAR_PASS, self._usual_drift):
@@ -267,7 +272,7 @@ class FailureAnalysis:
     ) -> bool:
         if (found.backward and not self.violation.backward) or self._is_echo(found):
             return False
-        if self.family != symptoms.WRONG_RESULT:
+        if self.family != WRONG_RESULT:
             # Within these families a symptom only ever gives way to a stronger one.
             return found.gate <= self.violation.gate
         return not same_symptom or any(

@@ -13,6 +13,7 @@ from fuzzkern.model.case import Case, Mark, Values
 from fuzzkern.model.dtypes import FLOAT8_ACCUMULATION, FLOATS, is_float8, is_narrow
 from fuzzkern.model.executor import Executor
 from fuzzkern.model.finding import Cause, Finding
+from fuzzkern.model.gates import WRONG_RESULT
 from fuzzkern.model.verdict import Violation
 from fuzzkern.oracle.exercised import LONG_REDUCTION, has_long_axis
 from fuzzkern.triage.analysis import FailureAnalysis
@@ -26,7 +27,7 @@ GROSS_DRIFT = 0.3
 
 def provisional(violation: Violation, cause: Cause) -> tuple[str, str]:
     """The gate and kind that follow from the case alone."""
-    if symptoms.family(violation) != symptoms.WRONG_RESULT:
+    if symptoms.family(violation) != WRONG_RESULT:
         return violation.gate, violation.kind
     # Ignoring a stride reads the gaps; the mistake is the stride. A wrapped offset is a stray read.
     if cause.primary in LAYOUT_ASPECTS and not (cause.primary == "far" and violation.site):

@@ -10,6 +10,7 @@ from fuzzkern.harness.domain import Domain
 from fuzzkern.model import symptoms
 from fuzzkern.model.case import Case
 from fuzzkern.model.finding import Finding
+from fuzzkern.model.gates import WRONG_RESULT
 from fuzzkern.model.verdict import Violation
 from fuzzkern.triage import identity
 from fuzzkern.triage.analysis import FailureAnalysis
@@ -22,7 +23,7 @@ def likely_duplicate(
     present, likely = tuple(aspects(case, domain)), None
     for known in findings:
         same_family = known.family == symptoms.family(violation)
-        if same_family and known.family != symptoms.WRONG_RESULT:
+        if same_family and known.family != WRONG_RESULT:
             return known, True
         if identity.accounts_for(known, case, violation):
             return known, True

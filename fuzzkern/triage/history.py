@@ -12,6 +12,7 @@ from fuzzkern.model import symptoms
 from fuzzkern.model.call_log import CallsBefore
 from fuzzkern.model.case import Case, EarlierCall
 from fuzzkern.model.executor import Effort, ExecRequest, Executor, When, verdict_of
+from fuzzkern.model.gates import HISTORY
 from fuzzkern.model.verdict import Violation
 
 History = tuple[EarlierCall, ...]
@@ -126,7 +127,7 @@ class HistoryShrinker:
 
 def _violation(executor: Executor, case: Case, effort: Effort) -> Violation | None:
     request = ExecRequest(case, effort=effort, repeats=When.NEVER, fresh_process=True)
-    return symptoms.of_family(verdict_of(executor, request), symptoms.HISTORY)
+    return symptoms.of_family(verdict_of(executor, request), HISTORY)
 
 
 def passes_alone(executor: Executor, case: Case, effort: Effort) -> bool:

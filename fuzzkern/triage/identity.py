@@ -5,7 +5,8 @@ from __future__ import annotations
 
 from fuzzkern.model.case import Case
 from fuzzkern.model.finding import Cause, Finding
-from fuzzkern.model.symptoms import WRONG_RESULT, family
+from fuzzkern.model.gates import GATES, WRONG_RESULT
+from fuzzkern.model.symptoms import family
 from fuzzkern.model.verdict import Violation
 
 _FAR_WORSE = 30
@@ -55,7 +56,7 @@ def might_account_for(
 def stands_out(violation: Violation, aspects: tuple[str, ...], slight: Finding) -> bool:
     """Whether lost precision cannot explain the violation. That can overflow and underflow, but
     it cannot lose a NaN, stray in memory or wreck ordinary values."""
-    if violation.gate.startswith("MEM") or (
+    if GATES[violation.gate].about_memory or (
         violation.kind == "swallowed" and "nonfinite" in aspects
     ):
         return True

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from fuzzkern.model import symptoms
 from fuzzkern.model.case import Case
 from fuzzkern.model.executor import OutOfTime
 from fuzzkern.model.finding import Cause, Finding
+from fuzzkern.model.gates import WRONG_RESULT
 from fuzzkern.triage import attribution, history, words
 from fuzzkern.triage.analysis import FailureAnalysis
 
@@ -26,7 +26,7 @@ def minimised(finding: Finding, analysis: FailureAnalysis, save_progress: Save) 
         # Runs the case once more, for what the stored violation does not hold.
         if finding.violation.gate != "RUN-02":
             analysis.attempt(finding.case, same_symptom=False)
-        if finding.family == symptoms.WRONG_RESULT:
+        if finding.family == WRONG_RESULT:
             analysis.try_nominal_shape()
         analysis.shrinker().run()
         return _concluded(finding, analysis)

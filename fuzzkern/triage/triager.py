@@ -14,6 +14,7 @@ from fuzzkern.model.call_log import CallsBefore
 from fuzzkern.model.case import Case, EarlierCall
 from fuzzkern.model.executor import Effort, Executor
 from fuzzkern.model.finding import Finding
+from fuzzkern.model.gates import HISTORY, WRONG_RESULT
 from fuzzkern.model.verdict import Verdict, Violation
 from fuzzkern.triage import deduplication, history
 from fuzzkern.triage.analysis import STEADY, FailureAnalysis
@@ -86,14 +87,14 @@ class Triager:
         )
         if certain:
             return likely, True
-        if suspect.is_from_spoiled_worker and (by_history := self._of_family(symptoms.HISTORY)):
+        if suspect.is_from_spoiled_worker and (by_history := self._of_family(HISTORY)):
             return by_history, True
         return likely, False
 
     def take(self, suspect: Suspect, hurried: bool = False) -> Finding | None:
         """Counts a hit, or returns a new finding, stored but not yet minimised."""
         case, violation = suspect.case, suspect.violation
-        wrong_result = symptoms.family(violation) == symptoms.WRONG_RESULT
+        wrong_result = symptoms.family(violation) == WRONG_RESULT
         likely, certain = self.likely_cause(suspect)
         key = (symptoms.family(violation), violation.kind, violation.backward, likely is None)
         worthwhile = suspect.novel or self._can_afford(key, suspect.number, likely)
@@ -107,7 +108,7 @@ class Triager:
         analysis = self._analysis(case, violation)
         if wrong_result and suspect.proof_cost > _SLOW_PROOF:
             analysis.try_smaller_shapes()
-        if wrong_result and self._of_family(symptoms.WRONG_RESULT):
+        if wrong_result and self._of_family(WRONG_RESULT):
             analysis.shrinker().ablate()
             if known := deduplication.evident_duplicate(self.findings.values(), analysis):
                 self._hit(known)
@@ -171,13 +172,13 @@ class Triager:
             reproduced = analysis.reproduce()
         if passed_alone and (found := self._with_history(suspect, reproduced)):
             self._spoil(suspect)
-            if known := self._of_family(symptoms.HISTORY):
+            if known := self._of_family(HISTORY):
                 self._hit(known)
                 return None
             return self._new_finding(found, suspect, (STEADY, STEADY))
         if reproduced[0]:
             return self._new_finding(analysis, suspect, reproduced)
-        shown = [*map(symptoms.family, analysis.verdict.violations), symptoms.HISTORY]
+        shown = [*map(symptoms.family, analysis.verdict.violations), HISTORY]
         if known := next(filter(None, map(self._of_family, shown)), None):
             self._hit(known)
         else:
@@ -213,7 +214,7 @@ class Triager:
 
     def _is_worth_a_history(self, suspect: Suspect) -> bool:
         """Not for a leak, which workers are replaced for, nor once a history bug is known."""
-        if suspect.violation.kind == "memory" or self._of_family(symptoms.HISTORY):
+        if suspect.violation.kind == "memory" or self._of_family(HISTORY):
             return False
         return self.unconfirmed < STEADY + suspect.number / _CASES_FOR_A_HISTORY
 

@@ -7,11 +7,12 @@ import math
 from typing import Any
 
 from fuzzkern.errors import HarnessError
-from fuzzkern.executors.examine import Options, examine_case
+from fuzzkern.executors.in_process import InProcessExecutor
 from fuzzkern.fuzzer.nominal import completed, misfit
 from fuzzkern.harness.target import Target
 from fuzzkern.model.case import Case
 from fuzzkern.model.clock import Clock, Phase
+from fuzzkern.model.executor import ExecRequest, verdict_of
 from fuzzkern.model.symptoms import recurs
 from fuzzkern.model.trace import Unrunnable
 from fuzzkern.model.verdict import Violation
@@ -30,10 +31,10 @@ _WIDER_ELEMENTS, _WIDER_ALLOWANCE = 2**17, 1e6
 
 
 def without_running(target: Target, device: str, clock: Clock, case: Json, violation: Json) -> Json:
-    """What can be had even of a kernel that crashes or hangs."""
-    own = _fitted(case, target)
+    """Returns the code, harness and input statements, even if the kernel crashes or hangs."""
+    fitted = _fitted(case, target)
     harness = "".join(linecache.getlines(target.file))
-    texts = {"statements": _statements(target, own, device, clock), "harness": harness}
+    texts = {"statements": _statements(target, fitted, device, clock), "harness": harness}
     functions = reach(target.kernel).functions
     if violation["backward"]:
         functions.sort(key=lambda function: function.__name__ != "backward")
@@ -44,30 +45,32 @@ def without_running(target: Target, device: str, clock: Clock, case: Json, viola
 def by_running(
     target: Target, device: str, clock: Clock, case: Json, violation: Json, tries: int
 ) -> Json:
-    own, stored = _fitted(case, target), Violation(**violation)
-    failures = (_failure(target, own, device, clock, stored) for _ in range(tries))
+    """Runs the case until it fails, and returns the heat maps and the suspect code."""
+    fitted, stored = _fitted(case, target), Violation(**violation)
+    failures = (_failure(target, fitted, device, clock, stored) for _ in range(tries))
     if not (failure := next(filter(None, failures), None)):
         return {"note": "it did not fail again while evidence was gathered"}
     found, seen = failure
     code = excerpts.around(found.location) or excerpts.of(_suspects(found, seen))
-    return {"maps": _maps(own, found, seen)} | ({"code": code} if code else {})
+    return {"maps": _maps(fitted, found, seen)} | ({"code": code} if code else {})
 
 
 def wider_maps(
     target: Target, device: str, clock: Clock, case: Json, violation: Json
 ) -> list[Json]:
-    own = _fitted(case, target)
-    if own.is_far or target.domain.elements(own.dims) > _WIDER_ELEMENTS:
+    """Returns the heat maps of a larger case, if that is cheap and it still fails."""
+    fitted = _fitted(case, target)
+    if fitted.is_far or target.domain.elements(fitted.dims) > _WIDER_ELEMENTS:
         return []
-    failure = _failure(target, own, device, clock, Violation(**violation), _WIDER_ALLOWANCE)
-    return _maps(own, *failure) if failure else []
+    failure = _failure(target, fitted, device, clock, Violation(**violation), _WIDER_ALLOWANCE)
+    return _maps(fitted, *failure) if failure else []
 
 
 def _fitted(case: Json, target: Target) -> Case:
-    own = completed(Case.from_json(case), target.domain)
-    if reason := misfit(own, target.domain):
+    fitted = completed(Case.from_json(case), target.domain)
+    if reason := misfit(fitted, target.domain):
         raise HarnessError(f"the harness had changed: {reason}")
-    return own
+    return fitted
 
 
 def _statements(target: Target, case: Case, device: str, clock: Clock) -> str:
@@ -93,11 +96,11 @@ def _failure(
     device: str,
     clock: Clock,
     stored: Violation,
-    allowance: float = math.inf,
+    cost_limit: float = math.inf,
 ) -> tuple[Violation, Observation] | None:
     seen: list[Observation] = []
-    options = Options(clock=clock, allowance=allowance, observe=seen.append)
-    verdict = examine_case(target, case, device, options)
+    executor = InProcessExecutor(target, device, clock, on_observation=seen.append)
+    verdict = verdict_of(executor, ExecRequest(case, cost_limit=cost_limit))
     if verdict.device_lost:
         raise HarnessError("the device faulted")  # That ends this worker, which is of no more use.
     found = recurs(stored, verdict)
@@ -112,7 +115,7 @@ def _maps(case: Case, violation: Violation, seen: Observation) -> list[Json]:
 def _suspects(violation: Violation, seen: Observation) -> list[Any]:
     """The Triton kernels that ran: the one that is named, or else from the failing pass's end."""
     order = list(seen.run.trace.feedback)
-    kernels = [own for own in seen.run.trace.kernels if own.__name__ in order]
-    if named := [own for own in kernels if own.__name__ == violation.place]:
+    kernels = [kernel for kernel in seen.run.trace.kernels if kernel.__name__ in order]
+    if named := [kernel for kernel in kernels if kernel.__name__ == violation.place]:
         return named
-    return sorted(kernels, key=lambda own: order.index(own.__name__), reverse=violation.backward)
+    return sorted(kernels, key=lambda k: order.index(k.__name__), reverse=violation.backward)

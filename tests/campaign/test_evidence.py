@@ -7,6 +7,7 @@ import pytest
 from fuzzkern.campaign.evidence import gather
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.harness.sources import resolve
+from fuzzkern.model.executor import ExecRequest, verdict_of
 from fuzzkern.model.finding import Finding
 from fuzzkern.workers.catalogue import describe_all
 from fuzzkern.workers.executor import WorkerExecutor
@@ -25,18 +26,18 @@ def double(x):
 
 @pytest.fixture
 def failing(zygote, tmp_path):
-    """A replayer, and the finding that one case gives."""
+    """A executor, and the finding that one case gives."""
     with contextlib.ExitStack() as stack:
 
         def make(fault="", dims=(("M", 2), ("N", 4)), harness=None, first=()):
             harness = harness or write_harness(tmp_path, DOUBLE.format(fault=fault))
             (target,) = describe_all(zygote, resolve(str(harness)))
-            replayer = WorkerExecutor(target, Limits(timeout=1), None)
-            stack.callback(replayer.close)
+            executor = WorkerExecutor(target, Limits(timeout=1), None)
+            stack.callback(executor.close)
             case = nominal_case(target.domain).with_dims(dict(dims))
-            own = replayer.probe(case, final=True).violations[0]
+            own = verdict_of(executor, ExecRequest(case)).violations[0]
             first = case.with_dims(dict(first))
-            return replayer, Finding("0", "", "", own.gate, own.kind, own, case, first, 1, (1, 1))
+            return executor, Finding("0", "", "", own.gate, own.kind, own, case, first, 1, (1, 1))
 
         yield make
 
@@ -89,13 +90,13 @@ def test_a_wrong_value_shows_the_triton_kernel_that_ran(failing):
 
 
 def test_trouble_while_gathering_is_a_note(failing, tmp_path):
-    replayer, finding = failing("y += 1")
+    executor, finding = failing("y += 1")
     for fault, said in (("os.abort()", "SIGABRT"), ("", "did not fail again"), ("(", "Syntax")):
         write_harness(tmp_path, DOUBLE.format(fault=fault))
-        replayer.close()
-        assert said in gather(replayer, finding)["note"]
+        executor.close()
+        assert said in gather(executor, finding)["note"]
     write_harness(tmp_path, DOUBLE.format(fault=""))
     outside = replace(finding, case=finding.case.with_dims({"M": 999}))
-    assert "harness had changed" in gather(replayer, outside)["note"]
-    replayer.deadline = lambda: 0
-    assert gather(replayer, finding) == {}
+    assert "harness had changed" in gather(executor, outside)["note"]
+    executor.deadline = lambda: 0
+    assert gather(executor, finding) == {}

@@ -3,9 +3,9 @@
 import pytest
 
 import fuzzkern as fk
-from fuzzkern.executors.examine import Options, examine_case
 from fuzzkern.model.case import Layout
-from tests.support import broken, case_of
+from fuzzkern.model.executor import Effort
+from tests.support import broken, case_of, verdict_on
 
 
 def test_a_cached_input_is_found_though_it_adds_little_to_the_result():
@@ -18,7 +18,7 @@ def test_a_cached_input_is_found_though_it_adds_little_to_the_result():
     def caches_its_bias(x, bias):
         return x + x.new_tensor(cache.setdefault("bias", bias.tolist())) / 2**16
 
-    verdict = examine_case(caches_its_bias, case_of(caches_its_bias), "cpu", Options(final=False))
+    verdict = verdict_on(caches_its_bias, effort=Effort.SEARCH)
     assert [(own.gate, own.kind) for own in verdict.violations] == [("ORD-02", "stale")]
 
 
