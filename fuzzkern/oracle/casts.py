@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from fuzzkern.oracle import operators
-from fuzzkern.oracle.noise import FLOAT32, MARGIN, Noise
+from fuzzkern.oracle.noise import FLOAT32, MARGIN, Noise, held_in, sum_growth
 from fuzzkern.oracle.operators import finite_size, name_of
-from fuzzkern.oracle.rounding import Rounding, held_in, sum_growth
+from fuzzkern.oracle.rounding import Rounding
 from fuzzkern.runtime.reference.widening import REAL, WIDER, Widening
 
 CAST_MARGIN = 3.0
@@ -39,12 +39,12 @@ class Casting(Widening):
         noise: Noise,
         working: Collection[torch.dtype],
         dtypes: Mapping[str, torch.dtype],
-        literal: bool = False,
+        real_casts: bool = False,
     ) -> None:
-        """`working` has the inputs' dtypes, and `dtypes` the results'. A `literal` witness
+        """`working` has the inputs' dtypes, and `dtypes` the results'. With `real_casts` it
         makes each cast as torch does, instead of adding noise for it."""
         super().__init__(rounding.__torch_dispatch__)
-        self._rounding, self._noise, self._literal = rounding, noise, literal
+        self._rounding, self._noise, self._real_casts = rounding, noise, real_casts
         self._working, self._dtypes = working, dtypes
         self._salt = (2 + float(noise.scatter(torch.empty(())))) * 2.0**30
         self.rounded = False
@@ -117,7 +117,7 @@ class Casting(Widening):
             operands = ()
         inherited = any(map(self._is_cast_down, operands))
         if inherited or (self._casts(name, tensor, operands) and _is_inexact(tensor, wide)):
-            self.twin(tensor).cast_down = True
+            self.shadow(tensor).cast_down = True
 
     def _casts(self, name: str, tensor: torch.Tensor, operands: Sequence[torch.Tensor]) -> bool:
         """Whether a result is narrow by the reference's choice, and not just as the inputs are."""
@@ -130,7 +130,7 @@ class Casting(Widening):
 
     def _is_cast_down(self, value: Any) -> bool:
         narrow = isinstance(value, torch.Tensor) and value.dtype in WIDER
-        return narrow and value.layout is torch.strided and self.twin(value).cast_down
+        return narrow and value.layout is torch.strided and self.shadow(value).cast_down
 
     def _used(self, tensor: torch.Tensor, wide: torch.Tensor) -> torch.Tensor:
         """A copy of the values, with the error of holding them in the tensor's dtype."""
@@ -143,7 +143,7 @@ class Casting(Widening):
     def _with_error(self, wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         info, style, size = _info(dtype), self._noise.style, finite_size(wide)
         held = wide.to(dtype).double()
-        if self._literal:
+        if self._real_casts:
             return held
         bound = (size.clamp(min=info.smallest_normal) * (info.eps / 2)).masked_fill_(
             held == wide, 0
@@ -174,7 +174,7 @@ class Casting(Widening):
         self._longest = max(self._longest, *tensor.shape, rounding.longest_axis)
         size = finite_size(values).masked_fill_(values.frac() == 0, 0)
         values = values + size * self._error * self._noise.unit(values)
-        rounding.watch(finite_size(values).square() * self._longest)
+        rounding.overflow.note(finite_size(values).square() * self._longest)
         if style.flush:
             values = values.masked_fill(values.square() < FLOAT32.smallest_normal, 0)
         if as_array and style.gain >= 1 and rounding.arithmetic.roundoff >= FLOAT32.roundoff:
@@ -200,7 +200,7 @@ class Casting(Widening):
 
     @property
     def _error(self) -> float:
-        """Of arithmetic outside torch, relative to the numbers that enter and leave it."""
+        """The error of arithmetic outside torch, relative to its inputs and results."""
         return (3 + sum_growth(self._longest)) * self._rounding.arithmetic.roundoff
 
     def _take_writes(self) -> None:

@@ -1,4 +1,7 @@
-"""The value oracle: a cheap test, then witnesses until the error is explained or cannot be."""
+"""Compares a kernel's values with the reference's: a cheap test first, then an error budget.
+
+The budget comes from witnesses, which are runs of the reference with rounding noise added.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +35,8 @@ _CHECK_MODEL_EVERY = 8
 
 @dataclass
 class Comparison:
+    """What comparing the results of one call found."""
+
     mismatches: list[Mismatch] = field(default_factory=list)
     undecidable: str = ""
     """Why some result has no float32 answer to be judged by, if that let it pass."""
@@ -47,6 +52,8 @@ class Comparison:
 
 @dataclass
 class ValueOracle:
+    """Compares the results of one call, once."""
+
     target: Target
     call: Call
     expected: Expected
@@ -56,12 +63,13 @@ class ValueOracle:
     """Take no short cut: this answer decides whether there is a finding."""
     lenient: bool = False
     """Spend no witness on a result that is roughly right."""
+    _comparison: Comparison = field(default_factory=Comparison, init=False)
 
     def compare(
         self, results: Mapping[str, torch.Tensor | None], gaps: Mapping[str, float]
     ) -> Comparison:
-        """`gaps` has the cheap test's answer for the results that the gauge has read."""
-        comparison, suspects = Comparison(), []
+        """`gaps` has the cheap test's answer for results that a `DeviceChecker` has read."""
+        comparison, suspects = self._comparison, []
         for place, got in results.items():
             if got is None or not got.numel() or place not in self.expected.results:
                 continue
@@ -78,121 +86,130 @@ class ValueOracle:
             rough = self._roughly_right({pair: pair.gap for pair in suspects})
             suspects = [pair for pair in suspects if pair not in rough]
         if suspects:
-            self._investigate(suspects, comparison, len(results))
+            self._errors = {pair: self._judged_error(pair) for pair in suspects}
+            self._result_count = len(results)
+            for stage in self.STAGES:
+                stage(self)
         return comparison
 
-    def _investigate(self, suspects: list[Pair], comparison: Comparison, results: int) -> None:
-        witnesses = Witnesses(self.target, self.call, self.expected, self._arithmetic, self.clock)
-        errors = {pair: self._judged_error(pair) for pair in suspects}
-        self._excuse_quotients(errors, witnesses)
-        comparison.drift = max(pair.drift(error) for pair, error in errors.items())
+    def _excuse_quotients(self) -> None:
+        """Where the reference computes 0 / 0 it has no answer, so any finite value passes."""
+        defined, errors = None, self._errors
+        for pair, error in errors.items():
+            floating = self.expected.results[pair.place].is_floating_point()
+            undefined = pair.want.isnan() & pair.got.isfinite() if floating else error > 0
+            if places.is_gradient(pair.place) or not undefined.any():
+                continue
+            defined = self._witnesses.with_defined_quotients() if defined is None else defined
+            if (other := defined.get(pair.place)) is None or other.shape != error.shape:
+                continue
+            if floating:
+                errors[pair] = error.masked_fill(undefined & ~other.isnan(), 0)
+            elif not self._tainted_inputs:  # The NaN has been cast to some integer.
+                errors[pair] = error.masked_fill(other.double() == pair.got, 0)
 
+    def _estimate_budgets(self) -> None:
+        errors, comparison = self._errors, self._comparison
+        comparison.drift = max(pair.drift(error) for pair, error in errors.items())
         rough = self._roughly_right(errors)
-        heard = {pair: own for pair, own in errors.items() if not (self.lenient and pair in rough)}
-        hearing = BudgetEstimator(witnesses, heard, self.final, self.expected.cost)
-        hearing.call_ordinary(rough, has_model=bool(self.target.witness))
-        hearing.call_literal()
-        hearing.call_held()
-        hearing.call_for_ties()
-        if not self.target.witness:
-            if self._arithmetic.operands or self._arithmetic.convolved:
-                hearing.call_leaning()
-            hearing.call_recomputing()
-        if hearing.open and self.target.native:
-            witnesses.add_native()
-            hearing.update()
-            comparison.excused = not hearing.open
-        if self.target.witness and witnesses.count and self._checks_model:
+        judged = {p: error for p, error in errors.items() if not (self.lenient and p in rough)}
+        self._estimator = estimator = BudgetEstimator(self._witnesses, judged, rough, self.final)
+        estimator.run()
+        comparison.excused = estimator.excused
+        comparison.ratio = max([comparison.ratio, *estimator.ratios.values()])
+
+    def _check_model(self) -> None:
+        """Checks the harness's declared `witness` against its reference, on some cases."""
+        witnesses, comparison = self._witnesses, self._comparison
+        due = self.final or (not self.lenient and self.call.seed % _CHECK_MODEL_EVERY == 0)
+        if self.target.witness and witnesses.count and due:
             comparison.unsettled = witnesses.check_model()
         comparison.witnesses, comparison.cost = witnesses.count, witnesses.cost
-        comparison.ratio = max([comparison.ratio, *hearing.ratios.values()])
 
-        budgets = self._budgets(hearing, witnesses, errors, comparison)
-        gradients = {p.place: own for p, own in budgets.items() if places.is_gradient(p.place)}
-        kinks = witnesses.kinks(gradients) if gradients else set()
+    def _find_mismatches(self) -> None:
+        """Lists the elements outside their budgets, except for a gradient taken at a kink."""
+        budgets = self._exceeded_budgets()
+        gradients = {
+            p.place: budget for p, budget in budgets.items() if places.is_gradient(p.place)
+        }
+        kinks = self._witnesses.kinks(gradients) if gradients else set()
         for pair, budget in budgets.items():
-            wrong = errors[pair] > budget
+            wrong = self._errors[pair] > budget
             for kind, where in pair.kinds(self._tainted(pair.place)).items():
                 if not (found := pair.mismatch(kind, wrong & where, budget)):
                     continue
                 if kind == "value" and pair.place in kinks:
-                    comparison.undecidable = "a gradient is taken at a tie or a kink"
+                    self._comparison.undecidable = "a gradient is taken at a tie or a kink"
                 else:
-                    comparison.mismatches.append(found)
-        flushed = subnormals.mismatch(self.target, self.call, suspects, witnesses)
+                    self._comparison.mismatches.append(found)
+
+    def _find_flushed_subnormals(self) -> None:
+        """Such a mismatch goes first, and replaces a wrong value in the same result."""
+        comparison, suspects = self._comparison, list(self._errors)
+        flushed = subnormals.mismatch(suspects, self._witnesses)
         if flushed and self.target.native:
-            witnesses.add_native()
-            flushed = subnormals.mismatch(self.target, self.call, suspects, witnesses)
+            self._witnesses.add_native()
+            flushed = subnormals.mismatch(suspects, self._witnesses)
             comparison.excused |= not flushed
         if flushed:
-            others = (
-                m for m in comparison.mismatches if (m.place, m.kind) != (flushed.place, "value")
-            )
+            replaced = flushed.place, "value"
+            others = (m for m in comparison.mismatches if (m.place, m.kind) != replaced)
             comparison.mismatches = [flushed, *others]
 
-        if not witnesses.count:
+    def _note_undecidable(self) -> None:
+        """Says so if a result passed only because overflow, NaN or Inf left it with no bound."""
+        if not self._witnesses.count:
             return
-        spreads = {pair: witnesses.spreads[pair.place] for pair in suspects}
-        overflowed = [pair for pair, spread in spreads.items() if spread.overflowed]
-        boundless = (pair for pair in heard if spreads[pair].deviation.isinf().all())
-        if len(overflowed) == results or any(
-            (errors[pair] > hearing.budget(pair)).any() for pair in overflowed
+        errors, estimator, comparison = self._errors, self._estimator, self._comparison
+        spreads = self._witnesses.spreads
+        overflowed = [pair for pair in errors if spreads[pair.place].overflowed]
+        boundless = (p for p in estimator.errors if spreads[p.place].deviation.isinf().all())
+        if len(overflowed) == self._result_count or any(
+            (errors[pair] > estimator.budget(pair)).any() for pair in overflowed
         ):
             comparison.undecidable = "an intermediate of the reference nears its format's maximum"
         elif any((errors[pair] > pair.tolerance).any() for pair in boundless):
             comparison.undecidable = "rounding decides where NaN and Inf are"
 
-    def _budgets(
-        self,
-        hearing: BudgetEstimator,
-        witnesses: Witnesses,
-        errors: Mapping[Pair, torch.Tensor],
-        comparison: Comparison,
-    ) -> dict[Pair, torch.Tensor]:
-        """Of the results that are outside them. One that too few witnesses have spoken for is
-        held only to a gross error, and is otherwise unsettled."""
+    STAGES = (
+        _excuse_quotients,
+        _estimate_budgets,
+        _check_model,
+        _find_mismatches,
+        _find_flushed_subnormals,
+        _note_undecidable,
+    )
+    """What happens, in order, to the results that fail the cheap test."""
+
+    def _exceeded_budgets(self) -> dict[Pair, torch.Tensor]:
+        """The budget of each result that is outside it. If too few witnesses ran to give one, only
+        a gross error counts, and a smaller one leaves the comparison unsettled."""
+        estimator, witnesses = self._estimator, self._witnesses
         too_few = witnesses.failures and witnesses.count - witnesses.failures < len(STYLES)
-        unheard = hearing.dropped
-        reason = "the witnesses are too slow at this size"
+        unbudgeted, reason = estimator.dropped, "the witnesses are too slow at this size"
         if witnesses.failure and (too_few or self.target.native):
-            unheard, reason = [*unheard, *hearing.open], witnesses.failure
-        budgets = {pair: hearing.budget(pair) for pair in hearing.open if pair not in unheard}
-        if unheard and self._input_size is not None:
+            unbudgeted, reason = [*unbudgeted, *estimator.over_budget], witnesses.failure
+        budgets = {p: estimator.budget(p) for p in estimator.over_budget if p not in unbudgeted}
+        if unbudgeted and (input_size := _ordinary_input_size(self.call)) is not None:
             witnesses.add_native()  # If the case is ill-conditioned, this is likely to show it.
-            for pair in unheard:
-                floor = _ROUGH_ROUNDOFFS * self._arithmetic.roundoff * self._input_size
+            floor = _ROUGH_ROUNDOFFS * self._arithmetic.roundoff * input_size
+            for pair in unbudgeted:
                 share = max(_GROSS, self._rough_share(pair))
-                budget = hearing.budget(pair) + (share * _largest(pair)).clamp(min=floor)
-                if (errors[pair] > budget).any():
+                budget = estimator.budget(pair) + (share * pair.largest).clamp(min=floor)
+                if (self._errors[pair] > budget).any():
                     budgets[pair] = budget
-        if any(pair not in budgets for pair in unheard):
-            comparison.unsettled = reason
+        if any(pair not in budgets for pair in unbudgeted):
+            self._comparison.unsettled = reason
         return budgets
 
-    def _excuse_quotients(self, errors: dict[Pair, torch.Tensor], witnesses: Witnesses) -> None:
-        """Where the reference computes 0 / 0 it has no answer, so any finite value passes."""
-        defined = None
-        for pair, error in errors.items():
-            floating = self.expected.results[pair.place].is_floating_point()
-            doubtful = pair.want.isnan() & pair.got.isfinite() if floating else error > 0
-            if places.is_gradient(pair.place) or not doubtful.any():
-                continue
-            defined = witnesses.with_defined_quotients() if defined is None else defined
-            if (other := defined.get(pair.place)) is None or other.shape != error.shape:
-                continue
-            if floating:
-                errors[pair] = error.masked_fill(doubtful & ~other.isnan(), 0)
-            elif not self._tainted_inputs:  # The NaN has been cast to some integer.
-                errors[pair] = error.masked_fill(other.double() == pair.got, 0)
-
     def _roughly_right(self, errors: Mapping[Pair, torch.Tensor]) -> set[Pair]:
-        """Those whose errors are all small beside their largest element. It waits for the device
-        once, since with several workers on a GPU it is the waits that limit the rate."""
+        """The results whose errors are all small beside their largest element. It waits for the
+        device once, since waits limit the rate of several workers on one GPU."""
         answers = {}
         for pair, error in errors.items():
             if not self.final and pair.limits:
                 share = min(self._rough_share(pair) + 2 * pair.limits.roundoff, _GROSS)
-                answers[pair] = (error <= pair.rounding.maximum(share * _largest(pair))).all()
+                answers[pair] = (error <= pair.rounding.maximum(share * pair.largest)).all()
         passed = torch.stack([*answers.values()]).tolist() if answers else []
         return set(itertools.compress(answers, passed))
 
@@ -231,11 +248,8 @@ class ValueOracle:
             kinds |= {"value", "spread", "minted"}
         return kinds
 
-    @property
-    def _checks_model(self) -> bool:
-        return self.final or (not self.lenient and self.call.seed % _CHECK_MODEL_EVERY == 0)
-
     def _tainted(self, place: str) -> bool:
+        """Whether the result depends on a tensor that holds NaN or Inf."""
         return self._tainted_gradients if places.is_gradient(place) else self._tainted_inputs
 
     @cached_property
@@ -248,7 +262,7 @@ class ValueOracle:
 
     @cached_property
     def _undefined_derivative(self) -> bool:
-        if any(own.values.double().isnan().any() for _, own in self.call.operands()):
+        if any(x.values.double().isnan().any() for _, x in self.call.operands()):
             return True
         return any(
             not _fits(want, self.expected.dtypes[place])
@@ -257,13 +271,8 @@ class ValueOracle:
         )
 
     @cached_property
-    def _input_size(self) -> float | None:
-        """The largest floating input element, or None unless every input is ordinary."""
-        given = [*(x for _, x in self.call.operands()), *self.call.gradients.values()]
-        floats = (x.values for x in given if x.values.is_floating_point() and x.values.numel())
-        sizes = [float(values.double().abs().max()) for values in floats]
-        ordinary = all(size == 0 or 1 / _ORDINARY <= size <= _ORDINARY for size in sizes)
-        return max(sizes, default=0.0) if ordinary else None
+    def _witnesses(self) -> Witnesses:
+        return Witnesses(self.target, self.call, self.expected, self._arithmetic, self.clock)
 
     @cached_property
     def _arithmetic(self) -> Arithmetic:
@@ -275,8 +284,13 @@ def _all_finite(operands: Iterable[Operand]) -> bool:
     return not each or bool(torch.stack(each).all())
 
 
-def _largest(pair: Pair) -> torch.Tensor:
-    return pair.want.abs().nan_to_num_(0, 0).max()
+def _ordinary_input_size(call: Call) -> float | None:
+    """The largest floating input element, or None unless every input is ordinary."""
+    given = [*(x for _, x in call.operands()), *call.gradients.values()]
+    floats = (x.values for x in given if x.values.is_floating_point() and x.values.numel())
+    sizes = [float(values.double().abs().max()) for values in floats]
+    ordinary = all(size == 0 or 1 / _ORDINARY <= size <= _ORDINARY for size in sizes)
+    return max(sizes, default=0.0) if ordinary else None
 
 
 def _fits(want: torch.Tensor, dtype: torch.dtype) -> bool:

@@ -102,7 +102,7 @@ class Pair:
 
     @cached_property
     def want_finite(self) -> torch.Tensor:
-        """After rounding to the output's dtype."""
+        """Where the reference is finite, after rounding to the output's dtype."""
         if self.limits is None:
             return self.want.isfinite()
         return self.want.abs() < self.limits.largest * (1 + self.limits.roundoff / 2)
@@ -117,9 +117,14 @@ class Pair:
             "value": want_finite & got_finite,
         }
 
+    @cached_property
+    def largest(self) -> torch.Tensor:
+        """The size of the reference's largest finite element."""
+        return self.want.abs().nan_to_num_(0, 0).max()
+
     def drift(self, error: torch.Tensor) -> float:
-        scale = self.want.abs().nan_to_num(0, 0).max() + UNDERFLOW_FLOOR
-        return min(float(error.max() / scale), 1e30)
+        """The largest error, relative to the largest element."""
+        return min(float(error.max() / (self.largest + UNDERFLOW_FLOOR)), 1e30)
 
     def mismatch(self, kind: str, wrong: torch.Tensor, budget: torch.Tensor) -> Mismatch | None:
         count = int(wrong.sum())

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from fuzzkern.oracle.element_notes import ElementNotes
 from fuzzkern.oracle.operators import (
     ADDITIONS,
     KEEPING_WHOLE,
@@ -19,12 +20,13 @@ from fuzzkern.oracle.operators import (
     is_float,
     name_of,
 )
-from fuzzkern.oracle.shadows import Shadows
 
 
 class WholeNumbers:
+    """Tracks which of a witness's tensors hold only whole numbers."""
+
     def __init__(self) -> None:
-        self._terms: Shadows[None] = Shadows()
+        self._terms: ElementNotes[None] = ElementNotes()
         """For each whole result: the size of its terms if it is a sum, and otherwise zero."""
         self.rounds = False
         """Whether anything has been rounded to a whole number."""
@@ -37,10 +39,10 @@ class WholeNumbers:
             return torch.zeros(())
         if name not in KEEPING_WHOLE:
             return None
-        known = [self._terms.get(own) for own in args]
+        known = [self._terms.get(arg) for arg in args]
         if not any(known) and (name not in ADDITIONS or any(map(is_float, args))):
             return None
-        unknown = (own for own, found in zip(args, known, strict=True) if not found)
+        unknown = (arg for arg, found in zip(args, known, strict=True) if not found)
         if not all(map(_is_whole, (*unknown, *kwargs.values()))):
             return None
         if name in ADDITIONS:
@@ -54,8 +56,8 @@ class WholeNumbers:
 
     def folded(self, args: tuple) -> torch.Tensor | None:
         """The size of a product's terms, were it multiplied out."""
-        for own, other in (args, args[::-1]):
-            if known := self._terms.get(own):
+        for factor, other in (args, args[::-1]):
+            if known := self._terms.get(factor):
                 return known[0] * finite_size(other)
         return None
 

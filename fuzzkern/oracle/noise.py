@@ -6,6 +6,7 @@ import functools
 import math
 import random
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -30,14 +31,14 @@ class Arithmetic:
 
     roundoff: float = FLOAT32.roundoff
     operands: Format | None = None
-    """Of products and sums."""
+    """The format of the operands of products and sums."""
     intermediates: Format | None = None
     saved: Format | None = None
-    """Of what the forward pass keeps for the backward pass."""
+    """The format of what the forward pass keeps for the backward pass."""
     accumulator: Format | None = None
     """Never declared. Triage asks whether a narrow one would explain a failure."""
     convolved: Format | None = None
-    """Of the operands of convolutions, where other operands are not narrow."""
+    """The format of the operands of convolutions, where other operands are not narrow."""
     float8_run: float = 0
     """How many terms in a row a matrix product may sum in a float8 tensor core's 14 bits."""
 
@@ -82,7 +83,7 @@ class Arithmetic:
 
 @dataclass(frozen=True)
 class Style:
-    """Real errors are not always small, random and independent, so witnesses differ in kind."""
+    """The kind of error that a witness makes. Real errors are not always small and random."""
 
     gain: float = 1.0
     """Scales the noise; the deviation is scaled back. A high gain crosses thresholds that lie
@@ -118,6 +119,8 @@ RECOMPUTING = tuple(
 
 
 class Noise:
+    """The seeded random errors of one witness."""
+
     def __init__(self, style: Style, seed: int) -> None:
         self.style = style
         self._rng = random.Random(seed)
@@ -137,7 +140,7 @@ class Noise:
         return pool[start : start + count].view(like.shape)
 
     def coarsened(self, values: torch.Tensor, narrow: Format) -> torch.Tensor:
-        """As if cut to a narrower format. Equal values get equal errors, as they really do."""
+        """The values as if cut to a narrower format. Equal values get equal errors."""
         wide = values.double()
         # A random factor moves the grid, so that no value is spared by lying on it.
         factor = self._rng.uniform(1, 2)
@@ -153,3 +156,16 @@ class Noise:
 def _pool(device: torch.device) -> torch.Tensor:
     drawn = torch.rand(_POOL, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) - 0.5
     return (drawn + drawn.sign() / 2).to(device)
+
+
+def sum_growth(terms: Any) -> Any:
+    """The roundoffs, of the terms' total size, by which a sum of so many errs."""
+    return 1 + terms / 8
+
+
+@functools.lru_cache(maxsize=256)
+def held_in(number: float, dtype: str) -> float:
+    """The number as `dtype` holds it, unless it is out of range there."""
+    if not abs(number) <= FLOATS[dtype].largest:
+        return number
+    return torch.tensor(number, dtype=torch.float64).to(getattr(torch, dtype)).item()

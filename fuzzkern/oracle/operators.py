@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeGuard
 
 import torch
+from torch._decomp import decomposition_table
 
 
 def _names(text: str) -> frozenset[str]:
@@ -38,7 +39,7 @@ MOVES = _names("""
     minimum neg relu repeat roll select_backward select_scatter slice_backward slice_scatter stack
     tril triu where zero
 """)
-"""To round their result is to round their arguments."""
+"""Rounding their result comes to the same as rounding their arguments."""
 STORING = _names("clamp clamp_max clamp_min masked_fill")
 """They put a Python number into their result, where it has the result's dtype."""
 SCATTERS = _names("index_add scatter_add index_put _index_put_impl scatter copy")
@@ -123,6 +124,14 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "silu": lambda x: x * x.sigmoid(),
 }
 """For operators that torch itself decomposes into a primitive with no rule, or into an overflow."""
+
+
+def decomposition(func: Any) -> Callable[..., Any] | None:
+    """The operator in terms of simpler ones, if known. Autograd takes composite operators apart
+    itself, except for those inside a decomposition."""
+    listed = DECOMPOSITIONS.get(name_of(func)) or decomposition_table.get(functional(func))
+    composite = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    return listed or (func.decompose if composite else None)
 
 
 def name_of(func: Any) -> str:

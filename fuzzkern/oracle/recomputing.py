@@ -13,17 +13,17 @@ from typing import Any
 import torch
 
 from fuzzkern.oracle import operators
-from fuzzkern.oracle.noise import Arithmetic, Noise
+from fuzzkern.oracle.element_notes import ElementNotes
+from fuzzkern.oracle.noise import Arithmetic, Noise, sum_growth
 from fuzzkern.oracle.operators import finite_size, functional, is_float, mapped, name_of
-from fuzzkern.oracle.rounding import Rounding, sum_growth
-from fuzzkern.oracle.shadows import Shadows
+from fuzzkern.oracle.rounding import Rounding
 
 _REDUCTIONS = frozenset({"sum", "mean"})
 _PASSING = operators.EXACT | operators.WELL_CONDITIONED | operators.FUNCTIONS | operators.ADDITIONS
 
 
 @dataclass(frozen=True)
-class Doubt:
+class ErrorBound:
     """How far a second computation of a tensor could be from the first."""
 
     size: torch.Tensor
@@ -39,83 +39,87 @@ class Recomputing(Rounding):
 
     def __init__(self, arithmetic: Arithmetic, noise: Noise, dtype: str) -> None:
         super().__init__(arithmetic, noise, dtype)
-        self._doubts: Shadows[tuple[int, bool]] = Shadows()
+        self._bounds: ElementNotes[tuple[int, bool]] = ElementNotes()
 
     def restored(self, saved: torch.Tensor) -> torch.Tensor:
-        doubt, kept = self._doubt(saved), super().restored(saved)
-        if doubt is not None:
-            kept = kept + doubt.size * self._noise.unit(saved)
-            self._set(kept, Doubt(doubt.size, doubt.origin))
+        bound, kept = self._bound(saved), super().restored(saved)
+        if bound is not None:
+            kept = kept + bound.size * self._noise.unit(saved)
+            self._set(kept, ErrorBound(bound.size, bound.origin))
         return kept
 
     def _with_noise(self, func: Any, args: tuple, kwargs: dict) -> Any:
-        name, doubt, twice = name_of(func), None, None
+        name, bound, twice = name_of(func), None, None
         if operators.is_view(func) or "out" in kwargs:
             return super()._with_noise(func, args, kwargs)
         if name in operators.MATRIX_PRODUCTS and any(map(is_float, args)):
-            doubt = self._of_product(functional(func), args, kwargs)
+            bound = self._of_product(functional(func), args, kwargs)
         elif name in _PASSING or name in _REDUCTIONS:
-            doubt, twice = self._passed_on(func, args, kwargs)
+            bound, twice = self._passed_on(func, args, kwargs)
         if name in operators.ADDITIONS and any(map(is_float, args)):
-            own = (finite_size(args[0]) + finite_size(args[1])) * self.arithmetic.roundoff
-            doubt = _joined([Doubt(own, self.operators), *([doubt] if doubt else [])])
+            size = (finite_size(args[0]) + finite_size(args[1])) * self.arithmetic.roundoff
+            bound = _joined([ErrorBound(size, self.operators), *([bound] if bound else [])])
         result = super()._with_noise(func, args, kwargs)
         if twice is not None and self.backward:
             result.add_(twice * self._noise.unit(result))
-        if doubt is not None or func._schema.is_mutable:
-            self._set(result, doubt)
+        if bound is not None or func._schema.is_mutable:
+            self._set(result, bound)
         return result
 
     def _overwrite(self, out: torch.Tensor, part: torch.Tensor) -> None:
         super()._overwrite(out, part)
-        if doubt := self._doubt(part):
-            self._set(out, Doubt(doubt.size.reshape(out.shape), doubt.origin))
+        if bound := self._bound(part):
+            self._set(out, ErrorBound(bound.size.reshape(out.shape), bound.origin))
 
-    def _of_product(self, func: Any, args: tuple, kwargs: dict) -> Doubt:
+    def _of_product(self, func: Any, args: tuple, kwargs: dict) -> ErrorBound:
         arithmetic = self.arithmetic
         sizes = func(*mapped(args, finite_size), **kwargs).abs()
         size = sizes * (sum_growth(args[-2].shape[-1]) * arithmetic.roundoff)
         # In the backward pass the other route goes by the saved output, which is narrow.
         formats = (arithmetic.operands, arithmetic.saved if self.backward else None)
-        if narrow := max((own.roundoff for own in formats if own), default=0):
+        if narrow := max((form.roundoff for form in formats if form), default=0):
             squares = func(*mapped(args, lambda x: finite_size(x).square()), **kwargs)
             size += (squares.abs().sqrt() + finite_size(func(*args, **kwargs))) * narrow
-        return Doubt(size, self.operators)
+        return ErrorBound(size, self.operators)
 
     def _passed_on(
         self, func: Any, args: tuple, kwargs: dict
-    ) -> tuple[Doubt | None, torch.Tensor | None]:
-        """The result's doubt, and the part of it that came by both terms of an addition."""
+    ) -> tuple[ErrorBound | None, torch.Tensor | None]:
+        """The result's error bound, and the part of it that came by both terms of an addition."""
         name = name_of(func)
         sums = name in _REDUCTIONS
-        doubts = {i: self._doubt(value) for i, value in enumerate(args)}
-        doubted = {i: own for i, own in doubts.items() if own and not (sums and own.summed)}
+        bounds = {i: self._bound(value) for i, value in enumerate(args)}
+        inexact = {i: bound for i, bound in bounds.items() if bound and not (sums and bound.summed)}
         pure, gain = functional(func), self._noise.style.gain
-        if not doubted or pure is None or not is_float(plain := pure(*args, **kwargs)):
+        if not inexact or pure is None or not is_float(plain := pure(*args, **kwargs)):
             return None, None
         effects = []
-        for i, own in doubted.items():
-            moved = pure(*args[:i], args[i] + own.size * gain, *args[i + 1 :], **kwargs)
+        for i, bound in inexact.items():
+            moved = pure(*args[:i], args[i] + bound.size * gain, *args[i + 1 :], **kwargs)
             size = (moved - plain).abs().nan_to_num(0) / gain
-            effects.append(Doubt(size.where(plain.isfinite(), 0), own.origin, own.summed or sums))
+            effects.append(
+                ErrorBound(size.where(plain.isfinite(), 0), bound.origin, bound.summed or sums)
+            )
         if len(effects) != 2 or effects[0].origin != effects[1].origin:
             return _joined(effects), None
         if name not in operators.ADDITIONS:
             return effects[0] if name == "div" else _joined(effects), None
         twice = torch.minimum(effects[0].size, effects[1].size)
-        return Doubt(twice, effects[0].origin, all(own.summed for own in effects)), twice
+        return ErrorBound(twice, effects[0].origin, all(bound.summed for bound in effects)), twice
 
-    def _doubt(self, value: Any) -> Doubt | None:
-        found = self._doubts.get(value)
-        return found and Doubt(found[0], *found[1])
+    def _bound(self, value: Any) -> ErrorBound | None:
+        found = self._bounds.get(value)
+        return found and ErrorBound(found[0], *found[1])
 
-    def _set(self, result: Any, doubt: Doubt | None) -> None:
-        if doubt and is_float(result) and result.dtype is torch.float64:
-            self._doubts.set(result, doubt.size, (doubt.origin, doubt.summed))
+    def _set(self, result: Any, bound: ErrorBound | None) -> None:
+        if bound and is_float(result) and result.dtype is torch.float64:
+            self._bounds.set(result, bound.size, (bound.origin, bound.summed))
         else:
-            self._doubts.set(result, None, (0, False))
+            self._bounds.set(result, None, (0, False))
 
 
-def _joined(doubts: list[Doubt]) -> Doubt:
-    size = functools.reduce(torch.add, (own.size for own in doubts))
-    return Doubt(size, min(own.origin for own in doubts), any(own.summed for own in doubts))
+def _joined(bounds: list[ErrorBound]) -> ErrorBound:
+    size = functools.reduce(torch.add, (bound.size for bound in bounds))
+    return ErrorBound(
+        size, min(bound.origin for bound in bounds), any(bound.summed for bound in bounds)
+    )

@@ -8,17 +8,16 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 
 from fuzzkern.model.dtypes import FLOATS, Format
 from fuzzkern.model.trace import TooCostly
 from fuzzkern.oracle import operators
 from fuzzkern.oracle.integers import WholeNumbers
-from fuzzkern.oracle.noise import FLOAT32, Arithmetic, Noise
+from fuzzkern.oracle.noise import FLOAT32, Arithmetic, Noise, held_in, sum_growth
 from fuzzkern.oracle.operators import finite_size, functional, is_float, mapped, name_of
+from fuzzkern.oracle.overflow import OverflowWatch
 from fuzzkern.runtime.reference.dispatch import OperatorRaised, ReferenceMode, run_operator
 
-_NEAR_OVERFLOW = FLOAT32.largest / 4
 Rule = Callable[["Rounding", Any, tuple, dict], Any]
 _CUT_SPREAD = 0.6
 """The standard deviation of a product of two cut operands, in units of their roundoff."""
@@ -32,13 +31,8 @@ class Rounding(ReferenceMode):
         self.arithmetic, self._noise, self._dtype = arithmetic, noise, dtype
         self._inputs: dict[int, torch.Tensor] = {}
         self.longest_axis = 1
-        """Of any input."""
-        self._mask_value = 0.0
-        """The size of a constant such as `finfo(dtype).min`, which stands for an infinity."""
-        self._peaks: dict[torch.device, list[torch.Tensor]] = {}
-        """A reference on a GPU may compute its constants on the host."""
-        self.watches = dtype != "float64"
-        """Whether to look out for overflows."""
+        """The longest axis of any input."""
+        self.overflow = OverflowWatch(dtype != "float64", self._inputs.values())
         self._depth = 0
         self.whole = WholeNumbers()
         self.operators = 0
@@ -46,10 +40,6 @@ class Rounding(ReferenceMode):
         self.backward = False
         self.narrow = False
         """The function itself left float64, so that noise far below float32's is lost on it."""
-
-    def overflowed(self) -> bool:
-        """Whether anything so far came near float32's largest number."""
-        return any(torch.stack(own).max() > _NEAR_OVERFLOW for own in self._peaks.values())
 
     def add_input(self, value: Any) -> None:
         """Notes a tensor that the kernel has exactly: an input, or an input cast up."""
@@ -90,7 +80,7 @@ class Rounding(ReferenceMode):
             raise TooCostly("the witnesses are too slow at this size")
         if rule is not Rounding._exact and any(map(_has_no_rules, args)):
             rule = Rounding._unknown
-        self._note_mask_value(func, args)
+        self.overflow.note_mask_value(func, args)
         terms = self.whole.terms(func, args, kwargs)
         result = rule(self, func, args, kwargs)
         if not operators.is_view(func):
@@ -99,22 +89,12 @@ class Rounding(ReferenceMode):
             self.narrow |= tensor.dtype is not torch.float64
         return result
 
-    def _note_mask_value(self, func: Any, args: tuple) -> None:
-        if name_of(func) == "lift_fresh" and is_float(args[0]) and args[0].numel() == 1:
-            args = (args[0].item(),)
-        for value in args:
-            if type(value) is float and _NEAR_OVERFLOW < abs(value) <= FLOAT32.largest:
-                inputs = (finite_size(x).max() for x in self._inputs.values() if x.numel())
-                if not self._mask_value and all(size < _NEAR_OVERFLOW for size in inputs):
-                    self._mask_value = abs(value)
-
     def _exact(self, func: Any, args: tuple, kwargs: dict) -> Any:
         """A kernel holds a Python number in float32, and may compare in the working dtype."""
         if self._noise.style.gain >= 1 and self._dtype != "float64":
-            stores = self.arithmetic.intermediates and name_of(func) in operators.STORING
-            compares = (
-                stores or name_of(func) in operators.COMPARISONS
-            ) and self._noise.style.flush
+            name = name_of(func)
+            stores = self.arithmetic.intermediates and name in operators.STORING
+            compares = (stores or name in operators.COMPARISONS) and self._noise.style.flush
             # No kernel compares in float8.
             narrow = self._dtype in FLOATS and not FLOATS[self._dtype].is_float8
             dtype = self._dtype if compares and narrow else "float32"
@@ -133,12 +113,12 @@ class Rounding(ReferenceMode):
             return self._one_rounding(func, args, kwargs)
         size = finite_size(args[0]) + finite_size(args[1]) * abs(kwargs.get("alpha", 1))
         result = func(*args, **kwargs)
-        self.watch(size)
+        self.overflow.note(size)
         return self._perturbed(result, size * self.arithmetic.roundoff, cancels=True)
 
     def _one_rounding(self, func: Any, args: tuple, kwargs: dict) -> Any:
         name = name_of(func)
-        may_grow = self.watches and name in operators.GROWING - {"mul"}
+        may_grow = self.overflow.enabled and name in operators.GROWING - {"mul"}
         finite = _all_finite(args) if may_grow else None
         zero, share = self._zero_factor(name, args), self._inexact(name, args)
         folded = self.whole.folded(args) if name == "mul" else None
@@ -156,7 +136,7 @@ class Rounding(ReferenceMode):
         # An overflow inside torch's decomposition of an operator is not the reference's.
         if not self._depth or name in ("mul", "pow", "div"):
             grown = None if finite is None else finite & result.isinf()
-            self.watch(size if grown is None else size.double().masked_fill(grown, 1e300))
+            self.overflow.note(size if grown is None else size.double().masked_fill(grown, 1e300))
         size = size if folded is None else size.maximum(folded)
         return self._perturbed(result, size * (share * self.arithmetic.roundoff))
 
@@ -197,8 +177,8 @@ class Rounding(ReferenceMode):
         convolved = arithmetic.convolved if name.startswith("convolution") else None
         narrow, style, squares = arithmetic.operands or convolved, self._noise.style, sizes
         if narrow and name in operators.PRODUCTS:
-            for own in args:
-                self._watch_narrow(own, narrow)
+            for operand in args:
+                self._watch_narrow(operand, narrow)
         float8 = arithmetic.float8_run and name in operators.PRODUCTS
         if float8 or (narrow and style.lean):
             squares = pure(*mapped(args, lambda x: finite_size(x).square()), **positive)
@@ -211,7 +191,7 @@ class Rounding(ReferenceMode):
                 continue
             terms = max(args[0].numel() / out.numel(), 1) if name in operators.AVERAGES else 1
             size, count = size.abs(), count.abs() * terms
-            self.watch(size * terms if terms > 1 else size)
+            self.overflow.note(size * terms if terms > 1 else size)
             if narrow and self.backward and name in operators.PRODUCTS:
                 self._watch_narrow(out, narrow)  # The next operand, before autograd scales it.
             if narrow and style.lean:
@@ -244,7 +224,7 @@ class Rounding(ReferenceMode):
         if not is_float(values) or not values.numel():
             return func(*args, **kwargs)
         pure, size = functional(func), values.abs().nan_to_num(1, 1, 1)
-        self.watch(pure(size.clamp(min=1), *args[1:], **kwargs).nan_to_num())
+        self.overflow.note(pure(size.clamp(min=1), *args[1:], **kwargs).nan_to_num())
         least = pure(size.clamp(max=1), *args[1:], **kwargs)
         result = func(*args, **kwargs)
         length = values.shape[args[1]] if len(args) > 1 and values.dim() else values.numel()
@@ -257,7 +237,7 @@ class Rounding(ReferenceMode):
         self._depth += 1
         try:
             with self:
-                parts = _decomposition(func)(*args, **kwargs)  # type: ignore[misc]
+                parts = operators.decomposition(func)(*args, **kwargs)  # type: ignore[misc]
         except (RuntimeError, TypeError, ValueError, IndexError, AssertionError, ZeroDivisionError):
             parts = NotImplemented  # torch's decompositions do not cover every argument.
         finally:
@@ -290,15 +270,15 @@ class Rounding(ReferenceMode):
         result = run_operator(func, *self._jittered(func, args), **kwargs)
         pointwise = torch.Tag.pointwise in func.tags
         length = max((max(a.shape, default=1) for a in floats), default=1)
-        for own in _listed(result):
-            if not floats or not (is_float(own) or _is_complex(own)) or not own.numel():
+        for tensor in _listed(result):
+            if not floats or not _is_inexact(tensor) or not tensor.numel():
                 continue
-            out, size = _real([own])[0], finite_size(own.abs())
+            out, size = _real([tensor])[0], finite_size(tensor.abs())
             size = size if pointwise else size.max()
-            size = (size.unsqueeze(-1) if own.is_complex() else size).expand(out.shape)
-            self.watch(size)
+            size = (size.unsqueeze(-1) if tensor.is_complex() else size).expand(out.shape)
+            self.overflow.note(size)
             for given in () if pointwise else floats:
-                self.watch(finite_size(given).square() * length)
+                self.overflow.note(finite_size(given).square() * length)
             growth = 4 if pointwise else 4 + length / 8
             self._perturbed(out, size * growth * self.arithmetic.roundoff)
         return result
@@ -314,10 +294,8 @@ class Rounding(ReferenceMode):
         changed = mapped(args, change)
         if not (func._opname.endswith("_") and is_float(args[0])):
             return changed
-        return (
-            args[0] if name_of(func) in operators.SUMS else args[0].copy_(changed[0]),
-            *changed[1:],
-        )
+        first = args[0] if name_of(func) in operators.SUMS else args[0].copy_(changed[0])
+        return first, *changed[1:]
 
     def _perturbed(self, result: Any, error: torch.Tensor, cancels: bool = False) -> Any:
         style, size = self._noise.style, result.abs()
@@ -337,20 +315,8 @@ class Rounding(ReferenceMode):
 
     def _watch_narrow(self, operand: Any, narrow: Format) -> None:
         """A computed operand that a declared format cannot hold is an overflow of the reference."""
-        if self.watches and is_float(operand) and not self.is_input(operand):
-            self.watch(finite_size(operand) * (FLOAT32.largest / narrow.largest))
-
-    def watch(self, size: torch.Tensor) -> None:
-        """Notes the size of an intermediate, for `overflowed`."""
-        if self.watches and size.numel():
-            if self._mask_value:
-                size = size.masked_fill((size / self._mask_value - 1).abs() < 2.0**-6, 0)
-            self._peaks.setdefault(size.device, []).append(size.max().double())
-
-
-def sum_growth(terms: Any) -> Any:
-    """The roundoffs, of the terms' total size, by which a sum of so many errs."""
-    return 1 + terms / 8
+        if self.overflow.enabled and is_float(operand) and not self.is_input(operand):
+            self.overflow.note(finite_size(operand) * (FLOAT32.largest / narrow.largest))
 
 
 @functools.cache
@@ -371,27 +337,10 @@ def _rule(func: Any) -> Rule | None:
     returns_tensors = any("Tensor" in str(value.type) for value in func._schema.returns)
     if func.is_view or not returns_tensors or name.startswith(("is", "logical_", "bitwise_")):
         return None
-    return Rounding._fused if _decomposition(func) else Rounding._unknown
+    return Rounding._fused if operators.decomposition(func) else Rounding._unknown
 
 
 _ACCUMULATING = {("scatter", "reduce"), ("scatter", "value_reduce")}
-
-
-def _decomposition(func: Any) -> Callable[..., Any] | None:
-    """Autograd takes composite operators apart, except for those inside a decomposition."""
-    listed = operators.DECOMPOSITIONS.get(name_of(func)) or decomposition_table.get(
-        functional(func)
-    )
-    composite = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-    return listed or (func.decompose if composite else None)
-
-
-@functools.lru_cache(maxsize=256)
-def held_in(number: float, dtype: str) -> float:
-    """The number as `dtype` holds it, unless it is out of range there."""
-    if not abs(number) <= FLOATS[dtype].largest:
-        return number
-    return torch.tensor(number, dtype=torch.float64).to(getattr(torch, dtype)).item()
 
 
 def _has_one_result(func: Any) -> bool:
@@ -429,14 +378,15 @@ def _has_no_rules(value: Any) -> bool:
     return value.is_complex() or value.layout is not torch.strided
 
 
-def _is_complex(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_complex()
+def _is_inexact(value: Any) -> bool:
+    """Whether it is a dense floating tensor or a complex one."""
+    return is_float(value) or (isinstance(value, torch.Tensor) and value.is_complex())
 
 
 def _real(values: Iterable[Any]) -> list[torch.Tensor]:
     """The floating tensors among them, with a complex one as pairs of reals."""
-    kept = (own for own in values if is_float(own) or _is_complex(own))
-    return [torch.view_as_real(own.resolve_conj()) if own.is_complex() else own for own in kept]
+    kept = filter(_is_inexact, values)
+    return [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in kept]
 
 
 def _listed(result: Any) -> Any:

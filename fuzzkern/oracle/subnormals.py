@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import torch
 
-from fuzzkern.harness.target import Target
 from fuzzkern.model import places
 from fuzzkern.oracle.elements import Mismatch, Pair
 from fuzzkern.oracle.noise import MARGIN, STYLES
@@ -16,27 +15,22 @@ from fuzzkern.oracle.variants import expected_for
 from fuzzkern.oracle.witness import Witnesses
 from fuzzkern.runtime.call import Call
 
-_ORDINARY = 2.0**10
+_LARGE = 2.0**10
 """Beside larger factors than this, a correct kernel's own order of products may underflow."""
 _TOP_OF_RANGE = 2.0**-4
 """Only large subnormals count, as they survive any reasonable scaling."""
 
 
-def has_subnormals(call: Call) -> bool:
-    floats = (own.values for _, own in call.operands() if own.values.is_floating_point())
-    return any(((values.double() != 0) & _is_tiny(values)).any() for values in floats)
-
-
-def mismatch(
-    target: Target, call: Call, suspects: Sequence[Pair], witnesses: Witnesses
-) -> Mismatch | None:
+def mismatch(suspects: Sequence[Pair], witnesses: Witnesses) -> Mismatch | None:
+    """The first output that flushes subnormals where the reference keeps them, or the reverse."""
+    target, call = witnesses.target, witnesses.call
     for pair in suspects:
         if pair.limits is None or places.is_gradient(pair.place):
             continue
         tiny = pair.limits.smallest_normal
         lost = (pair.got == 0) & (pair.want.abs() >= tiny * _TOP_OF_RANGE) & pair.want.isfinite()
         kept = (pair.want == 0) & (pair.got.abs() >= tiny * _TOP_OF_RANGE) & (pair.got.abs() < tiny)
-        if not (lost | kept).any() or not has_subnormals(call) or not _is_ordinary(call):
+        if not (lost | kept).any() or not _has_subnormals_and_nothing_large(call):
             continue
         # It is the subnormal inputs that were lost if, without them, the reference gives zero too.
         flushed = expected_for(target, replace(call.mapped(_flushed), grad=()), math.inf)
@@ -64,10 +58,7 @@ def _is_tiny(values: torch.Tensor) -> torch.Tensor:
     return values.double().abs() < torch.finfo(values.dtype).smallest_normal
 
 
-def _is_ordinary(call: Call) -> bool:
-    for _, own in call.operands():
-        if own.values.is_floating_point():
-            size = own.values.double().abs()
-            if (size > _ORDINARY).any():
-                return False
-    return True
+def _has_subnormals_and_nothing_large(call: Call) -> bool:
+    floats = [x.values for _, x in call.operands() if x.values.is_floating_point()]
+    subnormal = any(((values.double() != 0) & _is_tiny(values)).any() for values in floats)
+    return subnormal and not any((values.double().abs() > _LARGE).any() for values in floats)

@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 
 import fuzzkern as fk
-from fuzzkern.executors.examine import Options, examine_case
 from fuzzkern.model.case import Mark, Recipe, Values
-from fuzzkern.oracle import budget_estimator as hearing
+from fuzzkern.model.executor import Effort, When
+from fuzzkern.oracle import budget_estimator
 from tests.support import broken, case_of, verdict_on
 
 
@@ -71,20 +71,20 @@ def test_a_witness_accounts_for_its_algorithm_but_must_equal_the_reference():
 def test_a_lenient_search_passes_only_what_is_roughly_right(factor, lenient, strict):
     target = on_rows(lambda x: x * factor, lambda x: x * 1, n=8)
     verdicts = [
-        examine_case(target, case_of(target), "cpu", Options(final=False, lenient=lambda o=own: o))
-        for own in (True, False)
+        verdict_on(target, effort=Effort.SEARCH, witnesses=when)
+        for when in (When.NEVER, When.ALWAYS)
     ]
-    assert [len(own.violations) for own in verdicts] == [lenient, strict]
+    assert [len(verdict.violations) for verdict in verdicts] == [lenient, strict]
     assert bool(verdicts[0].witnesses) == bool(lenient)
 
 
 def test_a_search_gives_up_on_slow_witnesses_without_losing_a_failure(monkeypatch):
-    monkeypatch.setattr(hearing, "_WITNESS_ALLOWANCE", 0)
-    monkeypatch.setattr(hearing, "_REFERENCES_A_ROUND", 0)
+    monkeypatch.setattr(budget_estimator, "_WITNESS_ALLOWANCE", 0)
+    monkeypatch.setattr(budget_estimator, "_REFERENCES_A_ROUND", 0)
 
     def outcome(factor, final):
         target = on_rows(lambda x: x * factor, lambda x: x * 1, n=8, witness=lambda x: 1 * x)
-        verdict = examine_case(target, case_of(target), "cpu", Options(final=final))
+        verdict = verdict_on(target, effort=Effort.CONFIRM if final else Effort.SEARCH)
         return len(verdict.violations), verdict.witnesses
 
     assert outcome(1 + 2e-5, final=False) == (0, 0)

@@ -4,15 +4,15 @@ import pytest
 import torch
 
 import fuzzkern as fk
-from fuzzkern.executors.examine import Options, examine_case
 from fuzzkern.model.blame import OwnFailure
 from fuzzkern.model.case import Mark
-from fuzzkern.oracle import budget_estimator as hearing
+from fuzzkern.model.executor import Effort, When
+from fuzzkern.oracle import budget_estimator
 from fuzzkern.oracle.casts import Casting
 from fuzzkern.oracle.rounding import Rounding
 from fuzzkern.runtime.reference.widening import Widening
 from tests.oracle.test_references import spoiled, target_of, with_values
-from tests.support import broken, case_of, verdict_on
+from tests.support import broken, verdict_on
 
 
 @pytest.mark.parametrize("returned", [(), None, (None, None)])
@@ -63,7 +63,7 @@ def test_where_noise_breaks_the_reference_only_a_gross_error_is_a_finding(final)
 
     def verdict(factor):
         target = target_of(spoiled(torch.exp, factor), reference)
-        return examine_case(target, case_of(target), "cpu", Options(final=final))
+        return verdict_on(target, effort=Effort.CONFIRM if final else Effort.SEARCH)
 
     assert verdict(1.001).outcome == "unsettled"
     assert __file__ in verdict(1.001).note
@@ -71,13 +71,13 @@ def test_where_noise_breaks_the_reference_only_a_gross_error_is_a_finding(final)
 
 
 def test_a_suspect_that_a_cost_limit_drops_is_unsettled(monkeypatch):
-    monkeypatch.setattr(hearing, "_WITNESS_ALLOWANCE", 0)
-    monkeypatch.setattr(hearing, "_REFERENCES_A_ROUND", 0)
-    monkeypatch.setattr(hearing, "_OBVIOUS", 1e9)
+    monkeypatch.setattr(budget_estimator, "_WITNESS_ALLOWANCE", 0)
+    monkeypatch.setattr(budget_estimator, "_REFERENCES_A_ROUND", 0)
+    monkeypatch.setattr(budget_estimator, "_OBVIOUS", 1e9)
     outcomes = []
     for factor in (1.001, 1.5):
         target = target_of(spoiled(torch.exp, factor), lambda x: x.exp())
-        verdict = examine_case(target, case_of(target), "cpu", Options(final=False))
+        verdict = verdict_on(target, effort=Effort.SEARCH)
         outcomes.append((verdict.outcome, len(verdict.violations)))
     assert outcomes == [("unsettled", 0), ("judged", 1)]
 
@@ -92,8 +92,8 @@ def test_a_gross_error_is_never_roughly_right(dtype, precision, factor):
 
     kernel = lambda x: (x.float() * factor).to(x.dtype)  # noqa: E731
     target = target_of(kernel, reference, precision=precision, dtypes=[dtype])
-    lenient = Options(final=False, lenient=lambda: True)
-    assert examine_case(target, with_values(target, dtype), "cpu", lenient).violations
+    lenient = {"effort": Effort.SEARCH, "witnesses": When.NEVER}
+    assert verdict_on(target, with_values(target, dtype), **lenient).violations
 
 
 def test_an_overflow_that_excuses_one_of_two_outputs_is_counted():

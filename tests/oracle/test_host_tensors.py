@@ -37,7 +37,7 @@ def test_every_kind_of_witness_runs(reference):
     witnesses = Witnesses(target, call, expected, Arithmetic.of("float32", "tf32"), Clock())
     for style in (*STYLES, *LEANING, *RECOMPUTING):
         witnesses.add_extra(style, gradients=True)
-    assert all(own.deviation.max() > 0 for own in witnesses.spreads.values())
+    assert all(spread.deviation.max() > 0 for spread in witnesses.spreads.values())
 
 
 @pytest.mark.parametrize("reference", REFERENCES.values(), ids=REFERENCES)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import fuzzkern as fk
 from fuzzkern.model.case import Recipe, Values
-from fuzzkern.oracle import budget_estimator as hearing
+from fuzzkern.oracle import budget_estimator
 from tests.quality.controls._flash import FlashAttention, scores
 from tests.support import broken, case_of
 
@@ -31,7 +31,7 @@ def attention(kernel, reference):
 
 def with_values(target, dtype="float32", **values):
     case = case_of(target, dtype=dtype)
-    recipes = {name: Recipe(values=Values(**own)) for name, own in values.items()}
+    recipes = {name: Recipe(values=Values(**fields)) for name, fields in values.items()}
     return case_of(target, dtype=dtype, tensors={**case.tensors, **recipes})
 
 
@@ -49,7 +49,7 @@ def test_flash_attentions_backward_passes(monkeypatch, reference, dtype, values)
     target = attention(lambda q, k, v: FlashAttention.apply(q, k, v), ATTENTIONS[reference])
     case = with_values(target, dtype, **values)
     assert broken(target, case) == []
-    monkeypatch.setattr(hearing, "RECOMPUTING", ())
+    monkeypatch.setattr(budget_estimator, "RECOMPUTING", ())
     assert "CMP-02:value" in broken(target, case)
 
 
@@ -150,8 +150,8 @@ def test_an_operand_may_overflow_its_declared_format_but_an_accumulator_may_not(
         return (x @ x) / 2**14
 
     for function, expected in ((squared_first, []), (summed_first, ["EXC-01:minted"])):
-        own = target(function, function)
-        assert broken(own, with_values(own, "float16", x={"scale": 200.0})) == expected
+        made = target(function, function)
+        assert broken(made, with_values(made, "float16", x={"scale": 200.0})) == expected
 
 
 def test_two_ties_may_fall_different_ways(monkeypatch):
@@ -161,5 +161,5 @@ def test_two_ties_may_fall_different_ways(monkeypatch):
 
     target = on_rows(lambda x: torch.ones_like(x, dtype=torch.int8), reference)
     assert broken(target) == []
-    monkeypatch.setattr(hearing, "_TIE_WITNESSES", 0)
+    monkeypatch.setattr(budget_estimator, "_TIE_WITNESSES", 0)
     assert broken(target) == ["CMP-01:value"]

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import fuzzkern as fk
-from fuzzkern.executors.examine import Options, examine_case
+from fuzzkern.executors.in_process import InProcessExecutor
 from fuzzkern.model.case import Mark, Recipe, Values
+from fuzzkern.model.executor import ExecRequest
 from fuzzkern.runtime.call import build_call
 from fuzzkern.runtime.reference.expected import run_reference
 from tests.support import broken, case_of, verdict_on
@@ -230,7 +231,8 @@ def test_a_cast_to_the_working_dtype_is_a_rounding_only_where_it_is_written():
 def test_a_cast_up_or_into_the_output_leaves_the_budget_as_it_was(dtype):
     def budgets(reference):
         target, seen = target_of(lambda x: x.exp() * 2, reference, grad=["x"]), []
-        examine_case(target, with_values(target, dtype), "cpu", Options(observe=seen.append))
+        executor = InProcessExecutor(target, "cpu", on_observation=seen.append)
+        executor.run([ExecRequest(with_values(target, dtype))])
         return [float(m.ratios.median()) for m in seen[0].mismatches]
 
     plain = budgets(lambda x: x.exp())

@@ -1,4 +1,4 @@
-"""What the dispatch modes round a reference share: telling its errors from their own."""
+"""The base of the dispatch modes that run a reference. It tells its exceptions from ours."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class ReferenceMode(Mode):
 
 
 def blamed(handler: Callable[[Any, tuple, dict], Any], func: Any, args: tuple, kwargs: dict) -> Any:
-    """Calls our handler of the reference's call of `func`."""
+    """Calls `handler`. An exception becomes `OwnFailure` unless the reference caused it."""
     try:
         return handler(func, args, kwargs)
     except OperatorRaised as refusal:
@@ -57,9 +57,13 @@ def run_operator(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def is_machine_error(error: BaseException) -> bool:
     """Whether memory ran out or the device failed."""
-    if isinstance(error, MemoryError | torch.OutOfMemoryError | torch.AcceleratorError):
-        return True
-    return isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return isinstance(error, torch.AcceleratorError) or is_out_of_memory(error)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    )
 
 
 def users_line() -> str:

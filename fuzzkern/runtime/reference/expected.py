@@ -32,6 +32,8 @@ _RELIST_EVERY = 32
 
 @dataclass(frozen=True)
 class Expected:
+    """The reference's results for one call."""
+
     results: dict[str, torch.Tensor]
     """By place. A gradient that the reference leaves as None is zeros."""
     dtypes: dict[str, torch.dtype]
@@ -40,9 +42,9 @@ class Expected:
     """Outputs that share memory with an input."""
     cost: float
     fused: bool = False
-    """It came from the fast reference."""
+    """Whether it came from the fast reference."""
     widened: bool = False
-    """The reference depends on dtypes, so it has to be run under a `Widening`."""
+    """Whether the reference depends on dtypes, so that it has to be run under a `Widening`."""
     longest_sum: int = 0
     """The most terms that its forward pass adds up in torch."""
 
@@ -180,8 +182,8 @@ def _output_dtypes(target: Target, call: Call, evaluation: Evaluation) -> list[t
     if None in stated and (evaluation.left_torch or not evaluation.widening):
         natural = _natural_dtypes(target, call, outputs)
     return [
-        own if name is None else getattr(torch, call.dtype if name == "dtype" else name)
-        for name, own in zip(stated, natural, strict=True)
+        dtype if name is None else getattr(torch, call.dtype if name == "dtype" else name)
+        for name, dtype in zip(stated, natural, strict=True)
     ]
 
 

@@ -1,9 +1,9 @@
 """Computes in float64 for a reference that sees, and chooses, narrower dtypes.
 
 The reference holds ordinary tensors of the dtypes that it asks for, so that `x.dtype`, type
-promotion, autocast and autograd all behave as written. Each storage has a float64 twin with the
-same layout. Operators run on the twins, and their results are rounded into the ordinary tensors,
-which only a bit-cast reads.
+promotion, autocast and autograd all behave as written. Each storage has a shadow: a float64 copy
+with the same layout. Operators run on the shadows, and their results are rounded into the
+ordinary tensors, which only a bit-cast reads.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.
 _REALS = (torch.float32, torch.bfloat16, torch.float16, *_FLOAT8)
 WIDER = dict.fromkeys(_REALS, torch.float64)
 WIDER |= dict.fromkeys((torch.complex64, torch.complex32), torch.complex128)
-"""The dtypes that have a twin, and the twin's dtype."""
+"""The dtypes that have a shadow, and the shadow's dtype."""
 REAL = {dtype: dtype.to_real() for dtype in (*WIDER, torch.float64, torch.complex128)}
 """Every dtype that is computed in float64, and the dtype of its components."""
 
@@ -42,9 +42,11 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 @dataclass(slots=True)
-class Twin:
+class Shadow:
+    """The float64 copy of one storage."""
+
     values: torch.Tensor
-    """Some float64 tensor on the twin's storage."""
+    """Some float64 tensor on the shadow's storage."""
     dtype: torch.dtype
     nbytes: int
     """With `dtype`, tells whether the ordinary storage has been resized or reinterpreted."""
@@ -53,30 +55,30 @@ class Twin:
 
 
 class Widening(ReferenceMode):
-    """Hands each operator, with float64 arguments, to `run`."""
+    """A dispatch mode that hands each operator, with float64 arguments, to `run`."""
 
     def __init__(self, run: Dispatch) -> None:
         super().__init__()
         self._run = run
-        self._twins: weakref.WeakKeyDictionary[Any, Twin] = weakref.WeakKeyDictionary()
+        self._shadows: weakref.WeakKeyDictionary[Any, Shadow] = weakref.WeakKeyDictionary()
         self.left_torch = ""
         """`file:line` where the reference first took floats out of torch, if it did."""
 
-    def twin(self, tensor: torch.Tensor) -> Twin:
+    def shadow(self, tensor: torch.Tensor) -> Shadow:
         storage, dtype = tensor.untyped_storage(), REAL[tensor.dtype]
-        twin = self._twins.get(storage)
-        if twin is None or twin.dtype is not dtype or twin.nbytes != storage.nbytes():
+        shadow = self._shadows.get(storage)
+        if shadow is None or shadow.dtype is not dtype or shadow.nbytes != storage.nbytes():
             values = torch.empty(0, dtype=dtype, device=tensor.device).set_(storage).double()
-            twin = self._twins[storage] = Twin(values, dtype, storage.nbytes())
-        return twin
+            shadow = self._shadows[storage] = Shadow(values, dtype, storage.nbytes())
+        return shadow
 
     def wide(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor's float64 values, as a view of its twin. Call it outside the mode."""
+        """The tensor's float64 values, as a view of its shadow. Call it outside the mode."""
         if tensor.dtype not in WIDER:
             return tensor
         if tensor.layout is not torch.strided:
             return tensor.to(WIDER[tensor.dtype])
-        values, offset = self.twin(tensor).values, tensor.storage_offset()
+        values, offset = self.shadow(tensor).values, tensor.storage_offset()
         if tensor.is_complex():
             strides = [2 * stride for stride in tensor.stride()]
             pairs = values.as_strided((*tensor.shape, 2), (*strides, 1), 2 * offset)
@@ -86,7 +88,7 @@ class Widening(ReferenceMode):
         return view._neg_view() if tensor.is_neg() else view
 
     def narrow(self, wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """A new tensor of `dtype`, with `wide` for its twin. Call it outside the mode."""
+        """A new tensor of `dtype`, with `wide` for its shadow. Call it outside the mode."""
         if dtype not in WIDER or wide.layout is not torch.strided:
             return wide
         tensor = wide.to(dtype)
@@ -94,14 +96,14 @@ class Widening(ReferenceMode):
             wide = torch.empty_like(tensor, dtype=wide.dtype).copy_(wide)
         if wide.is_complex():
             wide = torch.view_as_real(wide.resolve_conj())
-        self._twins[tensor.untyped_storage()] = Twin(wide, REAL[dtype], tensor.nbytes)
+        self._shadows[tensor.untyped_storage()] = Shadow(wide, REAL[dtype], tensor.nbytes)
         return tensor
 
     def like(self, wide: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
         """A stand-in for `tensor` with other values."""
         made = self.narrow(wide, tensor.dtype)
         if made.dtype in WIDER and tensor.layout is torch.strided:
-            self.twin(made).cast_down = self.twin(tensor).cast_down
+            self.shadow(made).cast_down = self.shadow(tensor).cast_down
         return made
 
     def result(self, place: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -147,7 +149,7 @@ class Widening(ReferenceMode):
         def widened(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
                 if value.dtype in REAL:
-                    if value.layout is torch.strided:  # A sparse one has no twin, but is float64.
+                    if value.layout is torch.strided:  # A sparse one has no shadow, but is float64.
                         operands.append(value)
                     return self.wide(value)
             elif isinstance(value, list):
@@ -219,7 +221,7 @@ class Widening(ReferenceMode):
             if tensor.layout is not torch.strided:
                 tensor.copy_(values)
             elif tensor is values:  # It may be an integer view of floats.
-                self._twins.pop(tensor.untyped_storage(), None)
+                self._shadows.pop(tensor.untyped_storage(), None)
             else:
                 if tensor.shape != values.shape:  # `out=` resizes.
                     self.wide(tensor.resize_(values.shape)).copy_(values.clone())
@@ -236,7 +238,7 @@ class Widening(ReferenceMode):
     def _computed(
         self, func: Any, tensor: torch.Tensor, wide: torch.Tensor, operands: Sequence[torch.Tensor]
     ) -> None:
-        """Is told of each floating tensor that an operator has made or written to."""
+        """A hook, called for each floating tensor that an operator has made or written to."""
 
 
 @functools.cache
@@ -253,7 +255,7 @@ def _kind(func: Any) -> str:
 
 
 def is_metadata(func: Any) -> bool:
-    """Whether an operator only makes a view or allocates, so that it has no twin to run on."""
+    """Whether an operator only makes a view or allocates, so that it has no shadow to run on."""
     return _kind(func) == "metadata"
 
 

@@ -46,7 +46,7 @@ def install() -> None:
 
 
 def _init_tensor(self: Any, handle: Any, type: Any) -> None:
-    """Triton also builds `shape` and `numel` here, which costs more than most operations."""
+    """Replaces `tl.tensor.__init__`, whose `shape` and `numel` cost more than most operations."""
     self.handle = handle
     self.type = type
     self.dtype = type.scalar

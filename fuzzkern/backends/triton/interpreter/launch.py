@@ -99,7 +99,7 @@ def _launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: An
     trace.programs = max(trace.programs, count)
     if trace.steps + count > trace.max_steps:
         raise TooCostly(f"{name} has {count} programs, too many to interpret")
-    with np.errstate(all="ignore"), torch._C.DisableTorchFunction():  # Lifts any disguise.
+    with np.errstate(all="ignore"), torch._C.DisableTorchFunction():  # Turns fake CUDA off.
         _run_programs(kernel, values, grid, trace)
 
 

@@ -108,7 +108,7 @@ def _swap_if_equal(old: np.ndarray, expected: np.ndarray, new: np.ndarray) -> np
 
 
 class Memory:
-    """Trailing arguments are cache hints and orderings, which differ between releases."""
+    """A part of `Builder`. Trailing arguments are hints and orderings, which vary by release."""
 
     def create_addptr(self, pointer: Handle, offset: Handle) -> Handle:
         width = pointer.dtype.element_ty.itemsize or 1

@@ -74,7 +74,7 @@ class Build:
 
     @functools.cached_property
     def outline(self) -> Hashable:
-        """The same for builds that differ only in alignment, or in which integers are 1."""
+        """A key shared by builds that differ only in alignment, or in which integers are 1."""
         types = (str(kind) for kind in self.src.signature.values())
         tensors = tuple(kind for kind in types if not re.fullmatch(r"[iu]\d+|constexpr", kind))
         return self.location, str(self.constants), tensors, str(self.options)
@@ -85,7 +85,7 @@ class Build:
 
     @untimed
     def start(self) -> None:
-        """Waits only for a free core."""
+        """Starts the compile in a fork. It waits only for a free core."""
         if not self.is_started:
             while len(_running) >= min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE):
                 _running[0]._finish()
@@ -166,7 +166,7 @@ def _plain(value: Any) -> Any:
 
 
 def _was_killed(error: Exception) -> bool:
-    """For want of memory, as a rule."""
+    """Whether ptxas got SIGKILL, which as a rule means that memory ran out."""
     return isinstance(error, PTXASError) and f"error code -{signal.SIGKILL:d}\n" in str(error)
 
 

@@ -32,7 +32,7 @@ class Failure(NamedTuple):
 
 @dataclass
 class Launches:
-    """The caller sets the first group; launches fill the second."""
+    """How launches behave inside `recording` (the first fields), and what they did (the rest)."""
 
     strict: bool = True
     """Wait for each compile, and raise what the card would. Otherwise only start it."""
@@ -60,7 +60,7 @@ def recording(launches: Launches) -> Iterator[Launches]:
 
 
 def install(architecture: Architecture) -> None:
-    """In a process of its own, in place of `hooks.install`."""
+    """Makes every launch compile for `architecture`, for good. It excludes the usual hooks."""
     triton.runtime.driver.set_active(fake_driver(architecture, torch.device("cuda", 0)))
     do_compile = JITFunction._do_compile
 
@@ -76,7 +76,7 @@ def install(architecture: Architecture) -> None:
 
 
 def self_test() -> None:
-    """So that a kernel is not blamed for a toolchain that lacks the architecture."""
+    """Raises Unrunnable if the toolchain lacks the architecture, so that no kernel is blamed."""
     with recording(Launches(strict=False)) as launches:
         triton.jit(_nothing)[(1,)]()
     if not launches.seen:
@@ -90,7 +90,7 @@ def _nothing() -> None:
 
 
 def _tune(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-    """One launch, however many configs it tries."""
+    """Replaces `Autotuner.run`. It records one launch, however many configs it tries."""
     choices: list[Build] = []
     position, count = 0, int(_current.every_config)
     while position < count:

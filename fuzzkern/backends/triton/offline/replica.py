@@ -31,7 +31,7 @@ _SECONDS = 120
 
 
 def tensors_among(values: Sequence[Any]) -> Iterator[torch.Tensor]:
-    """Those inside tuples, descriptors and `triton.reinterpret` too."""
+    """The tensors among a launch's arguments, those inside tuples, descriptors and wrappers too."""
     for value in values:
         if isinstance(value, torch.Tensor):
             yield value
@@ -47,10 +47,9 @@ def interpret(build: Build, grid: Grid, values: Sequence[Any], steps: int) -> st
     if build.src.fn.is_gluon():
         return f"{build.name} is Gluon, which cannot be interpreted"
     with _disable_current_modes(), torch._C.DisableTorchFunction():
-        tensors = [own.data for own in tensors_among(values) if own.numel()]
+        tensors = [x.data for x in tensors_among(values) if x.numel()]
         shared = [
-            torch.frombuffer(mmap.mmap(-1, own.nbytes), dtype=own.dtype).view(own.shape)
-            for own in tensors
+            torch.frombuffer(mmap.mmap(-1, x.nbytes), dtype=x.dtype).view(x.shape) for x in tensors
         ]
 
         def in_the_fork() -> str:
@@ -78,8 +77,8 @@ def _run(build: Build, grid: Grid, values: Sequence[Any], steps: int) -> None:
     launch.install()
     triton.set_allocator(lambda *_: None)  # Whether the launcher set one is not the question here.
     # Every Triton function here was made for the compiler, the library's own included.
-    JITFunction.__call__ = lambda own, *args, **kwargs: _interpreted(own)(*args, **kwargs)
-    JITFunction.__get__ = lambda own, on, kind=None: own if on is None else MethodType(own, on)
+    JITFunction.__call__ = lambda self, *args, **kwargs: _interpreted(self)(*args, **kwargs)
+    JITFunction.__get__ = lambda self, on, kind=None: self if on is None else MethodType(self, on)
     with tracing(trace := Trace(max_steps=steps)):
         kernel = _interpreted(build.src.fn)
         kernel.run(*values, grid=grid, warmup=False, num_warps=build.options["num_warps"])
@@ -90,11 +89,11 @@ def _run(build: Build, grid: Grid, values: Sequence[Any], steps: int) -> None:
 def _interpreted(function: Any) -> Any:
     # By the Python function, since a jit function's hash is worked out from its source.
     fixed, loose = function.do_not_specialize, function.do_not_specialize_on_alignment
-    return _twin(function.fn, tuple(fixed), tuple(loose))
+    return _cached_interpreted(function.fn, tuple(fixed), tuple(loose))
 
 
 @functools.cache
-def _twin(function: Any, fixed: tuple[Any, ...], loose: tuple[Any, ...]) -> Any:
+def _cached_interpreted(function: Any, fixed: tuple[Any, ...], loose: tuple[Any, ...]) -> Any:
     return InterpretedFunction(
         function, do_not_specialize=fixed, do_not_specialize_on_alignment=loose
     )

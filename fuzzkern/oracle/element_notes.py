@@ -1,4 +1,4 @@
-"""A number for each element of a tensor, which its views find too, for as long as it lives."""
+"""Attaches a number to each element of a tensor, and a label to the whole. Views share them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 Label = TypeVar("Label")
 
 
-class Shadows(Generic[Label]):
+class ElementNotes(Generic[Label]):
     def __init__(self) -> None:
         self._by_storage = WeakIdKeyDictionary()
 
