@@ -18,7 +18,7 @@ from fuzzkern.backends.triton.grid import Grid
 from fuzzkern.backends.triton.offline import launches as offline
 from fuzzkern.backends.triton.offline import replica
 from fuzzkern.backends.triton.offline.builds import Build
-from fuzzkern.crossarch.skipped_writes import Unknowns
+from fuzzkern.crossarch.skipped_writes import SkippedWrites
 from fuzzkern.harness.loading import describe
 from fuzzkern.harness.target import Target
 from fuzzkern.model import places
@@ -31,13 +31,13 @@ _STEPS = 10**6
 
 
 @dataclass
-class Rehearsal:
+class CompiledCall:
     launches: list[list[Build]] = field(default_factory=list)
-    """For each, the builds that it had to choose from."""
+    """For each launch, the builds that it had to choose from."""
     guessed: list[list[Build]] = field(default_factory=list)
-    """Those that came after the launcher had read a value that is not known."""
+    """The launches that came after the launcher had read a value that is not known."""
     failure: offline.Failure | None = None
-    """If that is what ended the call."""
+    """The launch that would not load, if one ended the call."""
     gap: str = ""
     """Why the call could not be followed to its end."""
 
@@ -46,10 +46,10 @@ class _NeedsValues(Unrunnable):
     pass
 
 
-def rehearse(
+def compile_call(
     target: Target, call: Call, how: offline.Launches, pause: Callable[[bool], None]
-) -> Rehearsal:
-    """`pause` brackets compiling and interpreting. Raises NeedsCompile if `how` forbids one."""
+) -> CompiledCall:
+    """Compiles the call's launches, with `pause` around that. Raises NeedsCompile if forbidden."""
     interpreted = 0
     while True:
         attempt = _Attempt(target, call, how, interpreted)
@@ -60,7 +60,7 @@ def rehearse(
 
 
 def placed(operand: Operand) -> torch.Tensor:
-    """With its strides and offset, and so the alignment that it would have on a GPU."""
+    """A tensor with the operand's strides and offset, and so with its alignment on a GPU."""
     tensor = Buffer("", operand.values, operand.strides, 0, operand.offset, slack=True).tensor
     assign(tensor, operand.values)
     return tensor
@@ -71,14 +71,14 @@ class _Attempt:
         """Interprets the first `interpreted` launches."""
         self._target, self._call, self._interpreted = target, call, interpreted
         self._launches = replace(how, execute=self._execute, seen=[], raised=[])
-        self._unknowns = Unknowns(self._on_read, zeroed=interpreted > 0)
+        self._skipped = SkippedWrites(self._on_read, zeroed=interpreted > 0)
         self._read_only: set[torch.UntypedStorage] = set()
-        self._blind = ""
+        self._why_unknown = ""
         self._certain: int | None = None
         self.count = 0
 
-    def run(self, trace: Trace) -> Rehearsal:
-        result = Rehearsal()
+    def run(self, trace: Trace) -> CompiledCall:
+        result = CompiledCall()
         try:
             with tracing(trace), offline.recording(self._launches):
                 self._forward_and_backward()
@@ -86,13 +86,13 @@ class _Attempt:
             raise
         except (Exception, SystemExit, Unrunnable) as error:
             if not isinstance(error, self._target.rejects):
-                result.failure = self._culprit(error)
+                result.failure = self._failed_launch(error)
                 result.gap = "" if result.failure else self._explained(error)
         seen = self._launches.seen
         if self._certain is None:
             return replace(result, launches=seen)
-        gap = f"a launcher reads values that are not known, since {self._blind}"
-        return Rehearsal(seen[: self._certain], seen[self._certain :], gap=gap)
+        gap = f"a launcher reads values that are not known, since {self._why_unknown}"
+        return CompiledCall(seen[: self._certain], seen[self._certain :], gap=gap)
 
     def _forward_and_backward(self) -> None:
         leaves: list[torch.Tensor] = []
@@ -108,7 +108,7 @@ class _Attempt:
             return tensor.copy_(leaves[-1])  # Autograd forbids updating a leaf in place.
 
         arguments = self._call.bind(argument)
-        with disguised(), self._unknowns:
+        with disguised(), self._skipped:
             returned = places.outputs_of(self._target.kernel(**arguments))
         outputs, gradients = [], []
         for position, output in enumerate(returned if leaves else ()):
@@ -117,7 +117,7 @@ class _Attempt:
                     outputs.append(output)
                     gradients.append(self._place(f"upstream.{position}", upstream))
         if outputs:
-            with self._unknowns:
+            with self._skipped:
                 torch.autograd.grad(outputs, leaves, gradients, allow_unused=True)
 
     def _place(self, name: str, operand: Operand) -> torch.Tensor:
@@ -128,13 +128,13 @@ class _Attempt:
 
     def _execute(self, build: Build, grid: Grid, values: Sequence[Any]) -> None:
         self.count += 1
-        is_known = not self._unknowns.has_any(replica.tensors_among(values))
+        is_known = not self._skipped.has_any(replica.tensors_among(values))
         if self.count <= self._interpreted and is_known:
             if not (why_not := replica.interpret(build, grid, values, _STEPS)):
                 return
-            self._blind = self._blind or why_not
-        tensors = replica.tensors_among([own for own in values if not build.spares(own)])
-        self._unknowns.add(own for own in tensors if own.untyped_storage() not in self._read_only)
+            self._why_unknown = self._why_unknown or why_not
+        tensors = replica.tensors_among([arg for arg in values if not build.spares(arg)])
+        self._skipped.add(t for t in tensors if t.untyped_storage() not in self._read_only)
 
     def _on_read(self) -> None:
         if self.count > self._interpreted:
@@ -142,8 +142,8 @@ class _Attempt:
         if self._certain is None:
             self._certain = len(self._launches.seen)
 
-    def _culprit(self, error: BaseException | None) -> offline.Failure | None:
-        """An error that the launcher caught and got over is none."""
+    def _failed_launch(self, error: BaseException | None) -> offline.Failure | None:
+        """The launch that caused the error. One that the launcher recovered from does not count."""
         while error is not None:
             for raised, failure in self._launches.raised:
                 if raised is error:

@@ -1,4 +1,4 @@
-"""The process that stands in for a GPU of one architecture. `emulators.py` is its other end."""
+"""The process that compiles a target's launches for one GPU architecture; see `emulators.py`."""
 
 from __future__ import annotations
 
@@ -11,12 +11,11 @@ from collections.abc import Hashable
 from dataclasses import asdict
 from typing import Any
 
-from fuzzkern.backends import devices
-from fuzzkern.backends import fake_cuda as disguise
+from fuzzkern.backends import devices, fake_cuda
 from fuzzkern.backends.triton.offline import launches as offline
 from fuzzkern.backends.triton.offline.builds import Build
-from fuzzkern.crossarch import saved_call as parcels
-from fuzzkern.crossarch.compile_only import Rehearsal, rehearse
+from fuzzkern.crossarch import saved_call
+from fuzzkern.crossarch.compile_only import CompiledCall, compile_call
 from fuzzkern.crossarch.emulators import LAUNCHER_SECONDS, LOAD_SECONDS
 from fuzzkern.errors import UsageError
 from fuzzkern.harness.loading import load
@@ -43,28 +42,28 @@ _UNITS = {
 
 
 def main() -> None:
-    """Its arguments are the socket's descriptor and the architecture."""
+    """Answers requests until the socket closes. `argv` has its descriptor and the architecture."""
     end_with_parent()
     channel, architecture = Channel(int(sys.argv[1])), ARCHITECTURES[sys.argv[2]]
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     warnings.simplefilter("ignore", UserWarning)
     devices.use_one_thread()
     offline.install(architecture)
-    disguise.install(architecture)
+    fake_cuda.install(architecture)
     try:
         request = channel.receive()
         signal.alarm(LOAD_SECONDS)
         offline.self_test()
-        with disguise.disguised():
+        with fake_cuda.disguised():
             targets = load(Source(request["location"], request["name"]))
-        stages = {target.name: _Stage(target) for target in targets}
+        compilers = {target.name: _TargetCompiler(target) for target in targets}
         answer: Any = {target.name: target.domain.to_json() for target in targets}
         while True:
             signal.alarm(0)
             channel.send("answer", value=answer)
             request = channel.receive()
             signal.alarm(LAUNCHER_SECONDS)
-            answer = stages[request["target"]].answer(request)
+            answer = compilers[request["target"]].answer(request)
     except EOFError:
         pass
     except (UsageError, Unrunnable) as error:
@@ -76,7 +75,7 @@ def _pause(paused: bool) -> None:
     signal.alarm(0 if paused else LAUNCHER_SECONDS)
 
 
-class _Stage:
+class _TargetCompiler:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._outlines: set[Hashable] = set()
@@ -84,14 +83,14 @@ class _Stage:
     def answer(self, request: Message) -> dict[str, Any]:
         try:
             if "parcel" in request:
-                call = parcels.unpack(self._target, request["parcel"])
+                call = saved_call.unpack(self._target, request["parcel"])
             else:
                 call = build_call(self._target, Case.from_json(request["case"]), "cpu")
             match request["kind"]:
                 case "check":
                     return self._check(call, request.get("thrifty", False))
                 case "prepare":
-                    self._rehearse(call, strict=False, every_config=True)
+                    self._compile(call, strict=False, every_config=True)
                     return {}
                 case _:
                     return self._survey(call)
@@ -100,44 +99,47 @@ class _Stage:
         except (Unrunnable, UsageError) as reason:
             return {"gap": str(reason)}
 
-    def _rehearse(self, call: Call, **how: Any) -> Rehearsal:
-        return rehearse(self._target, call, offline.Launches(**how), _pause)
+    def _compile(self, call: Call, **how: Any) -> CompiledCall:
+        return compile_call(self._target, call, offline.Launches(**how), _pause)
 
     def _check(self, call: Call, thrifty: bool) -> dict[str, Any]:
-        """A `thrifty` check puts off what differs from a compiled kernel only in small ways."""
+        """Looks for a launch that would not load. `thrifty` defers variants of compiled kernels."""
 
         def may_compile(build: Build) -> bool:
             is_variant = build.outline in self._outlines
             self._outlines.add(build.outline)
             return build.is_started or not (thrifty and is_variant)
 
-        done = self._rehearse(call, may_compile=may_compile)
-        answer: dict[str, Any] = {"gap": done.gap, "launches": len(done.launches)}
-        if done.failure and self._is_valid(call):
-            answer["violation"] = asdict(_violation(done.failure, done.launches[-1]))
+        compiled = self._compile(call, may_compile=may_compile)
+        answer: dict[str, Any] = {"gap": compiled.gap, "launches": len(compiled.launches)}
+        if compiled.failure and self._is_valid(call):
+            answer["violation"] = asdict(_violation(compiled.failure, compiled.launches[-1]))
         return answer
 
     def _survey(self, call: Call) -> dict[str, Any]:
-        done = self._rehearse(call, every_config=True)
-        launches, doomed = done.launches, []
-        if done.failure:
+        """Lists the resources that each kernel of the call takes, under every config."""
+        compiled = self._compile(call, every_config=True)
+        launches, doomed = compiled.launches, []
+        if compiled.failure:
             if not self._is_valid(call):
                 return {"gap": "the reference raises on it"}
             # Go on as if it had loaded, for the kernels that come after it.
-            later = self._rehearse(call, strict=False, every_config=True).launches[len(launches) :]
+            later = self._compile(call, strict=False, every_config=True).launches[len(launches) :]
             launches, doomed = launches + later, [launches[-1], *filter(offline.is_doomed, later)]
         fatal = {build for builds in doomed for build in builds}
-        overruns = dict([done.failure] if done.failure else [])  # A grid is no part of a build.
+        overruns = dict(
+            [compiled.failure] if compiled.failure else []
+        )  # A grid is no part of a build.
         kernels = []
-        for guessed, listed in ((False, launches), (True, done.guessed)):
+        for guessed, listed in ((False, launches), (True, compiled.guessed)):
             for build in dict.fromkeys(build for builds in listed for build in builds):
                 problem = _problem(build, overruns.get(build, build.overrun))
                 skipped = problem is not None and build not in fatal and not guessed
                 kernels.append(asdict(_kernel(build, problem, skipped, guessed)))
-        return {"gap": done.gap, "kernels": kernels}
+        return {"gap": compiled.gap, "kernels": kernels}
 
     def _is_valid(self, call: Call) -> bool:
-        """A case on which the reference raises is never a finding."""
+        """False if the reference raises on the call, which is then never a finding."""
         try:
             run_reference(self._target, call, _REFERENCE_ALLOWANCE)
         except TooCostly:
@@ -171,7 +173,7 @@ def _problem(build: Build, over: Overrun | None) -> str | None:
 def _violation(failure: offline.Failure, choices: list[Build]) -> Violation:
     build, over = failure
     message = f"on {build.on.name}, {build.name} {_problem(build, over)}"
-    if len(choices) > 1 and all(own.exception() for own in choices):
+    if len(choices) > 1 and all(choice.exception() for choice in choices):
         message += f" (none of its {len(choices)} autotune configs loads)"
     kind = over.resource if over else "compile"
     return Violation("RES-02", kind, build.name, message, build.name, build.location)

@@ -1,4 +1,4 @@
-"""A handle on a process that stands in for a GPU of one architecture. It imports no torch."""
+"""A handle on the process that compiles launches for one architecture. It imports no torch."""
 
 from __future__ import annotations
 
@@ -6,10 +6,6 @@ import contextlib
 import math
 import os
 import signal
-import socket
-import subprocess
-import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,8 +14,8 @@ import psutil
 
 from fuzzkern.errors import HarnessError
 from fuzzkern.harness.sources import Source
+from fuzzkern.runtime.children import Child
 from fuzzkern.workers.channel import Channel, Message
-from fuzzkern.workers.lineage import environment_for
 
 LOAD_SECONDS = 600
 LAUNCHER_SECONDS = 120
@@ -27,11 +23,8 @@ LAUNCHER_SECONDS = 120
 _CASE_BYTES = 2 * 2**30
 """What a launcher allocates on a GPU is host memory here."""
 _MOST_DEATHS = 5
-"""In a row. Each costs seconds, and a harness that does this will go on doing it."""
+"""Crashes in a row before giving up. Each costs seconds, and the harness would go on crashing."""
 _POLL_SECONDS = 0.05
-_LAUNCH = (
-    "import sys; sys.path[:0] = sys.argv[3:]; import fuzzkern.crossarch.emulator as e; e.main()"
-)
 _ENVIRONMENT = {
     "TRITON_INTERPRET": "0",
     "TRITON_OVERRIDE_ARCH": "",
@@ -39,8 +32,6 @@ _ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",
     # Or else `load_inline` would rebuild, for another card, an extension that workers are using.
     "TORCH_EXTENSIONS_DIR": os.devnull,
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
 }
 
 
@@ -49,34 +40,22 @@ class Emulator:
 
     def __init__(self, arch: str, source: Source, cache: Path | None = None) -> None:
         self.arch, self._source, self._cache = arch, source, cache
-        self._process: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
         self._domains: dict[str, Any] | None = None
         self._broken = ""
         self._deaths = 0
         self._most_resident = math.inf
 
     def start(self) -> None:
-        """Returns at once."""
-        if self._process is not None or self._broken:
+        """Starts the process unless it runs already, without waiting for it."""
+        if self._child is not None or self._broken:
             return
-        environment = environment_for("emulator") | _ENVIRONMENT
-        environment |= {"TRITON_CACHE_DIR": str(self._cache)} if self._cache else {}
-        ours, theirs = socket.socketpair()
-        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _LAUNCH, str(theirs.fileno()), self.arch, *sys.path],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._output,
-                stderr=self._output,
-                env=environment,
-            )
-        self._channel, self._domains = Channel(ours.detach()), None
+        self._child = Child("fuzzkern.crossarch.emulator", self.arch, _ENVIRONMENT, self._cache)
+        self._channel, self._domains = Channel(self._child.socket.detach()), None
         self._most_resident = math.inf
 
     def domains(self) -> dict[str, Any]:
-        """Each target's, as JSON. Raises HarnessError if the harness does not load there."""
+        """Each target's domain, as JSON. Raises HarnessError if the harness does not load."""
         self.start()
         if self._domains is None and not self._broken:
             try:
@@ -90,10 +69,11 @@ class Emulator:
         return self._domains
 
     def ask(self, kind: str, target: str, **fields: Any) -> dict[str, Any]:
-        """Whatever goes wrong there comes back as the answer's "gap"."""
+        """Sends one request and returns its answer, whose "gap" says what went wrong, if so."""
         try:
             self.domains()
-            self._output.truncate(0)
+            assert self._child is not None
+            self._child.output.truncate(0)
             answer = self._exchange(kind, target=target, **fields)
         except HarnessError as error:
             self._deaths += 1
@@ -103,19 +83,17 @@ class Emulator:
         return answer
 
     def close(self) -> None:
-        if self._process is not None:
-            self._process.kill()
-            self._process.wait()
+        if self._child is not None:
+            self._child.close()
             self._channel.connection.close()
-            self._output.close()
-        self._process = None
+        self._child = None
 
     def _exchange(self, kind: str, **fields: Any) -> Any:
         try:
             self._channel.send(kind, **fields)
             answer = self._receive()
         except (EOFError, OSError):
-            answer = {"message": self._last_words()}
+            answer = {"message": self._exit_reason()}
         if "value" in answer:
             return answer["value"]
         self.close()
@@ -128,26 +106,25 @@ class Emulator:
         return self._channel.receive()
 
     def _resident(self) -> int:
-        assert self._process is not None
+        assert self._child is not None
         try:
-            return psutil.Process(self._process.pid).memory_info().rss
+            return psutil.Process(self._child.process.pid).memory_info().rss
         except psutil.Error:
             return 0
 
-    def _last_words(self) -> str:
-        assert self._process is not None
-        code = self._process.wait()
+    def _exit_reason(self) -> str:
+        assert self._child is not None
+        code = self._child.process.wait()
         if code == -signal.SIGALRM:
             return "the target's own code did not return in time"
-        self._output.seek(0)
-        said = self._output.read().decode(errors="replace").strip().rpartition("\n")[2][:300]
+        last_line = self._child.printed().rpartition("\n")[2][:300]
         how = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-        return f"the process that emulates {self.arch} {how}" + (f": {said}" if said else "")
+        return f"the process that emulates {self.arch} {how}" + f": {last_line}" * bool(last_line)
 
 
 @contextlib.contextmanager
 def emulating(archs: Sequence[str], source: Source, cache: Path | None) -> Iterator[list[Emulator]]:
-    """One for each architecture, all starting at once."""
+    """Starts an emulator for each architecture, and closes them when the block ends."""
     with contextlib.ExitStack() as stack:
         emulators = [Emulator(arch, source, cache) for arch in archs]
         for emulator in emulators:

@@ -20,8 +20,8 @@ _READING_METHODS = ("tolist", "numpy", "__index__", "__int__", "__float__")
 _MASKS = (torch.bool, torch.uint8)
 
 
-class Unknowns(Mode):
-    """Follows such values through torch's operators."""
+class SkippedWrites(Mode):
+    """Follows unwritten storages through torch's operators, and calls `on_read` at a host read."""
 
     def __init__(self, on_read: Callable[[], None], zeroed: bool) -> None:
         """With `zeroed`, fresh memory holds zeros, so that a guess is the same each time."""
@@ -38,7 +38,7 @@ class Unknowns(Mode):
             self._on_read()
 
     def has_any(self, values: Iterable[Any]) -> bool:
-        return bool(self._storages) and any(own in self._storages for own in _storages(values))
+        return bool(self._storages) and any(s in self._storages for s in _storages(values))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func._opname
@@ -49,7 +49,7 @@ class Unknowns(Mode):
                     return body(*args, **kwargs)
         given = tree_leaves((args, kwargs)) if self._storages else []
         if name == "index":
-            self.check(own for own in args[1] if own is not None and own.dtype in _MASKS)
+            self.check(index for index in args[1] if index is not None and index.dtype in _MASKS)
         elif _READING_TAGS.intersection(func.tags):
             self.check(given)
         result = func(*args, **kwargs)
@@ -63,12 +63,12 @@ class Unknowns(Mode):
 
 @functools.cache
 def _watch_methods() -> None:
-    """For the reads that are no operator, or that `torch.tensor` hides from modes."""
+    """Hooks the reads that are no operator, or that `torch.tensor` hides from modes."""
 
     def watched(method: Callable[..., Any]) -> Callable[..., Any]:
         def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             for mode in _get_current_dispatch_mode_stack():
-                if isinstance(mode, Unknowns):
+                if isinstance(mode, SkippedWrites):
                     mode.check([tensor])
             return method(tensor, *args, **kwargs)
 
@@ -79,5 +79,5 @@ def _watch_methods() -> None:
 
 
 def _storages(values: Iterable[Any]) -> Iterable[torch.UntypedStorage]:
-    tensors = (own for own in values if isinstance(own, torch.Tensor))
-    return (own.untyped_storage() for own in tensors if own.layout is torch.strided)
+    tensors = (value for value in values if isinstance(value, torch.Tensor))
+    return (tensor.untyped_storage() for tensor in tensors if tensor.layout is torch.strided)

@@ -1,4 +1,4 @@
-"""Keeps costly cases from eating the run, on whatever device and kernel it is.
+"""Keeps costly cases from taking most of the run, on whatever device and kernel it is.
 
 Cost is counted work in estimated microseconds, never measured time, so that a seed repeats on a
 busy machine.
@@ -14,12 +14,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fuzzkern.harness.domain import Dims, Domain
+from fuzzkern.harness.domain import Domain
 from fuzzkern.model.case import Case
+from fuzzkern.model.shapes import Dims
 
 _DRAWS = 30
 _REFIT_EVERY = 64
-_MEMORY = 512
+_HISTORY_CASES = 512
 _CHEAP = 2.5
 """A case within this factor of the cheap ones is always run."""
 _START_ELEMENTS = 2**14
@@ -46,7 +47,7 @@ class CostModel:
     ) -> None:
         """`far_cost` is what strides past 2^31 add to a case. They too get a share of the time."""
         self._domain, self._far_cost = domain, far_cost
-        self.history = deque(history, _MEMORY)
+        self.history = deque(history, _HISTORY_CASES)
         self._spent = sum(cost for _, cost in history)
         self._spent_on_long_shots = self._spent_on_far = self._spent_on_witnesses = 0.0
         self._long_shot: Dims | None = None
@@ -57,6 +58,7 @@ class CostModel:
         self._refit()
 
     def choose(self, draw: Callable[[], Case], rng: random.Random) -> Case:
+        """Draws cases until one is accepted; failing that, returns the cheapest."""
         refused: list[tuple[float, int, Case]] = []
         for attempt in range(_DRAWS):
             case = draw()
@@ -85,7 +87,7 @@ class CostModel:
         return self._spent_on_witnesses <= _WITNESS_SHARE * self._spent
 
     def record(self, case: Case, cost: float, finished: bool, witness_cost: float = 0) -> None:
-        """`witness_cost` is a part of `cost`."""
+        """Learns what the case cost, of which `witness_cost` is a part."""
         self._spent_on_witnesses += witness_cost
         is_long_shot, self._long_shot = self.is_long_shot(case), None
         self._spent_on_far += self._far_cost * case.is_far
@@ -101,7 +103,7 @@ class CostModel:
 
     @property
     def _usual_allowance(self) -> float:
-        """It grows, so that the first findings come early."""
+        """The cost limit of a case. It starts low, so that the first findings come early."""
         return max(min(_START_ALLOWANCE + self._spent / 20, _MAX_ALLOWANCE), 10 * self._cheap)
 
     def _can_afford_long_shot(self, dims: Dims) -> bool:
@@ -127,7 +129,7 @@ class CostModel:
     def _refit(self) -> None:
         if len(self.history) < 4:
             return
-        terms = np.array([own for own, _ in self.history])
+        terms = np.array([row for row, _ in self.history])
         costs = np.log([max(cost, 1.0) for _, cost in self.history])
         # Ridge regression towards "cost grows with the number of elements".
         prior = np.zeros(terms.shape[1])

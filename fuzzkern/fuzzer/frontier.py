@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from fuzzkern.model.case import Case
 
 _REWEIGH_EVERY = 16
-_PATIENCE = 100
-"""Hits on a feature that halve its pull, so that a dead end gives way."""
+_HALVING_HITS = 100
+"""Hits on a feature that halve its weight, so that a dead end is given up."""
 _LEAST_CHANCE = 0.1
-"""The next branch may test the same dim as the last."""
+"""Of keeping any mutation: the next branch may test the same dim as the last."""
 _DRAWS = 8
-_MOST_KIN = 4
+_MOST_VARIANTS = 4
 
 
 @dataclass
@@ -28,14 +28,15 @@ class Entry:
     rarest: str = ""
     tried: Counter[str] = field(default_factory=Counter)
     kept: Counter[str] = field(default_factory=Counter)
-    kin: deque[Case] = field(default_factory=lambda: deque(maxlen=_MOST_KIN))
+    variants: deque[Case] = field(default_factory=lambda: deque(maxlen=_MOST_VARIANTS))
     """Other sizes that have the feature. The first to reach a branch may be too small for a
     mistake there to show, or be more than one step from the next branch."""
 
     def parent(self, rng: random.Random) -> Case:
-        return rng.choice((self.case, self.case, *self.kin))
+        return rng.choice((self.case, self.case, *self.variants))
 
     def step(self, parent: Case, mutate: Callable[[Case], Case], rng: random.Random) -> Case:
+        """Mutates the parent, preferring changes that have kept the rarest feature before."""
         for _ in range(_DRAWS):
             child = mutate(parent)
             change = _change(parent, child)
@@ -49,7 +50,7 @@ class Entry:
             self.tried[change] += 1
             if self.rarest in features:
                 self.kept[change] += 1
-                self.kin.append(child)
+                self.variants.append(child)
 
 
 def _change(parent: Case, child: Case) -> str:
@@ -70,7 +71,7 @@ class Frontier:
         self._weights: list[float] = []
         self._cases = 0
         self.promise = 0.0
-        """From 0 to 1: the pull of the best entry."""
+        """From 0 to 1: the weight of the best entry."""
 
     def add(self, case: Case, features: Collection[str]) -> None:
         self._entries.append(Entry(case, sorted(features)))
@@ -89,10 +90,10 @@ class Frontier:
             return None
         if not self._weights:
             for entry in self._entries:
-                entry.rarest = max(entry.features, key=self._pull)
-            pulls = [self._pull(entry.rarest) for entry in self._entries]
-            self._weights, self.promise = list(itertools.accumulate(pulls)), max(pulls)
+                entry.rarest = max(entry.features, key=self._rarity)
+            rarities = [self._rarity(entry.rarest) for entry in self._entries]
+            self._weights, self.promise = list(itertools.accumulate(rarities)), max(rarities)
         return rng.choices(self._entries, cum_weights=self._weights)[0]
 
-    def _pull(self, feature: str) -> float:
-        return 1 / (1 + self._fresh_hits[feature]) / (1 + self._hits[feature] / _PATIENCE)
+    def _rarity(self, feature: str) -> float:
+        return 1 / (1 + self._fresh_hits[feature]) / (1 + self._hits[feature] / _HALVING_HITS)

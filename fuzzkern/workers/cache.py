@@ -15,15 +15,15 @@ _TRIM_EVERY_SECONDS = 120.0
 
 
 def own_cache() -> Path | None:
-    """Where workers keep compiled kernels; None if the user has chosen a place, which is theirs."""
+    """Where workers keep compiled kernels; None if the user has set TRITON_CACHE_DIR."""
     if os.environ.get("TRITON_CACHE_DIR"):
         return None
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(home) / "fuzzkern" / "triton"
+    base = os.environ.get("XDG_CACHE_HOME") or Path.base() / ".cache"
+    return Path(base) / "fuzzkern" / "triton"
 
 
 def trim_cache(limit: int = Caps.cache) -> None:
-    """Unless some run has just done so. Triton compiles again whatever it finds missing."""
+    """Removes the oldest kernels, unless a run just has. Triton recompiles what is missing."""
     if (cache := own_cache()) is None or not cache.is_dir():
         return
     stamp = cache / "trimmed"
@@ -36,13 +36,12 @@ def trim_cache(limit: int = Caps.cache) -> None:
 
 
 def remove_oldest(entries: Iterable[Path], limit: int) -> None:
-    """Until these files, or folders of files, take at most `limit` bytes."""
+    """Removes the oldest of these files or folders, until the rest take at most `limit` bytes."""
     dated = []
     for entry in entries:
         with contextlib.suppress(OSError):  # Another run may be writing or trimming it.
-            size = sum(
-                own.stat().st_size for own in (entry.iterdir() if entry.is_dir() else [entry])
-            )
+            files = entry.iterdir() if entry.is_dir() else [entry]
+            size = sum(file.stat().st_size for file in files)
             dated.append((entry.stat().st_mtime, size, entry))
     total = 0
     for _, size, entry in sorted(dated, reverse=True):

@@ -17,8 +17,8 @@ _BATCH_BYTES = 2**13
 class CallRecorder:
     """Lines wait in shared memory until a batch is full, so that a crash loses none."""
 
-    def __init__(self, target: Target, channel: Channel, board: SharedStatus) -> None:
-        self._channel, self._board = channel, board
+    def __init__(self, target: Target, channel: Channel, status: SharedStatus) -> None:
+        self._channel, self._status = channel, status
         self._calls, self._unsent = 0, ""
 
         @functools.wraps(target.kernel, updated=())
@@ -30,7 +30,7 @@ class CallRecorder:
         """The target to run, whose calls are counted."""
 
     def record(self, case: str, finished: bool) -> bool:
-        """Logs the calls since the last time. Returns whether the last one was cut short."""
+        """Logs the calls since the previous record. Returns whether the last one was cut short."""
         was_cut = self._calls > 0 and not finished
         whole, self._calls = self._calls - was_cut, 0
         lines = [log_line(case, whole)] * bool(whole) + [CUT_SHORT] * was_cut
@@ -38,11 +38,11 @@ class CallRecorder:
         if len(self._unsent) > _BATCH_BYTES:
             self.flush()
         else:
-            self._board.post_calls(self._unsent)
+            self._status.post_calls(self._unsent)
         return was_cut
 
     def flush(self) -> None:
         if self._unsent:
-            self._board.post_calls("")
+            self._status.post_calls("")
             self._channel.send("calls", lines=self._unsent)
             self._unsent = ""

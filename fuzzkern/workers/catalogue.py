@@ -37,7 +37,7 @@ class TargetInfo:
     waive: Mapping[str, str]
     environment: dict[str, str]
     zygote: WorkerLauncher
-    """Where its workers come from."""
+    """Starts its workers."""
 
 
 def describe(
@@ -47,28 +47,28 @@ def describe(
     interrupted: Callable[[], bool] = lambda: False,
     seconds: float = math.inf,
 ) -> list[TargetInfo]:
-    """With `check`, a reference that always raises or that hangs is an error, as is a target whose
-    every case is far too large. `seconds` is the run's time limit, which bounds the wait."""
+    """Lists the harness's targets. With `check`, a reference that always raises or hangs is an
+    error, as is a target whose every case is far too large. `seconds` bounds the wait."""
     zygote = zygote.specialised(source)
     ask = partial(_ask, zygote, source, check, interrupted, seconds)
     try:
         described = despite_kills(ask, interrupted)
     except Death as death:
         if not (problem := stalls.stalled_reference(death)):
-            line = stalls.last_line(death)
+            line, _ = death.last_frame()
             problem = f"on the first run of the reference, {death}" + f", at {line}" * bool(line)
         raise start_failure(death, f"{source}: {problem}") from None
     targets = [
         TargetInfo(
-            own["name"],
-            Source(source.location, own["name"]),
-            own["summary"],
-            Domain.from_json(own["domain"]),
-            own["waive"],
-            own["environment"],
+            target["name"],
+            Source(source.location, target["name"]),
+            target["summary"],
+            Domain.from_json(target["domain"]),
+            target["waive"],
+            target["environment"],
             zygote,
         )
-        for own in described
+        for target in described
     ]
     for target in targets if check else ():
         if too_large := unrunnable_size(target.domain):
@@ -77,14 +77,14 @@ def describe(
 
 
 def _ask(
-    home: WorkerLauncher,
+    launcher: WorkerLauncher,
     source: Source,
     check: bool,
     interrupted: Callable[[], bool],
     seconds: float,
 ) -> list[dict[str, Any]]:
     try:
-        with contextlib.closing(home.worker(source, Limits(), None)) as worker:
+        with contextlib.closing(launcher.worker(source, Limits(), None)) as worker:
             if isinstance(worker, Worker):
                 worker.limit_reference(seconds)
             worker.load(interrupted)
@@ -93,7 +93,7 @@ def _ask(
     except Death as death:
         # A short run leaves the reference little time, which is no reason to refuse a slow import.
         if death.how == "timeout" and seconds < math.inf and stalls.was_loading_code(death):
-            return _ask(home, source, check, interrupted, math.inf)
+            return _ask(launcher, source, check, interrupted, math.inf)
         raise
 
 
@@ -104,8 +104,9 @@ def describe_all(
     seconds: float | None = None,
     warn: Callable[[str], object] = lambda _: None,
 ) -> list[TargetInfo]:
-    """Given the list `broken`, a harness that does not load is left out, and its error added.
+    """Lists the targets of all the harnesses, which load in parallel.
 
+    Given the list `broken`, a harness that does not load is left out, and its error added.
     `seconds` is the run's time limit. `warn` is told of each harness that takes long.
     """
 
@@ -127,7 +128,7 @@ def describe_all(
     sources, is_over = list(dict.fromkeys(sources)), threading.Event()
     pool = ThreadPoolExecutor(min(len(psutil.Process().cpu_affinity()), _MOST_AT_ONCE))
     try:
-        described = [info for own in pool.map(attempt, sources) for info in own]
+        described = [info for infos in pool.map(attempt, sources) for info in infos]
     finally:
         is_over.set()
         pool.shutdown(wait=False, cancel_futures=True)

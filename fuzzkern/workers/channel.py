@@ -17,7 +17,7 @@ class Channel:
         self.connection.send_bytes(json.dumps({"kind": kind, **fields}).encode())
 
     def receive(self) -> Message:
-        """Raises EOFError once the other end is gone, even in the middle of a message."""
+        """Waits for a message. Raises EOFError once the other end is gone, even mid-message."""
         try:
             return json.loads(self.connection.recv_bytes())
         except OSError as error:

@@ -46,20 +46,18 @@ class Death(Exception):
         return self.how == "ended" and -self.code in STOP_SIGNALS and SELF_SENT not in self.log
 
     def verdict(self, case: Case, domain: Domain) -> Verdict:
-        """Raises InternalError if the worker failed in fuzzkern's own code."""
+        """The verdict on the case that was running. Raises InternalError if fuzzkern failed."""
         if self.how == "failed":
             raise InternalError(self.detail, case.dumps())
-        in_kernel = self.phase == Phase.KERNEL or (self.phase, self.how) == (
-            Phase.COMPILING,
-            "ended",
-        )
+        compiler_crashed = self.phase == Phase.COMPILING and self.how == "ended"
+        in_kernel = self.phase == Phase.KERNEL or compiler_crashed
         too_large = self.how == "memory" and domain.elements(case.dims) >= SMALL_CASE
         if not in_kernel or too_large:
             compiling = self.phase in (Phase.COMPILING, Phase.PROBING)
             where = "while compiling" if compiling else "outside the kernel"
             where = "in the kernel, on a large case" if too_large else where
             return Verdict("invalid", note=f"{where}, {self}")
-        location, function = self._last_frame()
+        location, function = self.last_frame()
         message = f"in the kernel, {self}"
         if self.how == "timeout":
             violation = Violation("RUN-02", "hang", "", message, location=location)
@@ -72,9 +70,15 @@ class Death(Exception):
             violation = Violation("RUN-01", "exit", "", message)
         return Verdict("judged", (violation,)).after_calls(case.earlier_calls)
 
-    def _last_frame(self) -> tuple[str, str]:
-        dump = self.log.rpartition("Fatal Python error")[2] if "Fatal Python" in self.log else ""
-        for file, line, function in _FRAME.findall(dump.rpartition("Current thread")[2]):
+    @property
+    def stack(self) -> list[tuple[str, str, str]]:
+        """The file, line and function of each frame that it logged as it died, innermost first."""
+        _, found, dump = self.log.rpartition("Fatal Python error")
+        return _FRAME.findall(dump.rpartition("Current thread")[2]) if found else []
+
+    def last_frame(self) -> tuple[str, str]:
+        """The innermost frame in the user's code, as `path:line` and `file function`; or empty."""
+        for file, line, function in self.stack:
             if is_user_code(file):
                 return f"{file}:{line}", f"{Path(file).name} {function}"
         return "", ""

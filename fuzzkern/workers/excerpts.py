@@ -12,12 +12,12 @@ Excerpt = dict[str, Any]
 _BEFORE, _AFTER = 10, 4
 _WIDEST = 200
 _MOST_LINES = 150
-"""Over all definitions. Those that no longer fit are named, with no lines."""
+"""Lines over all definitions. Those that no longer fit are named, with no lines."""
 _MOST_DEFINITIONS = 12
 
 
 def around(location: str) -> list[Excerpt]:
-    """For a `file:line`; nothing if it cannot be read."""
+    """The lines around a `file:line`; nothing if it cannot be read."""
     file, _, number = location.rpartition(":")
     lines = linecache.getlines(file) if file and number.isdecimal() else []
     if not lines or not 0 < (line := int(number)) <= len(lines):
@@ -44,5 +44,5 @@ def of(functions: Iterable[FunctionType]) -> list[Excerpt]:
 
 
 def _excerpt(file: str, first: int, lines: Sequence[str]) -> Excerpt:
-    tidy = [own.rstrip().expandtabs(4)[:_WIDEST] for own in lines]
+    tidy = [line.rstrip().expandtabs(4)[:_WIDEST] for line in lines]
     return {"file": file, "first": first, "lines": tidy}

@@ -8,7 +8,7 @@ _FIELDS = re.compile(rb"^(VmRSS|RssFile):\s+(\d+) kB", re.MULTILINE)
 
 
 def resident_bytes(pid: int | str = "self") -> int:
-    """0 if the process has ended.
+    """The resident memory of a process; 0 if it has ended.
 
     Pages of mapped files are left out: the system takes them back when it needs to, and CUDA's
     libraries add hundreds of megabytes of them as their kernels are first used.

@@ -22,19 +22,19 @@ _SAMPLES = 4
 
 
 def heat_map(violation: Violation, seen: Observation) -> dict[str, Any] | None:
-    """None where the violation is not about elements, as an exception or a wrong dtype is not."""
+    """The grid, as JSON; None if the violation is not about elements, such as an exception."""
     place, got = violation.place, seen.run.results.get(violation.place)
     if violation.gate == "MEM-03":
-        given = {f"upstream.{at}": own for at, own in seen.call.gradients.items()}
+        given = {f"upstream.{at}": grad for at, grad in seen.call.gradients.items()}
         if (operand := (given | dict(seen.call.operands())).get(place)) is None:
             return None
         return _changes(place, "overwritten", operand.values, seen.run.inputs[place].tensor)
-    mismatches = [own for own in seen.mismatches if own.place == place]
+    mismatches = [m for m in seen.mismatches if m.place == place]
     unsteady = seen.repeats is not None and place in seen.repeats.differing
     if seen.repeats and unsteady and violation.gate[:3] in ("MEM", "ORD"):
         return _changes(place, "repeat", got, seen.repeats.other.results.get(place))
     if violation.gate == "MEM-01" and not mismatches:  # Its place is the tensor that was overrun.
-        mismatches = [own for own in seen.mismatches if own.place == seen.mismatches[0].place]
+        mismatches = [m for m in seen.mismatches if m.place == seen.mismatches[0].place]
     return _errors(mismatches, seen) if mismatches else None
 
 
@@ -47,12 +47,14 @@ def _errors(mismatches: list[Mismatch], seen: Observation) -> dict[str, Any] | N
     marks = torch.zeros_like(ratios, dtype=torch.uint8)
     for mark, where in (("-", ratios > _NEAR), ("=", ~finite), ("?", ratios > 1)):
         marks.masked_fill_(where, MARKS.index(mark))
-    for own in mismatches:
-        ratios = torch.where(own.wrong, own.ratios, ratios)
-        steps = torch.bucketize(own.ratios, own.ratios.new_tensor(_STEPS)) + MARKS.index("1")
-        if own.kind not in ("value", "flushed"):
+    for mismatch in mismatches:
+        ratios = torch.where(mismatch.wrong, mismatch.ratios, ratios)
+        steps = torch.bucketize(mismatch.ratios, mismatch.ratios.new_tensor(_STEPS)) + MARKS.index(
+            "1"
+        )
+        if mismatch.kind not in ("value", "flushed"):
             steps.fill_(MARKS.index("n"))
-        marks = torch.where(own.wrong, steps.byte(), marks)
+        marks = torch.where(mismatch.wrong, steps.byte(), marks)
     return _reduced(place, "budget", marks, want, got, ratios)
 
 
@@ -76,7 +78,7 @@ def _reduced(
     second: torch.Tensor,
     ratios: torch.Tensor | None = None,
 ) -> dict[str, Any]:
-    """Columns follow the last axis longer than 1, and rows all the axes before it."""
+    """The grid. Columns follow the last axis longer than 1, and rows all the axes before it."""
     shape, flat = list(marks.shape), marks.flatten().cpu().numpy()
     grid = flat.reshape(-1, next((size for size in reversed(shape) if size > 1), 1))
     cell = [math.ceil(grid.shape[0] / _MOST_ROWS), math.ceil(grid.shape[1] / _MOST_COLUMNS)]
@@ -88,9 +90,9 @@ def _reduced(
         worst = wrong[np.argsort(-ratios.flatten().cpu().numpy()[wrong], kind="stable")]
 
     def sample(at: int) -> dict[str, Any]:
-        """Numbers are text, as JSON has no NaN."""
-        index = [int(own) for own in np.unravel_index(at, shape)] if shape else []
-        values = [_number(own[tuple(index)].item()) for own in (first, second)]
+        """One wrong element. Its numbers are text, as JSON has no NaN."""
+        index = [int(i) for i in np.unravel_index(at, shape)] if shape else []
+        values = [_number(tensor[tuple(index)].item()) for tensor in (first, second)]
         if ratios is None or MARKS[flat[at]] == "n":
             return {"index": index, "values": values}
         return {"index": index, "values": values, "ratio": f"{float(ratios[tuple(index)]):.3g}"}

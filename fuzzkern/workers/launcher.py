@@ -1,4 +1,4 @@
-"""What the engine needs of a worker and of the place it comes from, here or on another machine."""
+"""The interfaces of a worker and of what starts one, on this machine or on another."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Interrupted(Exception):
     """The caller no longer wants the answer."""
 
 
-class Readings(Protocol):
+class WorkerStatus(Protocol):
     @property
     def counts(self) -> Counter[str]: ...
     @property
@@ -28,12 +28,12 @@ class Readings(Protocol):
 
 
 class AnyWorker(Protocol):
-    """`processes.Worker` documents these."""
+    """A local or remote worker. `processes.Worker` documents the methods."""
 
     is_worn: bool
 
     @property
-    def board(self) -> Readings: ...
+    def board(self) -> WorkerStatus: ...
     def load(self, interrupted: Callable[[], bool] = ...) -> None: ...
     def send(self, kind: str, **fields: Any) -> None: ...
     def receive(
@@ -52,9 +52,9 @@ class WorkerLauncher(Protocol):
     def name(self) -> str: ...
     @property
     def plain(self) -> WorkerLauncher:
-        """The same, with no harness imported."""
+        """A launcher for the same device whose workers start with no harness imported."""
 
     def specialised(self, source: Source) -> WorkerLauncher:
-        """One that has already imported the harness, where that is safe and saves time."""
+        """A launcher that has already imported the harness, if that is safe and saves time."""
 
     def worker(self, source: Source, limits: Limits, log: Path | None) -> AnyWorker: ...

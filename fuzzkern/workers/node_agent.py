@@ -18,12 +18,12 @@ from fuzzkern.harness.sources import Source
 from fuzzkern.workers.cache import trim_cache
 from fuzzkern.workers.channel import Message
 from fuzzkern.workers.deaths import Death
-from fuzzkern.workers.launcher import MachineTrouble
-from fuzzkern.workers.processes import Interrupted, Worker
+from fuzzkern.workers.launcher import Interrupted, MachineTrouble
+from fuzzkern.workers.processes import Worker
 from fuzzkern.workers.settings import Limits
 from fuzzkern.workers.zygotes import Zygote, start_zygote
 
-_PATIENCE_SECONDS = 0.25
+_RECEIVE_SECONDS = 0.25
 _ABANDONED_SECONDS = 900.0
 
 
@@ -41,36 +41,37 @@ class NodeAgent:
     def __init__(self, device: str) -> None:
         self._device, self._held = device, contextlib.ExitStack()
         self._root: Zygote | None = None
-        self._homes: dict[Source, Zygote] = {}
+        self._zygotes: dict[Source, Zygote] = {}
         self._slots: dict[str, _Slot] = {}
         self._lock = threading.Lock()
 
     def hello(self) -> str:
+        """Starts the zygote if need be. Returns the host's name."""
         with self._lock:
             self._root = self._root or self._held.enter_context(start_zygote(self._device))
         return platform.node()
 
     def load(self, key: str, source: Source, limits: Limits) -> Message:
         slot = self._slots.setdefault(key, _Slot())
-        self._tidy()
+        self._end_abandoned()
         with slot.lock:
             if slot.is_closing:
                 return {}
-            slot.worker = worker = self._home(source).worker(source, limits, None)
-        return self._with(key, lambda _: worker.load(lambda: slot.is_closing))
+            slot.worker = worker = self._zygote_for(source).worker(source, limits, None)
+        return self._call(key, lambda _: worker.load(lambda: slot.is_closing))
 
     def send(self, key: str, kind: str, fields: Message) -> Message:
-        return self._with(key, lambda worker: worker.send(kind, **fields))
+        return self._call(key, lambda worker: worker.send(kind, **fields))
 
     def receive(self, key: str, timeout: float) -> Message:
-        """Comes back within a moment, with no message if there is none."""
-        until = time.monotonic() + _PATIENCE_SECONDS
-        return self._with(
+        """Returns the worker's next message, or none after a short wait."""
+        until = time.monotonic() + _RECEIVE_SECONDS
+        return self._call(
             key, lambda w: w.receive(lambda: time.monotonic() > until, lambda: timeout)
         )
 
     def end(self, key: str) -> Message:
-        """What the worker had sent, and the end of what it printed."""
+        """Ends the worker. Returns what it had sent, and the end of what it printed."""
         slot = self._slots.setdefault(key, _Slot())
         slot.is_closing = True
         with slot.lock:
@@ -78,9 +79,9 @@ class NodeAgent:
                 return {}
             del self._slots[key]
             with contextlib.closing(worker):
-                return {"value": worker.drain(), "printed": worker.printed()} | _readings(worker)
+                return {"value": worker.drain(), "printed": worker.printed()} | _status_of(worker)
 
-    def _with(self, key: str, action: Callable[[Worker], Any]) -> Message:
+    def _call(self, key: str, action: Callable[[Worker], Any]) -> Message:
         slot = self._slots.get(key)
         if slot is None or slot.worker is None:
             return {"trouble": "its node has been restarted"}
@@ -95,17 +96,17 @@ class NodeAgent:
             except HarnessError as error:
                 answer["broken"] = str(error)
             slot.used = time.monotonic()
-            return answer | _readings(slot.worker)
+            return answer | _status_of(slot.worker)
 
-    def _home(self, source: Source) -> Zygote:
+    def _zygote_for(self, source: Source) -> Zygote:
         self.hello()
         if self._root is None:
             raise MachineTrouble("workers cannot start")
-        if source not in self._homes:
-            self._homes[source] = self._root.specialised(source)
-        return self._homes[source]
+        if source not in self._zygotes:
+            self._zygotes[source] = self._root.specialised(source)
+        return self._zygotes[source]
 
-    def _tidy(self) -> None:
+    def _end_abandoned(self) -> None:
         """Ends the workers that the supervisor gave up on while this node was out of reach."""
         for key, slot in list(self._slots.items()):
             if time.monotonic() - slot.used > _ABANDONED_SECONDS and not slot.lock.locked():
@@ -114,6 +115,6 @@ class NodeAgent:
         trim_cache()
 
 
-def _readings(worker: Worker) -> Message:
-    board = worker.board
-    return {"counts": dict(board.counts), "slowest": board.slowest, "is_worn": worker.is_worn}
+def _status_of(worker: Worker) -> Message:
+    status = worker.board
+    return {"counts": dict(status.counts), "slowest": status.slowest, "is_worn": worker.is_worn}

@@ -22,17 +22,15 @@ from fuzzkern.workers.channel import Channel, Message
 from fuzzkern.workers.deaths import Death
 from fuzzkern.workers.footprint import resident_bytes
 from fuzzkern.workers.launcher import Interrupted, MachineTrouble
-from fuzzkern.workers.logs import MAX_LOG_BYTES, WorkerLog
+from fuzzkern.workers.logs import WorkerLog
 from fuzzkern.workers.restarts import despite_kills
 from fuzzkern.workers.settings import Limits
 from fuzzkern.workers.shared_status import SharedStatus
 from fuzzkern.workers.wear import Reading, Wear
 from fuzzkern.workers.zygote import STATUS
 
-__all__ = ["MAX_LOG_BYTES", "Interrupted", "Worker", "start_failure"]
-
 _POLL_SECONDS = 0.02
-_OWN_WORK_SECONDS = 120
+_REFERENCE_SECONDS = 120
 """For the reference, or one witness, and for loading a harness."""
 _LAST_REFERENCE_SECONDS = 10.0
 """For the reference once a time limit has passed, unless the kernel's timeout is longer."""
@@ -41,15 +39,15 @@ _COMPILERS = {"ninja", "nvcc", "ptxas", "cicc", "cc1", "cc1plus", "clang", "ld",
 _DEVICE_FAILURE = re.compile(r"CUDA (driver |unknown )?(error|init|out of memory)|No CUDA GPUs")
 _STUCK_SECONDS = 30.0
 _WEAR_SECONDS = 5.0
-"""What a worker holds between cases is the least that it held over this long."""
+"""The least memory that a worker holds over this long counts as what it holds between cases."""
 
 
-def start_failure(death: Death, of_the_harness: str) -> Exception:
-    """The error for a worker that ended before its search. The text is for a harness's fault."""
+def start_failure(death: Death, harness_message: str) -> Exception:
+    """The error to raise for a worker that ended before its search, by who is at fault."""
     if death.how != "failed":
-        return HarnessError(of_the_harness)
-    if said := next(filter(_DEVICE_FAILURE.search, reversed(death.detail.splitlines())), None):
-        return MachineTrouble(f"a worker cannot use it: {said.strip()}")
+        return HarnessError(harness_message)
+    if line := next(filter(_DEVICE_FAILURE.search, reversed(death.detail.splitlines())), None):
+        return MachineTrouble(f"a worker cannot use it: {line.strip()}")
     return InternalError(death.detail, death.case.decode())
 
 
@@ -57,11 +55,11 @@ class Worker:
     def __init__(
         self, fork: Callable[[list[int]], None], source: Source, limits: Limits, log: Path | None
     ) -> None:
-        """Returns at once. `load` waits for the harness."""
+        """Forks the worker. `load` then waits for the harness."""
         self._fork, self._source, self._limits, self._log_path = fork, source, limits, log
-        self._own_work_seconds: float = _OWN_WORK_SECONDS
+        self._reference_seconds: float = _REFERENCE_SECONDS
         self.is_worn = False
-        """It has grown enough to be replaced, before some innocent case is blamed for it."""
+        """Whether it holds so much memory that it must be replaced, lest a case be blamed."""
         self.wear: Wear | None = None
         """How it has grown since it loaded the harness."""
         self._least, self._window = math.inf, time.monotonic()
@@ -70,25 +68,25 @@ class Worker:
 
     def _start(self) -> None:
         self._log = WorkerLog(self._log_path)
-        self._status, their_status = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._exit_socket, their_exit = socket.socketpair(type=socket.SOCK_SEQPACKET)
         ours, theirs = socket.socketpair()
-        board = SharedStatus.create()
-        self.board, self._channel = SharedStatus(board), Channel(ours.detach())
+        shared = SharedStatus.create()
+        self.board, self._channel = SharedStatus(shared), Channel(ours.detach())
         try:
-            with their_status, theirs:
-                self._fork([their_status.fileno(), theirs.fileno(), board, self._log.descriptor])
+            with their_exit, theirs:
+                self._fork([their_exit.fileno(), theirs.fileno(), shared, self._log.descriptor])
         finally:
-            os.close(board)
+            os.close(shared)
             os.close(self._log.descriptor)
         self._pid = 0
-        self._pid = self._read_status()
-        self.was_born = self._pid > 0
-        self._code = None if self.was_born else self._pid
+        self._pid = self._read_exit_socket()
+        self.has_started = self._pid > 0
+        self._code = None if self.has_started else self._pid
         with contextlib.suppress(psutil.Error, ValueError):
             self._process = psutil.Process(self._pid)
 
     def load(self, interrupted: Callable[[], bool] = lambda: False) -> None:
-        """A process that is killed from outside meanwhile is replaced, with back-off."""
+        """Waits until the harness is loaded. A process killed from outside is started again."""
 
         def attempt() -> None:
             if self._has_ended():
@@ -108,8 +106,8 @@ class Worker:
         self._window = time.monotonic()
 
     def limit_reference(self, seconds: float) -> None:
-        """From now on the reference gets only so long, within the bounds that always hold."""
-        self._own_work_seconds = min(max(seconds, _LAST_REFERENCE_SECONDS), _OWN_WORK_SECONDS)
+        """Sets the reference's timeout, clamped to its least and greatest value."""
+        self._reference_seconds = min(max(seconds, _LAST_REFERENCE_SECONDS), _REFERENCE_SECONDS)
 
     def await_reference(self) -> None:
         """Before a search is cut off: raises Death if it is stuck outside the kernel."""
@@ -131,11 +129,11 @@ class Worker:
         interrupted: Callable[[], bool] = lambda: False,
         timeout: Callable[[], float] | None = None,
     ) -> Message:
-        """Raises Death, Interrupted or HarnessError; the worker is then of no further use."""
+        """The next message. After Death, Interrupted or HarnessError the worker is of no use."""
         while True:
             if interrupted():
                 raise Interrupted
-            self._enforce(timeout() if timeout else self._limits.timeout)
+            self._enforce_limits(timeout() if timeout else self._limits.timeout)
             if self._channel.connection.poll(_POLL_SECONDS):
                 try:
                     message = self._channel.receive()
@@ -160,27 +158,27 @@ class Worker:
         return messages
 
     def printed(self) -> str:
-        """The end of its output."""
+        """The end of what the worker has printed."""
         return self._log.tail()
 
     def close(self) -> None:
         self._kill(signal.SIGKILL)
         self._wait()
-        for resource in (self._channel.connection, self._status, self._log):
+        for resource in (self._channel.connection, self._exit_socket, self._log):
             resource.close()
 
-    def _enforce(self, timeout: float) -> None:
+    def _enforce_limits(self, timeout: float) -> None:
         if time.monotonic() - self._checked < _POLL_SECONDS:
             return
         self._checked = time.monotonic()
         if self.wear and (resident := resident_bytes(self._pid)):
             if resident - self.wear.baseline > self._limits.memory:
                 raise self._death("memory", f"{self._limits.memory / 2**30:.3g} GB")
-            self._note_wear(self.wear, resident)
+            self._sample_growth(self.wear, resident)
         phase = self.board.phase
         allowed = {
             Phase.KERNEL: timeout,
-            Phase.OURS: max(self._own_work_seconds, timeout),
+            Phase.OURS: max(self._reference_seconds, timeout),
             Phase.COMPILING: _COMPILE_SECONDS,
             Phase.PROBING: _COMPILE_SECONDS,
         }.get(phase, float("inf"))
@@ -191,7 +189,7 @@ class Worker:
         elif self.board.elapsed > allowed and not self._channel.connection.poll():
             raise self._death("timeout", f"{allowed:.3g} s")
 
-    def _note_wear(self, wear: Wear, resident: int) -> None:
+    def _sample_growth(self, wear: Wear, resident: int) -> None:
         code = self.board.code_bytes
         self._least = min(self._least, resident - code)
         if time.monotonic() - self._window < _WEAR_SECONDS or self.board.elapsed > _WEAR_SECONDS:
@@ -203,7 +201,7 @@ class Worker:
         self._least, self._window = math.inf, time.monotonic()
 
     def _is_compiling(self) -> bool:
-        """For compilers that no hook announces, such as that of `load_inline`."""
+        """Whether a compiler runs below it. No hook announces some, such as `load_inline`'s."""
         try:
             return any(child.name() in _COMPILERS for child in self._process.children(True))
         except (psutil.Error, AttributeError):
@@ -214,7 +212,7 @@ class Worker:
         if how == "timeout":
             self._kill(signal.SIGABRT)  # Python's fault handler logs where it was.
         if how in ("timeout", "ended"):
-            self._has_ended(patience=1.0)
+            self._has_ended(seconds=1.0)
         self._kill(signal.SIGKILL)
         code = self._wait()
         return Death(how, detail, code, phase, case, self.printed())
@@ -224,22 +222,22 @@ class Worker:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, how)
 
-    def _has_ended(self, patience: float = 0.0) -> bool:
+    def _has_ended(self, seconds: float = 0.0) -> bool:
         if self._code is None:
-            self._status.settimeout(patience)
+            self._exit_socket.settimeout(seconds)
             with contextlib.suppress(TimeoutError, BlockingIOError):
-                self._code = self._read_status()
+                self._code = self._read_exit_socket()
         return self._code is not None
 
     def _wait(self) -> int:
         # A process stuck in the GPU driver may never end.
-        if not self._has_ended(patience=_STUCK_SECONDS) or self._code is None:
+        if not self._has_ended(seconds=_STUCK_SECONDS) or self._code is None:
             self._code = -signal.SIGKILL
         return self._code
 
-    def _read_status(self) -> int:
+    def _read_exit_socket(self) -> int:
         try:
-            data = self._status.recv(STATUS.size)
+            data = self._exit_socket.recv(STATUS.size)
         except ConnectionError:
             data = b""
         if not data and self._pid > 0:  # Its parent was killed, and so cannot end its children.

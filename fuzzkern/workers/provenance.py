@@ -14,7 +14,7 @@ _GIT_SECONDS = 10
 
 
 def provenance(target: Target) -> dict[str, str]:
-    """`kernel` covers every file of the user's that the kernel's names lead to."""
+    """Hashes of the harness and of every user file that the kernel reaches, and their commit."""
     harness = Path(target.file)
     reached = [path for path in map(Path, reach(target.kernel).files) if path != harness]
     files = [path for path in (*reached, harness) if path.is_file()]
@@ -23,12 +23,12 @@ def provenance(target: Target) -> dict[str, str]:
 
 
 def _digest(files: Iterable[Path]) -> str:
-    """Of the contents alone, so that it is the same wherever they are installed."""
+    """A hash of the contents alone, so that it is the same wherever they are installed."""
     return hashlib.sha256(b"".join(sorted(path.read_bytes() for path in files))).hexdigest()[:16]
 
 
 def _commit(files: Sequence[Path]) -> str:
-    """That of the first file which git tracks. An installed library's files are not tracked."""
+    """The commit of the first file that git tracks, leaving out installed libraries."""
     tried: set[Path] = set()
     for path in files:
         if path.parent in tried or "site-packages" in path.parts:
@@ -38,7 +38,7 @@ def _commit(files: Sequence[Path]) -> str:
             head := _git(folder, "rev-parse", "HEAD")
         ):
             root = _git(folder, "rev-parse", "--show-toplevel")
-            inside = (str(own) for own in files if own.resolve().is_relative_to(root))
+            inside = (str(file) for file in files if file.resolve().is_relative_to(root))
             changed = _git(folder, "status", "--porcelain", "--untracked-files=no", "--", *inside)
             return head + ("-dirty" if changed else "")
     return ""

@@ -1,4 +1,4 @@
-"""Workers on a Ray cluster: one `NodeAgent` actor for each GPU, or for each node if there is none."""
+"""Workers on a Ray cluster: a `NodeAgent` actor for each GPU, or for each node without one."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ from fuzzkern.errors import HarnessError, UsageError
 from fuzzkern.harness.sources import Source
 from fuzzkern.workers.channel import Message
 from fuzzkern.workers.deaths import Death
-from fuzzkern.workers.launcher import MachineTrouble
+from fuzzkern.workers.launcher import Interrupted, MachineTrouble
+from fuzzkern.workers.logs import MAX_LOG_BYTES
 from fuzzkern.workers.node_agent import NodeAgent
-from fuzzkern.workers.processes import MAX_LOG_BYTES, Interrupted
 from fuzzkern.workers.settings import Limits
 
 _CONNECT_SECONDS = 5.0
@@ -46,33 +46,33 @@ class RemoteLauncher:
         return self
 
     def specialised(self, source: Source) -> RemoteLauncher:
-        return self  # The outpost sees to that.
+        return self  # The `NodeAgent` does this itself.
 
     def worker(self, source: Source, limits: Limits, log: Path | None) -> RemoteWorker:
         return RemoteWorker(self.actor, source, limits, log)
 
 
 @dataclass
-class _Readings:
+class _Status:
     counts: Counter[str] = field(default_factory=Counter)
     slowest: float = 0.0
 
 
 class RemoteWorker:
-    """`processes.Worker`, from afar. It raises MachineTrouble when its node is lost."""
+    """A proxy for a `processes.Worker` on another node. Raises MachineTrouble if that is lost."""
 
     def __init__(self, actor: Any, source: Source, limits: Limits, log: Path | None) -> None:
         self._actor, self._source, self._limits, self._log = actor, source, limits, log
         self._key, self._has_ended, self._is_lost = uuid.uuid4().hex, False, False
-        self.board, self.is_worn = _Readings(), False
+        self.board, self.is_worn = _Status(), False
 
     def load(self, interrupted: Callable[[], bool] = lambda: False) -> None:
         self._wait(self._actor.hello.remote(), interrupted, _START_SECONDS)
         call = self._actor.load.remote(self._key, self._source, self._limits)
-        self._take(self._wait(call, interrupted, math.inf))
+        self._unpack(self._wait(call, interrupted, math.inf))
 
     def send(self, kind: str, **fields: Any) -> None:
-        self._take(self._wait(self._actor.send.remote(self._key, kind, fields)))
+        self._unpack(self._wait(self._actor.send.remote(self._key, kind, fields)))
 
     def receive(
         self,
@@ -81,7 +81,7 @@ class RemoteWorker:
     ) -> Message:
         while not interrupted():
             allowed = timeout() if timeout else self._limits.timeout
-            if message := self._take(self._wait(self._actor.receive.remote(self._key, allowed))):
+            if message := self._unpack(self._wait(self._actor.receive.remote(self._key, allowed))):
                 return message
         raise Interrupted
 
@@ -97,7 +97,7 @@ class RemoteWorker:
             is_full = self._log.exists() and self._log.stat().st_size > MAX_LOG_BYTES
             with self._log.open("w" if is_full else "a", encoding="utf-8") as log:
                 log.write(answer["printed"])
-        return self._take(answer) or []
+        return self._unpack(answer) or []
 
     def close(self) -> None:
         self.drain()
@@ -106,17 +106,17 @@ class RemoteWorker:
         self,
         call: Any,
         interrupted: Callable[[], bool] = lambda: False,
-        patience: float = _ANSWER_SECONDS,
+        seconds: float = _ANSWER_SECONDS,
     ) -> Any:
         try:
-            return _result(call, interrupted, patience)
+            return _result(call, interrupted, seconds)
         except (MachineTrouble, Interrupted):
             self._is_lost = True  # So that closing does not wait for it.
             raise
 
-    def _take(self, answer: Message) -> Any:
+    def _unpack(self, answer: Message) -> Any:
         if "counts" in answer:
-            self.board = _Readings(Counter(answer["counts"]), answer["slowest"])
+            self.board = _Status(Counter(answer["counts"]), answer["slowest"])
             self.is_worn = answer["is_worn"]
         if "death" in answer:
             raise Death(**answer["death"])
@@ -127,8 +127,8 @@ class RemoteWorker:
         return answer.get("value")
 
 
-def _result(call: Any, interrupted: Callable[[], bool], patience: float) -> Any:
-    until = time.monotonic() + patience
+def _result(call: Any, interrupted: Callable[[], bool], seconds: float) -> Any:
+    until = time.monotonic() + seconds
     while time.monotonic() < until:
         try:
             return ray.get(call, timeout=0.5)
@@ -141,12 +141,12 @@ def _result(call: Any, interrupted: Callable[[], bool], patience: float) -> Any:
             raise MachineTrouble(f"it is lost: {str(error).strip().splitlines()[-1]}") from None
         except ray.exceptions.RayError:
             raise MachineTrouble("its node is lost") from None
-    raise MachineTrouble(f"it gave no answer in {patience:.0f} s; is it in use, or gone?")
+    raise MachineTrouble(f"it gave no answer in {seconds:.0f} s; is it in use, or gone?")
 
 
 @contextlib.contextmanager
 def connect(address: str, device: str) -> Iterator[tuple[list[RemoteLauncher], int]]:
-    """The cluster's devices, a ready one first, and the cores for each."""
+    """Yields a launcher for each device of the cluster, a ready one first, and the cores of each."""
     if device not in ("auto", "cpu", "cuda"):
         raise UsageError(f"with --ray, --device is auto, cpu or cuda, and not {device}")
     _join(address)
@@ -155,19 +155,19 @@ def connect(address: str, device: str) -> Iterator[tuple[list[RemoteLauncher], i
         on_gpus = device != "cpu" and any(node["Resources"].get("GPU") for node in nodes)
         if device == "cuda" and not on_gpus:
             raise UsageError(f"the Ray cluster at {address} has no GPU")
-        homes, cores = [], []
+        launchers, cores = [], []
         for node in nodes:
             cpus = int(node["Resources"].get("CPU", 0))
             count = int(node["Resources"].get("GPU", 0)) if on_gpus else int(cpus > 0)
-            homes += [_home(node, index, on_gpus) for index in range(count)]
+            launchers += [_launcher(node, index, on_gpus) for index in range(count)]
             cores += [cpus // count] if count else []
-        yield _ready_first(homes, address), min(cores)
+        yield _ready_first(launchers, address), min(cores)
     finally:
         ray.shutdown()
 
 
 def _join(address: str) -> None:
-    """Ray itself would retry a wrong address for minutes."""
+    """Connects to the cluster. Checks the address first: Ray retries a wrong one for minutes."""
     try:
         if address != "auto":
             parts = urlsplit(address if "//" in address else f"//{address}")
@@ -196,8 +196,8 @@ def _runs_a_node(port: int) -> bool:
     )
 
 
-def _home(node: dict[str, Any], index: int, on_gpu: bool) -> RemoteLauncher:
-    """If the node is lost, Ray starts the actor again wherever there is room for it."""
+def _launcher(node: dict[str, Any], index: int, on_gpu: bool) -> RemoteLauncher:
+    """Starts an actor on the node. If that is lost, Ray restarts it wherever there is room."""
     device = "cuda" if on_gpu else "cpu"
     actor = ray.remote(NodeAgent).options(
         num_gpus=int(on_gpu),
@@ -212,8 +212,8 @@ def _home(node: dict[str, Any], index: int, on_gpu: bool) -> RemoteLauncher:
     return RemoteLauncher(actor.remote(device), device, name)
 
 
-def _ready_first(homes: list[RemoteLauncher], address: str) -> list[RemoteLauncher]:
-    calls = {home.actor.hello.remote(): home for home in homes}
+def _ready_first(launchers: list[RemoteLauncher], address: str) -> list[RemoteLauncher]:
+    calls = {launcher.actor.hello.remote(): launcher for launcher in launchers}
     trouble = "it has no node with a core"
     while calls:
         ready, _ = ray.wait(list(calls), timeout=_START_SECONDS)
@@ -223,7 +223,7 @@ def _ready_first(homes: list[RemoteLauncher], address: str) -> list[RemoteLaunch
         first = calls.pop(ready[0])
         try:
             _result(ready[0], lambda: False, _ANSWER_SECONDS)
-            return [first, *(home for home in homes if home is not first)]
+            return [first, *(launcher for launcher in launchers if launcher is not first)]
         except MachineTrouble as error:
             trouble = f"{first.name}: {error}"
     raise UsageError(f"cannot use the Ray cluster at {address}: {trouble}")

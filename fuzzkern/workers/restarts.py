@@ -23,7 +23,7 @@ class Backoff:
         self._delay, self._since = _FIRST_DELAY, 0.0
 
     def wait(self, interrupted: Callable[[], bool]) -> None:
-        """Twice as long as the last time, or until `interrupted`."""
+        """Sleeps twice as long as the last time, or until `interrupted`."""
         until = time.monotonic() + self._delay
         self._delay = min(2 * self._delay, _LONGEST_DELAY)
         while time.monotonic() < until and not interrupted():

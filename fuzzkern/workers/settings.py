@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Limits:
-    """For one case."""
+    """What one case may take."""
 
     timeout: float = 10.0
     """Seconds for one forward or backward call of the kernel."""
@@ -18,7 +18,7 @@ class Limits:
     """Architectures, such as "sm_90,sm_100", whose limits its kernels must fit as well."""
 
     def recorded(self) -> dict[str, str]:
-        """For a finding's environment, where `arch` is the GPU's own."""
+        """The entries for a finding's environment, in which `arch` already names the GPU's."""
         further = {"arch_limits": self.arch} if self.arch else {}
         return {"timeout": str(self.timeout), "memory": str(self.memory)} | further
 
@@ -30,7 +30,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Caps:
-    """Bytes on disk."""
+    """The most bytes that a run keeps on disk."""
 
     cache: int = 2 * 2**30
     logs: int = 64 * 2**20
@@ -43,9 +43,9 @@ class Settings:
     seed: int = 0
     seconds: float | None = None
     cases: int | None = None
-    """For each target."""
+    """The number of cases for each target."""
     workers: int = 1
-    """In all. They are dealt out to the devices in turn."""
+    """Over all devices, to which they are assigned in turn."""
     compilers: int = 0
     """Spare workers for each device. With none, the search compiles for itself."""
     max_findings: int | None = None
@@ -59,7 +59,7 @@ class Settings:
     grace: float = 20.0
     """Seconds that triage gets once the time limit has passed."""
     shrink_seconds: float = 120.0
-    """For one finding, in one run."""
+    """The time for shrinking one finding, in one run."""
     limits: Limits = Limits()
     own_limits: Mapping[str, Limits] = field(default_factory=dict)
     """For the targets named, instead of `limits`."""

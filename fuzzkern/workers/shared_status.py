@@ -34,7 +34,7 @@ class _Layout(ctypes.Structure):
 
 
 class SharedStatus(Clock):
-    """The worker writes, the supervisor reads."""
+    """A worker's phase, current case and counters. The worker writes, the supervisor reads."""
 
     def __init__(self, descriptor: int) -> None:
         self._shared = _Layout.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(_Layout)))
@@ -43,7 +43,7 @@ class SharedStatus(Clock):
     @staticmethod
     def create() -> int:
         if hasattr(os, "memfd_create"):
-            descriptor = os.memfd_create("fuzzkern-board")
+            descriptor = os.memfd_create("fuzzkern-status")
         else:  # Conda's Python is built for a C library that lacks it.
             folder = _IN_MEMORY if os.access(_IN_MEMORY, os.W_OK) else None
             with tempfile.TemporaryFile(dir=folder) as file:
@@ -61,7 +61,7 @@ class SharedStatus(Clock):
         shared.phase = phase
 
     def restart(self) -> None:
-        """For the supervisor, when it sees that the time so far was not the kernel's."""
+        """Resets the hang timer, when the supervisor sees that the time was not the kernel's."""
         self._shared.since = time.monotonic()
 
     def pause(self, paused: bool) -> None:
@@ -77,7 +77,7 @@ class SharedStatus(Clock):
         self._shared.case, self._shared.has_called_kernel = case, False
 
     def post_calls(self, lines: str) -> None:
-        """The end of the call log, which has not been sent yet."""
+        """Stores the lines of the call log that have not been sent yet."""
         self._shared.calls = lines.encode()
 
     def count(self, names: Iterable[str]) -> None:

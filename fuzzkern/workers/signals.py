@@ -16,7 +16,7 @@ SELF_SENT = "fuzzkern: this process sends a signal to itself"
 
 
 def install() -> None:
-    """For a worker. A process's exit status does not say who sent the signal, so its log has to."""
+    """Makes a worker log the signals that it sends itself: an exit status names no sender."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Or it would be an exception in the kernel.
     os.kill = _logged(os.kill, lambda pid, _: abs(pid) in (0, os.getpid()))
     os.killpg = _logged(os.killpg, lambda group, _: group in (0, os.getpgrp()))

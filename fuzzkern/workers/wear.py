@@ -9,7 +9,7 @@ _MOST_LEAKED_HANDLES = 256
 _ONE_OFF_STEPS = 3
 """A library such as cuBLAS loads on first use, in a jump. A leak goes on after the largest few."""
 _MOST_GROWTH = 1.5
-"""Times the memory limit of a case, whatever the cause."""
+"""A worker is replaced once it has grown by this multiple of a case's limit, for any cause."""
 
 
 class Reading(NamedTuple):
@@ -40,7 +40,7 @@ class Wear:
         return min(self._latest.memory, self._loaded + int(_MOST_GROWTH * self._limit))
 
     def add(self, reading: Reading) -> None:
-        """Takes readings at even intervals."""
+        """Updates `reason` and `is_leak`. Readings must come at even intervals."""
         step = (reading.memory - reading.code) - (self._latest.memory - self._latest.code)
         self._steps = heapq.nlargest(_ONE_OFF_STEPS, [*self._steps, max(step, 0)])
         self._latest = reading

@@ -25,20 +25,18 @@ from fuzzkern.backends.devices import count_once, driver_started, gpu_count, pos
 from fuzzkern.errors import UsageError
 from fuzzkern.harness.sources import Source
 from fuzzkern.harness.target import Target
+from fuzzkern.runtime.children import python_command
 
 STATUS = struct.Struct("i")
-"""A worker's status socket carries its process id, and later its exit code."""
+"""A worker's exit socket carries its process id, and later its exit code."""
 WORKER = b"worker "
-"""A request, followed by the device."""
+"""Starts a request for a worker, and is followed by the device."""
 _SLOW_IMPORT_SECONDS = 0.3
 _PR_SET_PDEATHSIG = 1
-_NEW_WORKER = (
-    "import sys; sys.path[:0] = sys.argv[4:]; import fuzzkern.workers.zygote as z; z.new_worker()"
-)
 
 
 def main() -> None:
-    """Its arguments are the control socket's descriptor and the device."""
+    """Runs the zygote. `argv` has the control socket's descriptor and the device."""
     control = socket.socket(fileno=int(sys.argv[1]))
     try:
         if sys.argv[2] != "cpu":
@@ -56,7 +54,7 @@ def main() -> None:
 
 
 def new_worker() -> None:
-    """Its arguments are the device, and the descriptors of the channel and the board."""
+    """Runs an unforked worker. `argv` has the device, the channel and the `SharedStatus`."""
     device = prepare(sys.argv[1])
     from fuzzkern.workers import serve
 
@@ -98,7 +96,7 @@ def _fork_on_request(
 
 
 def _specialise(source: Source, control: int) -> None:
-    """Ends without a word if a fork would gain nothing, or would not be a faithful copy."""
+    """Imports the harness, then forks workers. Returns if that saves no time, or is unsafe."""
     from fuzzkern.backends.fake_gpu import load_harness
 
     started = time.monotonic()
@@ -113,12 +111,12 @@ def _watch_worker(
     device: str,
     loaded: list[Target] | None,
     is_forkable: bool,
-    status: int,
+    exit_socket: int,
     channel: int,
-    board: int,
+    status: int,
     log: int,
 ) -> None:
-    """Only a worker's parent can learn how it ended, so each has a small parent of its own."""
+    """Forks a worker, and reports its process id and exit code, which only a parent can learn."""
     from fuzzkern.workers import serve
 
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
@@ -129,15 +127,15 @@ def _watch_worker(
             _end_with(watcher, signal.SIGKILL)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
             os.setsid()
-            os.close(status)
+            os.close(exit_socket)
             os.dup2(log, 1)
             os.dup2(log, 2)
             if not is_forkable:
-                for descriptor in (channel, board):
+                for descriptor in (channel, status):
                     os.set_inheritable(descriptor, True)
-                arguments = (device, str(channel), str(board), *sys.path)
-                os.execv(sys.executable, [sys.executable, "-P", "-c", _NEW_WORKER, *arguments])
-            serve.serve(device, loaded, channel, board)
+                command = python_command(__name__, "new_worker", device, str(channel), str(status))
+                os.execv(sys.executable, command)
+            serve.serve(device, loaded, channel, status)
         except BaseException:
             traceback.print_exc()
         finally:
@@ -145,11 +143,11 @@ def _watch_worker(
     signal.signal(signal.SIGTERM, lambda *_: os.kill(worker, signal.SIGKILL))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
     os.close(channel)
-    os.write(status, STATUS.pack(worker))  # If the supervisor is gone, this ends both.
+    os.write(exit_socket, STATUS.pack(worker))  # If the supervisor is gone, this ends both.
     code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
     with contextlib.suppress(ProcessLookupError):
         os.killpg(worker, signal.SIGKILL)  # The compilers or helpers that it started.
-    os.write(status, STATUS.pack(code))
+    os.write(exit_socket, STATUS.pack(code))
 
 
 def _end_with(parent: int, how: signal.Signals) -> None:

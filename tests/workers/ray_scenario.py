@@ -46,7 +46,7 @@ def main(harness, workdir):
                 Path(f"{harness}.broken").touch()
     print("exit", run.returncode)
     time.sleep(2)
-    commands = (own.info["cmdline"] or () for own in psutil.process_iter(["cmdline"]))
+    commands = (process.info["cmdline"] or () for process in psutil.process_iter(["cmdline"]))
     print("left behind:", sum("fuzzkern.workers" in " ".join(own) for own in commands))
 
 
