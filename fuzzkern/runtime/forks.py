@@ -23,9 +23,9 @@ class ForkDied(Exception):
         super().__init__(f"died of {self.signal.name}" if self.signal else f"exited with {code}")
 
 
-def end_with_parent() -> None:
+def end_with_parent(how: signal.Signals = signal.SIGKILL) -> None:
     """To be exact, with the parent's thread that started this process."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(how))
 
 
 def _flush(streams: Iterable[TextIO]) -> None:

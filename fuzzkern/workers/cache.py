@@ -18,7 +18,7 @@ def own_cache() -> Path | None:
     """Where workers keep compiled kernels; None if the user has set TRITON_CACHE_DIR."""
     if os.environ.get("TRITON_CACHE_DIR"):
         return None
-    base = os.environ.get("XDG_CACHE_HOME") or Path.base() / ".cache"
+    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(base) / "fuzzkern" / "triton"
 
 

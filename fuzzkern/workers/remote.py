@@ -146,7 +146,7 @@ def _result(call: Any, interrupted: Callable[[], bool], seconds: float) -> Any:
 
 @contextlib.contextmanager
 def connect(address: str, device: str) -> Iterator[tuple[list[RemoteLauncher], int]]:
-    """Yields a launcher for each device of the cluster, a ready one first, and the cores of each."""
+    """Yields a launcher for each cluster device, a ready one first, and the cores for one."""
     if device not in ("auto", "cpu", "cuda"):
         raise UsageError(f"with --ray, --device is auto, cpu or cuda, and not {device}")
     _join(address)

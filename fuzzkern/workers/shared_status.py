@@ -12,11 +12,12 @@ from collections.abc import Iterable
 
 from fuzzkern.model.case import MAX_CASE_BYTES
 from fuzzkern.model.clock import Clock, Phase
-from fuzzkern.model.gates import GATES
+from fuzzkern.model.gates import GATES, MAX_GATES
 from fuzzkern.model.verdict import OUTCOMES
 from fuzzkern.workers.footprint import resident_bytes
 
-_COUNTERS = ("cases", *OUTCOMES, "waived", "compiler_us", "arch_asked", "arch_checked", *GATES)
+_COUNTERS = ("cases", *OUTCOMES, "waived", "compiler_us", "arch_asked", "arch_checked")
+"""One counter for each gate follows these, in the order of registration."""
 _IN_MEMORY = "/dev/shm"
 
 
@@ -27,7 +28,7 @@ class _Layout(ctypes.Structure):
         ("since", ctypes.c_double),
         ("slowest", ctypes.c_double),
         ("code_bytes", ctypes.c_int64),
-        ("counters", ctypes.c_int64 * len(_COUNTERS)),
+        ("counters", ctypes.c_int64 * (len(_COUNTERS) + MAX_GATES)),
         ("case", ctypes.c_char * MAX_CASE_BYTES),
         ("calls", ctypes.c_char * (2 * MAX_CASE_BYTES)),
     )
@@ -81,8 +82,9 @@ class SharedStatus(Clock):
         self._shared.calls = lines.encode()
 
     def count(self, names: Iterable[str]) -> None:
+        order = (*_COUNTERS, *GATES)
         for name in names:
-            self._shared.counters[_COUNTERS.index(name)] += 1
+            self._shared.counters[order.index(name)] += 1
 
     def add_compiler_wait(self, seconds: float) -> None:
         if seconds:
@@ -121,4 +123,4 @@ class SharedStatus(Clock):
 
     @property
     def counts(self) -> Counter[str]:
-        return Counter(dict(zip(_COUNTERS, self._shared.counters, strict=True)))
+        return Counter(dict(zip((*_COUNTERS, *GATES), self._shared.counters, strict=False)))

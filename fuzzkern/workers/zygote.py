@@ -8,7 +8,6 @@ here all the same, each worker is a new interpreter.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import json
 import os
@@ -26,13 +25,13 @@ from fuzzkern.errors import UsageError
 from fuzzkern.harness.sources import Source
 from fuzzkern.harness.target import Target
 from fuzzkern.runtime.children import python_command
+from fuzzkern.runtime.forks import end_with_parent
 
 STATUS = struct.Struct("i")
 """A worker's exit socket carries its process id, and later its exit code."""
 WORKER = b"worker "
 """Starts a request for a worker, and is followed by the device."""
 _SLOW_IMPORT_SECONDS = 0.3
-_PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
@@ -151,6 +150,6 @@ def _watch_worker(
 
 
 def _end_with(parent: int, how: signal.Signals) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(how))
+    end_with_parent(how)
     if os.getppid() != parent:  # It died just before.
         os._exit(0)

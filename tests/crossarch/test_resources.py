@@ -29,7 +29,7 @@ HERE = ROOT / "tests" / "crossarch"
 @pytest.fixture(scope="module")
 def surveys(tmp_path_factory):
     source, workdir = Source(str(HERE / "offline_targets.py")), tmp_path_factory.mktemp("workdir")
-    return {own.target: own for own in survey(source, ["sm_100"], [], Workdir(workdir))}
+    return {found.target: found for found in survey(source, ["sm_100"], [], Workdir(workdir))}
 
 
 def fate(row):
@@ -89,12 +89,12 @@ def test_the_glr_kernels_use_blackwells_tensor_cores_and_fit():
         domain = Domain.from_json(emulator.domains()["glr_bwd"])
         widest = replace(nominal_case(domain), dtype="bfloat16").with_dims({"K": 128, "V": 128})
         answer = emulator.ask("survey", "glr_bwd", case=widest.to_json())
-    kernels = [Kernel.from_json(own) for own in answer["kernels"]]
-    assert (answer["gap"], [own.problem for own in kernels if own.problem]) == ("", [])
+    kernels = [Kernel.from_json(data) for data in answer["kernels"]]
+    assert (answer["gap"], [k.problem for k in kernels if k.problem]) == ("", [])
     for stage in ("reverse_scan", "wy_kernel", "wy_vjp"):
-        usages = [own.usage for own in kernels if stage in own.name]
+        usages = [kernel.usage for kernel in kernels if stage in kernel.name]
         assert usages, stage
-        assert all(own.mma == "tcgen05.mma" and 0 < own.tmem_columns <= 512 for own in usages)
+        assert all(use.mma == "tcgen05.mma" and 0 < use.tmem_columns <= 512 for use in usages)
 
 
 @pytest.mark.gpu
@@ -119,17 +119,17 @@ def test_the_figures_are_those_that_the_card_reports(location, dtype, dims, monk
     (target,) = load(Source(location))
     case = case_of(target, dims, dtype=dtype)
     call = build_call(target, case, "cuda:0")
-    inputs = call.bind(lambda name, own: own.values.clone().requires_grad_(name in call.grad))
-    outputs = [own for own in places.outputs_of(target(**inputs)) if own.requires_grad]
+    inputs = call.bind(lambda name, arg: arg.values.clone().requires_grad_(name in call.grad))
+    outputs = [out for out in places.outputs_of(target(**inputs)) if out.requires_grad]
     if outputs:
-        torch.autograd.backward(outputs, [torch.ones_like(own) for own in outputs])
+        torch.autograd.backward(outputs, [torch.ones_like(out) for out in outputs])
 
     with emulating([arch], Source(location), tmp_path) as (emulator,):
         answer = emulator.ask("survey", target.name, case=case.to_json())
-    usages = {own["key"]: Usage(**own["usage"]) for own in answer["kernels"]}
+    usages = {kernel["key"]: Usage(**kernel["usage"]) for kernel in answer["kernels"]}
     assert usages
-    for key, own in usages.items():
-        assert loaded[key] == (own.registers, own.spill_bytes, own.shared_bytes)
+    for key, usage in usages.items():
+        assert loaded[key] == (usage.registers, usage.spill_bytes, usage.shared_bytes)
     limit = torch.cuda.get_device_properties(0).shared_memory_per_block_optin
     assert ARCHITECTURES[arch].shared_bytes == limit
 

@@ -47,7 +47,7 @@ def main(harness, workdir):
     print("exit", run.returncode)
     time.sleep(2)
     commands = (process.info["cmdline"] or () for process in psutil.process_iter(["cmdline"]))
-    print("left behind:", sum("fuzzkern.workers" in " ".join(own) for own in commands))
+    print("left behind:", sum("fuzzkern.workers" in " ".join(command) for command in commands))
 
 
 if __name__ == "__main__":

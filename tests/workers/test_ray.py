@@ -34,8 +34,8 @@ def test_a_run_on_two_nodes_survives_the_loss_of_one(cli, tmp_path):
             command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=400
         )
     expected = ("supervisor has torch: False", "and 1 more", "is out of use", "exit 1", "behind: 0")
-    assert all(own in done.stdout for own in expected), done.stdout + done.stderr
-    assert [own["dims"] for own in cli.json("findings")] == [{"M": 1, "N": 10}]
+    assert all(line in done.stdout for line in expected), done.stdout + done.stderr
+    assert [finding["dims"] for finding in cli.json("findings")] == [{"M": 1, "N": 10}]
 
 
 def test_an_address_where_nothing_listens_is_refused_at_once(cli):
