@@ -19,9 +19,10 @@ import torch
 
 import fuzzkern as fk
 from benchmarks.library_contracts import LIBRARIES
-from fuzzkern.executors.examine import Options, examine_case
+from fuzzkern.executors.in_process import InProcessExecutor
 from fuzzkern.fuzzer import mutate
 from fuzzkern.fuzzer.nominal import nominal_case
+from fuzzkern.model.executor import Effort, ExecRequest, When, verdict_of
 from fuzzkern.model.places import outputs_of
 
 DTYPES = ("float32", "bfloat16")
@@ -64,8 +65,9 @@ def cases(target, count, seed):
 
 def judged(target, case):
     """As a search does it: a suspect is examined again, with no short cut."""
-    verdict = examine_case(target, case, "cpu", Options(final=False, repeat=lambda _: False))
-    return examine_case(target, case, "cpu", Options()) if verdict.violations else verdict
+    executor = InProcessExecutor(target, "cpu")
+    verdict = verdict_of(executor, ExecRequest(case, effort=Effort.SEARCH, repeats=When.NEVER))
+    return verdict_of(executor, ExecRequest(case)) if verdict.violations else verdict
 
 
 def cases_to_expose(reference, contract, dtype, options):

@@ -50,9 +50,7 @@ class Campaign:
         self._settings, self._workdir = settings, workdir
         self.progress = Progress()
         self.progress.warnings += {t.environment.get("engine_note", "") for t in targets} - {""}
-        self._writer = writer = StoreWriter(
-            workdir, (target.name for target in targets), self.progress
-        )
+        self._writer = writer = StoreWriter(workdir, (t.name for t in targets), self.progress)
         by_name = {launcher.name: launcher for launcher in (targets[0].zygote, *launchers)}
         self._devices = [ManagedDevice(launcher) for launcher in by_name.values()]
         self._deadlines, self._stopped = Deadlines(each=settings.shrink_seconds), False
@@ -63,15 +61,12 @@ class Campaign:
         ids, slots = writer.database.ids(), Seats(max(settings.workers, _FEWEST_REPLAY_WORKERS))
         evidenced = None if settings.battery else writer.database.evidenced()
         records = Records(writer.save, writer.save_evidence, self.progress.warn, ids, evidenced)
-        self._triage_loops = [
-            TriageLoop(
-                fuzzer.executor(fuzzer.target, slots), self._devices, self._deadlines, records
-            )
-            for fuzzer in self._fuzzers
-        ]
-        self._kept = [KeptCases(target, workdir, writer) for target in targets]
-        for fuzzer, triage in zip(self._fuzzers, self._triage_loops, strict=True):
-            triage.on_error = fuzzer.caveats.add_error
+        self._triage_loops: dict[TargetFuzzer, TriageLoop] = {}
+        for fuzzer in self._fuzzers:
+            executor = fuzzer.executor(fuzzer.target, slots)
+            triage = TriageLoop(executor, self._devices, self._deadlines, records)
+            triage.on_error, self._triage_loops[fuzzer] = fuzzer.caveats.add_error, triage
+        self._kept = {target.name: KeptCases(target, workdir, writer) for target in targets}
         self._troubles = dict.fromkeys(by_name, "")
         self._started = self._healthy_at = time.monotonic()
 
@@ -119,7 +114,7 @@ class Campaign:
         searchers = list(threads)
         for cases in cold * settings.compilers:
             threads.append(self._thread(partial(cases.work, self._is_search_over)))
-        for fuzzer, triage in zip(self._fuzzers, self._triage_loops, strict=True):
+        for fuzzer, triage in self._triage_loops.items():
             threads.append(self._thread(partial(self._triage, fuzzer, triage)))
         threads.append(self._thread(self._tidy))
         return searchers
@@ -152,12 +147,11 @@ class Campaign:
                 leaving = not self._scheduler.may_stay(fuzzer, device.refused)
             return leaving or self._stopped or fuzzer.is_retired or bool(device.trouble)
 
-        if (placed := device.load_target(fuzzer.target, self._is_search_over)) is None:
-            self.progress.warn(
-                f"{device.name} leaves out {fuzzer.name}: {device.refused[fuzzer.name]}"
-            )
+        if (loaded := device.load_target(fuzzer.target, self._is_search_over)) is None:
+            reason = device.refused[fuzzer.name]
+            self.progress.warn(f"{device.name} leaves out {fuzzer.name}: {reason}")
             return
-        turn = Turn(placed, cold, self._workdir.log(fuzzer.name, f"search{slot}"), is_over)
+        turn = Turn(loaded, cold, self._workdir.log(fuzzer.name, f"search{slot}"), is_over)
         try:
             while not is_over() and (quota := fuzzer.claim_cases()):
                 if SearchWorker(fuzzer, turn).run(quota):
@@ -226,12 +220,9 @@ class Campaign:
 
     def _rediscovered(self) -> int:
         """Counts the findings that this run's search has hit, except those still being shrunk."""
-        shrinking, stored = {triage.shrinking for triage in self._triage_loops}, self._writer.stored
-        return sum(
-            finding.id not in shrinking
-            and finding.hits > getattr(stored.get(finding.id), "hits", 0)
-            for finding in self.progress.findings.values()
-        )
+        shrinking = {triage.shrinking for triage in self._triage_loops.values()}
+        shrunk = (f for f in self.progress.findings.values() if f.id not in shrinking)
+        return sum(f.hits > getattr(self._writer.stored.get(f.id), "hits", 0) for f in shrunk)
 
     def _wind_down(self, shrinking: float, confirming: float) -> None:
         now, deadlines = time.monotonic(), self._deadlines
@@ -242,14 +233,13 @@ class Campaign:
     def _checkpoint(self, last: bool = False) -> None:
         targets = [fuzzer.statistics() for fuzzer in self._fuzzers]
         failing = Counter(finding.target for finding in self.progress.findings.values())
-        for statistics, fuzzer, triage, kept in zip(
-            targets, self._fuzzers, self._triage_loops, self._kept, strict=True
-        ):
-            kept.update(triage.desk.unexplained, fuzzer.caveats.errors)
+        for statistics, fuzzer in zip(targets, self._fuzzers, strict=True):
+            triage, kept = self._triage_loops[fuzzer], self._kept[fuzzer.name]
+            kept.update(triage.triager.unexplained, fuzzer.caveats.errors)
             statistics.notes = {**statistics.notes, **kept.notes}
             statistics.counts += Counter(
-                unconfirmed=triage.desk.unconfirmed,
-                cleared=triage.desk.cleared,
+                unconfirmed=triage.triager.unconfirmed,
+                cleared=triage.triager.cleared,
                 unexamined=len(triage.unexamined),
                 unchecked=len(triage.unchecked) * last,
                 errors=len(fuzzer.caveats.errors),
@@ -261,7 +251,7 @@ class Campaign:
 
     def _finish(self) -> None:
         """Prunes the corpus, adds the unexamined suspects to it, and saves the last checkpoint."""
-        for fuzzer, triage in zip(self._fuzzers, self._triage_loops, strict=True):
+        for fuzzer, triage in self._triage_loops.items():
             self._writer.later(fuzzer.corpus.prune)
             for case in triage.unexamined:
                 self._writer.later(partial(self._workdir.add_to_corpus, fuzzer.name, case.dumps()))
@@ -277,9 +267,8 @@ class Campaign:
         )
         corpus = Corpus(target, self._settings, self._workdir, self._writer)
         self.progress.warnings += corpus.complaints
-        return TargetFuzzer(
-            target, self._settings, corpus, self._workdir.log(target.name, "replay")
-        )
+        log = self._workdir.log(target.name, "replay")
+        return TargetFuzzer(target, self._settings, corpus, log)
 
     def _thread(self, work: Callable[[], None]) -> threading.Thread:
         def reporting() -> None:

@@ -6,7 +6,9 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from fuzzkern.errors import InternalError, UsageError
 from fuzzkern.harness.sources import Source
@@ -24,6 +26,20 @@ _CANARY = "fuzzkern.workers.canary:check"
 _HARMLESS = Source("demo_softmax")
 """A worker needs some harness to load. The canary does not run it."""
 _RETRY_SECONDS = 5.0
+
+
+def run_job(
+    launcher: WorkerLauncher,
+    harness: Source,
+    function: str,
+    interrupted: Callable[[], bool] = lambda: False,
+    log: Path | None = None,
+) -> Any:
+    """Calls `module:function` in a new worker, and returns its result."""
+    with contextlib.closing(launcher.worker(harness, Limits(), log)) as worker:
+        worker.load(interrupted)
+        worker.send("job", function=function, arguments={})
+        return worker.receive(interrupted)["value"]
 
 
 class ManagedDevice:
@@ -44,11 +60,9 @@ class ManagedDevice:
             return target
         if target.name not in self._loaded and target.name not in self.refused:
             first = target.zygote
-            launcher = (
-                first.on(self.launcher.device) if isinstance(first, Zygote) else self.launcher
-            )
+            here = first.on(self.launcher.device) if isinstance(first, Zygote) else self.launcher
             try:
-                (loaded,) = describe(launcher, target.source, False, interrupted)
+                (loaded,) = describe(here, target.source, False, interrupted)
             except UsageError as error:
                 self.require_health(interrupted)
                 self.refused[target.name] = str(error)
@@ -71,13 +85,7 @@ class ManagedDevice:
 
     def require_health(self, interrupted: Callable[[], bool], log: Path | None = None) -> None:
         """Runs known-good work in a new worker. Raises MachineTrouble if it fails."""
-
-        def attempt() -> str:
-            with contextlib.closing(self.launcher.worker(_HARMLESS, Limits(), log)) as worker:
-                worker.load(interrupted)
-                worker.send("job", function=_CANARY, arguments={})
-                return worker.receive(interrupted)["value"]
-
+        attempt = partial(run_job, self.launcher, _HARMLESS, _CANARY, interrupted, log)
         with self._checking:
             try:
                 trouble = despite_kills(attempt, interrupted)

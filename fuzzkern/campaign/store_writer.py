@@ -42,11 +42,8 @@ class StoreWriter:
     def __init__(self, workdir: Workdir, targets: Iterable[str], progress: Progress) -> None:
         self._workdir, self._progress = workdir, progress
         self.database = workdir.database(create=True)
-        self.stored = {
-            finding.id: finding
-            for name in targets
-            for finding in self.database.findings(name, hidden=True)
-        }
+        stored = (f for name in targets for f in self.database.findings(name, hidden=True))
+        self.stored = {finding.id: finding for finding in stored}
         """The targets' findings as they were when the run began."""
         self.failure: UsageError | None = None
         """Set once a write has failed. The run should then end."""

@@ -44,18 +44,15 @@ def findings(
     if target:
         path = os.path.realpath(target)
         found = [row for row in found if _is_from(row["target"], row["source"], target, path)]
-    found = [
-        f for f in found if f["status"] in (status or STATUSES) and (f["news"] or not only_news)
-    ]
+    found = [row for row in found if row["status"] in (status or STATUSES)]
+    found = [row for row in found if row["news"] or not only_news]
     if as_json:
         say_json(found)
+    elif found:
+        say(text.findings_table(found))
     else:
         scope = f"for {target} in {workdir.path}" if target else f"in {workdir.path}"
-        say(
-            text.findings_table(found)
-            if found
-            else f"no {'such ' * bool(status or only_news)}findings {scope}"
-        )
+        say(f"no {'such ' * bool(status or only_news)}findings {scope}")
 
 
 def _is_from(name: str, source: str, typed: str, path: str) -> bool:
@@ -104,13 +101,8 @@ def status(unreached: bool, as_json: bool, workdir: Workdir) -> None:
         say_json({"targets": by_name})
         return
     for name, stats in totals.items():
-        say(
-            "\n".join(
-                [f"{text.counts_line(stats)}; findings: {failing[name]}", *text.caveats(stats)]
-            )
-        )
-        if unreached:
-            say("\n".join(text.unreached(stats)))
+        lines = [f"{text.counts_line(stats)}; findings: {failing[name]}", *text.caveats(stats)]
+        say("\n".join([*lines, *(text.unreached(stats) if unreached else ())]))
     if not totals:
         say(f"no runs in {workdir.path}")
 
@@ -127,17 +119,14 @@ def targets(typed: tuple[str, ...], device: str, as_json: bool, workdir: Workdir
     with start_zygote(device) as zygote:
         for source in sources or map(Source, [*bundled(), *entry_points()]):
             try:
-                found = [(t.name, True, t.summary) for t in describe(zygote, source, False)]
+                found = describe(zygote, source, False)
+                rows += [(target.name, source.location, True, target.summary) for target in found]
             except HarnessError as error:
                 if typed:
                     raise
-                found = [(source.location, False, f"unavailable: {error}")]
-            rows += [
-                (name, source.location, available, summary) for name, available, summary in found
-            ]
+                rows.append((source.location, source.location, False, f"unavailable: {error}"))
     if as_json:
-        say_json(
-            [dict(zip(("name", "source", "available", "summary"), r, strict=True)) for r in rows]
-        )
+        keys = ("name", "source", "available", "summary")
+        say_json([dict(zip(keys, row, strict=True)) for row in rows])
     else:
         say(text.table(("TARGET", "SUMMARY"), ((name, summary) for name, _, _, summary in rows)))

@@ -77,6 +77,10 @@ def say(text: object, err: bool = False) -> None:
     click.echo(safe(text), err=err)
 
 
+def warn(text: str) -> None:
+    say(f"warning: {text}", err=True)
+
+
 def say_json(document: object) -> None:
     """A list gets one line an item: with indents, 10,000 findings would take seconds."""
     if isinstance(document, list) and document:

@@ -75,9 +75,7 @@ def _value(option: click.Parameter, value: Any) -> Any:
 
 def _entry(given: Any, folder: Path) -> Entry:
     table = given if isinstance(given, dict) else {"target": given}
-    settings = _keys(
-        table, {field.name: field for field in fields(Entry)}, "key in a target's table:"
-    )
+    settings = _keys(table, {f.name: f for f in fields(Entry)}, "key in a target's table:")
     if not isinstance(typed := settings.pop("target", None), str):
         raise ValueError(f'each of targets must be a string or {{target = "..."}}, not {given!r}')
     for key, value in settings.items():

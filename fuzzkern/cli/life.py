@@ -46,7 +46,7 @@ def triage(finding_id: str, status: str, note: str, workdir: Workdir) -> None:
         database.mark(finding.id, status, note)
     say(f"{finding.id} was {finding.status}, and is now {status}")
     if status == "ignored" and not note.strip():
-        say('warning: no reason is on record; give one with --note "..."', err=True)
+        common.warn('no reason is on record; give one with --note "..."')
 
 
 @click.command()
@@ -116,6 +116,6 @@ def merge(others: tuple[Path, ...], workdir: Workdir) -> None:
                 continue
             added, complaints = merging.merge(source, workdir, bars)
             for complaint in complaints:
-                say(f"warning: {complaint}", err=True)
+                common.warn(complaint)
             said = ", ".join(f"{count} {what}" for what, count in added.items() if count)
             say(f"{source.path}: {said or 'nothing new'}")

@@ -11,6 +11,7 @@ from fuzzkern.cli.common import say
 from fuzzkern.harness.sources import resolve
 from fuzzkern.model.architectures import ARCHITECTURES, DEFAULT, architectures
 from fuzzkern.model.dtypes import dtype_name
+from fuzzkern.report.text import safe
 from fuzzkern.store.workdir import Workdir
 
 
@@ -46,7 +47,6 @@ def resources(
 
     from fuzzkern.campaign.resources import survey
     from fuzzkern.report import resources as report
-    from fuzzkern.report.text import safe
 
     names, chosen = architectures(archs), [dtype_name(dtype) for dtype in dtypes]
     sources = dict.fromkeys(source for typed in targets for source in resolve(typed))

@@ -95,13 +95,7 @@ def run(**given: Any) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     with options.workdir.locked(), start_fleet(options.device, options.ray) as fleet:
         skipped: list[HarnessError] | None = [] if options.keep_going else None
-        targets = describe_all(
-            fleet.launchers[0],
-            entries,
-            skipped,
-            seconds,
-            lambda text: say(f"warning: {text}", err=True),
-        )
+        targets = describe_all(fleet.launchers[0], entries, skipped, seconds, common.warn)
         settings = _with_entries(_settings(options, seconds, fleet), targets, entries)
         campaign = Campaign(targets, settings, options.workdir, fleet.launchers)
         for error in (broken := [*broken, *(skipped or ())]):

@@ -54,9 +54,8 @@ def verify(
             if not as_json:
                 say(gap + text.verification_table(results[target.name]))
     if as_json:
-        common.say_json(
-            {"targets": {n: documents.verification_json(r) for n, r in results.items()}}
-        )
+        by_name = {name: documents.verification_json(result) for name, result in results.items()}
+        common.say_json({"targets": by_name})
     if any(result.findings for result in results.values()):
         sys.exit(common.FOUND)
     sys.exit(common.CLEAN if all(result.passed for result in results.values()) else common.UNJUDGED)

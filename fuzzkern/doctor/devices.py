@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from fuzzkern.campaign.devices import run_job
 from fuzzkern.doctor.host import Check
 from fuzzkern.errors import InternalError, UsageError
 from fuzzkern.harness.sources import Source
 from fuzzkern.workers.deaths import Death
 from fuzzkern.workers.launcher import MachineTrouble
-from fuzzkern.workers.settings import Limits
 from fuzzkern.workers.zygotes import Zygote, start_zygote
 
 _HARNESS = Source(str(Path(__file__).with_name("harness.py")))
@@ -57,27 +56,21 @@ def check_devices(requested: str) -> list[Check]:
 
 
 def check_device(zygote: Zygote, requested: str) -> list[Check]:
+    """Runs each check in a new worker, so that one failure does not cause the next."""
     name = zygote.device
     try:
-        checks = [_described(name, _job(zygote, "doctor.harness:survey"), requested)]
+        survey = run_job(zygote, _HARNESS, "fuzzkern.doctor.harness:survey")
+        checks = [_described(name, survey, requested)]
     except _FAILURES as error:
         return [Check(name, "fail", _last_line(error), _FAULT_ADVICE)]
     for trial, (job, success, advice) in _TRIALS.items():
         try:
-            complaint = _job(zygote, job)
+            complaint = run_job(zygote, _HARNESS, f"fuzzkern.{job}")
         except _FAILURES as error:
             complaint = _last_line(error)
         failed = Check(f"{name} {trial}", "fail", complaint, advice)
         checks.append(failed if complaint else Check(failed.name, "ok", success))
     return checks
-
-
-def _job(zygote: Zygote, name: str) -> Any:
-    """Runs a check in a worker of its own, so that one failure does not cause the next."""
-    with contextlib.closing(zygote.worker(_HARNESS, Limits(), None)) as worker:
-        worker.load()
-        worker.send("job", function=f"fuzzkern.{name}", arguments={})
-        return worker.receive()["value"]
 
 
 def _described(name: str, survey: dict[str, Any], requested: str) -> Check:

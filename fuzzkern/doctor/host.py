@@ -102,9 +102,8 @@ def compiler(needed: bool) -> Check:
 
 def workdir(path: Path) -> Check:
     if complaint := _unwritable(path):
-        return Check(
-            "workdir", "fail", complaint, "mend its permissions, or give another --workdir"
-        )
+        advice = "mend its permissions, or give another --workdir"
+        return Check("workdir", "fail", complaint, advice)
     if (kind := _file_system(path)).startswith(_NETWORKED):
         advice = "SQLite needs a local disk: give each box its own workdir, and merge them"
         return Check("workdir", "warn", f"{path} is on {kind}", advice)
@@ -200,8 +199,6 @@ def _unwritable(path: Path) -> str:
 
 
 def _file_system(path: Path) -> str:
-    real = _nearest(path).resolve()
-    mounts = [
-        mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)
-    ]
+    real, partitions = _nearest(path).resolve(), psutil.disk_partitions(all=True)
+    mounts = [mount for mount in partitions if real.is_relative_to(mount.mountpoint)]
     return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""

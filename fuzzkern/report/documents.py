@@ -18,11 +18,8 @@ def finding_json(finding: Finding) -> dict[str, Any]:
 
 
 def recheck_json(seen: Rechecked) -> dict[str, Any]:
-    return finding_json(seen.finding) | {
-        "was": seen.was,
-        "result": seen.result,
-        "detail": seen.detail,
-    }
+    outcome = {"was": seen.was, "result": seen.result, "detail": seen.detail}
+    return finding_json(seen.finding) | outcome
 
 
 def statistics_json(statistics: Statistics) -> dict[str, Any]:

@@ -34,8 +34,8 @@ def summary(digest: Digest) -> str:
     counts = [text.counts_line(target.statistics) for target in digest.targets]
     gaps = [line for target in digest.targets for line in target.gaps()]
     sections = {"Warnings": digest.warnings, "Targets": counts, "Waived or not tested": gaps}
-    for title, lines in sections.items():
-        parts += [f"## {title}", _fence("\n".join(lines))] if lines else []
+    for title, section in sections.items():
+        parts += [f"## {title}", _fence("\n".join(section))] if section else []
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

@@ -38,10 +38,8 @@ class Outcome:
 
     def __repr__(self) -> str:
         headlines = "; ".join(map(text.headline, self.findings))
-        verdict = (
-            headlines or f"{self.statistics.target} {'passed' if self.passed else 'NOT TESTED'}"
-        )
-        return f"<Outcome {text.safe(verdict)}>"
+        verdict = f"{self.statistics.target} {'passed' if self.passed else 'NOT TESTED'}"
+        return f"<Outcome {text.safe(headlines or verdict)}>"
 
     def __str__(self) -> str:
         parts = [text.explanation(finding) + "\n" for finding in self.findings]

@@ -49,17 +49,16 @@ class Display:
             self._print(f"[{_clock(progress.seconds)}] {counts_line(target)}")
 
     def _announce(self, progress: Progress) -> None:
+        clock = _clock(progress.seconds)
         for gone in self._announced.keys() - progress.findings.keys():
             del self._announced[gone]
-            self._print(
-                f"[{_clock(progress.seconds)}] {gone} is withdrawn: known, waived or ignored"
-            )
+            self._print(f"[{clock}] {gone} is withdrawn: known, waived or ignored")
         for finding in progress.findings.values():
             if self._is_news(finding, progress):
                 first = "found" if finding.id in progress.new else "still fails:"
                 verb = "minimised" if finding.id in self._announced else first
                 self._announced[finding.id] = finding.minimised
-                self._print(f"[{_clock(progress.seconds)}] {verb} {headline(finding)}", "red")
+                self._print(f"[{clock}] {verb} {headline(finding)}", "red")
 
     def _is_news(self, finding: Finding, progress: Progress) -> bool:
         """Returns whether to print it. One of a known family is held back until it is shrunk."""
@@ -76,10 +75,9 @@ class Display:
         table = Table(*columns, title=title, title_justify="left", box=None)
         for stats in progress.targets:
             found = sum(finding.target == stats.target for finding in progress.findings.values())
-            numbers = (*(stats.counts[outcome] for outcome in OUTCOMES), stats.features, found)
-            table.add_row(
-                Text(safe(stats.target)), f"{stats.cases_per_second:.1f}", *map(str, numbers)
-            )
+            counts = (stats.counts[outcome] for outcome in OUTCOMES)
+            cells = (f"{stats.cases_per_second:.1f}", *counts, stats.features, found)
+            table.add_row(Text(safe(stats.target)), *map(str, cells))
         return table
 
     def _print(self, line: str, style: str = "") -> None:

@@ -17,6 +17,7 @@ def reproducer(finding: Finding, statements: str, timeout: float) -> str:
     header += [f"# {line}" for line in safe(explanation(finding)).split("\n")]
     imports = ["import functools"] if "functools.cache" in statements else []
     imports += ["from math import inf, nan  # noqa: F401", "", "import torch", ""]
+    imports.append("import fuzzkern as fk")
     options: dict[str, object] = {"only": finding.family}
     if finding.case.config:
         options["config"] = finding.case.config
@@ -30,17 +31,5 @@ def reproducer(finding: Finding, statements: str, timeout: float) -> str:
         options["device"] = "cpu"
     keywords = ", ".join(f"{key}={value!r}" for key, value in options.items())
     keywords += ", history=earlier_calls" * bool(finding.case.history)
-    return "\n".join(
-        [
-            *header,
-            "",
-            *imports,
-            "import fuzzkern as fk",
-            "",
-            statements,
-            "",
-            f"fk.check({finding.source!r}, inputs, upstream, {keywords})",
-            'print("passed")',
-            "",
-        ]
-    )
+    check = f'fk.check({finding.source!r}, inputs, upstream, {keywords})\nprint("passed")\n'
+    return "\n\n".join(["\n".join(header), "\n".join(imports), statements, check])

@@ -53,9 +53,8 @@ def findings_table(summaries: Iterable[Mapping[str, Any]]) -> str:
 
     def row(summary: Mapping[str, Any]) -> tuple[object, ...]:
         notes = [summary["status"], *filter(None, [summary.get("news")])]
-        notes += (
-            ["flaky {failed}/{runs}".format(**summary["reproduced"])] if summary["flaky"] else []
-        )
+        if summary["flaky"]:
+            notes.append("flaky {failed}/{runs}".format(**summary["reproduced"]))
         return (
             *(summary["id"], summary["target"], f"{summary['gate']}:{summary['kind']}"),
             ", ".join(dict.fromkeys(notes)),
@@ -69,16 +68,11 @@ def findings_table(summaries: Iterable[Mapping[str, Any]]) -> str:
 
 
 def run_summary(progress: Progress, workdir: Path) -> str:
-    idle = [
-        s.target
-        for s in progress.targets
-        if not (s.counts["cases"] or s.worker_seconds > _A_FAIR_TURN)
-    ]
+    caseless = (stats for stats in progress.targets if not stats.counts["cases"])
+    idle = [stats.target for stats in caseless if stats.worker_seconds <= _A_FAIR_TURN]
     idle = idle if len(idle) > 1 else []
-    shown = (statistics for statistics in progress.targets if statistics.target not in idle)
-    lines = [
-        line for statistics in shown for line in (counts_line(statistics), *caveats(statistics))
-    ]
+    shown = (stats for stats in progress.targets if stats.target not in idle)
+    lines = [line for stats in shown for line in (counts_line(stats), *caveats(stats))]
     if idle:
         names = ", ".join(idle[:3]) + ", ..." * (len(idle) > 3)
         lines.append(
@@ -92,12 +86,9 @@ def run_summary(progress: Progress, workdir: Path) -> str:
     if not progress.findings:
         is_lost = any("could not be stored" in warning for warning in progress.warnings)
         return "\n".join([*lines, "no findings could be stored" if is_lost else "no findings"])
-    ranked = sorted(
-        progress.findings.values(), key=lambda f: (f.id not in progress.new, not f.tolerance_free)
-    )
-    news = {
-        f.id: "back" if f.status == "regressed" else "new" for f in ranked if f.id in progress.new
-    }
+    findings, new = progress.findings.values(), progress.new
+    ranked = sorted(findings, key=lambda f: (f.id not in new, not f.tolerance_free))
+    news = {f.id: "back" if f.status == "regressed" else "new" for f in ranked if f.id in new}
     listing = findings_table(finding_json(f) | {"news": news.get(f.id)} for f in ranked)
     option = "" if str(workdir) == "crashes" else f" --workdir {shlex.quote(str(workdir))}"
     return "\n".join([*lines, "", listing, "", f"next: fuzzkern show {ranked[0].id}{option}"])

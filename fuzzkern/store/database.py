@@ -102,9 +102,8 @@ class Database:
     def tally(self) -> Counter[tuple[str, str]]:
         """The number of findings for each target and status."""
         query = "SELECT target, status, count(*) FROM findings GROUP BY target, status"
-        return Counter(
-            {(target, status): n for target, status, n in self.connection.execute(query)}
-        )
+        counted = self.connection.execute(query)
+        return Counter({(target, status): count for target, status, count in counted})
 
     def finding(self, prefix: str) -> Finding:
         """Looks a finding up by a prefix of its id. A duplicate's id gives the one kept."""

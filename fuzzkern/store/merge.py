@@ -51,15 +51,12 @@ def _merge_runs(theirs: Database, ours: Database) -> int:
             known[run["uid"]] = ours.put("runs", run)
         run_id = known[run["uid"]]
         ours.history.add_warnings(run_id, theirs.history.warnings(number))
-        ours.connection.execute(
-            "UPDATE runs SET ended = ? WHERE id = ? AND ended IS NULL",
-            [run["ended"], run_id],
-        )
+        statement = "UPDATE runs SET ended = ? WHERE id = ? AND ended IS NULL"
+        ours.connection.execute(statement, [run["ended"], run_id])
         for row in theirs.connection.execute("SELECT * FROM run_targets WHERE run = ?", [number]):
             query = "SELECT 1 FROM run_targets WHERE run = ? AND target = ? AND seconds >= ?"
-            if not ours.connection.execute(
-                query, [run_id, row["target"], row["seconds"]]
-            ).fetchone():
+            values = [run_id, row["target"], row["seconds"]]
+            if not ours.connection.execute(query, values).fetchone():
                 ours.put("run_targets", {**row, "run": run_id})
             for sample in theirs.history.coverage(row["target"], number):
                 ours.history.add_sample(row["target"], sample._replace(run=run_id))
@@ -87,22 +84,14 @@ class _FindingMerger:
         theirs = self._theirs.findings(hidden=True, track=self._track)
         echoes: Counter[str | None] = Counter()  # Hits that they had from us, by an earlier merge.
         for finding in theirs:
-            if (
-                finding.merged_into
-                and finding.id in self._by_id
-                and not self._by_id[finding.id].merged_into
-            ):
+            known = self._by_id.get(finding.id)
+            if finding.merged_into and known and not known.merged_into:
                 echoes[finding.merged_into] += finding.hits
         for finding in self._track(theirs, "merging findings"):
-            renamed = replace(
-                finding,
-                id=self._free_id(finding.id, finding.target),
-                hits=finding.hits - echoes[finding.id],
-            )
-            if finding.merged_into:
-                renamed = replace(
-                    renamed, merged_into=self._free_id(finding.merged_into, finding.target)
-                )
+            name = self._free_id(finding.id, finding.target)
+            parent = finding.merged_into and self._free_id(finding.merged_into, finding.target)
+            hits = finding.hits - echoes[finding.id]
+            renamed = replace(finding, id=name, merged_into=parent, hits=hits)
             if renamed.id not in self._by_id and finding.status not in HIDDEN:
                 original = self._same_bug(renamed)
                 added["findings known under another id" if original else "findings"] += 1
@@ -161,11 +150,9 @@ class _FindingMerger:
         is_wanted = kept.id not in self._evidenced and their_id in self._their_evidenced
         if is_wanted and kept.case == finding.case:
             self._evidence_from.setdefault(kept.id, their_id)
-        first_seen = min(kept.first_seen, finding.first_seen)
-        last_seen = max(kept.last_seen, finding.last_seen)
-        kept = replace(
-            kept, hits=kept.hits + further_hits, first_seen=first_seen, last_seen=last_seen
-        )
+        first = min(kept.first_seen, finding.first_seen)
+        last = max(kept.last_seen, finding.last_seen)
+        kept = replace(kept, hits=kept.hits + further_hits, first_seen=first, last_seen=last)
         self._put(self._with_merged_status(kept))
 
     def _with_merged_status(self, finding: Finding) -> Finding:

@@ -104,9 +104,8 @@ def _environment(text: str) -> Mapping[str, str]:
 def event(finding_id: str, status: str, environment: Mapping[str, str]) -> Event:
     """Returns the history event for a status that a run has just observed."""
     kernel, commit = environment.get("kernel", ""), environment.get("commit", "")
-    return Event(
-        finding_id, now(), status, False, "", kernel, commit, environment.get("gpu", "CPU")
-    )
+    device = environment.get("gpu", "CPU")
+    return Event(finding_id, now(), status, False, "", kernel, commit, device)
 
 
 def _cause(data: dict[str, Any]) -> Cause:

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from fuzzkern.executors.examine import Options, examine_case
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.harness.loading import load
 from fuzzkern.harness.sources import Source, bundled
 from fuzzkern.inputs.declarations import ChoiceInput
+from tests.support import verdict_on
 
 pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("liger_kernel") is None,
@@ -42,7 +42,7 @@ def test_summary_is_one_line(target):
 
 def test_ordinary_cases_pass(target, device):
     for case in ordinary_cases(target.domain):
-        verdict = examine_case(target, case, device, Options())
+        verdict = verdict_on(target, case, device)
         assert verdict.outcome == "judged", (case, verdict.note)
         assert not verdict.violations, case
 
@@ -50,6 +50,6 @@ def test_ordinary_cases_pass(target, device):
 def test_every_dtype_runs_and_gives_the_declared_outputs(target, device):
     for dtype in target.domain.dtypes:
         case = replace(nominal_case(target.domain), dtype=dtype, grad=())
-        verdict = examine_case(target, case, device, Options())
+        verdict = verdict_on(target, case, device)
         assert verdict.outcome == "judged", (dtype, verdict.note)
         assert not verdict.violations, dtype
