@@ -100,7 +100,7 @@ def prepare(requested: str) -> str:
 
 
 def activate(device: str) -> None:
-    """In the process that will run kernels, which must be one that fuzzkern has started."""
+    """Makes this process run kernels on the device. Only for one that fuzzkern has started."""
     import torch
 
     if device == "cpu":

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ _ANSWERS = {
 }
 
 
-class _Disguise(TorchFunctionMode):
+class _FakeCuda(TorchFunctionMode):
     """Every tensor says that it is on the GPU, and one that is asked for there is made here."""
 
     def __init__(self, is_told: Callable[[FrameType], bool] | None) -> None:
@@ -78,13 +78,17 @@ def _is_gpu(device: object) -> bool:
 
 @contextlib.contextmanager
 def disguised(is_told: Callable[[FrameType], bool] | None = None) -> Iterator[None]:
-    """Round the target's own code. Ours needs to see where tensors really are.
+    """Makes tensors in the block say that they are on a GPU. For the target's code, not ours.
 
     With `is_told`, only the callers that it accepts hear that a tensor is on the GPU.
     """
-    is_on = any(type(mode) is _Disguise for mode in _get_current_function_mode_stack())
-    with contextlib.nullcontext() if is_on else _Disguise(is_told):
+    is_on = any(type(mode) is _FakeCuda for mode in _get_current_function_mode_stack())
+    with contextlib.nullcontext() if is_on else _FakeCuda(is_told):
         yield
+
+
+class Description(SimpleNamespace):
+    """A part of a GPU that is not there. It may lack attributes that the real one has."""
 
 
 class _Queue:
@@ -110,15 +114,11 @@ class _Queue:
 
 def is_fake(thing: object) -> bool:
     """Whether it stands for a part of the GPU, and so may lack what the real one has."""
-    from fuzzkern.backends.triton.fake_driver import Description
-
     return isinstance(thing, Description | _Queue)
 
 
 def cuda_functions(architecture: Architecture) -> dict[str, Any]:
     """Replacements for names in `torch.cuda`, which describe the architecture's typical card."""
-    from fuzzkern.backends.triton.fake_driver import Description
-
     major, minor = architecture.capability
     properties = Description(
         name=architecture.product,
@@ -165,7 +165,7 @@ def _queue_class(name: str, base: Any) -> type:
 
 
 def install(architecture: Architecture) -> None:
-    """For good, and for all code: `torch.cuda` describes the architecture's typical card."""
+    """Makes `torch.cuda` describe the architecture's typical card, to all code and for good."""
     vars(torch.cuda).update(cuda_functions(architecture))
     vars(torch.cuda.nvtx).update(NVTX_FUNCTIONS)
     torch.version.cuda = torch.version.cuda or "12.8"

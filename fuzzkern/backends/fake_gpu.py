@@ -5,7 +5,7 @@ Only the user's code is answered. torch, Triton and fuzzkern go on seeing a mach
 1. Queries that would raise, such as `torch.cuda.get_device_capability()`, describe a typical card.
    `torch.cuda.is_available()` stays false, so code that has a CPU path still takes it.
 2. A call or an import that then fails for want of a GPU, as `assert x.is_cuda` does, is made again
-   with the tensors disguised. With FUZZKERN_CPU_DISGUISE=1 they are from the start.
+   with fake CUDA, where tensors say that they are on a GPU. FUZZKERN_CPU_DISGUISE=1 starts so.
 """
 
 from __future__ import annotations
@@ -22,8 +22,7 @@ from typing import Any
 
 import torch
 
-from fuzzkern.backends import fake_cuda as disguise
-from fuzzkern.backends import gpu_checks
+from fuzzkern.backends import fake_cuda, gpu_checks
 from fuzzkern.backends.triton.errors import genuine, is_genuine
 from fuzzkern.errors import HarnessError
 from fuzzkern.harness.loading import load
@@ -44,38 +43,37 @@ _ORDERING = ("synchronize", "stream", "Stream", "Event")
 class _State:
     architecture: Architecture | None = None
     """None unless this process is a CPU worker."""
-    always_disguises: bool = False
+    always_fakes_cuda: bool = False
     was_described: bool = False
-    needs_disguise: bool = False
-    """For the kernel's calls."""
+    needs_fake_cuda: bool = False
+    """The kernel's calls get fake CUDA."""
     is_on_trial: bool = False
-    """No call has yet succeeded in disguise."""
-    is_disguised: bool = False
-    """Right now."""
+    """No call has yet succeeded with fake CUDA."""
+    is_faking_cuda: bool = False
     has_streams: bool = True
     has_failed: bool = False
     wants_retry: bool = False
     told: set[CodeType] = field(default_factory=set)
-    """The functions that were told of a GPU which only the disguise has."""
+    """The functions that were told by fake CUDA that there is a GPU."""
 
 
 _state = _State()
 
 
 def install(architecture: Architecture) -> None:
-    """For good, so only in a process that fuzzkern has started."""
+    """Starts answering the user's code. It cannot be undone, so it is for workers only."""
     from fuzzkern.backends.triton import fake_driver
 
     if _state.architecture:
         return
     _state.architecture = architecture
     Runner.hooks = CallHooks(_retry_with_fake_cuda, functools.partial(_kernel_call, architecture))
-    _state.always_disguises = os.environ.get("FUZZKERN_CPU_DISGUISE") == "1"
-    answers = disguise.cuda_functions(architecture)
+    _state.always_fakes_cuda = os.environ.get("FUZZKERN_CPU_DISGUISE") == "1"
+    answers = fake_cuda.cuda_functions(architecture)
     answers |= dict.fromkeys(("device", "device_of"), _DeviceGuard)
     public = {name: answer for name, answer in answers.items() if not name.startswith("_")}
     _overlay(torch.cuda, public)
-    _overlay(torch.cuda.nvtx, disguise.NVTX_FUNCTIONS | {"range": _annotation})
+    _overlay(torch.cuda.nvtx, fake_cuda.NVTX_FUNCTIONS | {"range": _annotation})
     # What `torch.get_device_module()` returns here.
     _overlay(torch.cpu, {name: public[name] for name in public if name.startswith("get_device_")})
     renamed = {
@@ -92,23 +90,23 @@ def install(architecture: Architecture) -> None:
     run_backward = autograd._engine_run_backward
 
     def run_backward_as_forward(*args: Any, **kwargs: Any) -> Any:
-        with _disguised() if _state.is_disguised else contextlib.nullcontext():
+        with _with_fake_cuda() if _state.is_faking_cuda else contextlib.nullcontext():
             return run_backward(*args, **kwargs)
 
     autograd._engine_run_backward = run_backward_as_forward
 
 
 def load_harness(source: Source) -> list[Target]:
-    """Imports a harness, and again in disguise if it fails for want of a GPU."""
+    """Imports a harness, and again with fake CUDA if it fails for want of a GPU."""
     try:
-        with _disguised() if _state.always_disguises else contextlib.nullcontext():
+        with _with_fake_cuda() if _state.always_fakes_cuda else contextlib.nullcontext():
             return load(source)
     except HarnessError as error:
-        if not (_state.architecture and error.__cause__ and _may_need_disguise(error.__cause__)):
+        if not (_state.architecture and error.__cause__ and _may_need_fake_cuda(error.__cause__)):
             raise
         plain = error
     try:
-        with _disguised():
+        with _with_fake_cuda():
             return load(source)
     except (HarnessError, Unrunnable) as error:
         if str(error) == str(plain):
@@ -118,9 +116,9 @@ def load_harness(source: Source) -> list[Target]:
 
 def _retry_with_fake_cuda(run: Callable[[], Run]) -> Run:
     """Makes the run, and again with fake CUDA tensors if it failed for want of a GPU."""
-    if _state.needs_disguise:
+    if _state.needs_fake_cuda:
         return run()
-    if not _state.always_disguises:
+    if not _state.always_fakes_cuda:
         _state.wants_retry = False
         try:
             result = run()
@@ -129,12 +127,12 @@ def _retry_with_fake_cuda(run: Callable[[], Run]) -> Run:
         except Unrunnable:
             if not _state.wants_retry:
                 raise
-    _state.needs_disguise = _state.is_on_trial = True
+    _state.needs_fake_cuda = _state.is_on_trial = True
     _state.has_failed = False
     try:
         return run()
     finally:
-        _state.needs_disguise, _state.is_on_trial = not _state.has_failed, False
+        _state.needs_fake_cuda, _state.is_on_trial = not _state.has_failed, False
 
 
 @contextlib.contextmanager
@@ -142,15 +140,15 @@ def _kernel_call(architecture: Architecture) -> Iterator[None]:
     """Surrounds a forward or backward pass. What fails because the GPU is fake is Unrunnable."""
     try:
         with contextlib.ExitStack() as stack:
-            if _state.needs_disguise:
-                stack.enter_context(_disguised())
+            if _state.needs_fake_cuda:
+                stack.enter_context(_with_fake_cuda())
             if _state.is_on_trial:
                 stack.enter_context(_refusing_extensions())
             yield
     except BaseException as error:
         _state.has_failed = True
         if isinstance(error, Exception):
-            _sort_out(error, architecture)
+            _classify_error(error, architecture)
         raise
 
 
@@ -164,20 +162,20 @@ def without_streams() -> Iterator[None]:
         _state.has_streams = before
 
 
-def _sort_out(error: Exception, architecture: Architecture) -> None:
+def _classify_error(error: Exception, architecture: Architecture) -> None:
     """Asks for a retry, or raises Unrunnable, unless the error is the kernel's own."""
     if is_genuine(error):
         return
     said = f"{type(error).__name__}: {error}"
-    if isinstance(error, AttributeError) and disguise.is_fake(error.obj):
+    if isinstance(error, AttributeError) and fake_cuda.is_fake(error.obj):
         raise Unrunnable(f"the kernel's library needs a GPU ({said})") from error
     if _state.was_described and gpu_checks.asks_for_an_architecture(error):
         raise Unrunnable(
             f"the launcher refuses the {architecture.name} that a CPU poses as;"
             f" FUZZKERN_CPU_ARCH names another ({said})"
         ) from error
-    if not _state.needs_disguise:
-        _state.wants_retry = _may_need_disguise(error)
+    if not _state.needs_fake_cuda:
+        _state.wants_retry = _may_need_fake_cuda(error)
         return
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     if frame.f_code in _state.told and gpu_checks.failed_check(error):
@@ -186,7 +184,7 @@ def _sort_out(error: Exception, architecture: Architecture) -> None:
         raise Unrunnable(f"the kernel's library needs a GPU ({said})") from error
 
 
-def _may_need_disguise(error: BaseException) -> bool:
+def _may_need_fake_cuda(error: BaseException) -> bool:
     if isinstance(error, UnboundLocalError):  # `if device == "cuda": ...` with no `else`.
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         return "cuda" in frame.f_code.co_consts
@@ -194,18 +192,18 @@ def _may_need_disguise(error: BaseException) -> bool:
 
 
 @contextlib.contextmanager
-def _disguised() -> Iterator[None]:
-    before, _state.is_disguised = _state.is_disguised, True
+def _with_fake_cuda() -> Iterator[None]:
+    before, _state.is_faking_cuda = _state.is_faking_cuda, True
     try:
-        with disguise.disguised(functools.partial(_is_answered, "is_available")):
+        with fake_cuda.disguised(functools.partial(_is_answered, "is_available")):
             yield
     finally:
-        _state.is_disguised = before
+        _state.is_faking_cuda = before
 
 
 @contextlib.contextmanager
 def _refusing_extensions() -> Iterator[None]:
-    """An extension that the launcher's check was protecting would hand host pointers to CUDA."""
+    """Refuses calls into extensions, which under fake CUDA would hand host pointers to CUDA."""
 
     def refuse(frame: FrameType, event: str, called: Any) -> None:
         if event == "c_call" and gpu_checks.is_users_file(frame.f_code.co_filename):
@@ -222,12 +220,13 @@ def _refusing_extensions() -> Iterator[None]:
 
 
 def _is_answered(name: str, caller: FrameType) -> bool:
+    """Whether this caller gets the fake for this name of `torch.cuda`."""
     if not gpu_checks.is_users_file(caller.f_code.co_filename):
         return False
     if name in _PRESENCE:
-        if _state.is_disguised:
+        if _state.is_faking_cuda:
             _state.told.add(caller.f_code)
-        return _state.is_disguised
+        return _state.is_faking_cuda
     if name.startswith(_DESCRIPTIONS):
         # A library that tries a query, to learn whether there is a GPU, keeps its CPU path.
         is_answered = not gpu_checks.has_fallback(caller)
@@ -261,7 +260,7 @@ class _Attribute:
 
 
 def _overlay(module: ModuleType, fakes: Mapping[str, object]) -> None:
-    """The module's own namespace stays as it is, for its functions and for torch.compile."""
+    """Shows fakes to the user's code. The namespace stays as it is, for torch and Dynamo."""
     attributes = {name: _Attribute(name, vars(module).get(name), fakes[name]) for name in fakes}
     module.__class__ = type("module", (type(module),), attributes)
 

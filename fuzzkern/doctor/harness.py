@@ -10,10 +10,11 @@ import triton.language as tl
 
 import fuzzkern as fk
 from fuzzkern.backends import devices
-from fuzzkern.executors.examine import Options, examine_case
+from fuzzkern.executors.in_process import InProcessExecutor
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.harness.target import Target
 from fuzzkern.model.clock import Clock
+from fuzzkern.model.executor import ExecRequest, verdict_of
 from fuzzkern.model.trace import Trace
 from fuzzkern.runtime import backend
 
@@ -59,7 +60,7 @@ def hooks(target: Target, device: str, clock: Clock) -> str:
 
 def launch(target: Target, device: str, clock: Clock) -> str:
     case = nominal_case(target.domain).with_dims({"N": _SOUND})
-    verdict = examine_case(target, case, device, Options(clock=clock))
+    verdict = verdict_of(InProcessExecutor(target, device, clock), ExecRequest(case))
     if verdict.violations:
         return verdict.violations[0].message
     return "" if verdict.outcome == "judged" else verdict.note
@@ -68,7 +69,8 @@ def launch(target: Target, device: str, clock: Clock) -> str:
 def probes(target: Target, device: str, clock: Clock) -> str:
     case = nominal_case(target.domain).with_dims({"N": _STRAYING})
     traces: list[Trace] = []
-    verdict = examine_case(target, case, device, Options(clock=clock, inspect=traces.append))
+    executor = InProcessExecutor(target, device, clock, on_trace=traces.append)
+    verdict = verdict_of(executor, ExecRequest(case))
     if not traces:
         return verdict.note
     if not traces[0].bad_access:

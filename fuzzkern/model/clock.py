@@ -1,4 +1,4 @@
-"""Tells whoever watches a case which part of it is running."""
+"""Reports which part of a case is running, so that a hang or a crash is blamed rightly."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ class Phase(IntEnum):
     COMPILING = 3
     """Inside the kernel's call, but compiling or importing, which the timeout does not count."""
     PROBING = 4
-    """Compiling a kernel and its twin. If the compiler dies here, the probes may be to blame."""
+    """Compiling a kernel with and without probes, which may be to blame if the compiler dies."""
 
 
 class Clock:
-    """This one tells nobody. A worker's writes to memory that the supervisor reads."""
+    """Does nothing. A worker's subclass writes the phase to memory that the supervisor reads."""
 
     def enter(self, phase: Phase) -> None:
         """Starts the phase's time anew."""
@@ -29,7 +29,7 @@ class Clock:
 
 
 def pause_during_imports(clock: Clock) -> None:
-    """A launcher often imports its library on the first call; that is no hang."""
+    """Stops the clock during imports: a launcher often imports its library at its first call."""
     bootstrap = sys.modules["importlib._bootstrap"]
     find_and_load = bootstrap._find_and_load
 

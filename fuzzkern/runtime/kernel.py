@@ -162,7 +162,7 @@ class Runner:
         with backend.tracing(trace), torch_compile.staying_compiled():
             with self._calling(run), allocations, self.hooks.around_pass():
                 run.outputs = places.outputs_of(self.target.kernel(**arguments))
-            with self._settling(run, allocations):
+            with self._then_check(run, allocations):
                 if run.error is None:
                     self._collect(run)
             if run.error is None:
@@ -203,8 +203,8 @@ class Runner:
         return error
 
     @contextlib.contextmanager
-    def _settling(self, run: Run, allocations: GuardedAllocations) -> Iterator[None]:
-        """Queues the block and the checks behind the kernel, and waits for the device once."""
+    def _then_check(self, run: Run, allocations: GuardedAllocations) -> Iterator[None]:
+        """Runs the block, then checks memory. Both queue behind the kernel, for one wait in all."""
         device, buffers = self.call.device, [*run.inputs.values(), *allocations.buffers]
         if device != "cpu":
             self.clock.enter(Phase.KERNEL)
@@ -288,7 +288,7 @@ class Runner:
         if used:
             with self._calling(run):
                 found = as_in_training(differentiate, self.call.device)
-        with self._settling(run, allocations):
+        with self._then_check(run, allocations):
             if run.error is None:
                 for name, gradient in zip(leaves, found, strict=True):
                     dense = gradient if gradient is None else _copy(gradient.to_dense())
@@ -304,6 +304,7 @@ def is_plain(output: Any, device: str) -> bool:
 
 
 def _place(run: Run, name: str, operand: Operand) -> torch.Tensor:
+    """Returns the operand as a tensor between guard zones."""
     if name not in run.inputs:
         poison = run.conditions.guard_poison
         run.inputs[name] = Buffer(

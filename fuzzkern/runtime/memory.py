@@ -97,40 +97,40 @@ class Buffer:
             tuple(strides),
             (start, start + total),
         )
-        self._sealed: torch.Tensor | None = None
+        self._snapshot: torch.Tensor | None = None
 
     def fill(self, values: torch.Tensor) -> None:
         """Writes an input's values, which from now on must stay as they are."""
         assign(self.tensor.detach(), values)
-        self._sealed = self._watched().clone()
+        self._snapshot = self._watched().clone()
 
     def jobs(self) -> list[Job]:
-        """If there are any and they all read zero, there is no damage."""
+        """Returns jobs for a device checker. If there are any and all read 0, nothing changed."""
         start, end = self.region.buffer
         if self.is_far:
             return []
-        if self._sealed is not None:
-            return [Job(Kind.COPY, start, self._sealed.data_ptr(), end - start)]
+        if self._snapshot is not None:
+            return [Job(Kind.COPY, start, self._snapshot.data_ptr(), end - start)]
         return [Job(Kind.FILLED, zone, self._poison, GUARD) for zone in (start, end - GUARD)]
 
     def damage(self) -> list[Damage]:
-        if self._sealed is not None and torch.equal(self._watched(), self._sealed):
+        if self._snapshot is not None and torch.equal(self._watched(), self._snapshot):
             return []
-        return [found for found in (self._changed(), self._trespassed()) if found]
+        return [found for found in (self._damage_inside(), self._damage_outside()) if found]
 
     def _elements(self, raw: torch.Tensor) -> torch.Tensor:
         """The tensor's bits within a copy of the buffer. The kernel cannot restride this view."""
-        own = self.region
-        first = (own.address - own.buffer[0]) // own.itemsize
-        return raw.view(_BITS[own.itemsize]).as_strided(own.shape, own.strides, first)
+        region = self.region
+        first = (region.address - region.buffer[0]) // region.itemsize
+        return raw.view(_BITS[region.itemsize]).as_strided(region.shape, region.strides, first)
 
     def _watched(self) -> torch.Tensor:
         return self._elements(self._raw) if self.is_far else self._raw
 
-    def _changed(self) -> Damage | None:
-        if self._sealed is None:
+    def _damage_inside(self) -> Damage | None:
+        if self._snapshot is None:
             return None
-        before = self._sealed if self.is_far else self._elements(self._sealed)
+        before = self._snapshot if self.is_far else self._elements(self._snapshot)
         changed = (self._elements(self._raw) != before).nonzero()
         if not len(changed):
             return None
@@ -138,10 +138,10 @@ class Buffer:
             self.name, True, f"{len(changed)} elements, the first at {changed[0].tolist()}"
         )
 
-    def _trespassed(self) -> Damage | None:
+    def _damage_outside(self) -> Damage | None:
         if self.is_far:
             return None
-        if self._sealed is None:
+        if self._snapshot is None:
             # Both guard zones as one view, so that the usual answer costs one comparison.
             zones = self._raw.as_strided((2, GUARD), (len(self._raw) - GUARD, 1))
             if not zones.ne(self._poison).any():

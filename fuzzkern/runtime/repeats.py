@@ -52,11 +52,11 @@ def differing(first: Run, second: Run) -> tuple[str, ...]:
             return a is b
         return torch.equal(bits(a), bits(b)) or not unequal(a, b).any()
 
-    return tuple(p for p, own in first.results.items() if not same(own, second.results.get(p)))
+    return tuple(p for p, got in first.results.items() if not same(got, second.results.get(p)))
 
 
 def unequal(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    """Bit for bit, except that every NaN is the same: its payload is not part of the answer."""
+    """Returns where the bits differ. All NaNs are equal: a payload is no part of the answer."""
     return (bits(first) != bits(second)) & ~((first != first) & (second != second))
 
 

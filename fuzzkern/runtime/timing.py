@@ -15,7 +15,7 @@ _clock_stopped = False
 
 @contextlib.contextmanager
 def stopped_clock() -> Iterator[None]:
-    """May nest."""
+    """Stops the hang clock in the block, and counts the time as compiling. May nest."""
     global _clock_stopped
     if _clock_stopped:
         yield

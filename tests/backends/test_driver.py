@@ -12,6 +12,7 @@ from fuzzkern.backends import devices
 from fuzzkern.errors import UsageError
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.harness.sources import Source
+from fuzzkern.model.executor import Effort, ExecRequest, verdict_of
 from fuzzkern.workers.catalogue import describe
 from fuzzkern.workers.executor import WorkerExecutor
 from fuzzkern.workers.settings import Limits
@@ -51,11 +52,12 @@ def library(tmp_path_factory):
 
 def assert_passes(zygote, harness):
     (target,) = describe(zygote, Source(str(harness)))
-    replayer = WorkerExecutor(target, Limits(), None)
+    executor = WorkerExecutor(target, Limits(), None)
     try:
-        verdict = replayer.probe(nominal_case(target.domain))
+        request = ExecRequest(nominal_case(target.domain), effort=Effort.SEARCH)
+        verdict = verdict_of(executor, request)
     finally:
-        replayer.close()
+        executor.close()
     assert (verdict.outcome, verdict.violations) == ("judged", ())
 
 

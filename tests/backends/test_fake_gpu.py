@@ -7,6 +7,7 @@ import fuzzkern as fk
 from fuzzkern.backends import devices
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.harness.sources import Source
+from fuzzkern.model.executor import Effort, ExecRequest, verdict_of
 from fuzzkern.workers.catalogue import describe
 from fuzzkern.workers.executor import WorkerExecutor
 from fuzzkern.workers.settings import Limits
@@ -65,11 +66,12 @@ def double(x):
 def judge(zygote):
     def run(harness):
         (target,) = describe(zygote, Source(str(harness)))
-        replayer = WorkerExecutor(target, Limits(), None)
+        executor = WorkerExecutor(target, Limits(), None)
         try:
-            verdicts = [replayer.probe(nominal_case(target.domain)) for _ in range(2)]
+            request = ExecRequest(nominal_case(target.domain), effort=Effort.SEARCH)
+            verdicts = [verdict_of(executor, request) for _ in range(2)]
         finally:
-            replayer.close()
+            executor.close()
         assert verdicts[0].outcome == verdicts[1].outcome
         return verdicts[0]
 

@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 
 import fuzzkern as fk
-from fuzzkern.executors.examine import Options, examine_case
+from fuzzkern.executors.in_process import InProcessExecutor
 from fuzzkern.model.clock import Clock, Phase
+from fuzzkern.model.executor import ExecRequest, When, verdict_of
 from fuzzkern.runtime import torch_compile
 from tests.support import ROOT, broken, case_of, verdict_on, write_harness
 
@@ -141,9 +142,9 @@ def test_compiling_either_pass_is_off_the_hang_clock_and_running_is_on_it(device
 
     backend = aot_autograd(fw_compiler=compiler("forward"), bw_compiler=compiler("backward"))
     target = doubling(torch.compile(double, backend=backend), grad=["x"])
-    options = Options(clock=clock, repeat=lambda _: False)
+    request = ExecRequest(case_of(target), repeats=When.NEVER)
     where = "cuda:0" if device == "cuda" else device
-    assert examine_case(target, case_of(target), where, options).violations == ()
+    assert verdict_of(InProcessExecutor(target, where, clock), request).violations == ()
     assert events == [
         ("compile forward", False),
         ("run forward", True),

@@ -28,7 +28,7 @@ _awaited: dict[Hashable, str] = {}
 
 
 def warm_up() -> None:
-    """Every key holds a hash of all of Triton, which takes most of a second."""
+    """Hashes all of Triton, as every cache key needs. That takes most of a second."""
     if not triton.knobs.runtime.interpret:
         triton_key()
 

@@ -138,7 +138,7 @@ def _raised_by_a_hook(error: Exception) -> bool:
 
 
 def _is_the_machines(error: Exception) -> bool:
-    """`tl.device_print` on a full disk, say."""
+    """Whether the machine caused it, as with `tl.device_print` on a full disk."""
     return isinstance(error, OSError) or is_device_trouble(error)
 
 
@@ -158,7 +158,7 @@ def _rejects_the_cpu(error: Exception, frames: list[tuple[CodeType, int]]) -> bo
 
 
 def _raised_by_interpreter(frames: list[tuple[CodeType, int]]) -> bool:
-    """Triton's language checks are the compiler's own, so what they raise is genuine."""
+    """Whether our code raised it. What Triton's language checks raise, a GPU run raises too."""
     for code, _ in reversed(frames):
         if f"{os.sep}numpy{os.sep}" not in code.co_filename:
             return code.co_filename.startswith(_ADAPTER)

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from types import FrameType, SimpleNamespace
+from types import FrameType
 from typing import Any
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from fuzzkern.backends.fake_cuda import Description
 from fuzzkern.model.architectures import BLOCK_REGISTERS, WARP_SIZE, Architecture
 from fuzzkern.model.trace import Unrunnable
 
 
-class Description(SimpleNamespace):
-    """A part of a GPU that is not there. It may lack attributes that the real one has."""
-
-
 def fake_driver(architecture: Architecture, device: torch.device) -> Any:
-    """`device` is where it tells launchers to put their tensors."""
+    """Returns the driver. `device` is where it tells launchers to put their tensors."""
     major, minor = architecture.capability
     properties = {
         "max_shared_mem": architecture.shared_bytes,

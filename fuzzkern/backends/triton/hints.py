@@ -49,7 +49,7 @@ def claims(hint: str, block: Any, values: Any) -> list[Claim]:
     is_pointer = block.dtype.is_ptr()
     if not (block.dtype.is_int() or (is_pointer and not block.dtype.element_ty.is_block())):
         return []
-    step = _width(block.dtype.element_ty) if is_pointer else 1
+    step = width(block) if is_pointer else 1
     powers = [number & -number for number in numbers]
     if hint == "multiple_of":
         # (16, 16) is the usual way to say that rows are aligned. The compiler acts on the number
@@ -66,7 +66,9 @@ def shape_of(block: Any) -> Sequence[int]:
     return [int(tl.core._unwrap_if_constexpr(size)) for size in block.shape]
 
 
-def _width(element: Any) -> int:
+def width(pointers: Any) -> int:
+    """Returns the bytes in the element that each points to."""
+    element = pointers.dtype.element_ty
     return 8 if element.is_ptr() else max(element.primitive_bitwidth // 8, 1)
 
 

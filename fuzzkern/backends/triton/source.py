@@ -13,7 +13,7 @@ from fuzzkern.model.trace import SourceLine, Unrunnable
 
 
 def is_users(function: FunctionType) -> bool:
-    """As against part of Triton's own library, which yields no features."""
+    """Whether it is the user's, and not part of Triton's library, which gives no features."""
     return not function.__module__.startswith("triton.language")
 
 

@@ -1,4 +1,4 @@
-"""Compiles the project's Triton kernels and their twins for sm_90, and prints the feedback.
+"""Compiles the project's Triton kernels with and without probes for sm_90, and prints the feedback.
 
 With `--times` it prints how long each took instead; give it an empty TRITON_CACHE_DIR.
 """

@@ -1,5 +1,5 @@
 """Launches that make promises, with the one that each breaks. `python promising.py` prints what
-probes say of them, on a simulator. No false promise can fault a device, since twins make none."""
+probes say of them, on a simulator. No false promise can fault a device, since probes make none."""
 
 import contextlib
 import json

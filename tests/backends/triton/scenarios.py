@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 
 from fuzzkern.backends.triton import flush, install, possible_features, tracing
-from fuzzkern.backends.triton.instrument import kernel as twin
+from fuzzkern.backends.triton.instrument import kernel as instrumenter
 from fuzzkern.model.trace import NeedsCompile, Region, Trace
 
 GUARD = 256
@@ -250,7 +250,7 @@ def overrun(out, n):
 """
 
 
-def share_twins(device):
+def share_instrumented(device):
     """After each launch: the binaries in the cache, and the folder that the stray is blamed on."""
     seen = {"binaries": [], "blamed": []}
     with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
@@ -267,11 +267,11 @@ def share_twins(device):
 
 
 def outlast_the_compiler(device):
-    """What two processes get from a kernel whose twin is too slow to compile."""
+    """What two processes get from a kernel whose probes are too slow to compile."""
     with (
         tempfile.TemporaryDirectory() as folder,
         triton.knobs.cache.scope(),
-        mock.patch.multiple(twin, _FORK_SECONDS=1, link=lambda *_: time.sleep(30)),
+        mock.patch.multiple(instrumenter, _FORK_SECONDS=1, link=lambda *_: time.sleep(30)),
         mock.patch("os.sched_getaffinity", return_value={0, 1}),
     ):
         triton.knobs.cache.dir = folder
@@ -301,7 +301,7 @@ def compiled(device):
         "probed": observe(CORRECT | STRAY | SUPPRESSED | UNCHECKED, device, True),
         "plain": observe(CORRECT | UNCHECKED, device, False),
         "elsewhere": compile_elsewhere(device),
-        "shared": share_twins(device),
+        "shared": share_instrumented(device),
         "lost": lose_the_device(device),
         "slow": outlast_the_compiler(device),
     }

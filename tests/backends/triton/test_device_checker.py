@@ -17,51 +17,51 @@ DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
 @pytest.fixture(scope="module")
-def gauge(device):
+def checker(device):
     return TritonDeviceChecker(device)
 
 
-def gap(gauge, got, want):
-    return gauge.read([gap_job(got, want, MARGIN * ROUNDOFF)])[0]
+def gap(checker, got, want):
+    return checker.read([gap_job(got, want, MARGIN * ROUNDOFF)])[0]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("size", [1, 2049, 20_000])
 @pytest.mark.parametrize("scale", [1.0, 1e-7, 1e-39])
-def test_a_gap_is_the_eager_one(gauge, device, dtype, size, scale):
+def test_a_gap_is_the_eager_one(checker, device, dtype, size, scale):
     drawn = torch.randn(size, dtype=torch.float64, generator=torch.Generator().manual_seed(size))
     want = (drawn * scale).to(device)
     for wrong in (0, size - 1):
         got = want.to(dtype, copy=True)
         got[wrong] *= 1.25
         pair = Pair("output 0", got, want, dtype, ROUNDOFF)
-        assert gap(gauge, got, want) == pytest.approx(float((pair.gap / pair.rounding).max()))
+        assert gap(checker, got, want) == pytest.approx(float((pair.gap / pair.rounding).max()))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_nan_and_inf_pass_only_where_they_agree(gauge, device, dtype):
+def test_nan_and_inf_pass_only_where_they_agree(checker, device, dtype):
     values = [math.nan, math.inf, -math.inf, 1.0]
-    for own in values:
+    for value in values:
         for right in values:
-            got = torch.tensor([0.0, own], dtype=dtype, device=device)
+            got = torch.tensor([0.0, value], dtype=dtype, device=device)
             want = torch.tensor([-0.0, right], dtype=torch.float64, device=device)
-            assert gap(gauge, got, want) == (0 if own is right else math.inf)
+            assert gap(checker, got, want) == (0 if value is right else math.inf)
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
-def test_every_float8_code_is_read_as_torch_reads_it(gauge, device, dtype):
+def test_every_float8_code_is_read_as_torch_reads_it(checker, device, dtype):
     got = torch.arange(256, dtype=torch.uint8, device=device).view(dtype)
-    assert gap(gauge, got, got.double()) == 0
+    assert gap(checker, got, got.double()) == 0
     got, want = got[:120], got[1:121].double()
     pair = Pair("output 0", got, want, dtype, ROUNDOFF)
-    assert gap(gauge, got, want) == pytest.approx(float((pair.gap / pair.rounding).max()))
-    assert gap(gauge, got, want) > 1
+    assert gap(checker, got, want) == pytest.approx(float((pair.gap / pair.rounding).max()))
+    assert gap(checker, got, want) > 1
 
 
 @pytest.mark.parametrize("poison", POISONS)
 @pytest.mark.parametrize("sealed", [False, True])
 @pytest.mark.parametrize("byte", [None, 0, GUARD - 1, GUARD, GUARD + 20, -1])
-def test_damage_is_seen_wherever_it_is(gauge, device, poison, sealed, byte):
+def test_damage_is_seen_wherever_it_is(checker, device, poison, sealed, byte):
     values = torch.ones(5, device=device)
     buffer = Buffer("x", values, (1,), poison)
     if sealed:
@@ -69,14 +69,14 @@ def test_damage_is_seen_wherever_it_is(gauge, device, poison, sealed, byte):
     if byte is not None:
         buffer._raw[byte] = 1
     expected = byte is not None and (sealed or byte != GUARD)
-    assert any(gauge.read(buffer.jobs())) == bool(buffer.damage()) == expected
+    assert any(checker.read(buffer.jobs())) == bool(buffer.damage()) == expected
 
 
-def test_more_jobs_than_one_launch_takes(gauge, device):
+def test_more_jobs_than_one_launch_takes(checker, device):
     want = torch.ones(1, dtype=torch.float64, device=device)
     got = torch.ones(300, device=device)
     got[[3, 299]] = 2
-    readings = gauge.read([gap_job(own, want, 0.0) for own in got.split(1)])
+    readings = checker.read([gap_job(part, want, 0.0) for part in got.split(1)])
     assert [at for at, reading in enumerate(readings) if reading] == [3, 299]
 
 

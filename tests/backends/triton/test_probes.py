@@ -111,18 +111,18 @@ def test_compiling_can_be_left_to_another_process(seen, name, outcomes):
     assert rest == outcomes
 
 
-def test_a_twin_that_is_too_slow_to_compile_is_given_up_for_good(seen):
+def test_probes_that_are_too_slow_to_compile_are_given_up_for_good(seen):
     assert seen["slow"] == ["launch only: its probes take over 1 s to compile"] * 2
 
 
-def test_a_twin_that_faults_is_told_from_its_kernel_and_given_up(seen):
+def test_a_fault_with_probes_is_told_from_the_kernels_and_they_are_given_up(seen):
     assert seen["lost"] == [
         ["fill", True, "probes"],
         ["fill", False, "launch only: with probes it faulted the device"],
     ]
 
 
-def test_one_twin_serves_every_alignment_and_a_checkout_that_has_moved(seen):
+def test_one_instrumented_kernel_serves_every_alignment_and_a_checkout_that_has_moved(seen):
     assert seen["shared"] == {"binaries": [2, 3, 3], "blamed": ["first", "first", "second"]}
 
 

@@ -9,11 +9,7 @@ from typing import Any
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
 
-
-def width(pointers: Any) -> int:
-    """Bytes in the element that each points to."""
-    element = pointers.dtype.element_ty
-    return 8 if element.is_ptr() else max(element.primitive_bitwidth // 8, 1)
+from fuzzkern.backends.triton.hints import width
 
 
 class Emitter:
@@ -80,7 +76,7 @@ class Emitter:
         distances = self.call(tl.where, mask, self.subtract(pointers, end), self.wide(-1))
         least = self.fold(distances, self.builder.create_minui)
         first_inside = self.subtract(0, self.call(tl.maximum, room, self.wide(1)))
-        unsigned = (self.semantic.cast(own, tl.uint64) for own in (least, first_inside))
+        unsigned = (self.semantic.cast(value, tl.uint64) for value in (least, first_inside))
         return self.semantic.less_than(*unsigned), self.add(end, least)
 
     def record(self, strays: Any, at: Any, launch: Any, about: Sequence[Any]) -> None:
@@ -98,7 +94,7 @@ class Emitter:
             return values
 
         def fill(reduction: Any) -> None:
-            with self._excursion():
+            with self._keeping_position():
                 types = [values.dtype.to_ir(self.builder)] * 2
                 block = self.builder.create_block_with_parent(reduction.get_region(0), types)
                 self.builder.create_reduce_ret(combine(block.arg(0), block.arg(1)))
@@ -108,12 +104,12 @@ class Emitter:
     @contextlib.contextmanager
     def _only_if(self, condition: Any) -> Iterator[None]:
         branch = self.builder.create_if_op([], condition.handle, False)
-        with self._excursion():
+        with self._keeping_position():
             self.builder.set_insertion_point_to_start(branch.get_then_block())
             yield
 
     @contextlib.contextmanager
-    def _excursion(self) -> Iterator[None]:
+    def _keeping_position(self) -> Iterator[None]:
         point, location = self.builder.get_insertion_point(), self.builder.get_loc()
         yield
         self.builder.restore_insertion_point(point)

@@ -21,7 +21,7 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime.jit import JITFunction
 
 from fuzzkern.backends.triton import hints
-from fuzzkern.backends.triton.instrument.emit import Emitter, width
+from fuzzkern.backends.triton.instrument.emit import Emitter
 from fuzzkern.backends.triton.instrument.layout import DECOY, PROMISE
 from fuzzkern.backends.triton.instrument.promises import HintChecker
 from fuzzkern.backends.triton.sites import ARMS, MASK_POSITIONS, MASKS, TRIPS
@@ -117,7 +117,8 @@ class _Generator(CodeGenerator):
         pointers, mask = semantic.broadcast_impl_value(pointers, mask)
         name = f"{PLACEHOLDER}{len(probes.accesses)}"
         file = self.jit_fn.fn.__code__.co_filename
-        probes.accesses.append((access, width(pointers), file, self._first_line + self.line - 1))
+        line = self._first_line + self.line - 1
+        probes.accesses.append((access, hints.width(pointers), file, line))
         probes.pointer_types.append(pointers.type)
         return self.emit.placeholder(name, [pointers, mask], mask.type)
 
@@ -142,7 +143,7 @@ class _Generator(CodeGenerator):
         self.line = node.lineno
         return self._check_device_assert(condition)
 
-    # The twin checks each promise in place of making it, so a false one does it no harm.
+    # The instrumented kernel checks each promise in place of making it, so a false one is harmless.
 
     def _check_assume(self, cond: Any) -> None:
         self._promise("assume", self.emit.any(self._is_zero(cond)), may_fault=False)

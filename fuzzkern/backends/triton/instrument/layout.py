@@ -1,11 +1,11 @@
-"""What the host and a kernel's twin agree on."""
+"""What the host and an instrumented kernel agree on."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 PARAMETERS = ("flags", "stray", "launch")
-"""The twin's added int64 parameters: the address of its flags, a byte for each feature; the address
+"""The added int64 parameters: the address of the kernel's flags, a byte a feature; the address
 of the `Stray`; and the launch's number. A start and a size follow for each pointer parameter."""
 
 
@@ -31,6 +31,6 @@ PROMISE = DECOY + 8
 of the promise, and it has no pointer or address."""
 
 FLAGS = PROMISE + DECOY
-"""Offset from the `Stray` of the first twin's flags."""
+"""Offset from the `Stray` of the first kernel's flags."""
 
 NO_ADDRESS = 2**63 - 1

@@ -1,4 +1,4 @@
-"""Replacing the generator's placeholders with the twin's parameters, and with bounds checks.
+"""Replacing the generator's placeholders with the added parameters, and with bounds checks.
 
 An access is checked against the one tensor that its pointer comes from, which costs a comparison a
 lane however many tensors there are. Without a single such tensor it is not checked.
@@ -59,18 +59,18 @@ def _inlined(module: Any, kernel: str) -> list[Any]:
 
     operations: list[Any] = []
     module.walk(operations.append)
-    own: list[Any] = []
+    found: list[Any] = []
     body: list[Any] = []
     for operation in operations:
         if operation.get_name() != "tt.func":
             body.append(operation)
             continue
         if operation.get_str_attr("sym_name") == kernel:
-            own = body
+            found = body
         elif any(map(_placeholder, body)):
             raise ValueError("it calls a function that Triton cannot inline")
         body = []
-    return own
+    return found
 
 
 def _placeholder(operation: Any) -> str:

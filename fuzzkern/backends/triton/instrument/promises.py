@@ -1,4 +1,4 @@
-"""Instructions that check a hint on the device, as `triton/promises.py` does in the interpreter."""
+"""Instructions that check a hint on the device, as `interpreter/promises.py` does on a CPU."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ _launch_numbers = itertools.count(1)
 
 
 class Report:
-    """One for each device. It serves one trace at a time."""
+    """The memory that probes write to on one device. It serves one trace at a time."""
 
     def __init__(self, device: torch.device) -> None:
         with torch._C._DisableTorchDispatch(), torch.inference_mode(False):
