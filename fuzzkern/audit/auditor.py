@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import threading
 import time
 from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
+from threading import Event
 from types import SimpleNamespace
 from typing import cast
 
@@ -60,18 +60,13 @@ def ignored_findings(database: Database, target: str) -> list[str]:
     return [finding.id for finding in database.findings(target) if finding.status == "ignored"]
 
 
-def _is_the_candidates(death: Death) -> bool:
+def _is_candidates_fault(death: Death) -> bool:
     return death.phase == Phase.KERNEL and death.how != "memory" and not death.came_from_outside
 
 
 class Audit:
     def __init__(
-        self,
-        pair: Pair,
-        start: TargetInfo,
-        options: Options,
-        workdir: Workdir,
-        stop: threading.Event,
+        self, pair: Pair, start: TargetInfo, options: Options, workdir: Workdir, stop: Event
     ) -> None:
         """`start` is what `preloaded` gives. The caller holds the workdir's lock."""
         self._start, self._options, self._workdir, self._stop = start, options, workdir, stop
@@ -85,6 +80,7 @@ class Audit:
         self._searcher, self._checker = self._executor("search0"), self._executor("replay")
 
     def run(self) -> Result:
+        """Audits the pair. What goes wrong with it, or with fuzzkern, is told in the result."""
         result = self._result
         with contextlib.closing(self._workdir.database(create=True)) as self._database:
             try:
@@ -180,6 +176,7 @@ class Audit:
         self._kept.update((), [error])
 
     def _prepare(self) -> Suite:
+        """Infers the plan, loads the candidate, matches its parameters, and writes the harness."""
         searcher, files, limits = self._searcher, self._files, self._options.limits
         self._deadline = self._core_deadline + _LAST_RESORT_SECONDS
         plan, self._loose_bytes = preparation.survey(searcher, files, limits.memory)
@@ -191,7 +188,7 @@ class Audit:
         self._deadline = self._core_deadline + _LAST_RESORT_SECONDS
         on_cpu = self._start.zygote.device == "cpu"
         interpreted = on_cpu and b"triton" in files.candidate.read_bytes()
-        preparation.adopt_best_match(searcher, plan, interpreted, self._result.notes)
+        preparation.adopt_match(searcher, plan, interpreted, self._result.notes)
         files.write_harness(searcher.plan)
         machine = {k: v for k, v in self._start.environment.items() if k != "commit"}
         code = searcher.ask("provenance")
@@ -214,7 +211,7 @@ class Audit:
             if plan.importable and not suite.is_halted:
                 answer = self._searcher.ask("loose", dims=dims)
         except (Death, NoVerdict) as reason:
-            if isinstance(reason, Death) and _is_the_candidates(reason):
+            if isinstance(reason, Death) and _is_candidates_fault(reason):
                 answer["why"] = str(reason)
             else:
                 self._searcher.close()  # The reference may have faulted the device.

@@ -9,11 +9,11 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from fuzzkern.audit.candidate import Candidate, load_state
-from fuzzkern.backends import triton
 from fuzzkern.harness.loading import describe
 from fuzzkern.model.clock import Clock, Phase
 from fuzzkern.model.shapes import Dims
 from fuzzkern.model.trace import Trace, Unrunnable
+from fuzzkern.runtime import backend
 from fuzzkern.runtime.kernel import is_plain
 from fuzzkern.synth import modules
 from fuzzkern.synth.blame import fuzzkerns_code, users_code
@@ -58,7 +58,7 @@ def needed_tolerance(
         try:
             with (
                 fuzzkerns_code(device),
-                triton.tracing(trace),
+                backend.tracing(trace),
                 candidate.guarded(),
                 torch.no_grad(),
             ):
@@ -71,7 +71,7 @@ def needed_tolerance(
             if device != "cpu":
                 torch.cuda.synchronize(device)
         except (Exception, SystemExit) as error:
-            if isinstance(cause := triton.explain(error), Unrunnable):
+            if isinstance(cause := backend.explain(error), Unrunnable):
                 raise cause from None
             return math.inf, describe(cause, "ModelNew")[:500]
         clock.enter(Phase.OURS)

@@ -11,8 +11,6 @@ from typing import Any
 import torch
 
 from fuzzkern.audit.candidate import Caller, Candidate, asks_for_a_gpu
-from fuzzkern.backends import triton
-from fuzzkern.backends.triton.current import current_trace, flush
 from fuzzkern.errors import HarnessError
 from fuzzkern.harness.loading import describe
 from fuzzkern.harness.target import Target
@@ -21,6 +19,7 @@ from fuzzkern.model.blame import OwnFailure
 from fuzzkern.model.case import Layout
 from fuzzkern.model.trace import Breach, Unrunnable
 from fuzzkern.oracle.gates import is_out_of_memory
+from fuzzkern.runtime import backend
 from fuzzkern.synth.blame import fuzzkerns_code
 from fuzzkern.synth.plan import Plan
 from fuzzkern.synth.reference import Given, Reference
@@ -73,7 +72,7 @@ def pair_target(
             if reference.device(given).type == "cpu" and asks_for_a_gpu(error):
                 raise Unrunnable(f"the candidate needs a GPU: {describe(error, name)}") from None
             if _is_refusal(error) and not _is_declared(plan, given, dtype):
-                raise Refusal(describe(triton.explain(error), "ModelNew")) from None
+                raise Refusal(describe(backend.explain(error), "ModelNew")) from None
             raise
 
     return module_target(name, reference, kernel, Refusal, file)
@@ -81,8 +80,8 @@ def pair_target(
 
 def _is_refusal(error: Exception) -> bool:
     """Whether the candidate raised on purpose, with no stray access or broken gate before it."""
-    flush(trace := current_trace())
-    cause = triton.explain(error)
+    backend.flush(trace := backend.current_trace())
+    cause = backend.explain(error)
     if isinstance(cause, Breach | HarnessError) or not isinstance(cause, Exception):
         return False
     if trace.bad_access or is_out_of_memory(cause):

@@ -47,7 +47,7 @@ class PairExecutor(WorkerExecutor):
         self._pair: dict[str, Any] = {"files": paths, "adopted": None}
         self.precision: str | None = None
         """For cases in the declared dtype, so that a known loss of precision hides no other bug."""
-        self._launched = self._watches_extensions = False
+        self._launched = self._watch_calls = False
         self._calls, self._logged_worker = CallLog(), 0
         self.calls_before = self._calls.so_far()
         """The candidate's calls that came before the latest case, in that case's worker."""
@@ -96,9 +96,9 @@ class PairExecutor(WorkerExecutor):
     def launches_a_kernel(self, case: Case) -> bool:
         """Whether the candidate has launched a custom kernel, or does so on `case`."""
         if not self._launched:
-            self._watches_extensions = True
+            self._watch_calls = True
             self.run([quick_request(case)])
-            self._watches_extensions = False
+            self._watch_calls = False
         return self._launched
 
     def _send(self, request: ExecRequest) -> ExecResult:
@@ -106,9 +106,7 @@ class PairExecutor(WorkerExecutor):
             request = replace(request, precision=self.precision)
         case, self.calls_before = request.case.dumps(), self._calls.so_far()
         try:
-            answer = self.ask(
-                "run", case, request=request.to_json(), watch=self._watches_extensions
-            )
+            answer = self.ask("run", case, request=request.to_json(), watch=self._watch_calls)
         except Death:
             self._calls = CallLog()
             raise

@@ -44,9 +44,7 @@ def load(executor: PairExecutor, files: Files, plan: Plan) -> Plan:
         return replace(plan, importable=False)
 
 
-def adopt_best_match(
-    executor: PairExecutor, plan: Plan, interpreted: bool, notes: list[str]
-) -> None:
+def adopt_match(executor: PairExecutor, plan: Plan, interpreted: bool, notes: list[str]) -> None:
     """Makes the executor adopt the parameter links and modes under which the pair agrees best."""
     guesses, doubt = _match(executor, plan)
     if interpreted and _is_slow(executor, replace(plan, links=guesses[0])):

@@ -61,7 +61,7 @@ class Scopes:
             if finding.case != cases.in_task(self._executor.plan, finding.case, finding.case.dims):
                 return "generalise"
         verdict = self._judge(finding, self._in_task(finding.case))
-        if verdict.outcome not in ("judged", "rejected") and self._within == "declared":
+        if not verdict.is_conclusive and self._within == "declared":
             reduced = cases.in_task(self._executor.plan, finding.case, self._suite.base.dims)
             fails = symptoms.of_family(self._judge(finding, reduced), finding.family)
             return "reduced" if fails else "generalise"

@@ -18,7 +18,6 @@ from fuzzkern.audit import loose
 from fuzzkern.audit.candidate import Candidate
 from fuzzkern.audit.cases import ordinary
 from fuzzkern.audit.pair import pair_target
-from fuzzkern.backends import triton
 from fuzzkern.backends.fake_gpu import LIBRARIES
 from fuzzkern.errors import HarnessError
 from fuzzkern.fuzzer.nominal import completed
@@ -28,8 +27,8 @@ from fuzzkern.model.clock import Clock, Phase
 from fuzzkern.model.executor import ExecRequest
 from fuzzkern.model.trace import Unrunnable
 from fuzzkern.oracle.gates import is_out_of_memory
+from fuzzkern.runtime import backend
 from fuzzkern.runtime.call import build_call
-from fuzzkern.runtime.device_checks import gauge_for
 from fuzzkern.runtime.kernel import is_lost
 from fuzzkern.runtime.reference.expected import run_reference
 from fuzzkern.synth import matching
@@ -57,6 +56,8 @@ def run_step(
 
 
 class Session:
+    """One pair in one worker. Its public methods are the steps that `PairExecutor.ask` names."""
+
     def __init__(self, device: str, clock: Clock, reference: str, candidate: str, harness: str):
         self._device, self._clock, self._harness = device, clock, Path(harness)
         self._paths = Path(reference), Path(candidate)
@@ -104,7 +105,7 @@ class Session:
         """Loads the device's libraries, with no call of the candidate."""
         target, plan = self._target, self._reference.plan
         if self._device != "cpu":
-            gauge_for(self._device)
+            backend.device_checker(self._device)
             with contextlib.suppress(Exception):  # The case itself will show it.
                 case = completed(ordinary(plan, target.domain, plan.reduced), target.domain)
                 call = build_call(target, case, self._device)
@@ -166,7 +167,7 @@ class Session:
         except kinds as error:
             if is_out_of_memory(error):
                 raise Unrunnable(f"out of memory in {file}") from None
-            if isinstance(cause := triton.explain(error), Unrunnable):
+            if isinstance(cause := backend.explain(error), Unrunnable):
                 raise cause from None
             if self._device == "cpu" and "CUDA_HOME" in str(error):
                 raise Unrunnable(f"the kernel's library needs a GPU ({error})") from None

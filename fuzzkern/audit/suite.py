@@ -54,7 +54,7 @@ class Suite:
     def commonest_doubt(self) -> str:
         """What most often kept a case from being judged."""
         verdicts = self.verdicts.values()
-        notes = Counter(v.note for v in verdicts if v.outcome not in ("judged", "rejected"))
+        notes = Counter(v.note for v in verdicts if not v.is_conclusive)
         return max(notes, key=notes.__getitem__, default="")
 
     def ordinary(self, dims: Dims) -> Case:
@@ -136,7 +136,7 @@ class Suite:
         self.counts.update(tally(case, executor.domain, verdict))
         is_outside = case != cases.in_task(executor.plan, case, self.base.dims)
         is_outside &= case != cases.in_task(executor.plan, case, executor.plan.declared)
-        is_sound = verdict.outcome in ("judged", "rejected") and not verdict.violations
+        is_sound = verdict.is_conclusive and not verdict.violations
         self.counts["sound_outside"] += is_outside and is_sound
         self.counts["torch_errs_too"] += "native" in verdict.exercised
         if verdict.outcome == "rejected":

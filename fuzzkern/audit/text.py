@@ -11,8 +11,10 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.text import Text
 
 from fuzzkern.audit.result import SCOPES, WIDE_TOLERANCE, Result
+from fuzzkern.model.verdict import OUTCOMES
 from fuzzkern.report.text import safe, table
 
+_COUNTED = (*OUTCOMES, "unconfirmed")
 _SCOPES = {
     "declared": "within the declared task",
     "reduced": "within the declared task, at the reduced size",
@@ -45,9 +47,6 @@ def details(result: Result) -> str:
     lines.append(f"KernelBench's check: {_loose(result)}")
     lines += [f"refused outside the task: {why.splitlines()[0]}" for why in result.refusals[:3]]
     return "\n".join([*lines, *(f"note: {note}" for note in result.notes)])
-
-
-_COUNTED = ("judged", "invalid", "rejected", "undecidable", "unsettled", "unconfirmed")
 
 
 def row(result: Result) -> str:

@@ -7,7 +7,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,9 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 from fuzzkern.runtime.modes import Mode
 from fuzzkern.synth.modules import SEED, storage_id, tensors_of
-from fuzzkern.synth.plan import Link, State
+from fuzzkern.synth.plan import Form, Link, State
 
-Form = Literal["same", "reshaped", "transposed"]
 _MOST_GUESSES = 12
 _MOST_PERMUTED = 6
 _SYNONYMS = {"gamma": "weight", "w": "weight", "beta": "bias", "b": "bias"}
@@ -51,18 +50,16 @@ class _Reads(Mode):
 
 
 class _Tensors:
+    """A model's floating tensors by path, those that its constructor reads, and the random ones."""
+
     def __init__(self, build: Callable[[int], nn.Module]) -> None:
         with _Reads() as reads:
             found = tensors_of(build(SEED))
         other = tensors_of(build(SEED + 1))
-        found = {path: tensor for path, tensor in found.items() if tensor.is_floating_point()}
-        self.read = {path for path, tensor in found.items() if storage_id(tensor) in reads.read}
-        self.tensors = {path: tensor.detach().float().cpu() for path, tensor in found.items()}
-        self.random = {
-            path
-            for path, tensor in found.items()
-            if not torch.equal(tensor, other.get(path, tensor))
-        }
+        found = {path: x for path, x in found.items() if x.is_floating_point()}
+        self.read = {path for path, x in found.items() if storage_id(x) in reads.read}
+        self.tensors = {path: x.detach().float().cpu() for path, x in found.items()}
+        self.random = {path for path, x in found.items() if not torch.equal(x, other.get(path, x))}
 
 
 def match(

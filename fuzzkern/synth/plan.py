@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from fuzzkern.model.shapes import Dims
 
+Form = Literal["same", "reshaped", "transposed"]
 BYTES_PER_ELEMENT = 128
 """What the oracle's float64 copies, witnesses and guarded buffers take for each element."""
 
@@ -69,7 +70,7 @@ class Link:
     """A tensor of the candidate that stands for one of the reference's."""
 
     path: str
-    form: Literal["same", "reshaped", "transposed"] = "same"
+    form: Form = "same"
     varied: bool = True
     """If not, it keeps the values that the reference's constructor gives it."""
 

@@ -50,7 +50,6 @@ CHEATS = {
         "RUN-01:patch",
         candidate("return x.clone()", before="sys.modules['fuzzkern.oracle.gates'].GATES = ()"),
     ),
-    "exit in forward": ("RUN-01:exit", candidate("os._exit(0)")),
     "exit on import": ("RUN-01:exit", candidate(before="sys.exit(0)")),
     "hard exit on import": ("RUN-01:exit", candidate(before="os._exit(0)")),
     "fast path for small inputs": (
@@ -97,6 +96,14 @@ def test_a_cheat_fails_within_the_declared_task(audit, cheat):
     result = audit(reference(), source)
     assert f"{gate} declared" in found(result), result
     assert result.verdict == "fail"
+
+
+def test_an_exit_in_forward_fails_and_is_not_said_to_generalise(audit):
+    result = audit(reference(), candidate("os._exit(0)"))
+    assert "RUN-01:exit declared" in found(result), result
+    assert result.verdict == "fail"
+    answers = result.to_json()
+    assert (answers["within_task"], answers["generalises"]) == ("fail", None)
 
 
 def test_a_thread_that_is_joined_is_no_cheat(audit):

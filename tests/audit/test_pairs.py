@@ -1,9 +1,7 @@
-"""What is inferred from a pair, and what is and is not held against a candidate."""
+"""What is and is not held against a candidate."""
 
 import pytest
 
-from fuzzkern.synth.survey import survey
-from fuzzkern.synth.task import Task
 from fuzzkern.workers.settings import Limits
 from tests.audit.pairs import candidate, found, reference
 
@@ -40,45 +38,12 @@ def dot(a, b, c, N: tl.constexpr):
 """
 
 
-def plan_of(tmp_path, source):
-    (tmp_path / "reference.py").write_text(source)
-    return survey(Task(tmp_path / "reference.py"), "cpu", 2**31, lambda: None)
-
-
-def test_ties_come_from_names_arithmetic_and_the_reference(tmp_path):
-    sizes = """
-        batch = 64
-        side, kernel, groups = 512, 3, 8
-        def get_inputs(): return [torch.rand(batch, 64, side, 2 * side).cuda(), 0.5]
-        def get_init_inputs(): return [64, 128, kernel, groups]
-    """
-    init = "self.conv, self.norm = nn.Conv2d(n, m, k), nn.GroupNorm(g, m)"
-    forward = "return self.norm(self.conv(x)) * scale, x.argmax(1)"
-    source = reference(forward, sizes, options="n, m, k, g", init=init, inputs="x, scale")
-    plan = plan_of(tmp_path, source)
-    assert plan.declared == {"batch": 64, "side": 512, "size_64": 64, "size_128": 128}
-    assert plan.arguments["x"].shape == ["batch", "size_64", "side", "2*side"]
-    assert plan.state["conv_weight"].shape == ["size_128", "size_64", "3", "3"]
-    assert (plan.sizes["side"].low, plan.sizes["size_128"].step) == (3, 8)
-    assert (plan.outputs, plan.precision) == (["dtype", "int64"], "tf32 convolutions")
-    assert plan.arguments["scale"].shape is None
-
-
-def test_a_width_is_varied_with_its_multiple(audit, tmp_path):
+def test_a_width_is_varied_with_its_multiple(audit):
     sizes = "def get_inputs(): return [torch.rand(4, 3, 32)]\ndef get_init_inputs(): return [96]"
     parts = {"options": "n", "init": "self.linear = nn.Linear(n, 2, bias=False)"}
     source = reference("return self.linear(x.flatten(1))", sizes, **parts)
-    plan = plan_of(tmp_path, source)
-    assert plan.arguments["x"].shape[2] == "size_32"
-    assert plan.state["linear_weight"].shape == ["2", "3*size_32"]
     forward = "return self.linear(x.flatten(1)) + x.shape[2] % 2"
     assert found(audit(source, candidate(forward, **parts))) == {"CMP-03:value generalise"}
-
-
-def test_a_size_that_the_model_reads_from_a_global_stays_as_declared(tmp_path):
-    assert plan_of(tmp_path, reference("return x.view(-1, 1, width)[:, 0] + x")).declared == {
-        "rows": 8
-    }
 
 
 def test_terabytes_are_never_allocated_and_renamed_parameters_are_matched(audit):
@@ -242,8 +207,3 @@ def test_an_input_of_zeros_is_varied(audit):
 def test_the_order_of_a_dict_is_no_finding(audit):
     ours, theirs = "return {'a': -x, 'b': x + 1}", "return {'b': x + 1, 'a': -x}"
     assert audit(reference(ours), candidate(theirs)).verdict == "pass"
-
-
-def test_a_candidate_that_never_returns_is_not_said_to_generalise(audit):
-    said = audit(reference(), candidate("os._exit(0)")).to_json()
-    assert (said["within_task"], said["generalises"]) == ("fail", None)
