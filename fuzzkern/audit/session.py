@@ -115,7 +115,8 @@ class Session:
     def run(self, request: dict[str, Any], watch: bool) -> dict[str, Any]:
         """Runs an `ExecRequest`. With `watch`, which is slow, also lists calls of extensions."""
         self._kernel_calls, parsed = 0, ExecRequest.from_json(request)
-        with self._extension_calls() if watch else contextlib.nullcontext([]) as extensions:
+        with contextlib.ExitStack() as stack:
+            extensions = stack.enter_context(self._extension_calls()) if watch else []
             result = run_request(self._target, self._device, self._clock, parsed)
         return {
             "result": result.to_json(),
