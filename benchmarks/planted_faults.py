@@ -16,7 +16,7 @@ from tests.quality.catalogue import BY_NAME, FAULTS, passes_one_shape_test
 TRIAGE_SECONDS = 30
 
 
-def hunt(name, options):
+def search_for(name, options):
     """Keeps fuzzing after the first finding, which gives duplicates their chance."""
     first = []
 
@@ -58,7 +58,7 @@ def main():
     print("| --- " * 7 + "|")
     with jobs(options.jobs, cores_each=2) as pool:
         missed_by_one_shape = pool.submit(one_shape_results, names).result()
-        results = pool.map(partial(hunt, options=options), names)
+        results = pool.map(partial(search_for, options=options), names)
         for name, passes, (seconds, found) in zip(names, missed_by_one_shape, results, strict=True):
             right = [f.gate for f in found] == [BY_NAME[name].gate]
             good += right and seconds <= options.seconds

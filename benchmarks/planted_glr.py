@@ -53,7 +53,7 @@ def first_finding(target, seconds, options, fault=None, seed=None):
         return elapsed, Workdir(root / "crashes").database().finding(name)
 
 
-def hunt(fault, options):
+def search_for(fault, options):
     return first_finding(fault.target, options.seconds, options, fault)
 
 
@@ -86,7 +86,7 @@ def main():
 
         print("| fault | area | found as | seconds | case |")
         print("| --- " * 5 + "|", flush=True)
-        results = pool.map(partial(hunt, options=options), faults)
+        results = pool.map(partial(search_for, options=options), faults)
         for fault, (seconds, found) in zip(faults, results, strict=True):
             cells = ("not found", "", "")
             if found and found.status == "open":

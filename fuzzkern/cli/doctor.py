@@ -1,4 +1,4 @@
-"""`doctor`: whether this box can fuzz."""
+"""`doctor`: whether this machine can fuzz."""
 
 from __future__ import annotations
 

@@ -9,8 +9,8 @@ from collections import Counter
 from dataclasses import replace
 
 from fuzzkern.model.finding import Finding
+from fuzzkern.model.gates import WRONG_RESULT
 from fuzzkern.model.status import HIDDEN, Event, outcome
-from fuzzkern.model.symptoms import WRONG_RESULT
 from fuzzkern.store import rows
 from fuzzkern.store.connection import transaction
 from fuzzkern.store.database import Database

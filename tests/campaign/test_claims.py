@@ -211,10 +211,10 @@ def test_a_suspect_is_cleared_only_if_the_full_judgement_accepts_the_same_result
             return [ExecResult(Verdict("judged", digest="same")) for _ in requests]
 
     target = vector_target(lambda x: x * 2)
-    desk = Triager("t", "", target.domain, {}, {}, Passing(), lambda _: None, lambda _: False)
+    triager = Triager("t", "", target.domain, {}, {}, Passing(), lambda _: None, lambda _: False)
     overflow = Violation("EXC-01", "minted", "gradient of x", "not finite", backward=True)
-    assert desk.take(Suspect(case_of(target), overflow, 1, digest=digest)) is None
-    assert (desk.cleared, desk.unconfirmed) == (cleared, unconfirmed)
+    assert triager.take(Suspect(case_of(target), overflow, 1, digest=digest)) is None
+    assert (triager.cleared, triager.unconfirmed) == (cleared, unconfirmed)
 
 
 FALLBACK = """
