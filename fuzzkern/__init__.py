@@ -5,7 +5,11 @@ if TYPE_CHECKING:
     from fuzzkern.api import check, fuzz, verify
     from fuzzkern.errors import HarnessError, InternalError, UsageError
     from fuzzkern.harness.target import Target, target
-    from fuzzkern.inputs.declarations import choice, gradient, indices, number, offsets, tensor
+    from fuzzkern.inputs.choice import choice
+    from fuzzkern.inputs.indices import indices
+    from fuzzkern.inputs.number import number
+    from fuzzkern.inputs.offsets import offsets
+    from fuzzkern.inputs.tensor import gradient, tensor
 else:
     # Names are imported on first use, so that the command can catch Ctrl-C from its first moment.
     def __getattr__(name: str) -> object:
@@ -13,9 +17,8 @@ else:
 
         if name in ("api", "errors"):
             return import_module(f"fuzzkern.{name}")
-        for module in (
-            ("errors", "inputs.declarations", "harness.target", "api") if name in __all__ else ()
-        ):
+        modules = ("errors", *(f"inputs.{kind}" for kind in _INPUTS), "harness.target", "api")
+        for module in modules if name in __all__ else ():
             if name in (members := vars(import_module(f"fuzzkern.{module}"))):
                 return globals().setdefault(name, members[name])
         raise AttributeError(f"module 'fuzzkern' has no attribute {name!r}")
@@ -24,6 +27,7 @@ else:
         return sorted({*globals(), *__all__})
 
 
+_INPUTS = ("tensor", "indices", "offsets", "choice", "number")
 __version__ = "0.1.0"
 __all__ = [
     "HarnessError",

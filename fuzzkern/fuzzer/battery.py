@@ -1,4 +1,4 @@
-"""Fixed sets of cases: each oddity once, on a case that is otherwise ordinary."""
+"""Fixed sets of cases: each aspect once, on a case that is otherwise ordinary."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import replace
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.fuzzer.sizes import fits
 from fuzzkern.harness.domain import Domain
-from fuzzkern.inputs.declarations import TensorInput
+from fuzzkern.inputs.array import ArrayInput
 from fuzzkern.model.case import Case, Layout, Mark, Recipe, Values
 from fuzzkern.model.dtypes import FLOATS, is_float8
 
@@ -24,7 +24,7 @@ _PATTERNS = (
 def carry_sweep(case: Case, domain: Domain) -> Iterator[Case]:
     """For a case on which a loop first goes round again: values that test what it carries over."""
     plain = replace(case, tensors=nominal_case(domain).tensors, same={}, upstream=(Recipe(),))
-    floats = {n: spec for n, spec in domain.arrays.items() if isinstance(spec, TensorInput)}
+    floats = {n: spec for n, spec in domain.arrays.items() if spec.numeric}
     for name in sorted(floats, key=lambda n: -math.prod(domain.shape(n, case.dims)))[:1]:
         yield plain.with_values(name, Values(shift=1e3))
         for mark in (Mark("-inf", ((0, -1),)), Mark("nan", _EDGES[0]), Mark("100.0", _EDGES[1])):
@@ -41,17 +41,17 @@ def battery(domain: Domain) -> Iterator[Case]:
         for name in nominal.recipes():
             yield ordinary.with_values(name, Values("uniform"))
     for name in nominal.recipes():
-        spec = domain.arrays.get(name, domain.upstream)
+        spec = domain.array(name)
         for layout in (Layout(offset=1), *(() if spec.contiguous else _STRIDED)):
             yield nominal.with_layout(name, layout)
-        if isinstance(spec, TensorInput):
-            yield from (nominal.with_values(name, own) for own in _values(spec, nominal.dtype))
+        if spec.numeric:
+            yield from (nominal.with_values(name, v) for v in _values(spec, nominal.dtype))
     for name in domain.free_dims:
         dim = domain.dims[name]
         others = {other: domain.dims[other].nearest(2) for other in domain.free_dims}
         for size in dict.fromkeys((dim.low, dim.nearest(1), dim.nearest(67), dim.high)):
             options = (nominal.with_dims(rest | {name: size}) for rest in (others, {}))
-            if case := next((own for own in options if fits(domain, own.dims)), None):
+            if case := next((option for option in options if fits(domain, option.dims)), None):
                 yield from (replace(case, dtype=dtype) for dtype in domain.dtypes)
                 if size == dim.high:
                     yield from _positive_float8(case, domain)
@@ -66,7 +66,7 @@ def _positive_float8(case: Case, domain: Domain) -> Iterator[Case]:
             yield replace(case, dtype=dtype, tensors={**case.tensors, **positive})
 
 
-def _values(spec: TensorInput, dtype: str) -> Iterator[Values]:
+def _values(spec: ArrayInput, dtype: str) -> Iterator[Values]:
     yield from _PATTERNS
     if limits := FLOATS.get(spec.dtype or dtype):
         yield Values("constant", scale=limits.smallest_normal / 2)

@@ -11,9 +11,10 @@ from dataclasses import replace
 
 from fuzzkern.fuzzer import sizes
 from fuzzkern.fuzzer.nominal import nominal_case
-from fuzzkern.harness.domain import Dims, Domain
-from fuzzkern.inputs.declarations import ChoiceInput
-from fuzzkern.model.case import Case
+from fuzzkern.harness.domain import Domain
+from fuzzkern.inputs.draw_size import draw_size
+from fuzzkern.model.case import Case, Scalar
+from fuzzkern.model.shapes import Dims
 
 TRITON_KERNELS = "its Triton kernels"
 """Not declared, but named by the code of a target. Any launch exercises them."""
@@ -30,7 +31,7 @@ def declared(domain: Domain) -> list[str]:
         *(f"dtype {dtype}" for dtype in domain.dtypes),
         *(f"the gradient of {name}" for name in domain.grad),
         *(f"{name}={size}" for name, dim in domain.dims.items() for size in dim.allowed),
-        *(f"{name}={label!r}" for name, spec in _choices(domain) for label in spec.labels),
+        *(f"{name}={label!r}" for name, label in _choices(domain)),
     ]
 
 
@@ -40,7 +41,11 @@ def used_by(case: Case, domain: Domain, gradients: Iterable[str]) -> set[str]:
         f"dtype {case.dtype}",
         *(f"the gradient of {name}" for name in gradients),
         *(f"{name}={size}" for name, size in case.dims.items() if domain.dims[name].allowed),
-        *(f"{name}={case.scalars[name]!r}" for name, _ in _choices(domain)),
+        *(
+            f"{n}={recipe!r}"
+            for n, recipe in case.input_recipes().items()
+            if domain.inputs[n].labels
+        ),
     }
 
 
@@ -82,7 +87,7 @@ class Checklist:
     def __init__(self, domain: Domain, done: Iterable[str]) -> None:
         self._domain = domain
         self.left = set(declared(domain)) - set(done)
-        self._choices = {f"{n}={label!r}" for n, spec in _choices(domain) for label in spec.labels}
+        self._choices = {f"{name}={label!r}" for name, label in _choices(domain)}
         self._failures: Counter[str] = Counter()
         self._plain: dict[str, Case | None] = {}
         self._plain_failed: set[str] = set()
@@ -122,16 +127,12 @@ class Checklist:
                 dims = _small_dims(domain, {name: size})
                 return nominal.with_dims(dims) if dims and sizes.fits(domain, dims) else None
         variants = [replace(nominal, dtype=dtype) for dtype in domain.dtypes]
-        variants += (
-            replace(nominal, scalars={**nominal.scalars, name: label})
-            for name, spec in _choices(domain)
-            for label in spec.labels
-        )
+        variants += (nominal.with_recipe(name, label) for name, label in _choices(domain))
         return next(case for case in variants if wanted in used_by(case, domain, case.grad))
 
 
-def _choices(domain: Domain) -> Iterator[tuple[str, ChoiceInput]]:
-    return ((n, spec) for n, spec in domain.scalars.items() if isinstance(spec, ChoiceInput))
+def _choices(domain: Domain) -> Iterator[tuple[str, Scalar]]:
+    return ((name, label) for name, spec in domain.inputs.items() for label in spec.labels)
 
 
 def _least_dims(domain: Domain, size: int) -> dict[str, int]:
@@ -150,7 +151,7 @@ def _small_dims(domain: Domain, fixed: Dims, draws: int = _DRAWS) -> Dims | None
     rng, given = random.Random(0), [size for size in fixed.values() if size]
     usual = (_least_dims(domain, 2), _least_dims(domain, 1), dict(domain.nominal))
     drawn = (
-        {name: sizes.draw_size(dim, given, given, rng) for name, dim in domain.dims.items()}
+        {name: draw_size(dim, given, given, rng) for name, dim in domain.dims.items()}
         for _ in range(draws)
     )
     options = (dims | dict(fixed) for dims in itertools.chain(usual, drawn))

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fuzzkern.fuzzer import sizes
 from fuzzkern.fuzzer.nominal import nominal_case
-from fuzzkern.harness.domain import Dim, Domain
-from fuzzkern.inputs.declarations import ArrayInput, ChoiceInput, IndexInput, Scalar, ScalarInput
-from fuzzkern.inputs.draw import draw_cuts, vary_indices, vary_values
+from fuzzkern.harness.domain import Domain
+from fuzzkern.inputs.base import DrawContext
 from fuzzkern.model.case import Case, Layout, Recipe, Values
 from fuzzkern.model.layouts import vary_layout
-from fuzzkern.model.shapes import evaluate
 
 
 @dataclass
@@ -30,8 +28,8 @@ class Context:
     output_shapes: Sequence[tuple[int, ...]] = ((64, 64),)
     config_count: int = 1
 
-    def spec(self, name: str) -> ArrayInput:
-        return self.domain.arrays.get(name, self.domain.upstream)
+    def drawing(self, case: Case, shape: tuple[int, ...] = ()) -> DrawContext:
+        return DrawContext(case, self.rng, self.integers, self.reals, shape)
 
     def shape(self, name: str, case: Case) -> tuple[int, ...]:
         """An upstream gradient's shape is a guess, taken from a recent case."""
@@ -74,7 +72,7 @@ def change_layout(case: Case, at: Context) -> Case:
     if (name := at.some_tensor(case)) is None:
         return case
     layout = vary_layout(case.recipes()[name].layout, len(at.shape(name, case)), at.rng)
-    if at.spec(name).contiguous:
+    if at.domain.array(name).contiguous:
         layout = Layout(offset=layout.offset)
     if case.is_far:
         layout = replace(layout, far=None)  # A GPU has to allocate the whole span of each.
@@ -84,10 +82,8 @@ def change_layout(case: Case, at: Context) -> Case:
 def change_values(case: Case, at: Context) -> Case:
     if (name := at.some_tensor(case)) is None:
         return case
-    spec, old, shape = at.spec(name), case.recipes()[name].values, at.shape(name, case)
-    if isinstance(spec, IndexInput):
-        return case.with_values(name, vary_indices(old, spec, shape, at.rng))
-    return case.with_values(name, vary_values(old, spec, case.dtype, shape, at.reals, at.rng))
+    recipe, drawing = case.recipes()[name], at.drawing(case, at.shape(name, case))
+    return case.with_recipe(name, at.domain.array(name).mutate(recipe, drawing))
 
 
 def share_recipe(case: Case, at: Context) -> Case:
@@ -96,46 +92,44 @@ def share_recipe(case: Case, at: Context) -> Case:
         return case
     recipe, layouts = case.recipes()[source], at.rng.random() < 0.25
     for name in case.recipes():
-        if type(at.spec(name)) is not type(at.spec(source)) or at.rng.random() < 0.3:
+        if at.domain.array(name).tag != at.domain.array(source).tag or at.rng.random() < 0.3:
             continue
         if not layouts:
             case = case.with_values(name, recipe.values)
-        elif name != source and not at.spec(name).contiguous:
+        elif name != source and not at.domain.array(name).contiguous:
             case = case.with_layout(name, replace(recipe.layout, far=None))
     return case
 
 
-def calm(case: Case, at: Context) -> Case:
+def reset_tensor(case: Case, at: Context) -> Case:
     """Without this, corpus entries would only ever gather NaNs and odd strides."""
     if (name := at.some_tensor(case)) is None:
         return case
     return at.rng.choice((case.with_values(name, Values()), case.with_layout(name, Layout())))
 
 
-def change_scalar(case: Case, at: Context) -> Case:
-    if not at.domain.scalars:
+def change_other_input(case: Case, at: Context) -> Case:
+    """Mutates one scalar, or one input of a type that has no mutation to itself here."""
+    if not (specs := at.domain.scalars | at.domain.extras):
         return case
-    name = at.rng.choice(list(at.domain.scalars))
-    given = (*case.dims.values(), *case.scalars.values())
-    related = [abs(own) for own in given if type(own) is int]
-    value = _scalar(at.domain.scalars[name], at, related)
-    return replace(case, scalars={**case.scalars, name: value})
+    name = at.rng.choice(list(specs))
+    if (recipe := case.input_recipes()[name]) is None:
+        return case.with_recipe(name, specs[name].generate(at.drawing(case)))
+    return case.with_recipe(name, specs[name].mutate(recipe, at.drawing(case)))
 
 
 def change_cuts(case: Case, at: Context) -> Case:
-    cuts = {
-        name: None
-        if spec.optional and at.rng.random() < 0.25
-        else draw_cuts(evaluate(spec.total, case.dims), at.rng)
-        for name, spec in at.domain.offsets.items()
-    }
-    return replace(case, cuts=cuts) if cuts else case
+    for name, spec in at.domain.offsets.items():
+        absent = spec.optional and at.rng.random() < 0.25
+        case = case.with_recipe(name, None if absent else spec.generate(at.drawing(case)))
+    return case
 
 
 def toggle_optional(case: Case, at: Context) -> Case:
-    for name, spec in at.domain.arrays.items():
+    for name, spec in (at.domain.arrays | at.domain.extras).items():
         if spec.optional and at.rng.random() < 0.5:
-            case = case.with_recipe(name, Recipe() if case.tensors[name] is None else None)
+            absent = case.input_recipes()[name] is None
+            case = case.with_recipe(name, spec.nominal() if absent else None)
     return case
 
 
@@ -145,7 +139,7 @@ def change_grad(case: Case, at: Context) -> Case:
 
 
 def split_upstream(case: Case, at: Context) -> Case:
-    """Gives each of several outputs its own gradient, or none."""
+    """Gives each of several outputs its row gradient, or none."""
     if len(at.output_shapes) < 2 or not case.grad:
         return case
     options = (*case.upstream, Recipe(), None)
@@ -153,9 +147,9 @@ def split_upstream(case: Case, at: Context) -> Case:
 
 
 def pass_twice(case: Case, at: Context) -> Case:
-    if case.same or not at.domain.twins:
+    if case.same or not at.domain.shareable:
         return replace(case, same={})
-    first, second = at.rng.choice(at.domain.twins)
+    first, second = at.rng.choice(at.domain.shareable)
     return replace(case, same={second: first})
 
 
@@ -186,8 +180,8 @@ MUTATIONS: dict[Mutation, Weights] = {
     change_layout: Weights(0.45, 4, 3),
     change_values: Weights(1.1, 10, 3),
     share_recipe: Weights(0.15, 2, 0.3),
-    calm: Weights(0, 4, 1),
-    change_scalar: Weights(0, 3, 6),
+    reset_tensor: Weights(0, 4, 1),
+    change_other_input: Weights(0, 3, 6),
     change_cuts: Weights(0.95, 2, 4),
     pass_twice: Weights(0.05, 0.5, 0.2),
     change_config: Weights(1, 2, 1.5),
@@ -196,12 +190,10 @@ MUTATIONS: dict[Mutation, Weights] = {
 
 
 def fresh(at: Context) -> Case:
-    """Most are odd in one or two ways only, so that one oddity does not mask another."""
-    case = replace(
-        nominal_case(at.domain),
-        dims=sizes.fresh_dims(at.domain, at.integers, at.rng),
-        scalars={name: _scalar(spec, at) for name, spec in at.domain.scalars.items()},
-    )
+    """A new random case. Most have only one or two aspects, so that none masks another."""
+    case = replace(nominal_case(at.domain), dims=sizes.fresh_dims(at.domain, at.integers, at.rng))
+    for name, spec in (at.domain.scalars | at.domain.extras).items():
+        case = case.with_recipe(name, spec.generate(at.drawing(case)))
     intensity = at.rng.choice((0.3, 1, 1, 2)) * math.sqrt(len(at.domain.arrays) or 1)
     for mutation, (rate, _, _) in MUTATIONS.items():
         if mutation in (change_layout, change_values):
@@ -212,14 +204,14 @@ def fresh(at: Context) -> Case:
 
 
 def mutate(case: Case, at: Context) -> Case:
-    return _stacked(
-        case, at, [own.anywhere for own in MUTATIONS.values()], at.rng.choice((1, 2, 3))
-    )
+    """The case with one to three mutations."""
+    weights = [row.anywhere for row in MUTATIONS.values()]
+    return _stacked(case, at, weights, at.rng.choice((1, 2, 3)))
 
 
 def step(case: Case, at: Context) -> Case:
     """Usually one change, which leaves most of the conditions that the case meets as they are."""
-    weights = [own.frontier for own in MUTATIONS.values()]
+    weights = [row.frontier for row in MUTATIONS.values()]
     return _stacked(case, at, weights, at.rng.choice((1, 1, 1, 1, 2)))
 
 
@@ -237,29 +229,14 @@ def _stacked(case: Case, at: Context, weights: Sequence[float], wanted: int) -> 
 def crossover(first: Case, second: Case, at: Context) -> Case:
     """Takes each dim, tensor and scalar from either parent."""
 
-    def mixed(ours: dict, theirs: dict) -> dict:
+    def mixed(ours: Mapping, theirs: Mapping) -> dict:
         return {key: at.rng.choice((value, theirs[key])) for key, value in ours.items()}
 
-    dims = mixed(dict(first.dims), dict(second.dims))
+    dims = mixed(first.dims, second.dims)
     return replace(
         at.rng.choice((first, second)),
         dims=dims if sizes.fits(at.domain, dims) else first.dims,
-        tensors=mixed(dict(first.tensors), dict(second.tensors)),
-        scalars=mixed(dict(first.scalars), dict(second.scalars)),
+        tensors=mixed(first.tensors, second.tensors),
+        scalars=mixed(first.scalars, second.scalars),
+        extras=mixed(first.extras, second.extras),
     )
-
-
-def _scalar(spec: ScalarInput, at: Context, related: Sequence[int] = ()) -> Scalar:
-    rng = at.rng
-    if isinstance(spec, ChoiceInput):
-        return rng.choice(spec.labels)
-    if spec.integral:
-        # An integer argument is mostly a size of some kind, and meets the same tests.
-        sign = -1 if spec.high < 0 or (spec.low < 0 and rng.random() < 0.4) else 1
-        low, high = sorted((sign * int(spec.low), sign * int(spec.high)))
-        return sign * sizes.draw_size(Dim(max(low, 0), high), related, at.integers, rng)
-    anywhere = rng.uniform(spec.low, spec.high)
-    any_scale = rng.choice((spec.low, spec.high)) * 10 ** -rng.uniform(0, 8)
-    constant = rng.choice(at.reals or [1])
-    options = (spec.low, spec.high, 0, 1, -1, anywhere, anywhere, anywhere, any_scale, constant)
-    return float(rng.choice([option for option in options if spec.low <= option <= spec.high]))

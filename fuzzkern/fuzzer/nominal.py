@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fuzzkern.fuzzer.sizes import MAX_ELEMENTS
-from fuzzkern.harness.domain import Dims, Domain
-from fuzzkern.inputs.declarations import ChoiceInput, Scalar, ScalarInput
-from fuzzkern.model.case import Case, Recipe
+from fuzzkern.harness.domain import Domain
+from fuzzkern.model.case import Case
+from fuzzkern.model.shapes import Dims
 
 _HOPELESS_ELEMENTS = 2**29
 """Each of the many float64 copies of so many takes 4 GB. Below this, more memory may do."""
@@ -17,20 +17,17 @@ def nominal_case(domain: Domain) -> Case:
     """What an author's own test runs: one shape, contiguous normal values, the widest dtype."""
     return Case(
         dims=dict(domain.nominal),
-        dtype="float32" if "float32" in domain.dtypes else domain.dtypes[0],
-        tensors=dict.fromkeys(domain.arrays, Recipe()),
-        scalars={name: _ordinary(spec) for name, spec in domain.scalars.items()},
-        cuts=dict.fromkeys(domain.offsets, ()),
+        dtype=nominal_dtype(domain),
+        tensors={name: spec.nominal() for name, spec in domain.arrays.items()},
+        scalars={name: spec.nominal() for name, spec in domain.scalars.items()},
+        cuts={name: spec.nominal() for name, spec in domain.offsets.items()},
+        extras={name: spec.nominal() for name, spec in domain.extras.items()},
         grad=domain.grad,
     )
 
 
-def _ordinary(spec: ScalarInput) -> Scalar:
-    if isinstance(spec, ChoiceInput):
-        return spec.labels[0]
-    if spec.low <= 1 <= spec.high:
-        return 1 if spec.integral else 1.0
-    return spec.low if spec.integral else (spec.low + spec.high) / 2
+def nominal_dtype(domain: Domain) -> str:
+    return "float32" if "float32" in domain.dtypes else domain.dtypes[0]
 
 
 def completed(case: Case, domain: Domain) -> Case:
@@ -42,6 +39,7 @@ def completed(case: Case, domain: Domain) -> Case:
         tensors={**nominal.tensors, **case.tensors},
         scalars={**nominal.scalars, **case.scalars},
         cuts={**nominal.cuts, **case.cuts},
+        extras={**nominal.extras, **case.extras},
     )
 
 
@@ -52,19 +50,17 @@ def misfit(case: Case, domain: Domain) -> str | None:
         ("tensor", case.tensors, domain.arrays),
         ("scalar", case.scalars, domain.scalars),
         ("offsets input", case.cuts, domain.offsets),
+        ("input", case.extras, domain.extras),
         ("gradient", case.grad, domain.grad),
         ("dtype", [case.dtype], domain.dtypes),
-        ("shared tensor", [(first, name) for name, first in case.same.items()], domain.twins),
+        ("shared tensor", [(first, name) for name, first in case.same.items()], domain.shareable),
     ):
         for name in used:
             if name not in declared:
                 return f"the harness declares no {kind} {name!r}"
-    for name, given in (*case.tensors.items(), *case.cuts.items()):
-        if given is None and not (domain.arrays | domain.offsets)[name].optional:
-            return f"the harness does not allow {name}=None"
-    for name, value in case.scalars.items():
-        if not _allows(domain.scalars[name], value):
-            return f"the harness does not allow {name}={value!r}"
+    for name, recipe in case.input_recipes().items():
+        if reason := domain.inputs[name].misfit(name, recipe):
+            return reason
     if not domain.admits(case.dims):
         return f"the harness does not allow the dims {dict(case.dims)}"
     return None
@@ -92,10 +88,3 @@ def excess(domain: Domain, dims: Dims) -> str | None:
     sizes = "".join(f"{name}={size} " for name, size in dims.items())
     where = f"at {sizes}" if sizes else ""
     return f"{where}the inputs have {elements:,} elements, and the limit is {MAX_ELEMENTS:,}"
-
-
-def _allows(spec: ScalarInput, value: Scalar) -> bool:
-    if isinstance(spec, ChoiceInput):
-        return spec.position(value) is not None
-    kinds = int if spec.integral else int | float
-    return isinstance(value, kinds) and spec.low <= value <= spec.high

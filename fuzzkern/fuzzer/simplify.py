@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from fuzzkern.fuzzer.aspects import magnitudes
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.harness.domain import Domain
-from fuzzkern.inputs.declarations import IndexInput, TensorInput
-from fuzzkern.model.case import Case, Layout, Mark, Recipe, Values
+from fuzzkern.model.case import Case, Layout, Recipe
 
 Pass = Callable[[Case, Domain], Iterator[Case]]
 _LAYOUTS = (
@@ -18,7 +15,6 @@ _LAYOUTS = (
     *(Layout(pad=(1,)), Layout(step=(2,)), Layout(broadcast=(0,))),
 )
 """Simplest first. An offset comes before a pad, which also misaligns rows."""
-_LARGE = 1e4
 _COARSE_BITS = 2
 
 
@@ -36,9 +32,9 @@ def settings(case: Case, domain: Domain) -> Iterator[Case]:
         yield replace(case, grad=(), upstream=nominal.upstream)
         yield replace(case, grad=domain.grad)
         if len(case.upstream) > 1:
-            yield from (replace(case, upstream=(own or Recipe(),)) for own in case.upstream)
+            yield from (replace(case, upstream=(recipe or Recipe(),)) for recipe in case.upstream)
         if None in case.upstream:
-            yield replace(case, upstream=tuple(own or Recipe() for own in case.upstream))
+            yield replace(case, upstream=tuple(recipe or Recipe() for recipe in case.upstream))
     yield replace(case, dtype=nominal.dtype)
     if case.dtype != nominal.dtype:  # Perhaps a narrow dtype only serves to make values equal.
         yield _coarse(replace(case, dtype=nominal.dtype), domain)
@@ -49,78 +45,45 @@ def settings(case: Case, domain: Domain) -> Iterator[Case]:
             yield replace(case, same={}).with_recipe(second, shared)
             yield replace(case, same={}).with_recipe(second, equal).with_recipe(first, equal)
     yield from (replace(case, config=config) for config in range(min(case.config, 4)))
-    yield from (case.with_recipe(n, Recipe()) for n, own in case.tensors.items() if own is None)
+    yield from (
+        case.with_recipe(n, Recipe()) for n, recipe in case.tensors.items() if recipe is None
+    )
     yield from (case.with_recipe(name, Recipe()) for name in case.same)
-    for name, value in case.scalars.items():
-        if value != nominal.scalars[name]:
-            yield replace(case, scalars={**case.scalars, name: nominal.scalars[name]})
-    for name, cuts in case.cuts.items():
-        fewer = [(*cuts[:at], *cuts[at + 1 :]) for at in range(len(cuts))] if cuts else []
-        yield from (replace(case, cuts={**case.cuts, name: own}) for own in [(), *fewer])
+    for name, recipe in {**case.scalars, **case.cuts, **case.extras}.items():
+        spec = domain.inputs[name]
+        options = [spec.nominal()] if recipe is None and spec.optional else spec.shrink(recipe)
+        yield from (case.with_recipe(name, option) for option in options)
 
 
 def layouts(case: Case, domain: Domain) -> Iterator[Case]:
     for name, recipe in case.recipes().items():
-        own = recipe.layout
+        current = recipe.layout
         yield case.with_layout(name, Layout())
-        if own.broadcast:  # Perhaps only the repeated values matter.
-            tied = replace(recipe.values, tied=own.broadcast)
-            yield case.with_recipe(name, Recipe(replace(own, broadcast=()), tied))
-        simpler = _LAYOUTS[: _LAYOUTS.index(own)] if own in _LAYOUTS else _LAYOUTS
-        if domain.arrays.get(name, domain.upstream).contiguous:
+        if current.broadcast:  # Perhaps only the repeated values matter.
+            tied = replace(recipe.values, tied=current.broadcast)
+            yield case.with_recipe(name, Recipe(replace(current, broadcast=()), tied))
+        simpler = _LAYOUTS[: _LAYOUTS.index(current)] if current in _LAYOUTS else _LAYOUTS
+        if domain.array(name).contiguous:
             simpler = tuple(layout for layout in simpler if layout == Layout(offset=layout.offset))
         yield from (case.with_layout(name, layout) for layout in simpler)
         for field, default in vars(Layout()).items():
-            yield case.with_layout(name, replace(own, **{field: default}))
+            yield case.with_layout(name, replace(current, **{field: default}))
 
 
 def values(case: Case, domain: Domain) -> Iterator[Case]:
-    """Removes one oddity, or trades it for a more ordinary one."""
     for name, recipe in case.recipes().items():
-        own = recipe.values
-        options = [Values()]
-        if not isinstance(domain.arrays.get(name), IndexInput) and own != Values(scale=own.scale):
-            size = max(magnitudes(own), default=1.0)
-            options += [Values(scale=size)]
-            if size > 1 and own != Values(shift=own.shift):
-                options += [Values(shift=size)]
-        options += [replace(own, marks=own.marks[:at] + own.marks[at + 1 :]) for at in _each(own)]
-        options += [replace(own, pattern="normal", axis=0), replace(own, scale=1.0)]
-        options += [replace(own, tied=()), replace(own, bits=None)]
-        options += [replace(own, shift=shift) for shift in (0.0, *_towards_one(own.shift))]
-        for at in _each(own):
-            if math.isinf(value := float(own.marks[at].value)):
-                options.append(_with_mark(own, at, value=repr(math.copysign(_LARGE, value))))
-        yield from (case.with_values(name, option) for option in options)
+        yield from (case.with_recipe(name, option) for option in domain.array(name).shrink(recipe))
 
 
-def scalars_rounded(case: Case, domain: Domain) -> Iterator[Case]:
-    for name, value in case.scalars.items():
-        low, high = (
-            getattr(domain.scalars[name], "low", 1),
-            getattr(domain.scalars[name], "high", 0),
-        )
-        ordinary = nominal_case(domain).scalars[name]
-        if isinstance(value, int | float) and low <= high and value != ordinary:
-            assert isinstance(ordinary, int | float)
-            if isinstance(value, int):
-                gap = int(value - ordinary)
-                options: list[float] = [value - int(gap / 2**k) for k in range(1, gap.bit_length())]
-                options += [value - (gap > 0) + (gap < 0)]
-            else:
-                options = [float(f"{value:.{digits}g}") for digits in (1, 2, 3)]
-            allowed = (option for option in options if low <= option <= high)
-            yield from (replace(case, scalars={**case.scalars, name: own}) for own in allowed)
-
-
-def magnitudes_reduced(case: Case, domain: Domain) -> Iterator[Case]:
+def arrays_reduced(case: Case, domain: Domain) -> Iterator[Case]:
     for name, recipe in case.recipes().items():
-        own = recipe.values
-        options = [replace(own, scale=scale) for scale in _towards_one(own.scale)]
-        for at, mark in enumerate(own.marks):
-            options += [_with_mark(own, at, value=repr(v)) for v in _towards_one(float(mark.value))]
-            options += [_with_mark(own, at, box=box) for box in _smaller_boxes(mark)]
-        yield from (case.with_values(name, option) for option in options)
+        yield from (case.with_recipe(name, option) for option in domain.array(name).reduce(recipe))
+
+
+def others_reduced(case: Case, domain: Domain) -> Iterator[Case]:
+    for name, recipe in {**case.scalars, **case.cuts, **case.extras}.items():
+        options = () if recipe is None else domain.inputs[name].reduce(recipe)
+        yield from (case.with_recipe(name, option) for option in options)
 
 
 def readable(case: Case, domain: Domain) -> Iterator[Case]:
@@ -132,38 +95,11 @@ def readable(case: Case, domain: Domain) -> Iterator[Case]:
 
 REMOVALS: tuple[Pass, ...] = (to_nominal, settings, layouts, values)
 """These may turn one symptom of a bug into another: a dropped NaN into a dropped number."""
-REDUCTIONS: tuple[Pass, ...] = (magnitudes_reduced, scalars_rounded)
+REDUCTIONS: tuple[Pass, ...] = (arrays_reduced, others_reduced)
 
 
 def _coarse(case: Case, domain: Domain) -> Case:
     for name, recipe in case.recipes().items():
-        if isinstance(domain.arrays.get(name), TensorInput):
+        if name in domain.arrays and domain.arrays[name].numeric:
             case = case.with_values(name, replace(recipe.values, bits=_COARSE_BITS))
     return case
-
-
-def _each(own: Values) -> range:
-    return range(len(own.marks))
-
-
-def _with_mark(own: Values, at: int, **changes: object) -> Values:
-    changed = replace(own.marks[at], **changes)  # type: ignore[arg-type]
-    return replace(own, marks=(*own.marks[:at], changed, *own.marks[at + 1 :]))
-
-
-def _towards_one(value: float) -> list[float]:
-    if not 0 < abs(value) < math.inf:
-        return []
-    exponent = math.log2(abs(value))
-    shares = dict.fromkeys(int(exponent * share) for share in (0.25, 0.5, 0.75))
-    return [math.copysign(2.0**power, value) for power in shares if abs(power) < abs(exponent)]
-
-
-def _smaller_boxes(mark: Mark) -> Iterator[tuple]:
-    """Marks at an edge stay there however the dims shrink."""
-    for at, span in enumerate(mark.box):
-        if span is not None and span not in ((0, 1), (-1, 1)):
-            shorter = [(span[0], span[1] // 2)] if 1 < span[1] < 2**31 else []
-            shorter += [(0, -1)] if span[0] == 0 and span[1] > 1 else []
-            for simpler in ((0, 1), (-1, 1), *shorter):
-                yield (*mark.box[:at], simpler, *mark.box[at + 1 :])

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import functools
 import json
-import math
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import is_dataclass
 from types import NoneType, UnionType
 from typing import Any
 
 from fuzzkern.fuzzer.nominal import completed, misfit, oversize
 from fuzzkern.harness.domain import Domain
-from fuzzkern.inputs.declarations import IndexInput
-from fuzzkern.model.case import Case, Layout, Mark, Values
+from fuzzkern.model.case import Case, Layout, Mark, Recipe, Values
 from fuzzkern.model.names import unknown
 
 _NAMES = {
@@ -73,27 +71,22 @@ def parse_json(text: bytes) -> Any:
 
 
 def _unfit(case: Case, domain: Domain) -> str | None:
-    whole = completed(case, domain)
     earlier = filter(None, (_unfit(call.case, domain) for call in case.history))
     return (
-        misfit(whole, domain)
+        misfit(completed(case, domain), domain)
         or oversize(case, domain)
-        or next(_bad_marks(whole, domain), None)
         or next((f"in its history, {problem}" for problem in earlier), None)
     )
-
-
-def _bad_marks(case: Case, domain: Domain) -> Iterator[str]:
-    for name, recipe in case.recipes().items():
-        for mark in recipe.values.marks if isinstance(domain.arrays.get(name), IndexInput) else ():
-            if not math.isfinite(float(mark.value)):
-                yield f"{name} holds indices, and cannot be marked with {mark.value}"
 
 
 def _checked(
     value: Any, kind: Any, path: str, field: tuple[type, str] | None, ignored: list[str]
 ) -> Any:
     """`value` if it is the JSON form of the type `kind`. Whole numbers such as 2.0 become ints."""
+    if kind is Any:  # In `extras`. The input's type checks the rest.
+        if not isinstance(value, list | dict):
+            return value
+        kind = Recipe if isinstance(value, dict) else tuple[Any, ...]
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin in (UnionType, typing.Union):
         if type(value) in parts and int not in parts[:1]:  # Null, or a scalar of any type.

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import graphlib
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from fuzzkern.errors import HarnessError
-from fuzzkern.harness.domain import Dim, Dims
-from fuzzkern.inputs.declarations import IndexInput, Input, OffsetsInput, SizeInput, TensorInput
-from fuzzkern.model.dtypes import FLOAT8_ACCUMULATION, FLOATS, dtype_name, is_float8
+from fuzzkern.inputs.base import InputType
+from fuzzkern.model.dtypes import FLOAT8_ACCUMULATION, FLOATS, dtype_name
 from fuzzkern.model.gates import GATES
 from fuzzkern.model.names import unknown
-from fuzzkern.model.shapes import names_in
+from fuzzkern.model.shapes import Dim, Dims, names_in
 
 _PRECISIONS = ("tf32", "tf32 convolutions", "dtype", FLOAT8_ACCUMULATION)
 
@@ -45,43 +45,24 @@ def dim(key: str, values: object) -> Dim:
     return Dim(*sizes)
 
 
-def inputs(declared: Mapping[str, Input], dims: Collection[str]) -> None:
+def inputs(declared: Mapping[str, InputType], dims: Collection[str]) -> None:
     if not isinstance(declared, Mapping) or not declared:
         raise HarnessError("inputs must map each argument's name to fk.tensor(...) or its like")
     for key, spec in declared.items():
-        if not isinstance(spec, Input):
+        if not isinstance(spec, InputType):
             raise HarnessError(
                 f"input {key!r} is {spec!r}; use fk.tensor, indices, offsets, choice or number"
             )
-        for used in (used for size in _sizes(spec) for used in names_in(size)):
+        for used in (used for size in spec.sizes() for used in names_in(size)):
             if used not in dims:
                 raise HarnessError(f"input {key!r} uses {unknown('dim', used, dims)}")
-
-
-def _sizes(spec: Input) -> tuple[str, ...]:
-    match spec:
-        case TensorInput():
-            return spec.shape
-        case IndexInput():
-            return (*spec.shape, spec.below)
-        case OffsetsInput():
-            return (spec.total, spec.segments or "1")
-        case SizeInput():
-            return (spec.size,)
-    return ()
-
-
-def ranges(declared: Mapping[str, Input], working: Collection[str]) -> None:
-    """float8 has so few values that a range may lie between two of them, or beyond the last."""
-    for key, spec in declared.items():
-        if not isinstance(spec, TensorInput) or spec.range is None or spec.transform:
-            continue
-        for dtype in filter(is_float8, [spec.dtype] if spec.dtype else working):
-            if not spec.admits(FLOATS[dtype].rounded_down(spec.range[1])):
-                raise HarnessError(
-                    f"input {key!r} has range={spec.range}, which holds no {dtype} value;"
-                    " widen it, or give the input another dtype"
-                )
+        for needed in spec.needs:
+            if needed not in declared:
+                raise HarnessError(f"input {key!r} needs an {unknown('input', needed, declared)}")
+    try:
+        graphlib.TopologicalSorter({key: spec.needs for key, spec in declared.items()}).prepare()
+    except graphlib.CycleError as cycle:
+        raise HarnessError(f"inputs need each other: {' -> '.join(cycle.args[1])}") from None
 
 
 def accepts(role: str, function: Callable[..., Any], names: Collection[str]) -> None:
@@ -99,18 +80,17 @@ def accepts(role: str, function: Callable[..., Any], names: Collection[str]) -> 
         ) from None
 
 
-def grad(names: Iterable[str], declared: Mapping[str, Input]) -> tuple[str, ...]:
+def grad(names: Iterable[str], declared: Mapping[str, InputType]) -> tuple[str, ...]:
     wanted = listed(names)
     for key in wanted:
         if key not in declared:
             raise HarnessError(f"grad names an {unknown('input', key, declared)}")
-        spec = declared[key]
-        if not isinstance(spec, TensorInput) or (spec.dtype or "float32") not in FLOATS:
+        if not declared[key].floating:
             raise HarnessError(f"grad names {key!r}, which is not a floating tensor")
     return tuple(key for key in declared if key in wanted)
 
 
-def inplace(names: Iterable[str], declared: Mapping[str, Input]) -> frozenset[str]:
+def inplace(names: Iterable[str], declared: Mapping[str, InputType]) -> frozenset[str]:
     found = set()
     for key in listed(names):
         if key == "grad_output" and key not in declared:

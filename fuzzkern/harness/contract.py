@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from fuzzkern.harness.target import Target
-from fuzzkern.inputs.declarations import TensorInput
+from fuzzkern.inputs.array import ArrayInput
 
 
 def contract_of(target: Target) -> str:
     """Those declarations as JSON, which is stored with each finding."""
-    inputs = {name: _limits(spec) for name, spec in target.inputs.items() if _is_tensor(spec)}
+    inputs = {name: _limits(spec) for name, spec in target.domain.arrays.items() if spec.numeric}
     declared = {
         "precision": dict(target.precision),
         "witness": target.witness is not None,
@@ -36,12 +36,10 @@ def changed_terms(earlier: str, now: str) -> list[str]:
 def under_contract(target: Target, contract: str) -> Target:
     """Today's kernel and reference, with the declarations of an earlier contract."""
     terms = json.loads(contract)
-    inputs = {
-        name: _restored(spec, terms["inputs"][name])
-        if _is_tensor(spec) and name in terms["inputs"]
-        else spec
-        for name, spec in target.inputs.items()
-    }
+    inputs = dict(target.inputs)
+    for name, spec in target.domain.arrays.items():
+        if spec.numeric and name in terms["inputs"]:
+            inputs[name] = _restored(spec, terms["inputs"][name])
     upstream = _restored(target.domain.upstream, terms["upstream"])
     out_dtype = terms["out_dtype"]
     return replace(
@@ -55,16 +53,12 @@ def under_contract(target: Target, contract: str) -> Target:
     )
 
 
-def _is_tensor(spec: object) -> bool:
-    return isinstance(spec, TensorInput)
-
-
-def _limits(spec: Any) -> dict[str, Any]:
+def _limits(spec: ArrayInput) -> dict[str, Any]:
     limits = {"range": spec.range, "finite": spec.finite, "transform": bool(spec.transform)}
     return {name: value for name, value in limits.items() if value}
 
 
-def _restored(spec: Any, limits: dict[str, Any]) -> TensorInput:
+def _restored(spec: Any, limits: dict[str, Any]) -> ArrayInput:
     return replace(
         spec,
         range=tuple(limits["range"]) if "range" in limits else None,

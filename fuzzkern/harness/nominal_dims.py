@@ -7,8 +7,9 @@ import math
 import random
 from collections.abc import Iterator
 
-from fuzzkern.harness.domain import Dim, Dims, Domain
+from fuzzkern.harness.domain import Domain
 from fuzzkern.harness.rare_dims import rarely_admitted
+from fuzzkern.model.shapes import Dim, Dims
 
 _ORDINARY = 64
 """A multiple of most tile sizes, and the kind of size that a kernel's author has tried."""

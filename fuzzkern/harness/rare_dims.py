@@ -13,8 +13,10 @@ from types import FrameType
 from typing import Any
 
 from fuzzkern.errors import HarnessError
-from fuzzkern.harness.domain import Dims, Domain
+from fuzzkern.harness.domain import Domain
+from fuzzkern.inputs import base
 from fuzzkern.model import shapes
+from fuzzkern.model.shapes import Dims
 
 _CLIMBING_TRIES = 50_000
 _LARGEST_COMMON_SIZE = 128
@@ -30,7 +32,8 @@ _STYLES = (
 )
 """For a batch: the share of the dims that change; the odds of a power of two, of a multiple of
 another dim, and of any size; and the largest exponent. Equations hold most often at small sizes."""
-_FOLDERS = (os.path.dirname(__file__), os.path.dirname(shapes.__file__))
+_FOLDERS = tuple(map(os.path.dirname, (__file__, base.__file__, shapes.__file__)))
+"""Our code that `Domain.admits` runs, whose steps do not count as progress in `where`."""
 
 
 def rarely_admitted(domain: Domain, wanted: Dims, open_dims: list[str]) -> Iterator[dict[str, int]]:

@@ -13,8 +13,9 @@ from fuzzkern.errors import HarnessError
 from fuzzkern.harness import checks
 from fuzzkern.harness.domain import Domain
 from fuzzkern.harness.nominal_dims import nominal_dims
-from fuzzkern.inputs.declarations import Input, TensorInput
-from fuzzkern.model.dtypes import DEFAULT_DTYPES, FLOATS, dtype_name
+from fuzzkern.inputs.base import InputType
+from fuzzkern.inputs.tensor import TensorInput
+from fuzzkern.model.dtypes import DEFAULT_DTYPES, dtype_name
 
 Function = Callable[..., Any]
 _MODEST_GRADIENT = 1e3
@@ -46,7 +47,7 @@ class Target:
         return self.kernel(*args, **kwargs)
 
     @property
-    def inputs(self) -> Mapping[str, Input]:
+    def inputs(self) -> Mapping[str, InputType]:
         return self.domain.inputs
 
     @property
@@ -61,7 +62,7 @@ class Target:
 def target(
     *,
     reference: Function,
-    inputs: Mapping[str, Input],
+    inputs: Mapping[str, InputType],
     dims: Mapping[str, tuple[int, int] | Sequence[int] | int] | None = None,
     dtypes: Iterable[object] = DEFAULT_DTYPES,
     grad: Iterable[str] = (),
@@ -90,23 +91,25 @@ def target(
     working = tuple(dict.fromkeys(map(dtype_name, checks.listed(dtypes))))
     if not working:
         raise HarnessError("dtypes is empty")
-    checks.ranges(inputs, working)
+    for key, spec in inputs.items():
+        spec.check(key, working)
     overwritten = checks.inplace(inplace, inputs)
-    differentiated = checks.grad(grad, inputs)
     domain = Domain(
         dims=sizes,
         dtypes=working,
         inputs=dict(inputs),
-        grad=differentiated,
-        upstream=upstream or _default_upstream(inputs),
+        grad=checks.grad(grad, inputs),
+        upstream=TensorInput(()),
         nominal={},
-        twins=_twins(inputs, overwritten, differentiated),
         where=None if where is None else checks.where(where, sizes),
     )
     ordinary = nominal_dims(domain, checks.nominal(nominal or {}, sizes))
     if ordinary is None:
         culprit = "`where`" if where else "the shapes"
-        raise HarnessError(f"no dims in the declared ranges satisfy {culprit}" + _given(nominal))
+        stated = f" together with nominal={dict(nominal)}" if nominal else ""
+        raise HarnessError(f"no dims in the declared ranges satisfy {culprit}" + stated)
+    upstream, shareable = upstream or _default_upstream(domain), _shareable(domain, overwritten)
+    domain = replace(domain, nominal=ordinary, upstream=upstream, shareable=shareable)
 
     def declare(kernel: Function) -> Target:
         checks.accepts("the kernel", kernel, inputs)
@@ -114,7 +117,7 @@ def target(
             name=checks.name(name or getattr(kernel, "__name__", None)),
             kernel=kernel,
             reference=reference,
-            domain=replace(domain, nominal=ordinary),
+            domain=domain,
             precision=checks.precision(precision, working),
             witness=witness,
             fast_reference=fast_reference,
@@ -131,26 +134,17 @@ def target(
     return declare
 
 
-def _given(nominal: Mapping[str, int] | None) -> str:
-    return f" together with nominal={dict(nominal)}" if nominal else ""
-
-
-def _default_upstream(inputs: Mapping[str, Input]) -> TensorInput:
-    """A harness that keeps every input tame means the upstream gradient to be tame too."""
-    floats = [
-        spec
-        for spec in inputs.values()
-        if isinstance(spec, TensorInput) and (spec.dtype is None or spec.dtype in FLOATS)
-    ]
+def _default_upstream(domain: Domain) -> TensorInput:
+    """The upstream gradient is bounded, or finite, if every floating input is."""
+    floats = [spec for spec in domain.arrays.values() if spec.floating]
     if all(spec.range for spec in floats):
         return TensorInput((), range=(-_MODEST_GRADIENT, _MODEST_GRADIENT))
     return TensorInput((), finite=all(spec.finite or spec.range for spec in floats))
 
 
-def _twins(
-    inputs: Mapping[str, Input], inplace: frozenset[str], grad: tuple[str, ...]
-) -> tuple[tuple[str, str], ...]:
-    names = [n for n, spec in inputs.items() if isinstance(spec, TensorInput) and n not in inplace]
-    names = [name for name in names if not getattr(inputs[name], "parameter", False)]
-    pairs = itertools.combinations(names, 2)
-    return tuple((a, b) for a, b in pairs if inputs[a] == inputs[b] and (a in grad) == (b in grad))
+def _shareable(domain: Domain, inplace: frozenset[str]) -> tuple[tuple[str, str], ...]:
+    """The pairs of inputs that are declared alike, so that one tensor can be passed for both."""
+    arrays, grad = domain.arrays, domain.grad
+    names = [n for n, spec in arrays.items() if spec.numeric and not spec.parameter]
+    pairs = itertools.combinations([name for name in names if name not in inplace], 2)
+    return tuple((a, b) for a, b in pairs if arrays[a] == arrays[b] and (a in grad) == (b in grad))

@@ -1,1 +1,3 @@
-"""The types of input that a harness can declare, and how their values are drawn and built."""
+"""The types of input that a harness can declare. Importing a type's module here registers it."""
+
+from fuzzkern.inputs import choice, indices, number, offsets, size, tensor  # noqa: F401

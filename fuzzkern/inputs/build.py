@@ -1,24 +1,70 @@
-"""Builds a tensor's values from its recipe, within what the harness declares."""
+"""Builds tensors and indices from their recipes, within what the harness declares."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import cache
 
 import torch
 
-from fuzzkern.inputs.declarations import IndexInput, TensorInput
+from fuzzkern.errors import HarnessError
+from fuzzkern.inputs.array import ArrayInput
+from fuzzkern.inputs.base import BuildContext, HarnessFunctionRaised, Operand
 from fuzzkern.inputs.patterns import pattern
-from fuzzkern.model.case import Mark, Values
+from fuzzkern.model import layouts
+from fuzzkern.model.case import Mark, Recipe, Values
 from fuzzkern.model.dtypes import FLOATS, INTEGERS
+from fuzzkern.model.trace import Unrunnable
 
 _INTEGER_SCALE = 4
 """Unit-sized values would round to little more than -1, 0 and 1."""
 _FLOAT8_NAN = 0x7F
 
 
+def tensor(
+    recipe: Recipe, spec: ArrayInput, dtype: str, shape: tuple[int, ...], seed: int, device: str
+) -> Operand:
+    strides = layouts.strides(recipe.layout, shape)
+    distinct = _distinct_shape(strides, shape, recipe.values)
+    values = tensor_values(recipe.values, spec, dtype, distinct, seed, device).expand(shape)
+    if spec.transform is not None:
+        values = _transformed(values, spec)
+        first = values[tuple(slice(size) for size in distinct)]
+        if distinct != shape and not values.allclose(first.expand(shape), 0, 0, equal_nan=True):
+            strides = layouts.strides(replace(recipe.layout, broadcast=()), shape)
+    may_be_nan = bool(recipe.values.marks or spec.transform)
+    values = _rounded(values, dtype, recipe.values.bits, may_be_nan)
+    if spec.transform is not None and spec.finite and not values.double().isfinite().all():
+        raise Unrunnable("the transform gave NaN or Inf for a finite input")
+    return Operand(values, strides, recipe.layout.offset)
+
+
+def _transformed(values: torch.Tensor, spec: ArrayInput) -> torch.Tensor:
+    assert spec.transform is not None
+    given = values.clone(memory_format=torch.contiguous_format)
+    try:
+        result = spec.transform(given)
+    except Exception as error:
+        raise HarnessFunctionRaised("transform") from error
+    if not isinstance(result, torch.Tensor) or result.shape != values.shape:
+        raise HarnessError("a transform must return a tensor of the shape that it was given")
+    return result.double()
+
+
+def _distinct_shape(
+    strides: tuple[int, ...], shape: tuple[int, ...], values: Values
+) -> tuple[int, ...]:
+    """The shape without the axes along which the values repeat."""
+    if all(strides) and not values.tied:
+        return shape
+    last = len(shape) - 1
+    repeats = [not stride or last - at in values.tied for at, stride in enumerate(strides)]
+    return tuple(min(size, 1) if tied else size for size, tied in zip(shape, repeats, strict=True))
+
+
 def tensor_values(
-    recipe: Values, spec: TensorInput, dtype: str, shape: tuple[int, ...], seed: int, device: str
+    recipe: Values, spec: ArrayInput, dtype: str, shape: tuple[int, ...], seed: int, device: str
 ) -> torch.Tensor:
     """In float64, not yet transformed or rounded to `dtype`."""
     values = pattern(recipe.pattern, shape, seed, recipe.axis, device)
@@ -41,7 +87,7 @@ def tensor_values(
     return values
 
 
-def rounded(values: torch.Tensor, dtype: str, bits: int | None, may_be_nan: bool) -> torch.Tensor:
+def _rounded(values: torch.Tensor, dtype: str, bits: int | None, may_be_nan: bool) -> torch.Tensor:
     if dtype in INTEGERS:
         return values.round().to(getattr(torch, dtype))
     if bits is not None:
@@ -61,21 +107,30 @@ def rounded(values: torch.Tensor, dtype: str, bits: int | None, may_be_nan: bool
     return values.masked_fill(values != values, math.nan)
 
 
-def index_values(
-    recipe: Values, spec: IndexInput, below: int, shape: tuple[int, ...], seed: int, device: str
-) -> torch.Tensor:
-    if recipe.pattern == "ramp":
-        values = pattern("ramp", shape, seed, recipe.axis, device) * 64 - 1
-    elif recipe.pattern == "constant":
-        values = pattern("constant", shape, seed, 0, device) * seed
+def indices(
+    recipe: Recipe,
+    shape: tuple[int, ...],
+    below: int,
+    also: tuple[int, ...],
+    dtype: str,
+    context: BuildContext,
+) -> Operand:
+    kind, seed, device = recipe.values.pattern, context.case.seed_for(context.name), context.device
+    strides = layouts.strides(recipe.layout, shape)
+    distinct = _distinct_shape(strides, shape, recipe.values)
+    if kind == "ramp":
+        values = pattern("ramp", distinct, seed, recipe.values.axis, device) * 64 - 1
+    elif kind == "constant":
+        values = pattern("constant", distinct, seed, 0, device) * seed
     else:
-        distinct = 3 if recipe.pattern == "integers" else below
-        values = pattern("uniform", shape, seed, 0, device) * distinct
+        values = pattern("uniform", distinct, seed, 0, device) * (
+            3 if kind == "integers" else below
+        )
     values = values.long() % max(below, 1)
-    for mark in recipe.marks:
+    for mark in recipe.values.marks:
         value = int(float(mark.value))
-        _write(values, mark, value if value in spec.also else min(max(value, 0), below - 1))
-    return values.to(getattr(torch, spec.dtype))
+        _write(values, mark, value if value in also else min(max(value, 0), below - 1))
+    return Operand(values.to(getattr(torch, dtype)).expand(shape), strides, recipe.layout.offset)
 
 
 def _write(values: torch.Tensor, mark: Mark, value: float) -> None:

@@ -1,4 +1,4 @@
-"""Draws value recipes."""
+"""Draws random changes to the values of a tensor."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fuzzkern.inputs.declarations import IndexInput, OffsetsInput, TensorInput
+from fuzzkern.inputs.array import ArrayInput
+from fuzzkern.inputs.base import DrawContext
 from fuzzkern.model.case import Mark, Span, Values
 from fuzzkern.model.dtypes import FLOATS, Format
-from fuzzkern.model.shapes import Dims, evaluate
 
 _PATTERNS = {
     "normal": 2,
@@ -25,20 +25,12 @@ _PATTERNS = {
 }
 _LANDMARKS = (11.0, 12.0, 17.0, 20.0, 50.0, 88.0, 89.0, 104.0, 256.0, 1e3, 1e4, 65504.0)
 """Where exp, a square or a sum saturates, overflows or underflows in float16 or float32."""
-LAST_INDEX = 1e18
-"""As a mark on indices: the largest that is allowed."""
 
 
-def vary_values(
-    values: Values,
-    spec: TensorInput,
-    dtype: str,
-    shape: Sequence[int],
-    constants: Sequence[float],
-    rng: random.Random,
-) -> Values:
+def vary_values(values: Values, spec: ArrayInput, context: DrawContext) -> Values:
     """Changes one thing: the pattern, the scale, the offset, a mask, or one more mark."""
-    limits = FLOATS.get(spec.dtype or dtype, FLOATS["float32"])
+    rng, shape = context.rng, context.shape
+    limits = FLOATS.get(spec.dtype or context.case.dtype, FLOATS["float32"])
     match rng.choices(("pattern", "scale", "shift", "mask", "mark"), (4, 3, 2, 2, 6))[0]:
         case "pattern":
             pattern = rng.choices(list(_PATTERNS), list(_PATTERNS.values()))[0]
@@ -55,47 +47,21 @@ def vary_values(
             live = rng.choice((1, 1, 2, 16))
             span = rng.choice(((0, -live), (0, -live), (live, 2**31)))
             if spec.admits(fill):
-                return replace(values, marks=(*values.marks[-2:], Mark(repr(fill), (span,))))
-    mark = Mark(repr(_special(spec, limits, constants, rng)), _box(shape, rng))
+                return with_mark(values, Mark(repr(fill), (span,)))
+    special = _special(spec, limits, context.reals, rng)
+    return with_mark(values, Mark(repr(special), draw_box(shape, rng)))
+
+
+def with_mark(values: Values, mark: Mark) -> Values:
+    """Adds the mark, and keeps only the two latest of the others."""
     return replace(values, marks=(*values.marks[-2:], mark))
-
-
-def vary_indices(
-    values: Values, spec: IndexInput, shape: Sequence[int], rng: random.Random
-) -> Values:
-    if rng.random() < 0.35:
-        return replace(values, pattern=rng.choice(("constant", "ramp", "integers", "normal")))
-    value = rng.choice((0, LAST_INDEX, *spec.also, *spec.also))
-    return replace(values, marks=(*values.marks[-2:], Mark(repr(float(value)), _box(shape, rng))))
-
-
-def draw_cuts(total: int, rng: random.Random) -> tuple[int, ...]:
-    """Segment boundaries, with repeats for empty segments, and often at a tile's edge."""
-    cuts: list[int] = []
-    for _ in range(rng.choice((0, 1, 1, 2, 3, 4, 8, 20))):
-        inside = rng.randint(0, total)
-        tile = rng.choice((16, 32, 64))
-        edge = max(inside // tile * tile + rng.choice((-1, 0, 0, 1)), 0)
-        previous = rng.choice(cuts or [0])
-        cuts.append(rng.choice((inside, inside, inside, edge, previous, previous + 1, -1)))
-    return tuple(cuts)
-
-
-def boundaries(cuts: tuple[int, ...], spec: OffsetsInput, dims: Dims) -> list[int]:
-    total = evaluate(spec.total, dims)
-    inner = [min(cut, total) if cut >= 0 else max(total + 1 + cut, 0) for cut in cuts]
-    if spec.segments:
-        segments = evaluate(spec.segments, dims)
-        even = [total * index // segments for index in range(1, segments)]
-        inner = [*inner, *even[len(inner) :]][: segments - 1]
-    return [0, *sorted(inner), total]
 
 
 def _axis(rank: int, rng: random.Random) -> int:
     return rng.choice((0, rng.randrange(max(rank, 1))))
 
 
-def _magnitude(spec: TensorInput, limits: Format, rng: random.Random) -> float:
+def _magnitude(spec: ArrayInput, limits: Format, rng: random.Random) -> float:
     if spec.range and math.isfinite(reach := max(map(abs, spec.range))) and rng.random() < 0.5:
         return reach * 2.0 ** -rng.randint(0, 12)
     # Most draws stay where arithmetic is still meaningful; the rest span the whole dtype.
@@ -109,7 +75,7 @@ def _magnitude(spec: TensorInput, limits: Format, rng: random.Random) -> float:
 
 
 def _special(
-    spec: TensorInput, limits: Format, constants: Sequence[float], rng: random.Random
+    spec: ArrayInput, limits: Format, constants: Sequence[float], rng: random.Random
 ) -> float:
     sign = rng.choice((1.0, -1.0))
     largest = min(limits.largest, FLOATS["float32"].largest)
@@ -131,7 +97,7 @@ def _special(
     return rng.choices([value for value, _ in allowed], [weight for _, weight in allowed])[0]
 
 
-def _box(shape: Sequence[int], rng: random.Random) -> tuple[Span, ...]:
+def draw_box(shape: Sequence[int], rng: random.Random) -> tuple[Span, ...]:
     """One element, one row or column, a run along an axis, or everything."""
     sizes = list(reversed(shape))
     if not sizes:

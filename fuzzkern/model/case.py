@@ -110,6 +110,8 @@ class Case:
     seed: int = 0
     history: tuple[EarlierCall, ...] = ()
     """For a failure that needs them: the calls to make first, in a fresh process."""
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    """The recipes of all other input types: each a Scalar, a Recipe or a tuple of such recipes."""
 
     def seed_for(self, name: str) -> int:
         return zlib.crc32(f"{self.seed} {name}".encode())
@@ -117,16 +119,22 @@ class Case:
     def with_dims(self, changes: Mapping[str, int]) -> Case:
         return replace(self, dims={**self.dims, **changes})
 
+    def input_recipes(self) -> dict[str, Any]:
+        """The recipe of each input, of whatever type."""
+        return {**self.tensors, **self.cuts, **self.scalars, **self.extras}
+
     def recipes(self) -> dict[str, Recipe]:
-        """Every recipe in use. The upstream gradients' are named "upstream.0" and so on."""
+        """Those of the arrays in use, and of the upstream gradients: "upstream.0" and so on."""
         used = {n: r for n, r in self.tensors.items() if r is not None and n not in self.same}
         if self.grad:
             used |= {f"upstream.{i}": r for i, r in enumerate(self.upstream) if r is not None}
         return used
 
-    def with_recipe(self, name: str, recipe: Recipe | None) -> Case:
-        if name in self.tensors:
-            return replace(self, tensors={**self.tensors, name: recipe})
+    def with_recipe(self, name: str, recipe: Any) -> Case:
+        """Replaces the recipe of an input of any type, or of an upstream gradient."""
+        for group in ("tensors", "scalars", "cuts", "extras"):
+            if name in (recipes := getattr(self, group)):
+                return replace(self, **{group: {**recipes, name: recipe}})  # type: ignore[arg-type]
         at = int(name.removeprefix("upstream."))
         return replace(self, upstream=(*self.upstream[:at], recipe, *self.upstream[at + 1 :]))
 
@@ -176,13 +184,14 @@ class Case:
                 dtype=data["dtype"],
                 tensors={name: _recipe(r) for name, r in data.get("tensors", {}).items()},
                 scalars=dict(data.get("scalars", {})),
-                cuts={name: _tuples(cuts) for name, cuts in data.get("cuts", {}).items()},
+                cuts={name: tuples(cuts) for name, cuts in data.get("cuts", {}).items()},
                 grad=tuple(data.get("grad", ())),
                 upstream=tuple(map(_recipe, data.get("upstream") or [{}])),
                 same=dict(data.get("same", {})),
                 config=int(data.get("config", 0)),
                 seed=int(data.get("seed", 0)),
                 history=tuple(map(_earlier_call, data.get("history", ()))),
+                extras={name: _extra(r) for name, r in data.get("extras", {}).items()},
             )
         except (AttributeError, KeyError, OverflowError, TypeError) as error:
             raise ValueError(f"not a case: {error!r}") from error
@@ -196,12 +205,18 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if not is_dataclass(value):
         return value
-    own = ((f, getattr(value, f.name)) for f in fields(value))
-    return {f.name: _plain(item) for f, item in own if item != f.default and item != {}}
+    items = ((f, getattr(value, f.name)) for f in fields(value))
+    return {f.name: _plain(item) for f, item in items if item != f.default and item != {}}
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+def tuples(value: Any) -> Any:
+    return tuple(map(tuples, value)) if isinstance(value, list) else value
+
+
+def _extra(data: Any) -> Any:
+    if isinstance(data, list):
+        return tuple(map(_extra, data))
+    return _recipe(data) if isinstance(data, dict) else data
 
 
 def _earlier_call(data: Mapping[str, Any]) -> EarlierCall:
@@ -214,12 +229,12 @@ def _earlier_call(data: Mapping[str, Any]) -> EarlierCall:
 def _recipe(data: Mapping[str, Any] | None) -> Recipe | None:
     if data is None:
         return None
-    layout = Layout(**{key: _tuples(value) for key, value in data.get("layout", {}).items()})
+    layout = Layout(**{key: tuples(value) for key, value in data.get("layout", {}).items()})
     given = dict(data.get("values", {}))
     marks = (
-        Mark(repr(float(m["value"])), _tuples(m.get("box", []))) for m in given.pop("marks", ())
+        Mark(repr(float(m["value"])), tuples(m.get("box", []))) for m in given.pop("marks", ())
     )
-    values = Values(**{key: _tuples(own) for key, own in given.items()}, marks=tuple(marks))
+    values = Values(**{key: tuples(value) for key, value in given.items()}, marks=tuple(marks))
     if values.pattern not in PATTERNS:
         raise ValueError(f"not a case: pattern {values.pattern!r} is none of {', '.join(PATTERNS)}")
     for name, number in (("scale", values.scale), ("shift", values.shift)):

@@ -55,6 +55,13 @@ def split_shape(shape: object) -> tuple[str, ...]:
     return tuple(axes)
 
 
+def one_size(size: str | int) -> str:
+    axes = split_shape(str(size))
+    if len(axes) != 1:
+        raise HarnessError(f"expected one size, not {size!r}")
+    return axes[0]
+
+
 def names_in(expression: str) -> tuple[str, ...]:
     return _compile(expression).co_names
 

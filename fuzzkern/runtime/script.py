@@ -10,11 +10,9 @@ import torch
 
 from fuzzkern.harness.target import Target
 from fuzzkern.inputs import patterns
-from fuzzkern.inputs.declarations import ChoiceInput, SizeInput
 from fuzzkern.model import layouts
 from fuzzkern.model.case import Case, Layout, Values
 from fuzzkern.model.dtypes import dtype_name, is_float8, storable
-from fuzzkern.model.shapes import evaluate
 from fuzzkern.runtime.call import Operand, build_call
 from fuzzkern.runtime.memory import bits, span
 from fuzzkern.runtime.reference.expected import run_reference
@@ -39,7 +37,7 @@ def input_statements(target: Target, case: Case, device: str) -> str:
     run_reference(target, call, math.inf)  # The outputs' shapes decide the upstream gradients'.
     lines: list[str] = []
     variables: dict[Operand, str] = {}
-    named = [*call.operands(), *((f"upstream.{at}", own) for at, own in call.gradients.items())]
+    named = [*call.operands(), *((f"upstream.{at}", made) for at, made in call.gradients.items())]
     for position, (name, operand) in enumerate(named):
         variable = name.replace(".", "_")
         if not variable.isidentifier() or keyword.iskeyword(variable) or variable in _RESERVED:
@@ -47,10 +45,14 @@ def input_statements(target: Target, case: Case, device: str) -> str:
         variables[operand] = variable
         lines += _tensor(variable, operand, _recipe_values(case, name), case.seed_for(name))
         lines += [f"{variable}.requires_grad_()"] * (name in call.grad)
-    arguments = (
-        f"{name!r}: {variables[own] if isinstance(own, Operand) else _scalar(target, case, name)}"
-        for name, own in call.arguments.items()
-    )
+    recipes, arguments = case.input_recipes(), []
+    for name, argument in call.arguments.items():
+        if isinstance(argument, Operand):
+            arguments.append(f"{name!r}: {variables[argument]}")
+        else:
+            arguments.append(
+                f"{name!r}: {target.inputs[name].literal(recipes.get(name), argument)}"
+            )
     last = max(call.gradients, default=-1)
     upstream = (variables.get(call.gradients.get(at), "None") for at in range(last + 1))  # type: ignore[arg-type]
     lines += ["", f"inputs = {{{', '.join(arguments)}}}", f"upstream = [{', '.join(upstream)}]"]
@@ -63,23 +65,11 @@ def input_statements(target: Target, case: Case, device: str) -> str:
     return "\n\n\n".join([*helpers, body])
 
 
-def _scalar(target: Target, case: Case, name: str) -> str:
-    """A choice that is no plain literal is passed by its label."""
-    spec = target.inputs[name]
-    if isinstance(spec, SizeInput):
-        return repr(evaluate(spec.size, case.dims))
-    return (
-        repr(case.scalars[name])
-        if name in case.scalars or isinstance(spec, ChoiceInput)
-        else "None"
-    )
-
-
 def _recipe_values(case: Case, name: str) -> Values | None:
-    if name in case.cuts:
-        return None
-    own = case.tensors if name in case.tensors else None
-    recipe = own[name] if own else case.upstream[int(name.partition(".")[2]) % len(case.upstream)]
+    """The values in the recipe of an array or an upstream gradient, and None for other inputs."""
+    recipe = case.tensors.get(name)
+    if name.startswith("upstream.") and recipe is None:
+        recipe = case.upstream[int(name.partition(".")[2]) % len(case.upstream)]
     return recipe.values if recipe else None
 
 

@@ -8,7 +8,7 @@ import pytest
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.harness.loading import load
 from fuzzkern.harness.sources import Source, bundled
-from fuzzkern.inputs.declarations import ChoiceInput
+from fuzzkern.inputs.choice import ChoiceInput
 from tests.support import verdict_on
 
 pytestmark = pytest.mark.skipif(

@@ -10,13 +10,11 @@ from pathlib import Path
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.harness import loading
 from fuzzkern.harness.sources import Source
-from fuzzkern.inputs.declarations import (
-    ChoiceInput,
-    IndexInput,
-    NumberInput,
-    OffsetsInput,
-    TensorInput,
-)
+from fuzzkern.inputs.choice import ChoiceInput
+from fuzzkern.inputs.indices import IndexInput
+from fuzzkern.inputs.number import NumberInput
+from fuzzkern.inputs.offsets import OffsetsInput
+from fuzzkern.inputs.tensor import TensorInput
 from fuzzkern.model.shapes import evaluate
 
 DRAWS = 3

@@ -1,0 +1,198 @@
+"""What tensors and indices share: a shape, and a `Recipe` of a layout and values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from fuzzkern.inputs.base import InputType
+from fuzzkern.model.case import Case, Layout, Mark, Recipe, Values
+from fuzzkern.model.dtypes import FLOATS, is_float8, storable
+from fuzzkern.model.layouts import FAR, strides
+from fuzzkern.model.shapes import Dims, evaluate
+
+LAYOUT_ASPECTS = frozenset(("strides", "offset", "far"))
+_LARGE = 1e4
+
+
+class ArrayInput(InputType[Recipe]):
+    """A subclass mutates and builds the values. The fuzzer itself varies and shrinks the layout."""
+
+    stored_in = "tensors"
+    numeric: ClassVar[bool] = False
+    """Whether the values are quantities, which may be scaled and shifted, as indices may not."""
+    shape: tuple[str, ...]
+    dtype: str | None
+    """None for the case's working dtype."""
+    range: tuple[float, float] | None = None
+    finite: bool = False
+    contiguous: bool = False
+    transform: Callable[[Any], Any] | None = None
+    derive: Callable[[Any, Dims, int], Any] | None = None
+    """A transform that is also given the case's dims and seed."""
+    parameter: bool = False
+    """A module's state: always contiguous and aligned, and the same from one call to the next."""
+
+    @property
+    def floating(self) -> bool:
+        return self.numeric and (self.dtype or "float32") in FLOATS
+
+    def admits(self, value: float) -> bool:
+        if self.finite and not math.isfinite(value):
+            return False
+        return self.range is None or self.range[0] <= value <= self.range[1]
+
+    def shape_at(self, dims: Dims) -> tuple[int, ...]:
+        return tuple([dims.get(axis) or evaluate(axis, dims) for axis in self.shape])
+
+    def sizes(self) -> Iterable[str]:
+        return self.shape
+
+    def admits_dims(self, dims: Dims) -> bool:
+        return min(self.shape_at(dims), default=0) >= 0
+
+    def elements(self, dims: Dims) -> int:
+        return math.prod(self.shape_at(dims))
+
+    def nominal(self) -> Recipe:
+        return Recipe()
+
+    def shrink(self, recipe: Recipe) -> Iterable[Recipe]:
+        """Removes one unusual thing from the values, or trades it for a more ordinary one."""
+        values, options = recipe.values, [Values()]
+        marks = values.marks
+        if self.numeric and values != Values(scale=values.scale):
+            size = max(_magnitudes(values), default=1.0)
+            options += [Values(scale=size)]
+            if size > 1 and values != Values(shift=values.shift):
+                options += [Values(shift=size)]
+        options += [replace(values, marks=marks[:at] + marks[at + 1 :]) for at in range(len(marks))]
+        options += [replace(values, pattern="normal", axis=0), replace(values, scale=1.0)]
+        options += [replace(values, tied=()), replace(values, bits=None)]
+        options += [replace(values, shift=shift) for shift in (0.0, *_towards_one(values.shift))]
+        for at, mark in enumerate(marks):
+            if math.isinf(value := float(mark.value)):
+                options.append(_with_mark(values, at, value=repr(math.copysign(_LARGE, value))))
+        return (Recipe(recipe.layout, option) for option in options)
+
+    def reduce(self, recipe: Recipe) -> Iterable[Recipe]:
+        values = recipe.values
+        options = [replace(values, scale=scale) for scale in _towards_one(values.scale)]
+        for at, mark in enumerate(values.marks):
+            nearer = _towards_one(float(mark.value))
+            options += [_with_mark(values, at, value=repr(value)) for value in nearer]
+            options += [_with_mark(values, at, box=box) for box in _smaller_boxes(mark)]
+        return (Recipe(recipe.layout, option) for option in options)
+
+    def aspects(self, recipe: Recipe, case: Case) -> Iterable[str]:
+        return recipe_aspects(recipe, self.shape_at(case.dims), self.dtype or case.dtype)
+
+    def describe(self, name: str, recipe: Recipe, aspect: str, case: Case) -> str:
+        if aspect in LAYOUT_ASPECTS:
+            return f"{name} {' and '.join(_layout_words(recipe.layout))}"
+        reach = max(map(abs, self.range)) if self.range else math.inf
+        return f"{name} {', '.join(_values_words(recipe.values, reach, self.dtype or case.dtype))}"
+
+
+def recipe_aspects(recipe: Recipe, shape: tuple[int, ...] | None, dtype: str) -> Iterable[str]:
+    """At most one of the layout and one of the values. An upstream gradient's shape is None."""
+    return filter(
+        None, (_layout_aspect(recipe.layout, shape), _values_aspect(recipe.values, dtype))
+    )
+
+
+def _magnitudes(values: Values) -> list[float]:
+    """The sizes, zero aside, of the finite values that a recipe produces."""
+    sizes = (
+        max(abs(values.scale), abs(values.shift)),
+        *(abs(float(m.value)) for m in values.marks),
+    )
+    return [size for size in sizes if 0 < size < math.inf]
+
+
+def _layout_aspect(layout: Layout, shape: tuple[int, ...] | None) -> str | None:
+    if layout == Layout():
+        return None
+    if shape is None:
+        strided = layout.order or layout.pad or layout.step or layout.broadcast
+        return "far" if layout.far is not None else "strides" if strided else "offset"
+    actual = strides(layout, shape)
+    if any(stride * (size - 1) >= FAR for stride, size in zip(actual, shape, strict=True)):
+        return "far"
+    if actual != strides(Layout(), shape):
+        return "strides"
+    return "offset" if layout.offset else None
+
+
+def _values_aspect(values: Values, dtype: str) -> str | None:
+    if dtype in FLOATS and any(
+        size < FLOATS[dtype].smallest_normal for size in _magnitudes(values)
+    ):
+        return "subnormal"
+    if any(not math.isfinite(storable(float(mark.value), dtype)) for mark in values.marks):
+        return "nonfinite"
+    return "values" if values != Values() else None
+
+
+def _with_mark(values: Values, at: int, **changes: Any) -> Values:
+    changed = replace(values.marks[at], **changes)
+    return replace(values, marks=(*values.marks[:at], changed, *values.marks[at + 1 :]))
+
+
+def _towards_one(value: float) -> list[float]:
+    if not 0 < abs(value) < math.inf:
+        return []
+    exponent = math.log2(abs(value))
+    shares = dict.fromkeys(int(exponent * share) for share in (0.25, 0.5, 0.75))
+    return [math.copysign(2.0**power, value) for power in shares if abs(power) < abs(exponent)]
+
+
+def _smaller_boxes(mark: Mark) -> Iterator[tuple]:
+    """Marks at an edge stay there however the dims shrink."""
+    for at, span in enumerate(mark.box):
+        if span is not None and span not in ((0, 1), (-1, 1)):
+            shorter = [(span[0], span[1] // 2)] if 1 < span[1] < 2**31 else []
+            shorter += [(0, -1)] if span[0] == 0 and span[1] > 1 else []
+            for simpler in ((0, 1), (-1, 1), *shorter):
+                yield (*mark.box[:at], simpler, *mark.box[at + 1 :])
+
+
+def _layout_words(layout: Layout) -> Iterator[str]:
+    for present, text in (
+        (layout.order, "transposed"),
+        (layout.pad, "sliced from a wider tensor"),
+        (layout.step, "taken with a step"),
+        (layout.broadcast, "broadcast (stride 0)"),
+        (layout.far is not None, "strided past element 2^31"),
+        (layout.offset, f"at storage offset {layout.offset}"),
+    ):
+        if present:
+            yield text
+
+
+def _values_words(values: Values, reach: float, dtype: str) -> Iterator[str]:
+    """Values beyond `reach` are folded back into the range."""
+    if values.pattern != "normal":
+        yield f"in the {values.pattern!r} pattern"
+    if values.tied:
+        yield "repeating along an axis"
+    if values.bits:
+        yield "with many equal values"
+    if values.scale != 1:
+        yield f"of size {values.scale:.3g}" if abs(values.scale) <= reach else "all over its range"
+    if values.shift:
+        folded = abs(values.shift) > reach
+        yield "shifted within its range" if folded else f"with a mean of {values.shift:.3g}"
+    yield from (_mark_words(mark, dtype) for mark in values.marks)
+
+
+def _mark_words(mark: Mark, dtype: str) -> str:
+    value = storable(float(mark.value), dtype)
+    if is_float8(dtype) and math.isfinite(value):  # Most marks are past what it holds.
+        value = math.copysign(min(abs(value), FLOATS[dtype].largest), value)
+    if not mark.box:
+        return f"all {value:.6g}"
+    run = any(span is None or span[1] != 1 for span in mark.box)
+    return f"holding {'a run of ' if run else ''}{value:.6g}"
