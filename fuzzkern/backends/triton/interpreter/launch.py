@@ -15,7 +15,6 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from fuzzkern.backends.triton import specialisation
-from fuzzkern.backends.triton.current import current_trace, is_tracing
 from fuzzkern.backends.triton.errors import NotCompiled, explain, forwarder, genuine
 from fuzzkern.backends.triton.grid import Grid, checked_grid
 from fuzzkern.backends.triton.interpreter import ordering
@@ -24,11 +23,11 @@ from fuzzkern.backends.triton.interpreter.bounds import Bounds
 from fuzzkern.backends.triton.interpreter.builder import builder
 from fuzzkern.backends.triton.interpreter.rewrite import rewritten
 from fuzzkern.backends.triton.interpreter.running import running
-from fuzzkern.model.trace import Overrun, TooCostly, Trace, Unrunnable
+from fuzzkern.backends.triton.wrappers import kernel_id
+from fuzzkern.model.architectures import MOST_THREADS, WARP_SIZE
+from fuzzkern.model.trace import Launch, Mode, Overrun, TooCostly, Trace, Unrunnable
+from fuzzkern.runtime.backend import current_trace, is_tracing
 from fuzzkern.runtime.frames import uncompiled
-
-_WARP_SIZE = 32
-_MAX_THREADS = 1024
 
 
 def install() -> None:
@@ -90,12 +89,8 @@ def _launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: An
     grid = checked_grid(_size(grid, values), name, trace)
 
     count = math.prod(grid)
-    trace.launches += 1
-    trace.kernels.add(kernel.fn)
-    trace.feedback[name] = "interpreter"
-    trace.features |= specialisation.features(
-        name, kernel.fuzzkern_signature.params.values(), values
-    )
+    features = specialisation.features(name, kernel.fuzzkern_signature.params.values(), values)
+    trace.record(Launch(kernel_id(kernel), Mode.INTERPRETED, features))
     trace.programs = max(trace.programs, count)
     if trace.steps + count > trace.max_steps:
         raise TooCostly(f"{name} has {count} programs, too many to interpret")
@@ -109,9 +104,9 @@ def _set_options(kernel: Any, kwargs: Mapping[str, Any], trace: Trace) -> None:
     builder.options.debug = bool(debug or triton.knobs.runtime.debug)
     if warps < 0 or warps & (warps - 1):
         raise genuine(AssertionError("num_warps must be a power of 2"))
-    if (threads := warps * _WARP_SIZE) > _MAX_THREADS:
-        trace.overrun = trace.overrun or Overrun("threads", kernel.__name__, threads, _MAX_THREADS)
-        raise genuine(OutOfResources(threads, _MAX_THREADS, "threads"))
+    if (threads := warps * WARP_SIZE) > MOST_THREADS:
+        trace.overrun = trace.overrun or Overrun("threads", kernel.__name__, threads, MOST_THREADS)
+        raise genuine(OutOfResources(threads, MOST_THREADS, "threads"))
 
 
 def _run_programs(kernel: Any, values: Mapping[str, Any], grid: Grid, trace: Trace) -> None:

@@ -24,11 +24,11 @@ from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from fuzzkern.backends.triton import cache
-from fuzzkern.backends.triton.timing import untimed
 from fuzzkern.model.architectures import WARP_SIZE, Architecture
 from fuzzkern.model.trace import Overrun, Unrunnable
 from fuzzkern.model.usage import Usage
 from fuzzkern.runtime.forks import Fork, ForkDied
+from fuzzkern.runtime.timing import untimed
 
 _USAGE = "fuzzkern-usage-2.json"
 _COMPILE_SECONDS = 900

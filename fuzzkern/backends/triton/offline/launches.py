@@ -14,12 +14,12 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
 from fuzzkern.backends.triton import autotune
-from fuzzkern.backends.triton.current import current_trace, tracing
 from fuzzkern.backends.triton.fake_driver import fake_driver
 from fuzzkern.backends.triton.grid import EMPTY, Grid, checked_grid
 from fuzzkern.backends.triton.offline.builds import Build
 from fuzzkern.model.architectures import Architecture
 from fuzzkern.model.trace import NeedsCompile, Overrun, Trace, Unrunnable
+from fuzzkern.runtime.backend import current_trace, tracing
 
 
 class Failure(NamedTuple):

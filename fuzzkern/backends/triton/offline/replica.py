@@ -17,15 +17,15 @@ from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
-from fuzzkern.backends.triton.current import tracing
 from fuzzkern.backends.triton.errors import explain
 from fuzzkern.backends.triton.grid import Grid
 from fuzzkern.backends.triton.interpreter import language, launch
 from fuzzkern.backends.triton.offline.builds import Build
-from fuzzkern.backends.triton.timing import untimed
 from fuzzkern.model.trace import Trace, Unrunnable
+from fuzzkern.runtime.backend import tracing
 from fuzzkern.runtime.forks import Fork, ForkDied
 from fuzzkern.runtime.memory import assign
+from fuzzkern.runtime.timing import untimed
 
 _SECONDS = 120
 
