@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from fuzzkern.fuzzer.aspects import LAYOUT_ASPECTS, aspects
-from fuzzkern.harness.domain import Dims, Domain
-from fuzzkern.inputs.declarations import TensorInput
+from fuzzkern.fuzzer.aspects import aspects
+from fuzzkern.harness.domain import Domain
+from fuzzkern.inputs.array import LAYOUT_ASPECTS
 from fuzzkern.model.case import Case
-from fuzzkern.model.dtypes import FLOATS
 from fuzzkern.model.gates import GATES, Evidence
+from fuzzkern.model.shapes import Dims
 from fuzzkern.model.verdict import Verdict
 
 LONG_REDUCTION = 128
@@ -61,5 +61,4 @@ def _admits_subnormals(domain: Domain) -> bool:
 
 
 def _admits(domain: Domain, *values: float) -> bool:
-    specs = (spec for spec in domain.arrays.values() if isinstance(spec, TensorInput))
-    return any(s.admits(v) for s in specs if (s.dtype or "float32") in FLOATS for v in values)
+    return any(spec.admits(v) for spec in domain.arrays.values() if spec.floating for v in values)

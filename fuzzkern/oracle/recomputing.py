@@ -97,9 +97,8 @@ class Recomputing(Rounding):
         for i, bound in inexact.items():
             moved = pure(*args[:i], args[i] + bound.size * gain, *args[i + 1 :], **kwargs)
             size = (moved - plain).abs().nan_to_num(0) / gain
-            effects.append(
-                ErrorBound(size.where(plain.isfinite(), 0), bound.origin, bound.summed or sums)
-            )
+            size = size.where(plain.isfinite(), 0)
+            effects.append(ErrorBound(size, bound.origin, bound.summed or sums))
         if len(effects) != 2 or effects[0].origin != effects[1].origin:
             return _joined(effects), None
         if name not in operators.ADDITIONS:
@@ -120,6 +119,4 @@ class Recomputing(Rounding):
 
 def _joined(bounds: list[ErrorBound]) -> ErrorBound:
     size = functools.reduce(torch.add, (bound.size for bound in bounds))
-    return ErrorBound(
-        size, min(bound.origin for bound in bounds), any(bound.summed for bound in bounds)
-    )
+    return ErrorBound(size, min(b.origin for b in bounds), any(b.summed for b in bounds))
