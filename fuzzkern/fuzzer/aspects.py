@@ -1,7 +1,5 @@
 """Aspects: the ways, shape aside, in which a case differs from the nominal one."""
 
-from __future__ import annotations
-
 from fuzzkern.fuzzer.nominal import nominal_dtype
 from fuzzkern.harness.domain import Domain
 from fuzzkern.inputs.array import LAYOUT_ASPECTS as LAYOUT_ASPECTS

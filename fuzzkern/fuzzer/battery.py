@@ -22,18 +22,18 @@ _PATTERNS = (
 
 
 def carry_sweep(case: Case, domain: Domain) -> Iterator[Case]:
-    """For a case on which a loop first goes round again: values that test what it carries over."""
+    """Variants of a case in which a kernel's loop first repeats, to test the state it carries."""
     plain = replace(case, tensors=nominal_case(domain).tensors, same={}, upstream=(Recipe(),))
-    floats = {n: spec for n, spec in domain.arrays.items() if spec.numeric}
-    for name in sorted(floats, key=lambda n: -math.prod(domain.shape(n, case.dims)))[:1]:
+    numeric = {n: spec for n, spec in domain.arrays.items() if spec.numeric}
+    for name in sorted(numeric, key=lambda n: -math.prod(domain.shape(n, case.dims)))[:1]:
         yield plain.with_values(name, Values(shift=1e3))
         for mark in (Mark("-inf", ((0, -1),)), Mark("nan", _EDGES[0]), Mark("100.0", _EDGES[1])):
-            if floats[name].admits(float(mark.value)):
+            if numeric[name].admits(float(mark.value)):
                 yield plain.with_values(name, Values(marks=(mark,)))
 
 
 def battery(domain: Domain) -> Iterator[Case]:
-    """What `verify` starts with."""
+    """The cases that `verify` runs before any random ones."""
     nominal = nominal_case(domain)
     for dtype in domain.dtypes:
         ordinary = replace(nominal, dtype=dtype)

@@ -82,7 +82,7 @@ def ends_out_of_reach(domain: Domain) -> dict[str, str]:
 
 
 class Checklist:
-    """The declared things that no judged case has had yet, and plain cases that would have them."""
+    """Tracks the declared things that no judged case has used, and offers plain cases for them."""
 
     def __init__(self, domain: Domain, done: Iterable[str]) -> None:
         self._domain = domain

@@ -51,8 +51,8 @@ def resize(case: Case, at: Context) -> Case:
 
 
 def nudge_size(case: Case, at: Context) -> Case:
-    """Stays on the branch that a case has reached: a small step, a step that keeps a remainder, or
-    one that keeps the difference or the ratio of several dims."""
+    """Changes dims in a way that tends to keep the branches taken: by a small step, by one that
+    keeps a remainder, or by one that keeps the difference or the ratio of several dims."""
     rng, free = at.rng, at.domain.free_dims
     if not free:
         return case
@@ -87,7 +87,7 @@ def change_values(case: Case, at: Context) -> Case:
 
 
 def share_recipe(case: Case, at: Context) -> Case:
-    """Gives other tensors one's values or layout: two inputs both -inf in the same row."""
+    """Copies one tensor's values or layout to others, so that two are -inf in the same row, say."""
     if (source := at.some_tensor(case)) is None:
         return case
     recipe, layouts = case.recipes()[source], at.rng.random() < 0.25
@@ -102,14 +102,14 @@ def share_recipe(case: Case, at: Context) -> Case:
 
 
 def reset_tensor(case: Case, at: Context) -> Case:
-    """Without this, corpus entries would only ever gather NaNs and odd strides."""
+    """Resets one tensor's values or layout, or the corpus would only gather NaNs and strides."""
     if (name := at.some_tensor(case)) is None:
         return case
     return at.rng.choice((case.with_values(name, Values()), case.with_layout(name, Layout())))
 
 
 def change_other_input(case: Case, at: Context) -> Case:
-    """Mutates one scalar, or one input of a type that has no mutation to itself here."""
+    """Mutates one input that is neither an array nor offsets."""
     if not (specs := at.domain.scalars | at.domain.extras):
         return case
     name = at.rng.choice(list(specs))
@@ -192,8 +192,10 @@ MUTATIONS: dict[Mutation, Weights] = {
 def fresh(at: Context) -> Case:
     """A new random case. Most have only one or two aspects, so that none masks another."""
     case = replace(nominal_case(at.domain), dims=sizes.fresh_dims(at.domain, at.integers, at.rng))
-    for name, spec in (at.domain.scalars | at.domain.extras).items():
-        case = case.with_recipe(name, spec.generate(at.drawing(case)))
+    drawing = at.drawing(case)
+    scalars = {name: spec.generate(drawing) for name, spec in at.domain.scalars.items()}
+    extras = {name: spec.generate(drawing) for name, spec in at.domain.extras.items()}
+    case = replace(case, scalars=scalars, extras=extras) if scalars or extras else case
     intensity = at.rng.choice((0.3, 1, 1, 2)) * math.sqrt(len(at.domain.arrays) or 1)
     for mutation, (rate, _, _) in MUTATIONS.items():
         if mutation in (change_layout, change_values):
@@ -210,13 +212,13 @@ def mutate(case: Case, at: Context) -> Case:
 
 
 def step(case: Case, at: Context) -> Case:
-    """Usually one change, which leaves most of the conditions that the case meets as they are."""
+    """Mutates a frontier entry, usually once, so that it still takes most of the same branches."""
     weights = [row.frontier for row in MUTATIONS.values()]
     return _stacked(case, at, weights, at.rng.choice((1, 1, 1, 1, 2)))
 
 
 def _stacked(case: Case, at: Context, weights: Sequence[float], wanted: int) -> Case:
-    """Mutations that do not apply to this target do not count."""
+    """Applies random mutations until `wanted` of them have changed the case."""
     for mutation in at.rng.choices(list(MUTATIONS), weights, k=12):
         mutated = mutation(case, at)
         wanted -= mutated != case

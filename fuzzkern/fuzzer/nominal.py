@@ -10,11 +10,11 @@ from fuzzkern.model.case import Case
 from fuzzkern.model.shapes import Dims
 
 _HOPELESS_ELEMENTS = 2**29
-"""Each of the many float64 copies of so many takes 4 GB. Below this, more memory may do."""
+"""Each float64 copy of this many elements takes 4 GB. A smaller case may fit in memory."""
 
 
 def nominal_case(domain: Domain) -> Case:
-    """What an author's own test runs: one shape, contiguous normal values, the widest dtype."""
+    """The case that a typical unit test runs: one shape, and contiguous, normal values."""
     return Case(
         dims=dict(domain.nominal),
         dtype=nominal_dtype(domain),

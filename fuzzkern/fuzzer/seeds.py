@@ -18,7 +18,7 @@ def seed_cases(
     domain: Domain | None = None,
     warn: Callable[[str], object] = _log.warning,
 ) -> list[Case]:
-    """`warn` is told of each seed that is not a case, or that the domain rules out."""
+    """The target's valid seeds. `warn` is told of each that is malformed or outside the domain."""
     path = shipped("seeds") / f"{source.location}.json"
     if source.location not in bundled() or not path.is_file():
         return []

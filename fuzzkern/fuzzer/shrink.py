@@ -12,7 +12,7 @@ from fuzzkern.harness.domain import Domain
 from fuzzkern.model.case import Case
 
 StillFails = Callable[[Case, bool], bool]
-"""Given a case, and whether the symptom has to be the very same."""
+"""Takes a case, and whether its symptom has to be the very same. True if it still fails."""
 _RESEEDS = 3
 """An error can hide behind one unlucky value, such as a dropped element that is nearly zero."""
 
@@ -26,10 +26,11 @@ class Shrinker:
         self._tried = {case.dumps()}
 
     def ablate(self) -> None:
-        """Removes each oddity that the failure does not need, and keeps the shape."""
+        """Removes each aspect that the failure does not need, and keeps the shape."""
         self._exhaust(simplify.REMOVALS, same_symptom=False)
 
     def run(self) -> None:
+        """Shrinks `case` until no step makes it simpler."""
         before = None
         while self.case != before:
             before = self.case
@@ -37,7 +38,7 @@ class Shrinker:
             self._shrink_dims()
             self._exhaust(simplify.REDUCTIONS, same_symptom=True)
             if self.case == before:
-                self._try_other_luck()
+                self._try_other_seeds()
 
     def make_readable(self) -> None:
         self._exhaust([simplify.readable], same_symptom=True)
@@ -59,7 +60,7 @@ class Shrinker:
         free, dims = self._domain.free_dims, self._domain.dims
         self._attempt(self.case.with_dims({name: dims[name].nearest(1) for name in self._above(1)}))
         for name in sorted(free, key=lambda name: -self.case.dims[name]):
-            while any(self._resize({name: size}) for size in self._landmarks(name)):
+            while any(self._resize({name: size}) for size in self._likely_sizes(name)):
                 pass
             self._bisect(name)
         while any(self._resize(changes) for changes in self._joint_steps()):
@@ -71,7 +72,7 @@ class Shrinker:
     def _resize(self, changes: dict[str, int]) -> bool:
         return self._attempt(self.case.with_dims(changes))
 
-    def _landmarks(self, name: str) -> list[int]:
+    def _likely_sizes(self, name: str) -> list[int]:
         """Smaller sizes that are likely to fail too, smallest first."""
         dim, size = self._domain.dims[name], self.case.dims[name]
         if dim.allowed:
@@ -81,7 +82,7 @@ class Shrinker:
         sizes = {dim.low, dim.low + 1, dim.low + 2, size // 2, size // 3}
         sizes |= {power + extra for power in powers for extra in (0, 1)}
         sizes |= {size % power for power in powers[3:]} | {size - power for power in powers[-1:]}
-        return sorted(own for own in sizes if dim.low <= own < size)
+        return sorted(smaller for smaller in sizes if dim.low <= smaller < size)
 
     def _bisect(self, name: str) -> None:
         """Finds a threshold. Later rounds keep the size's remainder, as `n % 8 == 3` needs."""
@@ -113,7 +114,7 @@ class Shrinker:
             if now[second] > 1 and a * b in self._domain.dims[second]:
                 yield {first: 1, second: a * b}  # A limit on a product ends in one place.
 
-    def _try_other_luck(self) -> None:
+    def _try_other_seeds(self) -> None:
         nominal = nominal_case(self._domain)
         plain = replace(self.case, tensors=nominal.tensors, upstream=nominal.upstream)
         smaller = [self.case.with_dims({n: self.case.dims[n] - 1}) for n in self._above(1)]

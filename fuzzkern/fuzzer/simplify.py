@@ -87,7 +87,7 @@ def others_reduced(case: Case, domain: Domain) -> Iterator[Case]:
 
 
 def readable(case: Case, domain: Domain) -> Iterator[Case]:
-    """Ones read better than noise. They are less ordinary, so this runs once causes are known."""
+    """Replaces random values by ones. That adds an aspect, so it runs once the cause is known."""
     for name, recipe in case.recipes().items():
         if recipe.values.pattern == "normal":
             yield case.with_values(name, replace(recipe.values, pattern="constant"))

@@ -1,4 +1,4 @@
-"""The parts of a harness that can make a failing case pass with no change to the kernel."""
+"""A target's contract: the declarations that can make a case pass with no change to the kernel."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from fuzzkern.inputs.array import ArrayInput
 
 
 def contract_of(target: Target) -> str:
-    """Those declarations as JSON, which is stored with each finding."""
+    """The contract as JSON, which is stored with each finding."""
     inputs = {name: _limits(spec) for name, spec in target.domain.arrays.items() if spec.numeric}
     declared = {
         "precision": dict(target.precision),

@@ -22,6 +22,7 @@ class Domain:
     grad: tuple[str, ...]
     upstream: ArrayInput
     nominal: Dims
+    """The dims of the ordinary case."""
     shareable: tuple[tuple[str, str], ...] = ()
     """Pairs of inputs for which one tensor can be passed."""
     where: Callable[[Dims], bool] | None = field(default=None, compare=False)

@@ -16,7 +16,7 @@ from fuzzkern.harness.target import Target
 from fuzzkern.model.names import unknown
 
 _PACKAGE = Path(__file__).resolve().parent.parent
-_INFRASTRUCTURE = ("torch", "triton", "numpy", "atheris")
+_LIBRARIES = ("torch", "triton", "numpy", "atheris")
 
 
 def load(source: Source) -> list[Target]:
@@ -65,7 +65,7 @@ def _is_package(folder: Path) -> bool:
 
 
 def describe(error: BaseException, fallback: object) -> str:
-    """`file:line: cause`, at the deepest frame that is the user's own."""
+    """`file:line: cause`, at the deepest frame in the user's code."""
     if isinstance(error, SyntaxError) and error.filename:
         return f"{error.filename}:{error.lineno}: SyntaxError: {error.msg}"
     frame = user_frame(error)
@@ -80,7 +80,7 @@ def user_frame(error: BaseException) -> traceback.FrameSummary | None:
 
 
 def is_user_code(filename: str) -> bool:
-    """Whether a file is a target's own, as against Python's, torch's, Triton's or the fuzzer's."""
+    """Whether a file is the user's code, and not Python's, torch's, Triton's or the fuzzer's."""
     path = Path(filename)
     if not path.is_absolute():
         return False
@@ -88,13 +88,13 @@ def is_user_code(filename: str) -> bool:
         return path.relative_to(_PACKAGE).parts[0] in ("glr", "harnesses")
     for installed in ("site-packages", "dist-packages"):
         if installed in path.parts[:-1]:
-            return path.parts[path.parts.index(installed) + 1] not in _INFRASTRUCTURE
-    if any(path.is_relative_to(home) for home in _infrastructure_homes()):
+            return path.parts[path.parts.index(installed) + 1] not in _LIBRARIES
+    if any(path.is_relative_to(folder) for folder in _library_folders()):
         return False
     return not path.is_relative_to(sysconfig.get_path("stdlib"))
 
 
-def _infrastructure_homes() -> list[Path]:
-    """For libraries that are installed outside site-packages."""
-    files = (getattr(sys.modules.get(name), "__file__", None) for name in _INFRASTRUCTURE)
+def _library_folders() -> list[Path]:
+    """Where those libraries were imported from, which may be outside site-packages."""
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in _LIBRARIES)
     return [Path(file).parent for file in files if file]

@@ -13,7 +13,7 @@ from fuzzkern.harness.target import Target
 
 
 def sources_of(target: Target | str | os.PathLike[str]) -> list[Source]:
-    """Of a target, or of what `--target` takes. Raises UsageError if workers cannot get at it."""
+    """Where workers load a Target or a `--target` value from. Raises UsageError if they cannot."""
     if isinstance(target, str | os.PathLike):
         return resolve(os.fspath(target))
     if not isinstance(target, Target):
@@ -26,20 +26,21 @@ def sources_of(target: Target | str | os.PathLike[str]) -> list[Source]:
         if type(module) is ModuleType and isinstance(file := vars(module).get("__file__"), str)
         if file.endswith(".py")
     ]
-    own = os.path.realpath(target.file)
+    declared_in = os.path.realpath(target.file)
     # A function in one file may make targets that another file gives names to.
     holders = [file for file, names in modules if any(v is target for v in list(names.values()))]
-    if not holders and any(file == own for file, _ in modules):
+    if not holders and any(file == declared_in for file, _ in modules):
         raise UsageError(
             f"{target.file}:{target.line}: the target {target.name!r} has no name at the top level"
             " of a file. It runs in worker processes, which import it from there, so move it out"
             " of the function, class or list that holds it"
         )
-    return [Source(own if own in holders or not holders else holders[0], target.name)]
+    file = declared_in if declared_in in holders or not holders else holders[0]
+    return [Source(file, target.name)]
 
 
 def refuse_while_loading(call: str) -> None:
-    """Or else each worker that imports the file would start workers of its own."""
+    """Raises UsageError during a harness's import, or each worker would start more workers."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__", "").rpartition(".")[2]
         if frame.f_code.co_name == "<module>" and module.startswith("fuzzkern_harness_"):

@@ -17,7 +17,7 @@ _MAX_ELEMENTS = 2**14
 """Small enough to interpret in well under a second."""
 _ATTEMPTS = 200_000
 _FIRST_ATTEMPTS = 2_000
-"""If none of so many is admitted, a quicker search takes over."""
+"""If none of this many candidates is admitted, the search in rare_dims.py takes over."""
 _ENOUGH, _ENOUGH_RARE = 200, 20
 
 

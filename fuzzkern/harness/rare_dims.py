@@ -61,7 +61,7 @@ def _admits(domain: Domain, dims: Dims) -> bool:
 
 
 def _brought_near(domain: Domain, dims: dict[str, int], wanted: Dims) -> dict[str, int]:
-    """Each dim that is free to goes back to its wanted size."""
+    """Moves each dim back to its wanted size, if the domain admits that."""
     for name, size in wanted.items():
         if domain.admits(nearer := dims | {name: size}):
             dims = nearer

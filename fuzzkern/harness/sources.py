@@ -55,7 +55,7 @@ def entry_points() -> dict[str, metadata.EntryPoint]:
 
 
 def resolve(typed: str) -> list[Source]:
-    """Raises UsageError if nothing is there."""
+    """The sources for a name, a file or a folder. Raises UsageError if there are none."""
     if typed in bundled():
         return [Source(typed)]
     if match := re.fullmatch(r"(.*?\.py)(?::(.+))?", typed, re.DOTALL):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from fuzzkern.inputs.base import InputType
@@ -14,21 +14,25 @@ from fuzzkern.model.layouts import FAR, strides
 from fuzzkern.model.shapes import Dims, evaluate
 
 LAYOUT_ASPECTS = frozenset(("strides", "offset", "far"))
+_NOMINAL = Recipe()
 _LARGE = 1e4
+"""What an Inf shrinks to, in case the failure only needs a large value."""
 
 
+@dataclass(frozen=True)
 class ArrayInput(InputType[Recipe]):
     """A subclass mutates and builds the values. The fuzzer itself varies and shrinks the layout."""
 
-    stored_in = "tensors"
+    stored_in, local = "tensors", ("transform", "derive")
     numeric: ClassVar[bool] = False
     """Whether the values are quantities, which may be scaled and shifted, as indices may not."""
     shape: tuple[str, ...]
-    dtype: str | None
+    dtype: str | None = None
     """None for the case's working dtype."""
     range: tuple[float, float] | None = None
     finite: bool = False
     contiguous: bool = False
+    optional: bool = False
     transform: Callable[[Any], Any] | None = None
     derive: Callable[[Any, Dims, int], Any] | None = None
     """A transform that is also given the case's dims and seed."""
@@ -57,7 +61,7 @@ class ArrayInput(InputType[Recipe]):
         return math.prod(self.shape_at(dims))
 
     def nominal(self) -> Recipe:
-        return Recipe()
+        return _NOMINAL
 
     def shrink(self, recipe: Recipe) -> Iterable[Recipe]:
         """Removes one unusual thing from the values, or trades it for a more ordinary one."""

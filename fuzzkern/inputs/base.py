@@ -69,6 +69,8 @@ class InputType(ABC, Generic[R]):
 
     tag: ClassVar[str]
     """Names the type in JSON and in findings, so never rename it. Setting it registers the type."""
+    aspect: ClassVar[str] = ""
+    """What findings call a recipe that is not the nominal one, if not the tag."""
     stored_in: ClassVar[str | None] = "extras"
     """The field of `Case` that holds the recipe, or None if there is no recipe."""
     local: ClassVar[tuple[str, ...]] = ()
@@ -76,7 +78,7 @@ class InputType(ABC, Generic[R]):
     needs: tuple[str, ...] = ()
     """The inputs that must be built before this one."""
     optional: bool = False
-    """Whether the recipe None passes None. Only `misfit` and `literal` are then given it."""
+    """Whether the recipe None passes None. Of the methods, only `misfit` and `literal` get it."""
     labels: tuple[Scalar, ...] = ()
     """Recipes that every run has to exercise."""
 
@@ -134,11 +136,12 @@ class InputType(ABC, Generic[R]):
         return None if allowed else f"the harness does not allow {name}={recipe!r}"
 
     def allows(self, recipe: Any) -> bool:
+        """Whether this value, which may come from any JSON, is a recipe that `build` can take."""
         return recipe is not None
 
     def aspects(self, recipe: R, case: Case) -> Iterable[str]:
         """The ways in which the recipe is unusual. Findings are told apart by these."""
-        return [self.tag] if recipe != self.nominal() else []
+        return [self.aspect or self.tag] if recipe != self.nominal() else []
 
     def describe(self, name: str, recipe: R, aspect: str, case: Case) -> str:
         """One of the recipe's aspects in words, for a finding's "depends on"."""

@@ -1,4 +1,4 @@
-"""Builds tensors and indices from their recipes, within what the harness declares."""
+"""Builds a tensor from its recipe, within what the harness declares."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 from fuzzkern.errors import HarnessError
 from fuzzkern.inputs.array import ArrayInput
-from fuzzkern.inputs.base import BuildContext, HarnessFunctionRaised, Operand
+from fuzzkern.inputs.base import HarnessFunctionRaised, Operand
 from fuzzkern.inputs.patterns import pattern
 from fuzzkern.model import layouts
 from fuzzkern.model.case import Mark, Recipe, Values
@@ -25,8 +25,9 @@ _FLOAT8_NAN = 0x7F
 def tensor(
     recipe: Recipe, spec: ArrayInput, dtype: str, shape: tuple[int, ...], seed: int, device: str
 ) -> Operand:
+    """Draws, transforms and rounds the values. Raises Unrunnable if they break `spec.finite`."""
     strides = layouts.strides(recipe.layout, shape)
-    distinct = _distinct_shape(strides, shape, recipe.values)
+    distinct = distinct_shape(strides, shape, recipe.values)
     values = tensor_values(recipe.values, spec, dtype, distinct, seed, device).expand(shape)
     if spec.transform is not None:
         values = _transformed(values, spec)
@@ -52,7 +53,7 @@ def _transformed(values: torch.Tensor, spec: ArrayInput) -> torch.Tensor:
     return result.double()
 
 
-def _distinct_shape(
+def distinct_shape(
     strides: tuple[int, ...], shape: tuple[int, ...], values: Values
 ) -> tuple[int, ...]:
     """The shape without the axes along which the values repeat."""
@@ -66,7 +67,7 @@ def _distinct_shape(
 def tensor_values(
     recipe: Values, spec: ArrayInput, dtype: str, shape: tuple[int, ...], seed: int, device: str
 ) -> torch.Tensor:
-    """In float64, not yet transformed or rounded to `dtype`."""
+    """The values in float64, not yet transformed or rounded to `dtype`."""
     values = pattern(recipe.pattern, shape, seed, recipe.axis, device)
     scale = recipe.scale * (1 if dtype in FLOATS else _INTEGER_SCALE)
     if scale != 1:
@@ -81,9 +82,9 @@ def tensor_values(
     for mark in recipe.marks:
         value = float(mark.value)
         if math.isfinite(value):
-            _write(values, mark, min(max(value, low), high))
+            write_mark(values, mark, min(max(value, low), high))
         elif dtype in FLOATS and spec.admits(value):
-            _write(values, mark, value)
+            write_mark(values, mark, value)
     return values
 
 
@@ -107,33 +108,7 @@ def _rounded(values: torch.Tensor, dtype: str, bits: int | None, may_be_nan: boo
     return values.masked_fill(values != values, math.nan)
 
 
-def indices(
-    recipe: Recipe,
-    shape: tuple[int, ...],
-    below: int,
-    also: tuple[int, ...],
-    dtype: str,
-    context: BuildContext,
-) -> Operand:
-    kind, seed, device = recipe.values.pattern, context.case.seed_for(context.name), context.device
-    strides = layouts.strides(recipe.layout, shape)
-    distinct = _distinct_shape(strides, shape, recipe.values)
-    if kind == "ramp":
-        values = pattern("ramp", distinct, seed, recipe.values.axis, device) * 64 - 1
-    elif kind == "constant":
-        values = pattern("constant", distinct, seed, 0, device) * seed
-    else:
-        values = pattern("uniform", distinct, seed, 0, device) * (
-            3 if kind == "integers" else below
-        )
-    values = values.long() % max(below, 1)
-    for mark in recipe.values.marks:
-        value = int(float(mark.value))
-        _write(values, mark, value if value in also else min(max(value, 0), below - 1))
-    return Operand(values.to(getattr(torch, dtype)).expand(shape), strides, recipe.layout.offset)
-
-
-def _write(values: torch.Tensor, mark: Mark, value: float) -> None:
+def write_mark(values: torch.Tensor, mark: Mark, value: float) -> None:
     if values.numel():
         values[mark.slices(values.shape)] = value
 

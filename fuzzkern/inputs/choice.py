@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from fuzzkern.errors import HarnessError
 from fuzzkern.inputs.base import BuildContext, DrawContext, InputType
-from fuzzkern.model.case import Case, Scalar
+from fuzzkern.model.case import Scalar
 
 
 @dataclass(frozen=True)
 class ChoiceInput(InputType[Scalar]):
-    tag, stored_in, local = "choice", "scalars", ("values",)
+    tag, aspect, stored_in, local = "choice", "scalar", "scalars", ("values",)
 
     labels: tuple[Scalar, ...]
     values: tuple[Any, ...] = ()
@@ -35,9 +34,6 @@ class ChoiceInput(InputType[Scalar]):
 
     def allows(self, recipe: Scalar) -> bool:
         return self.position(recipe) is not None
-
-    def aspects(self, recipe: Scalar, case: Case) -> Iterable[str]:
-        return ["scalar"] if recipe != self.nominal() else []
 
     def literal(self, recipe: Scalar, argument: Any) -> str:
         return repr(recipe)

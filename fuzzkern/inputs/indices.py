@@ -10,6 +10,7 @@ from fuzzkern.errors import HarnessError
 from fuzzkern.inputs.array import ArrayInput
 from fuzzkern.inputs.base import BuildContext, DrawContext, Operand
 from fuzzkern.inputs.draw import draw_box, with_mark
+from fuzzkern.model import layouts
 from fuzzkern.model.case import Case, Mark, Recipe
 from fuzzkern.model.dtypes import dtype_name
 from fuzzkern.model.shapes import Dims, evaluate, one_size, split_shape
@@ -18,23 +19,19 @@ _LAST_INDEX = 1e18
 """As a mark: the largest index that is allowed."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class IndexInput(ArrayInput):
     tag = "indices"
 
-    shape: tuple[str, ...]
     below: str
     also: tuple[int, ...] = ()
-    dtype: str = "int64"
-    contiguous: bool = False
-    optional: bool = False
 
     def sizes(self) -> Iterable[str]:
         return (*self.shape, self.below)
 
     def admits_dims(self, dims: Dims) -> bool:
-        is_empty = 0 in self.shape_at(dims)
-        return super().admits_dims(dims) and (is_empty or evaluate(self.below, dims) >= 1)
+        shortest = min(self.shape_at(dims), default=1)
+        return shortest == 0 or (shortest > 0 and evaluate(self.below, dims) >= 1)
 
     def mutate(self, recipe: Recipe, context: DrawContext) -> Recipe:
         rng = context.rng
@@ -46,11 +43,28 @@ class IndexInput(ArrayInput):
         return Recipe(recipe.layout, with_mark(recipe.values, mark))
 
     def build(self, recipe: Recipe, context: BuildContext) -> Operand:
-        from fuzzkern.inputs import build
+        import torch
 
-        dims = context.case.dims
-        below = evaluate(self.below, dims)
-        return build.indices(recipe, self.shape_at(dims), below, self.also, self.dtype, context)
+        from fuzzkern.inputs.build import distinct_shape, write_mark
+        from fuzzkern.inputs.patterns import pattern
+
+        case, device, kind = context.case, context.device, recipe.values.pattern
+        shape, seed = self.shape_at(case.dims), case.seed_for(context.name)
+        strides, below = layouts.strides(recipe.layout, shape), evaluate(self.below, case.dims)
+        distinct = distinct_shape(strides, shape, recipe.values)
+        if kind == "ramp":
+            values = pattern("ramp", distinct, seed, recipe.values.axis, device) * 64 - 1
+        elif kind == "constant":
+            values = pattern("constant", distinct, seed, 0, device) * seed
+        else:
+            count = 3 if kind == "integers" else below
+            values = pattern("uniform", distinct, seed, 0, device) * count
+        values = values.long() % max(below, 1)
+        for mark in recipe.values.marks:
+            value = int(float(mark.value))
+            write_mark(values, mark, value if value in self.also else min(max(value, 0), below - 1))
+        values = values.to(getattr(torch, self.dtype or case.dtype)).expand(shape)
+        return Operand(values, strides, recipe.layout.offset)
 
     def misfit(self, name: str, recipe: Recipe | None) -> str | None:
         for mark in recipe.values.marks if recipe else ():
@@ -75,6 +89,7 @@ def indices(
     extra = tuple(also) if isinstance(also, Iterable) else (also,)
     if not all(isinstance(value, int) for value in extra):
         raise HarnessError(f"also must be a list of integers, not {also!r}")
+    axes, limit = split_shape(shape), one_size(below)
     return IndexInput(
-        split_shape(shape), one_size(below), extra, dtype_name(dtype), contiguous, optional
+        axes, dtype_name(dtype), contiguous=contiguous, optional=optional, below=limit, also=extra
     )

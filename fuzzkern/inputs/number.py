@@ -10,13 +10,12 @@ from typing import Any
 from fuzzkern.errors import HarnessError
 from fuzzkern.inputs.base import BuildContext, DrawContext, InputType, interval
 from fuzzkern.inputs.draw_size import draw_size
-from fuzzkern.model.case import Case
 from fuzzkern.model.shapes import Dim
 
 
 @dataclass(frozen=True)
 class NumberInput(InputType[float]):
-    tag, stored_in = "number", "scalars"
+    tag, aspect, stored_in = "number", "scalar", "scalars"
 
     low: float
     high: float
@@ -65,9 +64,6 @@ class NumberInput(InputType[float]):
     def allows(self, recipe: Any) -> bool:
         kinds = int if self.integral else int | float
         return isinstance(recipe, kinds) and self.low <= recipe <= self.high
-
-    def aspects(self, recipe: float, case: Case) -> Iterable[str]:
-        return ["scalar"] if recipe != self.nominal() else []
 
 
 def number(low: float, high: float) -> NumberInput:

@@ -16,7 +16,7 @@ _EMPTY = " has an empty segment"
 
 @dataclass(frozen=True)
 class OffsetsInput(InputType[Cuts]):
-    tag, stored_in = "offsets", "cuts"
+    tag, aspect, stored_in = "offsets", "cuts", "cuts"
 
     total: str
     segments: str | None = None
@@ -62,15 +62,12 @@ class OffsetsInput(InputType[Cuts]):
         bounds, dtype = self.boundaries(recipe, context.case.dims), getattr(torch, self.dtype)
         return Operand.like(torch.tensor(bounds, dtype=dtype, device=context.device))
 
-    def aspects(self, recipe: Cuts, case: Case) -> Iterable[str]:
-        return ["cuts"] if recipe else []
-
     def describe(self, name: str, recipe: Cuts, aspect: str, case: Case) -> str:
         bounds = self.boundaries(recipe, case.dims)
         return f"{name}={bounds}" + _EMPTY * (len(set(bounds)) < len(bounds))
 
     def forced_by_shape(self, name: str, recipe: Cuts, case: Case) -> str | None:
-        words = self.describe(name, recipe, "cuts", case)
+        words = self.describe(name, recipe, self.aspect, case)
         return words if not recipe and words.endswith(_EMPTY) else None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from fuzzkern.errors import HarnessError
@@ -12,22 +12,11 @@ from fuzzkern.inputs.base import BuildContext, DrawContext, Operand, interval
 from fuzzkern.inputs.draw import vary_values
 from fuzzkern.model.case import Layout, Recipe
 from fuzzkern.model.dtypes import FLOATS, dtype_name, is_float8
-from fuzzkern.model.shapes import Dims, split_shape
+from fuzzkern.model.shapes import split_shape
 
 
-@dataclass(frozen=True)
 class TensorInput(ArrayInput):
-    tag, local, numeric = "tensor", ("transform", "derive"), True
-
-    shape: tuple[str, ...]
-    dtype: str | None = None
-    range: tuple[float, float] | None = None
-    finite: bool = False
-    contiguous: bool = False
-    optional: bool = False
-    transform: Callable[[Any], Any] | None = None
-    derive: Callable[[Any, Dims, int], Any] | None = None
-    parameter: bool = False
+    tag, numeric = "tensor", True
 
     def check(self, name: str, dtypes: Collection[str]) -> None:
         """float8 has so few values that a range may lie between two of them, or beyond the last."""

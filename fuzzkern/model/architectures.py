@@ -33,8 +33,8 @@ class Architecture:
 
 
 ARCHITECTURES = {
-    own.name: own
-    for own in (
+    architecture.name: architecture
+    for architecture in (
         Architecture((8, 0), 163 * 1024, 0, "NVIDIA A100", 108),
         Architecture((8, 6), 99 * 1024, 0, "NVIDIA GeForce RTX 3090", 82),
         Architecture((8, 9), 99 * 1024, 0, "NVIDIA GeForce RTX 4090", 128),

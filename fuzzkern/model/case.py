@@ -153,7 +153,7 @@ class Case:
         return any(recipe.layout.far is not None for recipe in self.recipes().values())
 
     def brought_near(self) -> Case:
-        """Without strides past 2^31."""
+        """The same case without strides past 2^31."""
         case = self
         for name, recipe in self.recipes().items():
             case = case.with_layout(name, replace(recipe.layout, far=None))
@@ -210,6 +210,7 @@ def _plain(value: Any) -> Any:
 
 
 def tuples(value: Any) -> Any:
+    """Parsed JSON with each list made a tuple."""
     return tuple(map(tuples, value)) if isinstance(value, list) else value
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fuzzkern.errors import HarnessError
 
 _FLOAT8_BITS = 4
-_ON_THE_WAY = 2.0**-6
+_EARLIER_ROUNDINGS = 2.0**-6
 """Four roundings to bfloat16, which a value may go through before it is cast to float8."""
 
 
@@ -38,7 +38,7 @@ class Format:
     def output_ulps(self) -> float:
         """How far an output may be from the right value. A whole ulp of float8 is 12% or 25%,
         enough to hide truncation or a wrong scale, so float8 has to be rounded to nearest."""
-        return 0.5 + _ON_THE_WAY / (2 * self.roundoff) if self.is_float8 else 1.0
+        return 0.5 + _EARLIER_ROUNDINGS / (2 * self.roundoff) if self.is_float8 else 1.0
 
     def rounded_down(self, number: float) -> float:
         """The nearest finite value that is not above `number`, if there is one."""

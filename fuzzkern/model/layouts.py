@@ -41,7 +41,7 @@ def on_axis(axis: int, value: int) -> tuple[int, ...]:
 
 
 def vary_layout(layout: Layout, rank: int, rng: random.Random) -> Layout:
-    """Adds one irregularity."""
+    """The layout with one random change: of order, padding, step, broadcast, offset or far axis."""
     axis = rng.randrange(max(rank, 1))
     weights = {"order": 5, "pad": 5, "step": 3, "broadcast": 3, "offset": 4, "far": 1}
     match rng.choices(list(weights), list(weights.values()))[0]:

@@ -19,7 +19,7 @@ MESSY = Recipe(
 def shrunk(dims, fails):
     case = case_of(TARGET, dims, dtype="bfloat16", tensors={"x": MESSY}, scalars={"k": 777})
     assert fails(case)
-    shrinker = Shrinker(TARGET.domain, case, lambda own, _: fails(own), by_luck=False)
+    shrinker = Shrinker(TARGET.domain, case, lambda case, _: fails(case), by_luck=False)
     shrinker.run()
     return shrinker.case
 
@@ -37,7 +37,7 @@ def shrunk(dims, fails):
     ],
 )
 def test_dims_shrink_to_the_known_minimum(start, fails, smallest):
-    case = shrunk(dict(zip("MN", start, strict=True)), lambda own: fails(**own.dims))
+    case = shrunk(dict(zip("MN", start, strict=True)), lambda case: fails(**case.dims))
     assert case == case_of(TARGET, dict(zip("MN", smallest, strict=True)))
 
 

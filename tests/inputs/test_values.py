@@ -86,8 +86,8 @@ def test_exported_statements_give_the_same_bits_and_strides():
             "inf": math.inf,
         }
         exec(input_statements(TARGET, case, "cpu"), scope)
-        for name, own in build_call(TARGET, case, "cpu").arguments.items():
-            if isinstance(own, Operand):
+        for name, built in build_call(TARGET, case, "cpu").arguments.items():
+            if isinstance(built, Operand):
                 written = scope["inputs"][name].detach()
-                assert (written.stride(), written.storage_offset()) == (own.strides, own.offset)
-                torch.testing.assert_close(written, own.values, rtol=0, atol=0, equal_nan=True)
+                assert (written.stride(), written.storage_offset()) == (built.strides, built.offset)
+                torch.testing.assert_close(written, built.values, rtol=0, atol=0, equal_nan=True)
