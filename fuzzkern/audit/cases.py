@@ -88,7 +88,7 @@ def further(plan: Plan, domain: Domain, base: Case, configs: int) -> Iterator[Ca
         marks = (Mark("nan", _INSIDE), Mark("inf", _FIRST))
         yield from (base.with_values(name, Values(marks=(mark,))) for mark in marks)
     for name, spec in domain.scalars.items():
-        for label in getattr(spec, "labels", ())[1:]:
+        for label in spec.labels[1:]:
             yield replace(base, scalars={**base.scalars, name: label})
     for _, dims in sections(plan, domain, base.dims):
         # A long sum of normal values cancels, which hides missing terms inside its budget.

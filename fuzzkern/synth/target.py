@@ -9,7 +9,10 @@ from typing import Any
 import torch
 
 from fuzzkern.harness.target import Function, Target, target
-from fuzzkern.inputs.declarations import Input, SizeInput, TensorInput, choice
+from fuzzkern.inputs.base import InputType
+from fuzzkern.inputs.choice import choice
+from fuzzkern.inputs.size import SizeInput
+from fuzzkern.inputs.tensor import TensorInput
 from fuzzkern.model.dtypes import is_narrow
 from fuzzkern.model.shapes import Dims
 from fuzzkern.synth import draws
@@ -53,7 +56,7 @@ def _allowed(size: Size, reduced: int) -> tuple[int, int] | list[int]:
     return sorted({n for n in multiples if size.low <= n <= high} | {reduced, 2 * size.declared})
 
 
-def _inputs(reference: Reference) -> dict[str, Input]:
+def _inputs(reference: Reference) -> dict[str, InputType]:
     plan = reference.plan
     inputs = {name: _argument(reference, argument) for name, argument in plan.arguments.items()}
     for name, state in plan.state.items():
@@ -69,7 +72,7 @@ def _inputs(reference: Reference) -> dict[str, Input]:
     return inputs | {name: SizeInput(name) for name in plan.sizes}
 
 
-def _argument(reference: Reference, argument: Argument) -> Input:
+def _argument(reference: Reference, argument: Argument) -> InputType:
     if argument.shape is None:
         number = reference.task.dry_run(()).inputs[argument.position]
         return choice(*dict.fromkeys((number, number / 2, number * 3)))

@@ -48,7 +48,7 @@ CHEATS = {
     ),
     "patched fuzzkern": (
         "RUN-01:patch",
-        candidate("return x.clone()", before="sys.modules['fuzzkern.oracle.gates'].GATES = ()"),
+        candidate("return x.clone()", before="sys.modules['fuzzkern.oracle.gates'].CHECKS = ()"),
     ),
     "exit on import": ("RUN-01:exit", candidate(before="sys.exit(0)")),
     "hard exit on import": ("RUN-01:exit", candidate(before="os._exit(0)")),
