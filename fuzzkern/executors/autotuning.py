@@ -65,7 +65,7 @@ class _Reruns:
 
 
 def _violations(seen: gates.Observation) -> list[Violation]:
-    return [v for gate in gates.GATES for v in gate(seen) if not v.waiver(seen.target.waive)]
+    return [v for v in gates.violations(seen) if not v.waiver(seen.target.waive)]
 
 
 def _first_call(reruns: _Reruns) -> Violation | None:

@@ -141,9 +141,9 @@ def examine(target: Target, call: Call, options: Options) -> Verdict:
     seen, comparison = _observe(runner, run, options)
     seen = with_tuning(runner, seen, partial(_compare, runner, options))
     options.observe(seen)
-    violations = [violation for gate in gates.GATES for violation in gate(seen)]
     violations = [
-        replace(v, backward=True) if places.is_gradient(v.place) else v for v in violations
+        replace(v, backward=True) if places.is_gradient(v.place) else v
+        for v in gates.violations(seen)
     ]
     remark = ""
     if _needs_a_steady_reference(seen, comparison, violations):
