@@ -10,7 +10,6 @@ import torch
 
 from fuzzkern.errors import UsageError
 from fuzzkern.harness.target import Target
-from fuzzkern.inputs.declarations import ChoiceInput, TensorInput
 from fuzzkern.model.dtypes import dtype_name
 from fuzzkern.runtime.call import Call, Operand
 
@@ -34,14 +33,13 @@ def call_of(target: Target, saved: SavedCall, device: str) -> Call:
     operands: dict[int, Operand] = {}
     arguments, grad, dtype = dict(saved.inputs), [], target.domain.dtypes[0]
     for name, given in saved.inputs.items():
-        spec = target.inputs[name]
-        if isinstance(spec, ChoiceInput) and (position := spec.position(given)) is not None:
-            arguments[name] = spec.values[position]
-        elif isinstance(given, torch.Tensor):
-            grad += [name] * (given.requires_grad and id(given) not in operands)
-            arguments[name] = operands.setdefault(id(given), operand(given))
-            if isinstance(spec, TensorInput) and spec.dtype is None:
-                dtype = dtype_name(given.dtype)
+        if not isinstance(given, torch.Tensor):
+            arguments[name] = target.inputs[name].from_literal(given)
+            continue
+        grad += [name] * (given.requires_grad and id(given) not in operands)
+        arguments[name] = operands.setdefault(id(given), operand(given))
+        if (spec := target.domain.arrays.get(name)) and spec.dtype is None:
+            dtype = dtype_name(given.dtype)
 
     def upstream(position: int, shape: tuple[int, ...], wanted: torch.dtype) -> Operand | None:
         if not saved.upstream:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from fuzzkern.inputs.declarations import Input, TensorInput
+from fuzzkern.inputs.array import ArrayInput
 from fuzzkern.model.trace import Unrunnable
 from fuzzkern.oracle.compare import Comparison
 from fuzzkern.oracle.variants import expected_for
@@ -22,14 +22,15 @@ _SEED = 7919
 
 
 def stale_output(runner: Runner, latest: Run, compare: Compare) -> str | None:
-    """An output that is wrong for the new values, and right had some input kept its old ones."""
+    """Returns an output that is wrong for the new values, but right for some old input."""
     operands = dict(runner.call.operands())
     if runner.target.inplace or any(is_far(o.values.shape, o.strides) for o in operands.values()):
         return None
+    arrays = runner.target.domain.arrays
     new = {
         name: values
         for position, (name, operand) in enumerate(operands.items())
-        if (values := _other_values(runner.target.inputs[name], operand, position)) is not None
+        if (values := _other_values(arrays.get(name), operand, position)) is not None
     }
     if not new:
         return None
@@ -64,16 +65,14 @@ def _renewed(call: Call, new: Mapping[str, torch.Tensor]) -> Call:
     return replace(call.mapped(lambda name, values: new.get(name, values)), grad=())
 
 
-def _other_values(spec: Input, operand: Operand, position: int) -> torch.Tensor | None:
+def _other_values(spec: ArrayInput | None, operand: Operand, position: int) -> torch.Tensor | None:
     """Values for the same tensor that the harness also allows, or None if none are known.
 
     Reversing keeps a declared range. What a transform established takes a new draw through it.
     """
     values = operand.values
-    if not values.is_floating_point():
+    if spec is None or spec.derive or spec.parameter or not values.is_floating_point():
         return None
-    if isinstance(spec, TensorInput) and (spec.derive or spec.parameter):
-        return None
-    if isinstance(spec, TensorInput) and spec.transform:
+    if spec.transform:
         return redrawn(operand, spec, _SEED + position)
     return bits(values).flip(list(range(values.dim()))).view(values.dtype)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fuzzkern.fuzzer.aspects import LAYOUT_ASPECTS
 from fuzzkern.fuzzer.sizes import fits
 from fuzzkern.harness.domain import Domain
-from fuzzkern.inputs.declarations import IndexInput
+from fuzzkern.inputs.array import LAYOUT_ASPECTS
 from fuzzkern.model import symptoms
 from fuzzkern.model.case import Case, Mark, Values
 from fuzzkern.model.dtypes import FLOAT8_ACCUMULATION, FLOATS, is_float8, is_narrow
@@ -163,6 +162,6 @@ def _only_when_many_add_up(analysis: FailureAnalysis) -> bool:
 
 def _with_values(analysis: FailureAnalysis, case: Case, values: Values) -> Case:
     for name in case.recipes():
-        if not isinstance(analysis.domain.arrays.get(name), IndexInput):
+        if analysis.domain.array(name).numeric:
             case = case.with_values(name, values)
     return case

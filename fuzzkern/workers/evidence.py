@@ -77,7 +77,7 @@ def _statements(target: Target, case: Case, device: str, clock: Clock) -> str:
     sizes = (
         math.prod(target.domain.shape(name, case.dims))
         for name, spec in target.domain.arrays.items()
-        if getattr(spec, "transform", None)
+        if spec.transform
     )
     if sum(sizes) > _LARGEST_TRANSFORMED:
         return ""
