@@ -6,16 +6,17 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from fuzzkern.crossarch.emulators import Emulator
-from fuzzkern.fuzzer.nominal import misfit
+from fuzzkern.fuzzer.state import SearchState
+from fuzzkern.harness.target import Target
 from fuzzkern.model.case import Case
 from fuzzkern.model.clock import Clock, Phase
+from fuzzkern.model.executor import ExecRequest, ExecResult, Executor
 from fuzzkern.model.verdict import Verdict, Violation
-from fuzzkern.workers.search.loop import Search
 
 _BACKLOG = 10_000
 """Cases of each kind that may wait for the compiler. Beyond that the oldest are dropped."""
@@ -25,7 +26,7 @@ Answers = Sequence[dict[str, Any]]
 
 
 def ask_all(emulators: Sequence[Emulator], target: str, clock: Clock, **fields: Any) -> Answers:
-    """Off the hang clock."""
+    """Has each emulator check a call, while the hang timer is stopped."""
     clock.enter(Phase.COMPILING)
     try:
         for emulator in emulators:
@@ -36,22 +37,23 @@ def ask_all(emulators: Sequence[Emulator], target: str, clock: Clock, **fields: 
 
 
 def gap_of(answers: Answers) -> str:
+    """Why some emulator could not follow the call to its end; empty if all could."""
     return next((answer["gap"] for answer in answers if answer.get("gap")), "")
 
 
 def violations_of(answers: Answers, here: Sequence[Violation] = ()) -> tuple[Violation, ...]:
-    """Without those that the run on the device itself has shown."""
-    found = {(own.gate, own.kind, own.site): own for own in here}
-    raises = any(own.gate == "RUN-01" for own in here)
-    for own in (Violation(**answer["violation"]) for answer in answers if "violation" in answer):
-        if not (own.kind == "compile" and raises):
-            found.setdefault((own.gate, own.kind, own.site), own)
-    return tuple(own for own in found.values() if own not in here)
+    """The answers' violations, without those that the device itself has shown (`here`)."""
+    found = {(v.gate, v.kind, v.site): v for v in here}
+    raises = any(v.gate == "RUN-01" for v in here)
+    for v in (Violation(**answer["violation"]) for answer in answers if "violation" in answer):
+        if not (v.kind == "compile" and raises):
+            found.setdefault((v.gate, v.kind, v.site), v)
+    return tuple(v for v in found.values() if v not in here)
 
 
 def combined(verdict: Verdict, answers: Answers, waive: Mapping[str, str]) -> Verdict:
-    """For a replay that is about RES-02, which the answers decide even where nothing can run."""
-    found = [own for own in violations_of(answers, verdict.violations) if not own.waiver(waive)]
+    """Adds the answers to a replay's verdict. They decide RES-02 even if nothing can run here."""
+    found = [v for v in violations_of(answers, verdict.violations) if not v.waiver(waive)]
     if found:
         return replace(verdict, outcome="judged", violations=(*found, *verdict.violations), note="")
     if verdict.violations:
@@ -71,69 +73,78 @@ class _Waiting:
     """Those that it showed on the device."""
 
 
-class SearchElsewhere(Search):
-    """A timed search does not wait: a thread takes its cases to the emulators, new code first.
+class CrossArchExecutor:
+    """Wraps a search's executor, and has each case compiled for other architectures too.
 
-    One of so many cases has to repeat, so it waits for each.
+    A timed search does not wait: a thread takes its cases to the emulators, new code first, and
+    violations go straight to the reporter. A search of `--cases` must be reproducible, and waits.
     """
 
-    def __init__(self, emulators: Sequence[Emulator], *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._emulators = emulators
-        self._unseen: deque[_Waiting] = deque(maxlen=_BACKLOG)
-        self._put_off: deque[_Waiting] = deque(maxlen=_BACKLOG)
-        self._novel: deque[_Waiting] = deque(maxlen=_BACKLOG)
+    def __init__(
+        self,
+        inner: Executor,
+        emulators: Sequence[Emulator],
+        target: Target,
+        state: SearchState,
+        clock: Clock,
+        is_in_kernel: Callable[[], bool],
+    ) -> None:
+        self._inner, self._emulators, self._target = inner, emulators, target
+        self._state, self._clock, self._is_in_kernel = state, clock, is_in_kernel
+        self._usual, self._deferred, self._novel = (deque[_Waiting]((), _BACKLOG) for _ in range(3))
         self._answered: queue.SimpleQueue[tuple[_Waiting, Answers]] = queue.SimpleQueue()
-        self._moved = time.monotonic()
-        if not self._job["cases"]:
+        self._last_result, self.count = time.monotonic(), 0
+        if not state.job["cases"]:
             threading.Thread(target=self._feed, daemon=True).start()
 
-    def _examine(self, case: Case) -> Verdict | None:
-        verdict = super()._examine(case)
-        self._moved = time.monotonic()
-        if not misfit(case, self._target.domain):
-            own = _Waiting(case.dumps(), self._cases + 1, verdict.violations if verdict else ())
-            self._board.count(["arch_asked"])
-            if self._job["cases"]:
-                name, fields = self._target.name, case.to_json()
-                self._answered.put((own, ask_all(self._emulators, name, self._board, case=fields)))
+    def run(self, requests: Sequence[ExecRequest]) -> list[ExecResult]:
+        results, state, name = self._inner.run(requests), self._state, self._target.name
+        self._last_result, self.count = time.monotonic(), self._inner.count
+        for number, (request, result) in enumerate(zip(requests, results, strict=True), 1):
+            waiting = _Waiting(
+                request.case.dumps(), state.cases + number, result.verdict.violations
+            )
+            state.reporter.count(["arch_asked"])
+            if state.job["cases"]:
+                answers = ask_all(self._emulators, name, self._clock, case=request.case.to_json())
+                self._answered.put((waiting, answers))
             else:
-                (self._novel if self._feedback.reached_new_code() else self._unseen).append(own)
+                (self._novel if state.feedback.reached_new_code() else self._usual).append(waiting)
         while not self._answered.empty():
             self._report(*self._answered.get())
-        return verdict
+        return results
 
-    def _report(self, own: _Waiting, answers: Answers) -> None:
+    def _report(self, asked: _Waiting, answers: Answers) -> None:
+        reporter = self._state.reporter
         # A launcher that raises on the device too has been followed as far as it goes.
-        if not (gap := gap_of(answers)) or any(v.gate == "RUN-01" for v in own.violations):
-            self._board.count(["arch_checked"])
-        elif "arch" not in self._noted:
-            self._noted.add("arch")
-            self._channel.send("note", outcome="arch", text=gap[:500])
-        found = violations_of(answers, own.violations)
+        if not (gap := gap_of(answers)) or any(v.gate == "RUN-01" for v in asked.violations):
+            reporter.count(["arch_checked"])
+        else:
+            reporter.note("arch", gap[:500])
+        found = violations_of(answers, asked.violations)
         if standing := tuple(v for v in found if not v.waiver(self._target.waive)):
             verdict = Verdict("judged", standing).to_json()
-            self._channel.send("suspect", at=own.number, case=own.case, verdict=verdict, novel=True)
+            reporter.send("suspect", at=asked.number, case=asked.case, verdict=verdict, novel=True)
 
     def _feed(self) -> None:
-        """New tile sizes and dtypes get half of the time, and variants of alignment the rest."""
+        """Feeds the emulators: half the time for new tiles and dtypes, half for alignments."""
         lead = 0.0
         for emulator in self._emulators:
             emulator.start()
         while True:
-            first = self._novel or self._unseen
-            line = self._put_off if self._put_off and (lead > 0 or not first) else first
+            first = self._novel or self._usual
+            backlog = self._deferred if self._deferred and (lead > 0 or not first) else first
             # The supervisor takes a running compiler for the kernel's, and would excuse a hang.
-            stalled = time.monotonic() - self._moved > _STALLED_SECONDS
-            if not line or (stalled and self._board.phase == Phase.KERNEL):
+            stalled = time.monotonic() - self._last_result > _STALLED_SECONDS
+            if not backlog or (stalled and self._is_in_kernel()):
                 time.sleep(0.01)
                 continue
-            own, thrifty, started = line.popleft(), line is first, time.monotonic()
-            fields = {"case": Case.loads(own.case).to_json(), "thrifty": thrifty}
+            waiting, thrifty, started = backlog.popleft(), backlog is first, time.monotonic()
+            fields = {"case": Case.loads(waiting.case).to_json(), "thrifty": thrifty}
             answers = [each.ask("check", self._target.name, **fields) for each in self._emulators]
             if any(answer.get("deferred") for answer in answers):
-                self._put_off.append(own)
+                self._deferred.append(waiting)
             else:
-                self._answered.put((own, answers))
+                self._answered.put((waiting, answers))
             spent = time.monotonic() - started
-            lead = lead + (spent if thrifty else -spent) if first and self._put_off else 0.0
+            lead = lead + (spent if thrifty else -spent) if first and self._deferred else 0.0

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from fuzzkern.backends.fake_cuda import disguised
-from fuzzkern.backends.triton import tracing
 from fuzzkern.backends.triton.grid import Grid
 from fuzzkern.backends.triton.offline import launches as offline
 from fuzzkern.backends.triton.offline import replica
@@ -23,6 +22,7 @@ from fuzzkern.harness.loading import describe
 from fuzzkern.harness.target import Target
 from fuzzkern.model import places
 from fuzzkern.model.trace import NeedsCompile, Trace, Unrunnable
+from fuzzkern.runtime.backend import tracing
 from fuzzkern.runtime.call import Call, Operand
 from fuzzkern.runtime.memory import Buffer, assign
 

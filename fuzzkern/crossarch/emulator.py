@@ -127,9 +127,8 @@ class _TargetCompiler:
             later = self._compile(call, strict=False, every_config=True).launches[len(launches) :]
             launches, doomed = launches + later, [launches[-1], *filter(offline.is_doomed, later)]
         fatal = {build for builds in doomed for build in builds}
-        overruns = dict(
-            [compiled.failure] if compiled.failure else []
-        )  # A grid is no part of a build.
+        # A grid is no part of a build.
+        overruns = dict([compiled.failure] if compiled.failure else [])
         kernels = []
         for guessed, listed in ((False, launches), (True, compiled.guessed)):
             for build in dict.fromkeys(build for builds in listed for build in builds):

@@ -60,7 +60,7 @@ def _change(parent: Case, child: Case) -> str:
 
 def _parts(case: Case) -> dict[str, object]:
     parts = {"the dtype": case.dtype, "the config": case.config, "the gradients": case.grad}
-    return {**parts, **case.dims, **case.scalars, **case.cuts}
+    return {**parts, **case.dims, **case.scalars, **case.cuts, **case.extras}
 
 
 class Frontier:

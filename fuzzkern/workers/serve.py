@@ -46,7 +46,7 @@ from fuzzkern.workers import signals
 from fuzzkern.workers.channel import Channel, Message
 from fuzzkern.workers.provenance import provenance
 from fuzzkern.workers.search.engines import engine_environment
-from fuzzkern.workers.search.loop import Search
+from fuzzkern.workers.search.start import search
 from fuzzkern.workers.shared_status import SharedStatus
 
 _REFERENCE_ATTEMPTS = 500
@@ -109,10 +109,8 @@ def _answer(
             for target in targets if request["check"] else ():
                 _check_reference(target, device, board)
             channel.send("targets", targets=[_description(own, device) for own in targets])
-        case "search" if emulators:
-            elsewhere.SearchElsewhere(emulators, targets[0], device, channel, board, request).run()
         case "search":
-            Search(targets[0], device, channel, board, request).run()
+            search(targets[0], device, channel, board, request, emulators)
         case "replay":
             replay = ExecRequest.from_json(request["request"])
             result = run_request(targets[0], device, board, replay, emulators)

@@ -206,7 +206,7 @@ def test_a_stray_access_stops_the_plain_run_unless_it_is_waived():
 
 
 def test_a_triton_kernel_does_not_end_the_profiling_of_other_kernels():
-    feedback = Feedback(None, SimpleNamespace(send=lambda *_, **__: None))
+    feedback = Feedback(None)
 
     def profiled():
         return sum(map(feedback.should_profile, range(1024)))

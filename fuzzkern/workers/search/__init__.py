@@ -1,1 +1,1 @@
-"""The search that a worker runs, and the engines that drive it."""
+"""What the loop in `fuzzer/` needs of a worker: atheris, an executor and a reporter."""

@@ -4,33 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from types import FunctionType
-from typing import Protocol
 
 from fuzzkern.workers.search.builtin_engine import BuiltinEngine
+from fuzzkern.workers.search.feedback import Engine
 
 
-class Engine(Protocol):
-    """Records the Python branches of some functions, keeps a corpus, and picks parents from it."""
-
-    def __init__(self, functions: Iterable[FunctionType]) -> None: ...
-
-    def branches(self) -> set[str]:
-        """The Python branches taken since the last call of `report`."""
-
-    def report(self, features: Iterable[str]) -> None:
-        """Gives the features of the input that is being tested."""
-
-    def run(
-        self,
-        seed: int,
-        max_bytes: int,
-        test: Callable[[bytes], None],
-        mutate: Callable[[bytes, bytes | None], bytes],
-    ) -> None:
-        """Never returns. `mutate` gets a second parent for a crossover."""
-
-
-def _choose() -> tuple[type[Engine], str]:
+def _choose() -> tuple[Callable[[Iterable[FunctionType]], Engine], str]:
     try:
         import atheris  # noqa: F401
     except (ImportError, RuntimeError) as error:  # It refuses a Python that it does not know.

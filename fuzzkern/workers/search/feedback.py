@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Protocol
 
-from fuzzkern.backends import triton
 from fuzzkern.model.trace import Trace
 from fuzzkern.model.verdict import Verdict
-from fuzzkern.workers.channel import Channel
-from fuzzkern.workers.search.engines import Engine
 
 _LOWEST_RATIO_OCTAVE = -4
 _PROFILE_EVERY = 32
@@ -17,48 +15,61 @@ _PROFILE_TRITON_EVERY = 256
 """For a target whose profiles have shown Triton kernels only, which have features of their own."""
 
 
+class Engine(Protocol):
+    """Records the Python branches of some functions, keeps a corpus, and picks parents from it."""
+
+    def branches(self) -> set[str]:
+        """The Python branches taken since the last call of `report`."""
+
+    def report(self, features: Iterable[str]) -> None:
+        """Gives the features of the input that is being tested."""
+
+    def run(
+        self,
+        seed: int,
+        max_bytes: int,
+        test: Callable[[bytes], None],
+        mutate: Callable[[bytes, bytes | None], bytes],
+    ) -> None:
+        """Never returns. `mutate` gets a second parent for a crossover."""
+
+
 class Feedback:
-    def __init__(self, libfuzzer: Engine, channel: Channel) -> None:
-        self._libfuzzer, self._channel = libfuzzer, channel
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
         self._seen: set[str] = set()
         self._trace = Trace()
         self._kernels: dict[str, str] = {}
         self._has_other_kernels = False
 
-    @property
-    def has_triton(self) -> bool:
-        return bool(self._kernels)
-
     def should_profile(self, cases: int) -> bool:
         """Whether the case after this many takes features from the GPU's launches."""
-        only_triton = self.has_triton and not self._has_other_kernels
+        only_triton = self._kernels and not self._has_other_kernels
         return cases % (_PROFILE_TRITON_EVERY if only_triton else _PROFILE_EVERY) == 1
 
-    def inspect(self, trace: Trace) -> None:
-        """Tells the supervisor of each kernel that is new, and what could be reached in it."""
+    def inspect(self, trace: Trace) -> bool:
+        """Takes the trace of the running case. Returns whether it has a kernel not seen before."""
         self._trace = trace
-        if not trace.feedback.items() <= self._kernels.items():
+        if is_new := not trace.feedback.items() <= self._kernels.items():
             self._kernels |= trace.feedback
-            sites = triton.possible_features(trace).items()
-            possible = {name: (site.file, site.line, site.source) for name, site in sites}
-            self._channel.send("kernels", feedback=trace.feedback, possible=possible)
+        return is_new
 
     def reached_new_code(self) -> bool:
-        """For the case that is running."""
-        return not (self._trace.features <= self._seen and self._libfuzzer.branches() <= self._seen)
+        """Whether the running case has a feature that no earlier case had."""
+        return not (self._trace.features <= self._seen and self.engine.branches() <= self._seen)
 
     def finish(self, verdict: Verdict | None) -> tuple[set[str], set[str]]:
-        """Reports the case to libFuzzer. Returns its features, and those that are new."""
-        features, self._trace = self._trace.features | self._libfuzzer.branches(), Trace()
+        """Reports the case to the engine. Returns its features, and those that are new."""
+        features, self._trace = self._trace.features | self.engine.branches(), Trace()
         if verdict is None or verdict.outcome == "invalid":
             features.clear()
         elif verdict.witnesses and verdict.ratio > 0 and not verdict.violations:
             features.add(_closeness(verdict))
-        self._libfuzzer.report(features)
+        self.engine.report(features)
         return features, self.note(features)
 
     def note(self, features: Iterable[str]) -> set[str]:
-        """Returns those that are new."""
+        """Marks the features as seen. Returns those that are new."""
         new = set(features) - self._seen
         self._seen |= new
         self._has_other_kernels |= any(feature.startswith("launch:") for feature in new)

@@ -1,4 +1,4 @@
-"""The adapter for atheris, private API included.
+"""The `Engine` that wraps atheris, private API included.
 
 Python branches are collected here instead of going straight to libFuzzer, so that a worker knows
 when a case is new, and can restore a corpus after a crash without running it again.
@@ -42,7 +42,6 @@ class LibFuzzer:
         self._bump: Callable[[int], None] | None = None
 
     def branches(self) -> set[str]:
-        """The Python branches taken since the last call of `report`."""
         return {self._names.get(branch) or f"atheris {branch}" for branch in self._branches}
 
     def report(self, features: Iterable[str]) -> None:
@@ -61,8 +60,6 @@ class LibFuzzer:
         test: Callable[[bytes], None],
         mutate: Callable[[bytes, bytes | None], bytes],
     ) -> None:
-        """Never returns. `mutate` gets a second parent for a crossover."""
-
         def test_one(data: bytes) -> None:
             if self._bump is None:
                 self._take_over()

@@ -1,0 +1,137 @@
+"""Where the cases of a search come from."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+from fuzzkern.fuzzer import mutate
+from fuzzkern.fuzzer.battery import carry_sweep
+from fuzzkern.fuzzer.frontier import Entry
+from fuzzkern.fuzzer.nominal import completed, misfit, nominal_case
+from fuzzkern.fuzzer.state import CaseRun, SearchState
+from fuzzkern.model.case import Case
+
+_RETRY_EVERY_SECONDS = 0.5
+"""For the starting cases that are waiting for their kernels to be compiled."""
+_FIRST_SWEEP = 64
+"""From this case on, at each doubling, whatever is declared and has not been drawn gets a case."""
+
+Draw = Callable[[], Case]
+
+
+class Queued(NamedTuple):
+    """A source whose cases run in the order in which they came, before any is drawn."""
+
+    at_first: Iterable[str] = ()
+    after: Callable[[CaseRun], Iterable[Case]] = lambda run: ()
+
+
+class Weighted(NamedTuple):
+    """A source that is picked at random. If `draw` gives None, the case is a fresh one."""
+
+    weight: Callable[[], float]
+    draw: Callable[[bytes, bytes | None], Draw | None]
+
+
+class CaseSources:
+    def __init__(self, state: SearchState) -> None:
+        table = (
+            Queued(at_first=state.job["starts"]),
+            Queued(after=self._carry_sweep),
+            Queued(after=self._plain_cases),
+            # Fresh cases: mutation alone never finds a bug that no branch leads to.
+            Weighted(lambda: 4, lambda *parents: None),
+            # Single steps from the rarest entries, more often while only they reach something.
+            Weighted(lambda: 3 + 10 * state.frontier.promise, self._frontier_step),
+            # Mutations and crossovers, which the engine spreads over the whole corpus.
+            Weighted(lambda: 2, self._engine_mutation),
+        )
+        self._state = state
+        self._queued = [source for source in table if isinstance(source, Queued)]
+        self._weighted = [source for source in table if isinstance(source, Weighted)]
+        self._drawn, self._is_fresh = (b"", nominal_case(state.domain)), False
+        self._stepped_from: tuple[Entry, Case] | None = None
+        self._restored: dict[bytes, list[str]] = {}
+        self._queue: deque[bytes] = deque()
+        self.restore(state.job["corpus"])
+        self._queue += (text.encode() for source in self._queued for text in source.at_first)
+        self._starts = set(self._queue) - self._restored.keys()
+        self._waiting: deque[bytes] = deque()
+        self._retried = 0.0
+
+    def restore(self, corpus: Mapping[str, list[str]]) -> None:
+        """Adds corpus entries, with the features that they are known to have. They are not run."""
+        for text, features in corpus.items():
+            if self._state.feedback.note(features):
+                self._restored[text.encode()] = features
+                self._state.frontier.add(Case.loads(text), features)
+                self._queue.append(text.encode())
+
+    def draw(self, parent: bytes, other: bytes | None) -> bytes:
+        state, self._is_fresh, self._stepped_from = self._state, False, None
+        if self._queue:
+            return self._queue.popleft()
+        if self._waiting and time.monotonic() - self._retried > _RETRY_EVERY_SECONDS:
+            self._retried = time.monotonic()
+            return self._waiting.popleft()
+        (source,) = state.rng.choices(self._weighted, [row.weight() for row in self._weighted])
+        draw = source.draw(parent, other) if state.job["guided"] else None
+        self._is_fresh = draw is None
+        case = state.costs.choose(draw or partial(mutate.fresh, state.context), state.rng)
+        self._drawn = case.dumps().encode(), case
+        return self._drawn[0]
+
+    def take(self, data: bytes) -> CaseRun | None:
+        """The run for an engine's input. A restored entry needs none: its features are known."""
+        if data in self._restored or not data.startswith(b"{"):
+            self._state.feedback.engine.report(self._restored.pop(data, ()))
+            return None
+        case, start = self._decode(data), data if data in self._starts else None
+        text = data.decode() if data == self._drawn[0] else case.dumps()
+        return CaseRun(case, text, start, self._is_fresh, self._stepped_from)
+
+    def queue_after(self, run: CaseRun) -> None:
+        for source in self._queued:
+            self._queue += (case.dumps().encode() for case in source.after(run))
+
+    def retry_later(self, run: CaseRun) -> None:
+        """A starting case is tried again until its kernels are compiled. Others are dropped."""
+        self._waiting += [run.start] if run.start else []
+
+    def _carry_sweep(self, run: CaseRun) -> Iterable[Case]:
+        """Tests what a loop carries from one trip to the next, once it first makes several."""
+        loops = any(feature.endswith((":trips:2", ":trips:many")) for feature in run.new_features)
+        is_due = loops and self._state.job["guided"]
+        return carry_sweep(run.case, self._state.domain) if is_due else ()
+
+    def _plain_cases(self, run: CaseRun) -> Iterable[Case]:
+        """Simple cases for the declared dtypes, sizes and choices that no case has exercised."""
+        checklist, cases = self._state.checklist, self._state.cases
+        if not (run.verdict and run.fits and checklist.left):
+            return ()
+        return checklist.plain_cases(cases >= _FIRST_SWEEP and cases.bit_count() == 1)
+
+    def _frontier_step(self, parent: bytes, other: bytes | None) -> Draw | None:
+        state = self._state
+        if (entry := state.frontier.pick(state.rng)) is None:
+            return None
+        self._stepped_from = entry, (start := entry.parent(state.rng))
+        return partial(entry.step, start, lambda case: mutate.step(case, state.context), state.rng)
+
+    def _engine_mutation(self, parent: bytes, other: bytes | None) -> Draw | None:
+        if (first := self._parent(parent)) and (second := self._parent(other)):
+            return partial(mutate.crossover, first, second, self._state.context)
+        return partial(mutate.mutate, first, self._state.context) if first else None
+
+    def _parent(self, data: bytes | None) -> Case | None:
+        case = self._decode(data) if data and data.startswith(b"{") else None
+        return None if case is None or misfit(case, self._state.domain) else case
+
+    def _decode(self, data: bytes) -> Case:
+        if data == self._drawn[0]:
+            return self._drawn[1]
+        return completed(Case.loads(data), self._state.domain)

@@ -1,0 +1,135 @@
+"""What one worker's search knows, and how it learns from each case."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from fuzzkern.fuzzer import declared, mutate
+from fuzzkern.fuzzer.cost_model import CostModel
+from fuzzkern.fuzzer.frontier import Entry, Frontier
+from fuzzkern.model.case import Case
+from fuzzkern.model.executor import Effort, ExecRequest, When
+from fuzzkern.model.verdict import Verdict
+from fuzzkern.workers.search.feedback import Feedback
+
+_FAR_COST_ON_A_GPU = 1e5
+"""A GPU has to allocate and poison all that a stride past 2^31 spans."""
+_NO_GRADIENT = "the reference gave none: its outputs are detached, or do not depend on that input"
+
+
+@dataclass
+class CaseRun:
+    """One case on its way through the loop."""
+
+    case: Case
+    text: str
+    start: bytes | None
+    """The JSON that the job gave, if this is one of its starting cases."""
+    is_fresh: bool
+    stepped_from: tuple[Entry, Case] | None
+    fits: bool = True
+    verdict: Verdict | None = None
+    """None if the run does not count as a case."""
+    starved: bool = False
+    new_features: Collection[str] = ()
+
+
+class Reporter(Protocol):
+    """Where a search sends its results. `ChannelReporter` documents the methods."""
+
+    wants_remarks: bool
+
+    def send(self, kind: str, **fields: Any) -> None: ...
+    def note(self, topic: str, text: str) -> None: ...
+    def count(self, names: Iterable[str]) -> None: ...
+    def fetch_corpus(self) -> Mapping[str, list[str]]: ...
+    def started(self, run: CaseRun) -> None: ...
+    def needs_compile(self, run: CaseRun, key: str) -> None: ...
+    def finished(self, run: CaseRun, cases: int) -> None: ...
+
+
+class SearchState:
+    def __init__(
+        self,
+        job: Mapping[str, Any],
+        context: mutate.Context,
+        feedback: Feedback,
+        reporter: Reporter,
+        device: str,
+    ) -> None:
+        """`job` is the supervisor's request, with what earlier workers have learned."""
+        self.job, self.context, self.feedback, self.reporter = job, context, feedback, reporter
+        self.domain, self.rng, learned = context.domain, context.rng, job["learned"]
+        context.output_shapes = learned.get("output_shapes", context.output_shapes)
+        context.config_count = learned.get("config_count", 1)
+        far_cost = 0 if device == "cpu" else _FAR_COST_ON_A_GPU
+        self.costs = CostModel(self.domain, learned.get("history", ()), far_cost)
+        self.costs.takes_long_shots = job["may_cut_calls"]
+        self.frontier = Frontier()
+        self.checklist = declared.Checklist(self.domain, job["exercised"])
+        self.cases = 0
+
+    def request_for(self, case: Case) -> ExecRequest:
+        """How to run the case. A sample of cases gets the costly checks, and so does new code."""
+        share = self.job["repeat_share"]
+        is_sampled = self.rng.random() < share or self.cases < 4
+        return ExecRequest(
+            case,
+            effort=Effort.SEARCH,
+            repeats=When.ALWAYS if is_sampled else When.IF_NEW,
+            witnesses=When.ALWAYS if share >= 1 or self.costs.can_afford_witnesses else When.IF_NEW,
+            cost_limit=self.costs.allowance(case),
+            may_compile=self.job["may_compile"],
+            remarks=self.reporter.wants_remarks,
+            profiled=self.feedback.should_profile(self.cases),
+        )
+
+    def charge(self, case: Case, verdict: Verdict) -> bool:
+        """Records what the case cost. Returns False for a long shot that was abandoned."""
+        counts = not (_was_abandoned(verdict) and self.costs.is_long_shot(case))
+        if verdict.cost:
+            self.costs.record(case, verdict.cost, not _was_abandoned(verdict), verdict.witness_cost)
+        return counts
+
+    def learn(self, run: CaseRun) -> None:
+        """Keeps the case if it has new features, and notes what else it showed of the target."""
+        case, verdict, context = run.case, run.verdict, self.context
+        features, run.new_features = self.feedback.finish(verdict)
+        self.frontier.observe(features, run.is_fresh)
+        if run.stepped_from and features:
+            entry, parent = run.stepped_from
+            entry.learn(parent, case, features)
+        if run.new_features:
+            self.frontier.add(case, features)
+            self.reporter.send("entry", case=run.text, features=sorted(features))
+        if verdict is None:
+            return
+        self.cases += 1
+        if verdict.output_shapes and all(all(shape) for shape in verdict.output_shapes):
+            context.output_shapes = verdict.output_shapes
+        context.config_count = max(context.config_count, verdict.config_count)
+        if self.checklist.left and run.fits:
+            self._check_off(case, verdict)
+        if self.cases.bit_count() == 1:  # For the worker that follows this one.
+            known = {"output_shapes": context.output_shapes, "config_count": context.config_count}
+            self.reporter.send("learned", history=list(self.costs.history), **known)
+
+    def _check_off(self, case: Case, verdict: Verdict) -> None:
+        """Reports which declared dtypes, sizes and gradients the case exercised, or failed to."""
+        checklist, send, is_judged = self.checklist, self.reporter.send, verdict.outcome == "judged"
+        if is_judged and (done := checklist.tick(case, verdict.gradients)):
+            send("declared", exercised=sorted(done))
+        why = _NO_GRADIENT if is_judged else f"{verdict.outcome}: {verdict.note[:300]}"
+        if _was_abandoned(verdict):
+            if missed := checklist.left & declared.used_by(case, self.domain, ()):
+                send("declared", missed=dict.fromkeys(missed, why))
+        elif not verdict.violations and (missed := checklist.miss(case)):
+            prevented = dict.fromkeys(filter(checklist.is_prevented, missed), why)
+            send("declared", missed=dict.fromkeys(missed, why), prevented=prevented)
+
+
+def _was_abandoned(verdict: Verdict) -> bool:
+    """Whether the case was stopped for its cost."""
+    return verdict.outcome == "invalid" and verdict.cost > 0

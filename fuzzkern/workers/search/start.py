@@ -1,0 +1,92 @@
+"""Puts a worker's search together from an engine, an executor and a reporter, and runs it."""
+
+from __future__ import annotations
+
+import random
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fuzzkern.crossarch.checks import CrossArchExecutor
+from fuzzkern.crossarch.emulators import Emulator
+from fuzzkern.errors import HarnessError
+from fuzzkern.executors.in_process import InProcessExecutor
+from fuzzkern.fuzzer import declared, mutate
+from fuzzkern.fuzzer.loop import FuzzLoop
+from fuzzkern.fuzzer.state import SearchState
+from fuzzkern.harness.target import Target
+from fuzzkern.model.case import MAX_CASE_BYTES
+from fuzzkern.model.clock import Phase
+from fuzzkern.model.executor import Executor
+from fuzzkern.model.trace import Trace
+from fuzzkern.runtime.backend import possible_features
+from fuzzkern.runtime.reach import Reach, reach
+from fuzzkern.workers.channel import Channel, Message
+from fuzzkern.workers.search.engines import DefaultEngine
+from fuzzkern.workers.search.feedback import Feedback
+from fuzzkern.workers.search.reporter import ChannelReporter
+from fuzzkern.workers.shared_status import SharedStatus
+
+_TOOK_A_FALLBACK = (
+    "none was launched, so the launcher seems to take a path for CPUs;"
+    " use a GPU, or set FUZZKERN_CPU_DISGUISE=1"
+)
+
+
+def search(
+    target: Target,
+    device: str,
+    channel: Channel,
+    status: SharedStatus,
+    job: Message,
+    emulators: Sequence[Emulator],
+) -> None:
+    """Fuzzes the target until the process ends."""
+    code = reach(target.kernel) if job["guided"] else Reach()
+    context = mutate.Context(target.domain, random.Random(job["seed"]), code.integers, code.reals)
+    feedback = Feedback(DefaultEngine(code.functions))
+    reporter = ChannelReporter(target, job, channel, status)
+    state = SearchState(job, context, feedback, reporter, device)
+
+    def on_trace(trace: Trace) -> None:
+        if feedback.inspect(trace):
+            lines = possible_features(trace).items()
+            possible = {name: (line.file, line.line, line.source) for name, line in lines}
+            channel.send("kernels", feedback=trace.feedback, possible=possible)
+        status.add_compiler_wait(trace.compile_seconds)
+
+    def guarded(callback: Callable[..., Any]) -> Callable[..., Any]:
+        """An exception must not reach libFuzzer, which would hang or write a crash file."""
+
+        def call(*args: Any) -> Any:
+            try:
+                return callback(*args)
+            except HarnessError as error:
+                reporter.end("broken", message=str(error))
+            except BaseException:
+                traceback.print_exc()
+                reporter.end("failed", message=traceback.format_exc(limit=-3))
+
+        return call
+
+    executor: Executor = InProcessExecutor(
+        reporter.target, device, status, is_new=feedback.reached_new_code, on_trace=on_trace
+    )
+    if emulators:
+        executor = CrossArchExecutor(
+            executor, emulators, target, state, status, lambda: status.phase == Phase.KERNEL
+        )
+    loop = FuzzLoop(state, executor)
+    if job["survey"]:
+        _survey(target, code if job["guided"] else reach(target.kernel), device, channel)
+    feedback.engine.run(job["seed"], MAX_CASE_BYTES, guarded(loop.test), guarded(loop.draw))
+
+
+def _survey(target: Target, code: Reach, device: str, channel: Channel) -> None:
+    """Reports what cannot be exercised, and what no case has exercised yet."""
+    missed, prevented = {}, declared.out_of_reach(target.domain)
+    if code.names_triton_kernels and device == "cpu" and code.asks_for_cuda:
+        prevented[declared.TRITON_KERNELS] = _TOOK_A_FALLBACK
+    elif code.names_triton_kernels:
+        missed[declared.TRITON_KERNELS] = "none was launched"
+    channel.send("surveyed", missed=missed, prevented=prevented)
