@@ -2,7 +2,6 @@
 
 from fuzzkern.fuzzer.nominal import nominal_dtype
 from fuzzkern.harness.domain import Domain
-from fuzzkern.inputs.array import LAYOUT_ASPECTS as LAYOUT_ASPECTS
 from fuzzkern.inputs.array import recipe_aspects
 from fuzzkern.model.case import Case
 
