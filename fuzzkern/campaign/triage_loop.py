@@ -89,7 +89,6 @@ class TriageLoop:
         """Ids of stored failing findings whose replay proved nothing."""
         self.on_error: Callable[[InternalError], None] = _raise
         """Is given each failure of fuzzkern's known code, after which triage goes on."""
-        self.desk = self.triager
         self.triager.skipped = self._set_aside
         executor.deadline = lambda: deadlines.confirming
 

@@ -1,25 +1,24 @@
-"""Takes one call all the way: reference, kernel, comparison, repeats, gates."""
+"""The steps of `InProcessExecutor` for one call: reference, kernel, comparison, repeats, gates."""
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
 from fuzzkern.executors import remarks
 from fuzzkern.executors.autotuning import with_tuning
-from fuzzkern.executors.staleness import stale_output
+from fuzzkern.executors.staleness import Compare, stale_output
 from fuzzkern.fuzzer.sizes import SMALL_CASE
 from fuzzkern.harness.target import Target
 from fuzzkern.model import places
 from fuzzkern.model.blame import ReferenceRaised
-from fuzzkern.model.case import Case
 from fuzzkern.model.clock import Clock, Phase
+from fuzzkern.model.executor import Effort, ExecOptions, ExecRequest, When
+from fuzzkern.model.gates import GATES
 from fuzzkern.model.trace import NeedsCompile, TooCostly, Trace, Unrunnable
 from fuzzkern.model.verdict import Outcome, Verdict, Violation
 from fuzzkern.oracle import gates, outputs
@@ -36,7 +35,7 @@ from fuzzkern.runtime.reference.expected import Expected, run_reference
 from fuzzkern.runtime.repeats import repeat
 
 _REFERENCE_ALLOWANCE = 3e5
-"""At least this, or a long shot would never get as far as the kernel."""
+"""The reference's least cost limit, or a case tried on a small one would never reach the kernel."""
 _OVERHEAD = 1500.0
 _PASSES_PER_ELEMENT = 12
 """What building, guarding and comparing add to a case's cost."""
@@ -44,44 +43,28 @@ _RANDOM_REFERENCES: weakref.WeakSet[Target] = weakref.WeakSet()
 """The targets whose reference has been seen to be random, on some cases at least."""
 
 
-@dataclass(frozen=True)
-class Options:
-    repeat: Callable[[Run], bool] = lambda run: True
-    """Whether a case that looks right gets the costly checks. One that looks wrong always does."""
-    final: bool = True
-    """False allows short cuts that suit a search, whose suspects are examined again."""
-    lenient: Callable[[], bool] = lambda: False
-    """Whether a result that is roughly right goes without witnesses."""
-    precision: str | None = None
-    """Replaces the target's own."""
-    allowance: float = math.inf
-    clock: Clock = field(default_factory=Clock)
-    may_compile: bool = True
-    """If not, a case that needs the compiler raises NeedsCompile."""
-    blocking: bool = False
-    """Wait for each Triton launch, to learn which one faults the device."""
-    profiled: bool = False
-    """Take features from the names and shapes of GPU launches."""
-    remarks: bool = False
-    """Look for NaN and Inf that the reference makes from finite inputs."""
-    inspect: Callable[[Trace], None] = lambda trace: None
-    """Is shown the first run's trace."""
-    observe: Callable[[gates.Observation], None] = lambda seen: None
-    """Is shown what the gates are shown."""
+class Hooks(NamedTuple):
+    """What the executor is told, and asked, while a call is examined."""
+
+    clock: Clock
+    is_due: Callable[[When], bool]
+    on_trace: Callable[[Trace], None]
+    on_observation: Callable[[gates.Observation], None]
 
 
-def examine_case(target: Target, case: Case, device: str, options: Options) -> Verdict:
-    options.clock.enter(Phase.OURS)
+def examine_case(target: Target, device: str, request: ExecRequest, hooks: Hooks) -> Verdict:
+    """Builds the case and examines it. One that cannot be judged here comes back invalid."""
+    case = request.case
+    hooks.clock.enter(Phase.OURS)
     try:
         with allowing_gradients(bool(case.grad)):
             for earlier in case.history:
                 call = build_call(target, earlier.case, device)
-                call_earlier(target, call, earlier.times, options.clock)
-            options = after_history(options) if case.history else options
-            verdict = examine(target, build_call(target, case, device), options)
+                call_earlier(target, call, earlier.times, hooks.clock)
+            verdict = examine(target, build_call(target, case, device), request, hooks)
         return verdict.after_calls(case.earlier_calls)
     except TooCostly as reason:
-        spent = options.allowance + target.domain.elements(case.dims) * _element_cost(device)
+        spent = request.cost_limit + target.domain.elements(case.dims) * _element_cost(device)
         return Verdict("invalid", note=str(reason), cost=min(spent, 1e9))
     except NeedsCompile:
         raise
@@ -89,7 +72,7 @@ def examine_case(target: Target, case: Case, device: str, options: Options) -> V
         return Verdict("invalid", note=str(reason))
     except (RuntimeError, MemoryError) as error:
         if gates.is_out_of_memory(error):
-            return Verdict("invalid", note="out of memory", cost=min(options.allowance, 1e9))
+            return Verdict("invalid", note="out of memory", cost=min(request.cost_limit, 1e9))
         if not is_lost(device):
             raise
         return Verdict(
@@ -98,33 +81,30 @@ def examine_case(target: Target, case: Case, device: str, options: Options) -> V
     finally:
         if device != "cpu" and case.is_far:
             _release_far_memory()
-        options.clock.enter(Phase.IDLE)
+        hooks.clock.enter(Phase.IDLE)
 
 
-def after_history(options: Options) -> Options:
-    """A repeat would be one more call, so after a history only a wrong result gets any."""
-    return replace(options, repeat=lambda _: False)
-
-
-def examine(target: Target, call: Call, options: Options) -> Verdict:
-    """Raises Unrunnable if the call cannot be judged here."""
+def examine(target: Target, call: Call, options: ExecOptions, hooks: Hooks) -> Verdict:
+    """Returns the call's verdict. Raises Unrunnable if it cannot be judged here."""
+    final = options.effort is Effort.CONFIRM
     try:
         expected = run_reference(
-            target, call, max(options.allowance, _REFERENCE_ALLOWANCE), fast=not options.final
+            target, call, max(options.cost_limit, _REFERENCE_ALLOWANCE), fast=not final
         )
     except ReferenceRaised as error:
         note = f"{error} (in the reference)"
         return Verdict("invalid", note=note, device_lost=is_lost(call.device))
-    margin = MARGIN * Arithmetic.of(call.dtype, _precision(target, call, options)).roundoff
-    limits = options.allowance, options.may_compile
-    runner = Runner(target, call, expected, options.clock, *limits, margin, options.blocking)
+    precision = options.precision or target.precision.get(call.dtype)
+    margin = MARGIN * Arithmetic.of(call.dtype, precision).roundoff
+    limits = options.cost_limit, options.may_compile
+    runner = Runner(target, call, expected, hooks.clock, *limits, margin, options.blocking)
     poison = POISONS[call.seed % 2]
     run = runner.first_run(Conditions(poison, poison), options.profiled)
-    options.inspect(run.trace)
+    hooks.on_trace(run.trace)
     if (fault := run.trace.fault) and fault.by_twin:
         note = f"{fault.kernel} faulted the device with probes inside"
         return Verdict("invalid", note=note, device_lost=True)
-    elements = sum(own.values.numel() for _, own in call.operands())
+    elements = sum(operand.values.numel() for _, operand in call.operands())
     elements += sum(want.numel() for want in expected.results.values())
     base = Verdict(
         "judged",
@@ -138,9 +118,15 @@ def examine(target: Target, call: Call, options: Options) -> Verdict:
             return replace(base, outcome="rejected", note=f"the kernel refused: {run.error!r}")
         if gates.is_out_of_memory(run.error) and elements >= SMALL_CASE:
             raise TooCostly("out of memory")
-    seen, comparison = _observe(runner, run, options)
-    seen = with_tuning(runner, seen, partial(_compare, runner, options))
-    options.observe(seen)
+
+    def compare(call: Call, wanted: Expected, run: Run) -> Comparison:
+        lenient = not hooks.is_due(options.witnesses)
+        oracle = ValueOracle(target, call, wanted, hooks.clock, precision, final, lenient)
+        return oracle.compare(run.results, run.gaps if wanted is expected else {})
+
+    seen, comparison = _observe(runner, run, options, hooks, compare)
+    seen = with_tuning(runner, seen, compare)
+    hooks.on_observation(seen)
     violations = [
         replace(v, backward=True) if places.is_gradient(v.place) else v
         for v in gates.violations(seen)
@@ -177,7 +163,7 @@ def examine(target: Target, call: Call, options: Options) -> Verdict:
         device_lost=seen.run.device_lost,
         gradients=tuple(name for name in call.grad if places.gradient(name) in run.results),
         remark=remark,
-        **_kept_outputs(seen, bool(standing), options.final),
+        **_kept_outputs(seen, bool(standing), final),
     )
 
 
@@ -193,7 +179,8 @@ def _needs_a_steady_reference(
 
 
 def _may_be_chance(violation: Violation) -> bool:
-    return violation.kind in ("value", "repeat", "order", "stale") or violation.gate[:3] == "EXC"
+    by_kind = violation.kind in ("value", "repeat", "order", "stale")
+    return by_kind or GATES[violation.gate].about_special_values
 
 
 def _kept_outputs(seen: gates.Observation, is_wrong: bool, final: bool) -> dict[str, Any]:
@@ -204,23 +191,26 @@ def _kept_outputs(seen: gates.Observation, is_wrong: bool, final: bool) -> dict[
     return {"digest": outputs.digest(results), "outputs": excerpt}
 
 
-def _observe(runner: Runner, run: Run, options: Options) -> tuple[gates.Observation, Comparison]:
+def _observe(
+    runner: Runner, run: Run, options: ExecOptions, hooks: Hooks, compare: Compare
+) -> tuple[gates.Observation, Comparison]:
+    """Compares the first run's results, and then makes the repeats and the staleness check."""
     seen = gates.Observation(runner.target, runner.call, runner.expected, run)
     strayed = run.trace.bad_access and not _waives_bounds(runner.target)
     if run.device_lost or (strayed and not run.forward_sound):
         return seen, Comparison()
     try:
-        comparison = _compare(runner, options, runner.call, runner.expected, run)
+        comparison = compare(runner.call, runner.expected, run)
     except (RuntimeError, MemoryError) as error:
         if not gates.is_out_of_memory(error):
             raise
         return seen, Comparison(unsettled="memory ran out while its results were compared")
     seen = replace(seen, mismatches=tuple(comparison.mismatches))
     doubted = comparison.mismatches or comparison.unsettled
-    if run.error is not None or strayed or not (options.repeat(run) or doubted):
+    if run.error is not None or strayed or not (hooks.is_due(options.repeats) or doubted):
         return seen, comparison
     try:
-        repeats = repeat(runner, run, thorough=options.final)
+        repeats = repeat(runner, run, thorough=options.effort is Effort.CONFIRM)
     except (Unrunnable, RuntimeError, MemoryError) as error:
         is_a_limit = isinstance(error, Unrunnable) or gates.is_out_of_memory(error)
         if not (is_a_limit and comparison.mismatches):
@@ -232,22 +222,8 @@ def _observe(runner: Runner, run: Run, options: Options) -> tuple[gates.Observat
         return replace(seen, run=repeats.other, mismatches=()), comparison
     if comparison.mismatches or repeats.differing:
         return replace(seen, repeats=repeats), comparison
-    stale = stale_output(runner, repeats.other, partial(_compare, runner, options))
+    stale = stale_output(runner, repeats.other, compare)
     return replace(seen, repeats=repeats, stale=stale), comparison
-
-
-def _compare(
-    runner: Runner, options: Options, call: Call, expected: Expected, run: Run
-) -> Comparison:
-    precision = _precision(runner.target, call, options)
-    oracle = ValueOracle(
-        runner.target, call, expected, options.clock, precision, options.final, options.lenient()
-    )
-    return oracle.compare(run.results, run.gaps if expected is runner.expected else {})
-
-
-def _precision(target: Target, call: Call, options: Options) -> str | None:
-    return options.precision or target.precision.get(call.dtype)
 
 
 def _element_cost(device: str) -> float:
@@ -259,7 +235,7 @@ def _waives_bounds(target: Target) -> bool:
 
 
 def _exercised(seen: gates.Observation) -> tuple[str, ...]:
-    """What this case could have caught, of the things that not every case can."""
+    """Returns the optional checks that ran on this case."""
     checks = {
         "values": any(r is not None and r.numel() for r in seen.run.results.values()),
         "gradients": any(map(places.is_gradient, seen.run.results)),
@@ -272,6 +248,6 @@ def _exercised(seen: gates.Observation) -> tuple[str, ...]:
 
 
 def _release_far_memory() -> None:
-    """Gigabytes that the caching allocator would otherwise keep from other workers."""
+    """Frees the gigabytes that the caching allocator would otherwise keep from other workers."""
     if not is_lost("cuda"):
         torch.cuda.empty_cache()

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from fuzzkern.executors.examine import Options, examine, examine_case
+from fuzzkern.executors.examine import Hooks, examine, examine_case
 from fuzzkern.harness.target import Target
 from fuzzkern.model.clock import Clock
-from fuzzkern.model.executor import Effort, ExecRequest, ExecResult, When
+from fuzzkern.model.executor import ExecOptions, ExecRequest, ExecResult, When
 from fuzzkern.model.trace import NeedsCompile, Trace
 from fuzzkern.model.verdict import Verdict
 from fuzzkern.oracle.gates import Observation
@@ -36,42 +36,30 @@ class InProcessExecutor:
 
     def run_call(self, call: Call, after_history: bool) -> Verdict:
         """Judges tensors that no case describes. Raises Unrunnable if that cannot be done here."""
-        self.count += 1
-        options = Options(clock=self.clock, repeat=lambda _: not after_history)
-        return examine(self.target, call, options)
+        options = ExecOptions(repeats=When.NEVER if after_history else When.ALWAYS)
+        hooks = Hooks(self.clock, self._is_due, self.on_trace, self.on_observation)
+        return examine(self.target, call, options, hooks)
 
     def _run(self, request: ExecRequest) -> ExecResult:
         if request.fresh_process or request.arch or request.contract:
             raise ValueError("fresh_process, arch and contract need an executor with a worker")
         self.count += 1
+        if request.case.history:  # A repeat would be one more call in the history.
+            request = replace(request, repeats=When.NEVER)
         traces: list[Trace] = []
 
-        def is_due(when: When) -> bool:
-            return self.is_new() if when is When.IF_NEW else when is When.ALWAYS
-
-        def inspect(trace: Trace) -> None:
+        def on_trace(trace: Trace) -> None:
             traces.append(trace)
             self.on_trace(trace)
 
-        options = Options(
-            repeat=lambda _: is_due(request.repeats),
-            final=request.effort is Effort.CONFIRM,
-            lenient=lambda: not is_due(request.witnesses),
-            precision=request.precision,
-            allowance=request.cost_limit,
-            clock=self.clock,
-            may_compile=request.may_compile,
-            blocking=request.blocking,
-            profiled=request.profiled,
-            remarks=request.remarks,
-            inspect=inspect,
-            observe=self.on_observation,
-        )
+        hooks = Hooks(self.clock, self._is_due, on_trace, self.on_observation)
         try:
-            verdict = examine_case(self.target, request.case, self.device, options)
+            verdict = examine_case(self.target, self.device, request, hooks)
         except NeedsCompile as cold:
             return ExecResult(Verdict("invalid", note=str(cold)), needs_compile=cold.key)
         starved = verdict.note.startswith(("out of memory", REFUSED_WRITE))
-        if not traces:
-            return ExecResult(verdict, starved=starved)
-        return ExecResult(verdict, frozenset(traces[0].features), traces[0].launches, None, starved)
+        trace = traces[0] if traces else Trace()
+        return ExecResult(verdict, frozenset(trace.features), trace.launches, starved=starved)
+
+    def _is_due(self, when: When) -> bool:
+        return self.is_new() if when is When.IF_NEW else when is When.ALWAYS

@@ -78,9 +78,6 @@ def _gate_and_kind(analysis: FailureAnalysis, cause: Cause) -> tuple[str, str]:
     return "CMP-03" if shaped or cause.primary in ("config", "cuts") else "CMP-01", "value"
 
 
-attribute, LOST_PRECISION = _gate_and_kind, _LOST_PRECISION
-
-
 def _accumulates_in_float8(analysis: FailureAnalysis) -> bool:
     """A tensor core's 14 bits explain it, and it is gone for whole numbers, which they hold."""
     case, arrays = analysis.case, analysis.domain.arrays

@@ -1,4 +1,4 @@
-"""Runs single cases for triage, in a worker that is replaced whenever it dies."""
+"""The executor that runs cases in a worker process, which is replaced whenever it dies."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ from typing import Any
 
 from fuzzkern.errors import HarnessError, InternalError, UsageError
 from fuzzkern.model.case import Case
-from fuzzkern.model.executor import Effort, ExecRequest, ExecResult, OutOfTime, When, verdict_of
-from fuzzkern.model.verdict import Verdict
+from fuzzkern.model.executor import Effort, ExecRequest, ExecResult, OutOfTime
 from fuzzkern.workers.catalogue import TargetInfo
 from fuzzkern.workers.channel import Message
 from fuzzkern.workers.deaths import Death
@@ -27,18 +26,18 @@ _SHORTEST_TIMEOUT = {"cpu": 0.5, "cuda": 3.0}
 
 
 def impatient(limits: Limits, device: str, slowest: float) -> float:
-    """A timeout for a kernel that is known to hang, from how long its other calls take."""
+    """Returns a timeout for a kernel that is known to hang, from how long its other calls take."""
     return min(limits.timeout, max(_SHORTEST_TIMEOUT[device.partition(":")[0]], 10 * slowest))
 
 
 class Seats:
-    """Bounds the replay workers of a run, however many targets it has."""
+    """Limits how many workers a run's triage has at once, however many targets it has."""
 
     def __init__(self, count: int) -> None:
         self._free = threading.Semaphore(count)
         self.waiting: set[object] = set()
 
-    def take(self, who: object, is_late: Callable[[], bool]) -> None:
+    def acquire(self, who: object, is_late: Callable[[], bool]) -> None:
         self.waiting.add(who)
         try:
             while not self._free.acquire(timeout=0.05):
@@ -47,7 +46,7 @@ class Seats:
         finally:
             self.waiting.discard(who)
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         self._free.release()
 
 
@@ -55,40 +54,15 @@ class WorkerExecutor:
     """An `Executor` that sends each request to a worker process. A death becomes a verdict."""
 
     def __init__(
-        self, target: TargetInfo, limits: Limits, log: Path | None, seats: Seats | None = None
+        self, target: TargetInfo, limits: Limits, log: Path | None, slots: Seats | None = None
     ) -> None:
         self.target, self.limits, self.log = target, limits, log
-        self._seats = seats or Seats(1)
+        self._slots = slots or Seats(1)
         self._worker: AnyWorker | None = None
         self._slowest = 0.0
         self._used = self._hangs = False
         self.count = 0
-        self.contract = ""
-        """An earlier contract to judge by, in place of the harness's; see harness/contract.py."""
         self.deadline: Callable[[], float] = lambda: math.inf
-
-    def probe(
-        self,
-        case: Case,
-        *,
-        final: bool = False,
-        repeat: bool = True,
-        precision: str | None = None,
-        allowance: float | None = None,
-        arch: bool = False,
-        lenient: bool = False,
-    ) -> Verdict:
-        request = ExecRequest(
-            case,
-            effort=Effort.CONFIRM if final else Effort.SEARCH,
-            repeats=When.ALWAYS if repeat else When.NEVER,
-            witnesses=When.NEVER if lenient else When.ALWAYS,
-            precision=precision,
-            cost_limit=allowance or math.inf,
-            arch=arch,
-            contract=self.contract,
-        )
-        return verdict_of(self, request)
 
     def run(self, requests: Sequence[ExecRequest]) -> list[ExecResult]:
         """Raises InternalError if fuzzkern's own code fails on a case."""
@@ -122,7 +96,7 @@ class WorkerExecutor:
         return ExecResult.from_json(answer["result"])
 
     def script(self, case: Case) -> str:
-        """Statements that build the case's inputs."""
+        """Returns statements that build the case's inputs."""
         try:
             return self._ask("script", self.limits.timeout, case=case.to_json())["text"]
         except Death as death:
@@ -140,24 +114,25 @@ class WorkerExecutor:
         ]
 
     def move(self, placed: TargetInfo) -> None:
-        """To the same target on another device."""
+        """Moves to the same target on another device."""
         if placed is not self.target:
             self.close()
             self.target = placed
 
     def refresh(self) -> None:
+        """Makes the next case run in a new process."""
         if self._used:
             self.close()
 
     def make_room(self) -> None:
-        """While idle: ends the worker if another target is waiting for its seat."""
-        if self._seats.waiting:
+        """While idle: ends the worker if another target is waiting for its slot."""
+        if self._slots.waiting:
             self.close()
 
     def close(self) -> None:
         if self._worker is not None:
             self._worker.close()
-            self._seats.give_back()
+            self._slots.release()
         self._worker, self._used = None, False
 
     def is_late(self) -> bool:
@@ -184,11 +159,11 @@ class WorkerExecutor:
 
     def _ready(self) -> AnyWorker:
         if self._worker is None:
-            self._seats.take(self, self.is_late)
+            self._slots.acquire(self, self.is_late)
             try:
                 self._worker = self.target.zygote.worker(self.target.source, self.limits, self.log)
             except BaseException:
-                self._seats.give_back()
+                self._slots.release()
                 raise
             self._worker.load(self.is_late)
         return self._worker

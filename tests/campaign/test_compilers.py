@@ -26,4 +26,4 @@ def test_spare_workers_run_ahead_until_one_meets_a_bug(zygote, tmp_path):
         while not any(tmp_path.glob("*.3")) and time.monotonic() < deadline:
             time.sleep(0.05)
         time.sleep(0.5)
-    assert sorted(own.suffix for own in tmp_path.glob("*.py.*")) == [".1", ".2", ".3"]
+    assert sorted(path.suffix for path in tmp_path.glob("*.py.*")) == [".1", ".2", ".3"]

@@ -35,9 +35,9 @@ def failing(zygote, tmp_path):
             executor = WorkerExecutor(target, Limits(timeout=1), None)
             stack.callback(executor.close)
             case = nominal_case(target.domain).with_dims(dict(dims))
-            own = verdict_of(executor, ExecRequest(case)).violations[0]
+            v = verdict_of(executor, ExecRequest(case)).violations[0]
             first = case.with_dims(dict(first))
-            return executor, Finding("0", "", "", own.gate, own.kind, own, case, first, 1, (1, 1))
+            return executor, Finding("0", "", "", v.gate, v.kind, v, case, first, 1, (1, 1))
 
         yield make
 
@@ -49,7 +49,7 @@ def test_the_map_shows_which_elements_are_wrong_and_how(failing):
     assert drawn["rows"][0] == ".5.."
     assert drawn["rows"][1] in ("1..n", "2..n")
     assert (drawn["wrong"], drawn["shape"], drawn["measure"]) == (3, [2, 4], "budget")
-    assert [own["index"] for own in drawn["samples"]] == [[1, 3], [0, 1], [1, 0]]
+    assert [each["index"] for each in drawn["samples"]] == [[1, 3], [0, 1], [1, 0]]
     assert f"    {fault}" in evidence["code"][0]["lines"]
     assert "inputs = {'x': x}" in evidence["statements"]
     json.dumps(evidence, allow_nan=False)
@@ -85,7 +85,7 @@ def test_a_kernel_that_gives_no_result_has_its_line_and_its_inputs(failing, faul
 
 def test_a_wrong_value_shows_the_triton_kernel_that_ran(failing):
     evidence = gather(*failing(harness=ROOT / "harnesses/demo_softmax.py", dims={"M": 1, "N": 3}))
-    assert [own["name"] for own in evidence["code"]] == ["softmax_kernel"]
+    assert [each["name"] for each in evidence["code"]] == ["softmax_kernel"]
     assert any("The mistake" in line for line in evidence["code"][0]["lines"])
 
 

@@ -19,7 +19,7 @@ def test_a_cached_input_is_found_though_it_adds_little_to_the_result():
         return x + x.new_tensor(cache.setdefault("bias", bias.tolist())) / 2**16
 
     verdict = verdict_on(caches_its_bias, effort=Effort.SEARCH)
-    assert [(own.gate, own.kind) for own in verdict.violations] == [("ORD-02", "stale")]
+    assert [(v.gate, v.kind) for v in verdict.violations] == [("ORD-02", "stale")]
 
 
 def normalised(kernel):

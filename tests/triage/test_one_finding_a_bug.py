@@ -29,7 +29,7 @@ def found(fuzz, tmp_path, names, **settings):
 
 @pytest.mark.parametrize("name", BUGS)
 def test_one_bug_gives_one_finding(fuzz, tmp_path, name):
-    assert [own.gate for own in found(fuzz, tmp_path, [name])] == [BUGS[name][0]]
+    assert [finding.gate for finding in found(fuzz, tmp_path, [name])] == [BUGS[name][0]]
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_one_bug_gives_one_finding(fuzz, tmp_path, name):
     ids="+".join,
 )
 def test_two_bugs_give_two(fuzz, tmp_path, names):
-    gates = sorted(own.gate for own in found(fuzz, tmp_path, names))
+    gates = sorted(finding.gate for finding in found(fuzz, tmp_path, names))
     assert gates == sorted(BUGS[name][0] for name in names)
 
 

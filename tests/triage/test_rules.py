@@ -24,4 +24,4 @@ DOMAIN = fk.target(
 )
 def test_a_rule_is_learned_only_where_one_fits(smallest, fails, words):
     dims = dict(zip("MN", smallest, strict=True))
-    assert str(learn_rule(DOMAIN, dims, lambda own: fails(**own))) == words
+    assert str(learn_rule(DOMAIN, dims, lambda sizes: fails(**sizes))) == words

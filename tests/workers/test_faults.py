@@ -2,8 +2,9 @@
 
 import pytest
 
+from fuzzkern.model.executor import ExecRequest, ExecResult
 from fuzzkern.model.verdict import Verdict, Violation
-from fuzzkern.workers.faults import pinned
+from fuzzkern.workers.faults import pin_fault
 
 
 def fault(message):
@@ -11,7 +12,7 @@ def fault(message):
 
 
 FIRST, NAMED, SOUND = fault("somewhere"), fault("in a kernel"), Verdict("judged")
-TWIN = Verdict("invalid", note="with probes inside", device_lost=True)
+PROBED = Verdict("invalid", note="with probes inside", device_lost=True)
 
 
 @pytest.mark.parametrize(
@@ -19,14 +20,18 @@ TWIN = Verdict("invalid", note="with probes inside", device_lost=True)
     [
         (SOUND, [], SOUND),
         (FIRST, [NAMED], NAMED),
-        (FIRST, [TWIN, NAMED], NAMED),
-        (FIRST, [TWIN, TWIN, SOUND], SOUND),
+        (FIRST, [PROBED, NAMED], NAMED),
+        (FIRST, [PROBED, PROBED, SOUND], SOUND),
         (FIRST, [SOUND], FIRST),
-        (FIRST, [TWIN] * 4, TWIN),
+        (FIRST, [PROBED] * 4, PROBED),
     ],
-    ids=["no fault", "kernel", "both", "twins alone", "a race", "no end of twins"],
+    ids=["no fault", "kernel", "both", "probes alone", "a race", "no end of probes"],
 )
 def test_only_the_kernel_as_written_is_blamed(first, reruns, expected):
     left = list(reruns)
-    assert pinned(first, lambda: left.pop(0)) is expected
+
+    def run(request):
+        return ExecResult(left.pop(0) if request.blocking else first)
+
+    assert pin_fault(run, ExecRequest(case=None)).verdict is expected
     assert not left
