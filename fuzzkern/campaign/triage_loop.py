@@ -88,7 +88,7 @@ class TriageLoop:
         self.unchecked: set[str] = set()
         """Ids of stored failing findings whose replay proved nothing."""
         self.on_error: Callable[[InternalError], None] = _raise
-        """Is given each failure of fuzzkern's known code, after which triage goes on."""
+        """Is given each failure of fuzzkern's own code, after which triage goes on."""
         self.triager.skipped = self._set_aside
         executor.deadline = lambda: deadlines.confirming
 

@@ -1,1 +1,3 @@
 """Takes a case through reference, kernel and gates, in this process."""
+
+import fuzzkern.backends  # noqa: F401 (importing it registers the backends)

@@ -59,7 +59,8 @@ class InProcessExecutor:
             return ExecResult(Verdict("invalid", note=str(cold)), needs_compile=cold.key)
         starved = verdict.note.startswith(("out of memory", REFUSED_WRITE))
         trace = traces[0] if traces else Trace()
-        return ExecResult(verdict, frozenset(trace.features), trace.launches, starved=starved)
+        features, launches = frozenset(trace.features), tuple(trace.launched)
+        return ExecResult(verdict, features, launches, starved=starved)
 
     def _is_due(self, when: When) -> bool:
         return self.is_new() if when is When.IF_NEW else when is When.ALWAYS

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from enum import StrEnum
 from typing import Any, Protocol
 
 from fuzzkern.model.case import Case
+from fuzzkern.model.trace import BadAccess, KernelId, Launch, Mode, Overrun
 from fuzzkern.model.verdict import Verdict
 
 
@@ -84,20 +85,42 @@ class ExecResult:
     verdict: Verdict
     features: frozenset[str] = frozenset()
     """What the first run reached inside its kernels."""
-    launches: int = 0
-    """Those of the first run."""
+    launches: tuple[Launch, ...] = ()
+    """Those of the first run. Their kernels' handles do not cross a process."""
     needs_compile: str | None = None
     """The specialisation that `may_compile` kept from being compiled. The verdict is invalid."""
     starved: bool = False
     """The case was not judged because memory ran out, or a write was refused."""
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"verdict": self.verdict.to_json(), "features": [*self.features]}
+        verdict, launches = self.verdict.to_json(), [*map(_launch_json, self.launches)]
+        return vars(self) | {"verdict": verdict, "features": [*self.features], "launches": launches}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> ExecResult:
         verdict, features = Verdict.from_json(data["verdict"]), frozenset(data["features"])
-        return cls(**{**data, "verdict": verdict, "features": features})
+        launches = tuple(map(_launch_from_json, data["launches"]))
+        return cls(**{**data, "verdict": verdict, "features": features, "launches": launches})
+
+
+def _launch_json(launch: Launch) -> dict[str, Any]:
+    kernel = launch.kernel.backend, launch.kernel.name
+    parts = {name: vars(part) for name, part in vars(launch).items() if is_dataclass(part)}
+    plain = {"kernel": kernel, "mode": launch.mode.value, "features": [*launch.features]}
+    return vars(launch) | parts | plain
+
+
+def _launch_from_json(data: Mapping[str, Any]) -> Launch:
+    bad, overrun = data["bad_access"], data["overrun"]
+    return Launch(
+        KernelId(*data["kernel"]),
+        Mode(data["mode"]),
+        frozenset(data["features"]),
+        bad and BadAccess(**bad | {"program": tuple(bad["program"])}),
+        overrun and Overrun(**overrun),
+        data["note"],
+        data["count"],
+    )
 
 
 class Executor(Protocol):
