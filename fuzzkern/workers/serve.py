@@ -1,4 +1,4 @@
-"""A worker's life: load one harness, then answer requests until killed."""
+"""A worker's main loop: loads one harness, then answers requests until it is killed."""
 
 from __future__ import annotations
 
@@ -17,10 +17,9 @@ from typing import Any
 
 import torch
 
-from fuzzkern.backends import devices, triton
+from fuzzkern.backends import devices
 from fuzzkern.backends.fake_gpu import load_harness
-from fuzzkern.backends.triton import cache
-from fuzzkern.crossarch import checks as elsewhere
+from fuzzkern.crossarch import checks
 from fuzzkern.crossarch.emulators import Emulator
 from fuzzkern.errors import HarnessError, UsageError
 from fuzzkern.executors.in_process import InProcessExecutor
@@ -38,6 +37,7 @@ from fuzzkern.model.trace import TooCostly, Unrunnable
 from fuzzkern.model.verdict import Verdict
 from fuzzkern.oracle.noise import Arithmetic
 from fuzzkern.oracle.witness import Witnesses
+from fuzzkern.runtime import backend
 from fuzzkern.runtime.call import build_call
 from fuzzkern.runtime.grad_mode import allowing_gradients
 from fuzzkern.runtime.history import case_statements, fitted
@@ -54,36 +54,37 @@ _REFERENCE_ALLOWANCE = 1e6
 
 
 def warm_up() -> None:
-    """Work that every worker would otherwise repeat."""
+    """Does the work that every worker would otherwise repeat."""
     torch.set_num_threads(1)
     patterns.random_tables("cpu")
-    cache.warm_up()
+    backend.warm_up()
     # torch imports this on the first backward pass that is given an upstream gradient.
     importlib.import_module("torch.fx.experimental.symbolic_shapes")
 
 
 def serve(
-    device: str, loaded: list[Target] | None, channel_descriptor: int, board_descriptor: int
+    device: str, loaded: list[Target] | None, channel_descriptor: int, status_descriptor: int
 ) -> None:
-    channel, board = Channel(channel_descriptor), SharedStatus(board_descriptor)
+    channel, status = Channel(channel_descriptor), SharedStatus(status_descriptor)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable(file=2)
     signals.install()
     warnings.simplefilter("ignore", UserWarning)
     # A kernel's own randomness must differ between workers, as it would between real processes.
     torch.default_generator.seed()
-    pause_during_imports(board)
+    pause_during_imports(status)
     try:
-        source = channel.receive()
+        message = channel.receive()
+        source = Source(message["location"], message["name"])
         devices.activate(device)
-        named = [own for own in loaded or () if source["name"] in (None, own.name)]
-        targets = named or load_harness(Source(source["location"], source["name"]))
-        archs = filter(None, source.get("arch", "").split(","))
-        emulators = [Emulator(arch, Source(source["location"], source["name"])) for arch in archs]
+        named = [target for target in loaded or () if source.name in (None, target.name)]
+        targets = named or load_harness(source)
+        archs = filter(None, message.get("arch", "").split(","))
+        emulators = [Emulator(arch, source) for arch in archs]
         channel.send("ready")
         with allowing_gradients(any(target.grad for target in targets)):
             while True:
-                _answer(channel.receive(), targets, device, channel, board, emulators)
+                _answer(channel.receive(), targets, device, channel, status, emulators)
     except EOFError:
         pass
     except HarnessError as error:
@@ -100,24 +101,24 @@ def _answer(
     targets: list[Target],
     device: str,
     channel: Channel,
-    board: SharedStatus,
+    status: SharedStatus,
     emulators: list[Emulator],
 ) -> None:
     match request["kind"]:
         case "describe":
-            triton.self_test()
+            backend.self_test()
             for target in targets if request["check"] else ():
-                _check_reference(target, device, board)
-            channel.send("targets", targets=[_description(own, device) for own in targets])
+                _check_reference(target, device, status)
+            channel.send("targets", targets=[_description(each, device) for each in targets])
         case "search":
-            search(targets[0], device, channel, board, request, emulators)
+            search(targets[0], device, channel, status, request, emulators)
         case "replay":
             replay = ExecRequest.from_json(request["request"])
-            result = run_request(targets[0], device, board, replay, emulators)
+            result = run_request(targets[0], device, status, replay, emulators)
             channel.send("verdict", result=result.to_json())
         case "job":
             job = pkgutil.resolve_name(request["function"])
-            channel.send("result", value=job(targets[0], device, board, **request["arguments"]))
+            channel.send("result", value=job(targets[0], device, status, **request["arguments"]))
         case "script":
             case, reason = fitted(Case.from_json(request["case"]), targets[0].domain)
             if reason:
@@ -141,8 +142,8 @@ def run_request(
     (result,) = InProcessExecutor(target, device, clock).run([request.in_process(case)])
     if not (request.arch and emulators):
         return result
-    answers = elsewhere.ask_all(emulators, target.name, clock, case=case.to_json())
-    return replace(result, verdict=elsewhere.combined(result.verdict, answers, target.waive))
+    answers = checks.ask_all(emulators, target.name, clock, case=case.to_json())
+    return replace(result, verdict=checks.combined(result.verdict, answers, target.waive))
 
 
 def _description(target: Target, device: str) -> dict[str, Any]:
@@ -158,22 +159,22 @@ def _description(target: Target, device: str) -> dict[str, Any]:
     }
 
 
-def _check_reference(target: Target, device: str, board: SharedStatus) -> None:
-    """A reference that raises on some cases marks them invalid. One that always does is broken."""
+def _check_reference(target: Target, device: str, status: SharedStatus) -> None:
+    """Raises HarnessError if the reference raises on every case, and not only on some."""
     if unrunnable_size(target.domain):
         return  # The supervisor refuses it, and drawing cases would take seconds.
     at, first = mutate.Context(target.domain, random.Random(0)), ""
     case = nominal_case(target.domain)
     for _ in range(_REFERENCE_ATTEMPTS):
-        board.enter(Phase.OURS)
-        board.post(case.dumps().encode())
+        status.enter(Phase.OURS)
+        status.post(case.dumps().encode())
         built = is_checking_model = False
         try:
             if target.domain.elements(case.dims) < 2**20:
                 call, built = build_call(target, case, device), True
                 expected = run_reference(target, call, _REFERENCE_ALLOWANCE)
                 if is_checking_model := target.witness is not None:
-                    Witnesses(target, call, expected, Arithmetic(), board).check_model()
+                    Witnesses(target, call, expected, Arithmetic(), status).check_model()
                 return
         except TooCostly:
             return
@@ -190,7 +191,7 @@ def _check_reference(target: Target, device: str, board: SharedStatus) -> None:
                 raise
             return  # It is our failure. The search meets it on the same case, and keeps that.
         finally:
-            board.enter(Phase.IDLE)
+            status.enter(Phase.IDLE)
         case = mutate.fresh(at)
     if first:
         raise HarnessError(f"{first} (the reference of {target.name} raises on every case)")

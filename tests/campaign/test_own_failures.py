@@ -77,7 +77,7 @@ def test_check_raises(tmp_path, stage, device):
 
 def test_a_failure_while_a_suspect_is_confirmed_is_no_pass(fuzz, tmp_path):
     with pytest.raises(fk.InternalError, match="injected"):
-        fuzz(sabotaged(tmp_path, "fuzzkern.workers.serve._replay", error=1), cases=2)
+        fuzz(sabotaged(tmp_path, "fuzzkern.workers.serve.run_request", error=1), cases=2)
 
 
 def test_the_command_exits_with_70_and_keeps_the_case(cli, tmp_path):
