@@ -114,9 +114,6 @@ def violations(seen: Observation) -> list[Violation]:
     return [violation for check in (*CHECKS, *registered) for violation in check(seen)]
 
 
-GATES = (violations,)
-
-
 def _outputs(seen: Observation) -> Iterator[tuple[str, object, torch.Tensor]]:
     if len(seen.run.outputs) == len(seen.expected.outputs):
         for position, pair in enumerate(zip(seen.run.outputs, seen.expected.outputs, strict=True)):
