@@ -55,10 +55,3 @@ def gap_job(got: torch.Tensor, want: torch.Tensor, margin: float) -> Job | None:
     ulps = limits.output_ulps
     unit = ulps * 2 * limits.roundoff, ulps * limits.smallest_step, margin
     return Job(kind, got.data_ptr(), want.data_ptr(), got.numel(), *unit)
-
-
-def gauge_for(device: str) -> DeviceChecker | None:
-    """Moved to `fuzzkern.runtime.backend.device_checker`."""
-    from fuzzkern.runtime.backend import device_checker
-
-    return device_checker(device)

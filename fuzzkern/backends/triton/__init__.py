@@ -11,10 +11,10 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from fuzzkern.backends.triton.errors import explain
-from fuzzkern.backends.triton.sites import possible_features, sites_of
+from fuzzkern.backends.triton.sites import sites_of
 from fuzzkern.backends.triton.wrappers import config_constants, kernel_function
 from fuzzkern.model.trace import Launch, Trace
-from fuzzkern.runtime.backend import Backend, flush, tracing
+from fuzzkern.runtime.backend import Backend, flush, possible_features, tracing
 
 if TYPE_CHECKING:
     from fuzzkern.runtime.device_checks import DeviceChecker

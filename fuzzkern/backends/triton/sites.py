@@ -10,7 +10,7 @@ from typing import Any
 
 from fuzzkern.backends.triton.source import call_line, closure, is_users, parse, site
 from fuzzkern.backends.triton.wrappers import kernel_function
-from fuzzkern.model.trace import Launch, Mode, SourceLine, Trace, Unrunnable
+from fuzzkern.model.trace import Launch, Mode, SourceLine, Unrunnable
 
 ARMS = ("if", "else")
 TRIPS = ("trips:0", "trips:1", "trips:2", "trips:many")
@@ -19,15 +19,6 @@ MASKS = ("mask:all", "mask:none", "mask:some")
 _UPDATES = ("add", "max", "min", "and", "or", "xor", "xchg", "store")
 MASK_POSITIONS = {"load": 1, "atomic_load": 1, "store": 2} | {f"atomic_{op}": 2 for op in _UPDATES}
 """Each masked access, and where the mask comes among its arguments."""
-
-
-def possible_features(trace: Trace) -> dict[str, SourceLine]:
-    """Every arm, trip class and mask state of the kernels launched, and of what they call."""
-    possible: dict[str, SourceLine] = {}
-    for kernel in trace.kernels:
-        feedback = trace.feedback.get(kernel.__name__)
-        possible |= _possible(kernel, feedback == "interpreter")
-    return possible
 
 
 def sites_of(launch: Launch) -> dict[str, SourceLine]:
