@@ -152,12 +152,12 @@ def _check_architectures(
     from fuzzkern.crossarch.emulators import emulating
     from fuzzkern.model.clock import Clock
     from fuzzkern.model.symptoms import family
-    from fuzzkern.workers.cache import own_cache
+    from fuzzkern.workers.cache import managed_cache
 
     source = _only(sources_of(target), target)
-    with emulating(archs, source, own_cache()) as emulators:
+    with emulating(archs, source, managed_cache()) as emulators:
         name = _only(list(emulators[0].domains()), source)
-        answers = checks.ask_all(emulators, name, Clock(), parcel=saved_call.pack(request.call))
+        answers = checks.ask_all(emulators, name, Clock(), saved=saved_call.pack(request.call))
     found = [v for v in checks.violations_of(answers) if request.only in (None, family(v))]
     return [f"{v.gate}:{v.kind} {v.message}" for v in found], checks.gap_of(answers)
 

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from fuzzkern.audit.patches import PatchGuard
 from fuzzkern.audit.unfinished import finished_outputs
 from fuzzkern.backends import gpu_checks
-from fuzzkern.backends.fake_cuda import disguised
+from fuzzkern.backends.fake_cuda import faking_cuda
 from fuzzkern.backends.fake_gpu import without_streams
 from fuzzkern.errors import HarnessError
 from fuzzkern.model.trace import Breach, Unrunnable
@@ -61,7 +61,7 @@ class Candidate:
                     if str(device) != "cpu" or not asks_for_a_gpu(error):
                         raise
                 self._needs_fake_cuda = True
-            with disguised():
+            with faking_cuda():
                 return modules.outputs_of(model, arguments, device)
 
     @contextlib.contextmanager

@@ -61,6 +61,6 @@ class Confirmer:
 
     def _save(self, finding: Finding) -> None:
         if not self._is_healthy:  # Raises MachineTrouble if the device is at fault.
-            ManagedDevice(self._executor.target.zygote).vouch(self._executor)
+            ManagedDevice(self._executor.target.zygote).check_health(self._executor)
             self._is_healthy = True
         self._database.save(finding, self._environment)

@@ -77,7 +77,7 @@ def _is_gpu(device: object) -> bool:
 
 
 @contextlib.contextmanager
-def disguised(is_told: Callable[[FrameType], bool] | None = None) -> Iterator[None]:
+def faking_cuda(is_told: Callable[[FrameType], bool] | None = None) -> Iterator[None]:
     """Makes tensors in the block say that they are on a GPU. For the target's code, not ours.
 
     With `is_told`, only the callers that it accepts hear that a tensor is on the GPU.
@@ -172,7 +172,7 @@ def install(architecture: Architecture) -> None:
 
     # torch takes a mode off while it handles a call, and `autograd.grad` is one call.
     autograd: Any = torch.autograd
-    autograd._engine_run_backward = disguised()(autograd._engine_run_backward)
+    autograd._engine_run_backward = faking_cuda()(autograd._engine_run_backward)
 
 
 def _answering(answer: object) -> Any:

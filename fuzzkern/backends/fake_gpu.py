@@ -195,7 +195,7 @@ def _may_need_fake_cuda(error: BaseException) -> bool:
 def _with_fake_cuda() -> Iterator[None]:
     before, _state.is_faking_cuda = _state.is_faking_cuda, True
     try:
-        with fake_cuda.disguised(functools.partial(_is_answered, "is_available")):
+        with fake_cuda.faking_cuda(functools.partial(_is_answered, "is_available")):
             yield
     finally:
         _state.is_faking_cuda = before

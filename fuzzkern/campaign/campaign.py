@@ -23,7 +23,7 @@ from fuzzkern.errors import UsageError
 from fuzzkern.store.workdir import Workdir
 from fuzzkern.workers.cache import remove_oldest, trim_cache
 from fuzzkern.workers.catalogue import TargetInfo
-from fuzzkern.workers.executor import Seats
+from fuzzkern.workers.executor import WorkerSlots
 from fuzzkern.workers.launcher import MachineTrouble, WorkerLauncher
 from fuzzkern.workers.processes import Interrupted
 from fuzzkern.workers.settings import Settings
@@ -58,7 +58,10 @@ class Campaign:
         self._fuzzers = [self._make_fuzzer(target) for target in targets]
         served = writer.database.worker_seconds()
         self._scheduler = TargetScheduler(self._fuzzers, settings, served=served)
-        ids, slots = writer.database.ids(), Seats(max(settings.workers, _FEWEST_REPLAY_WORKERS))
+        ids, slots = (
+            writer.database.ids(),
+            WorkerSlots(max(settings.workers, _FEWEST_REPLAY_WORKERS)),
+        )
         evidenced = None if settings.battery else writer.database.evidenced()
         records = Records(writer.save, writer.save_evidence, self.progress.warn, ids, evidenced)
         self._triage_loops: dict[TargetFuzzer, TriageLoop] = {}

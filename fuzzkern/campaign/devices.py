@@ -73,7 +73,7 @@ class ManagedDevice:
                 self.refused[target.name] = f"its source there differs from that on {first.name}"
         return self._loaded.get(target.name)
 
-    def vouch(self, executor: WorkerExecutor) -> None:
+    def check_health(self, executor: WorkerExecutor) -> None:
         """Runs known-good work. Raises MachineTrouble if it also fails in a clean worker."""
         # When time runs out, a confirmed finding is worth more than this check.
         with contextlib.suppress(OutOfTime, Interrupted):
@@ -109,7 +109,7 @@ class ManagedDevice:
         return not self.trouble
 
 
-def likest(
+def choose_device(
     devices: Sequence[ManagedDevice],
     target: TargetInfo,
     gpu: str | None,

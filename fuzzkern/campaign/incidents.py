@@ -59,7 +59,7 @@ class Incidents:
             self._killed.append(death.case)
             if self._killed.count(death.case) >= _MOST_KILLS_OF_A_CASE:
                 return Counter()
-        if worker.board.counts["cases"]:
+        if worker.status.counts["cases"]:
             self._backoff.reset()
         self._notes["killed"] = str(death)
         self._backoff.wait(is_over)

@@ -97,7 +97,7 @@ def _recheck_and_store(finding: Finding, executor: WorkerExecutor, database: Dat
     seen, environment = recheck(finding, executor), executor.target.environment
     if seen.violation:
         try:
-            ManagedDevice(executor.target.zygote).vouch(executor)
+            ManagedDevice(executor.target.zygote).check_health(executor)
         except MachineTrouble as trouble:
             return Rechecked(
                 finding, finding.status, "unknown", f"the machine is at fault: {trouble}"

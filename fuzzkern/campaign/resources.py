@@ -14,7 +14,7 @@ from fuzzkern.harness.sources import Source
 from fuzzkern.model.case import Case
 from fuzzkern.model.usage import Kernel
 from fuzzkern.store.workdir import Workdir
-from fuzzkern.workers.cache import own_cache, trim_cache
+from fuzzkern.workers.cache import managed_cache, trim_cache
 
 
 @dataclass
@@ -52,7 +52,7 @@ def survey(
     watch: Callable[[str], None] = lambda _: None,
 ) -> Iterator[Survey]:
     """Yields a survey for each target and architecture. Empty `dtypes` means all of them."""
-    with emulating(archs, source, own_cache()) as emulators:
+    with emulating(archs, source, managed_cache()) as emulators:
         for emulator in emulators:
             if not emulator.domains():
                 raise HarnessError(

@@ -15,7 +15,7 @@ from fuzzkern.model.call_log import CallLog
 from fuzzkern.model.case import Case
 from fuzzkern.model.clock import Phase
 from fuzzkern.model.verdict import Verdict
-from fuzzkern.workers.channel import Message
+from fuzzkern.runtime.channel import Message
 from fuzzkern.workers.deaths import Death
 from fuzzkern.workers.launcher import Interrupted
 
@@ -44,7 +44,7 @@ class SearchWorker:
                     uncounted = self._blame(death) + fuzzer.incidents.stalled(death)
                     return death.phase != Phase.KERNEL
                 # `remove_worker` puts unfinished starting cases back by itself.
-                past_starts = worker.board.counts["cases"] >= len(job["starts"])
+                past_starts = worker.status.counts["cases"] >= len(job["starts"])
                 if death.phase != Phase.IDLE and death.case and past_starts:
                     fuzzer.run_again(death.case.decode())
             finally:
@@ -105,7 +105,7 @@ class SearchWorker:
 
     def _blame(self, death: Death) -> Counter[str]:
         """Reports the case that the worker died in, and returns the counts for that case."""
-        fuzzer, status = self._fuzzer, self._worker.board
+        fuzzer, status = self._fuzzer, self._worker.status
         fuzzer.note_crash()
         if death.how == "failed":
             fuzzer.caveats.add_error(InternalError(death.detail, death.case.decode()))

@@ -27,7 +27,7 @@ from fuzzkern.model.verdict import Verdict
 from fuzzkern.oracle.exercised import inapplicable_gates, tally
 from fuzzkern.triage.triager import Suspect
 from fuzzkern.workers.catalogue import TargetInfo
-from fuzzkern.workers.executor import Seats, WorkerExecutor, impatient
+from fuzzkern.workers.executor import WorkerExecutor, WorkerSlots, hang_timeout
 from fuzzkern.workers.launcher import AnyWorker
 from fuzzkern.workers.settings import Settings
 
@@ -83,7 +83,7 @@ class TargetFuzzer:
                 self.target.environment,
                 self.target.waive,
                 self._seconds + (time.monotonic() - self._busy_since if self._running else 0),
-                sum((worker.board.counts for worker in self._running), Counter(self._counts)),
+                sum((worker.status.counts for worker in self._running), Counter(self._counts)),
                 len(features),
                 len(self.corpus),
                 self.notes | self.caveats.notes(),
@@ -103,13 +103,13 @@ class TargetFuzzer:
         keeps_crashing = worked - self._crashes[0] < _STALL_SECONDS
         return worked - self._progressed < max(_STALL_SECONDS, worked / 4) and not keeps_crashing
 
-    def executor(self, target: TargetInfo, slots: Seats | None = None) -> WorkerExecutor:
+    def executor(self, target: TargetInfo, slots: WorkerSlots | None = None) -> WorkerExecutor:
         return WorkerExecutor(target, self.limits, self._log, slots)
 
     def timeout(self, worker: AnyWorker, device: str) -> float:
         """Returns the seconds allowed for one kernel call, which are fewer after a hang."""
-        slowest = max(self._slowest, worker.board.slowest)
-        return impatient(self.limits, device, slowest) if self.has_hung else self.limits.timeout
+        slowest = max(self._slowest, worker.status.slowest)
+        return hang_timeout(self.limits, device, slowest) if self.has_hung else self.limits.timeout
 
     def claim_cases(self) -> float:
         """Returns how many cases the next worker may run; 0 when all have been given out."""
@@ -146,11 +146,11 @@ class TargetFuzzer:
     ) -> None:
         """Adds a finished worker's counts to the totals, and takes back the cases it left."""
         with self._lock:
-            counts = worker.board.counts + uncounted
+            counts = worker.status.counts + uncounted
             self._worked += time.monotonic() - self._running.pop(worker)
             self._seconds += 0 if self._running else time.monotonic() - self._busy_since
             self._counts += counts
-            self._slowest = max(self._slowest, worker.board.slowest)
+            self._slowest = max(self._slowest, worker.status.slowest)
             self._starts += starts[counts["cases"] :]
             self._unclaimed += quota - counts["cases"] if self._settings.cases else 0
 
@@ -188,7 +188,7 @@ class TargetFuzzer:
     def cases_run(self, excluding: AnyWorker | None = None) -> int:
         with self._lock:
             others = (worker for worker in self._running if worker is not excluding)
-            return self._counts["cases"] + sum(worker.board.counts["cases"] for worker in others)
+            return self._counts["cases"] + sum(worker.status.counts["cases"] for worker in others)
 
     def report(
         self,

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from fuzzkern.campaign.devices import ManagedDevice, likest
+from fuzzkern.campaign.devices import ManagedDevice, choose_device
 from fuzzkern.campaign.recheck import fresh_evidence, recheck
 from fuzzkern.errors import InternalError
 from fuzzkern.model.case import Case
@@ -135,7 +135,7 @@ class TriageLoop:
     def _on(self, gpu: str | None, task: Callable[[], None], first: str = "") -> bool:
         """Runs the task on a healthy device of that model, `first` if it can. False if none did."""
         devices = sorted(self._devices, key=lambda device: device.name != first)
-        if not (chosen := likest(devices, self._target, gpu, self._executor.is_late)):
+        if not (chosen := choose_device(devices, self._target, gpu, self._executor.is_late)):
             return False
         self._device, placed = chosen
         self._executor.move(placed)
@@ -209,7 +209,7 @@ class TriageLoop:
     def _store(self, finding: Finding) -> None:
         known = self.triager.findings.get(finding.id)
         if finding.status != "duplicate" and (known is None or known.case != finding.case):
-            self._device.vouch(self._executor)
+            self._device.check_health(self._executor)
         if finding.id not in self._records.taken:
             self._records.taken.add(finding.id)
             self.shrinking = finding.id

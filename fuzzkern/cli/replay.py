@@ -60,7 +60,7 @@ def _replaying(
 def _outcome(finding: Finding, executor: WorkerExecutor, target: TargetInfo) -> int:
     found, verdict = replay(finding, executor)
     if found:
-        ManagedDevice(target.zygote).vouch(executor)
+        ManagedDevice(target.zygote).check_health(executor)
         say(f"{finding.id} still fails {finding.gate}: {found.message}")
         return common.FOUND
     if doubt := why_unproven(finding, verdict, executor, target.environment):

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fuzzkern.backends.fake_cuda import disguised
+from fuzzkern.backends.fake_cuda import faking_cuda
 from fuzzkern.backends.triton.grid import Grid
 from fuzzkern.backends.triton.offline import launches as offline
 from fuzzkern.backends.triton.offline import replica
@@ -108,7 +108,7 @@ class _Attempt:
             return tensor.copy_(leaves[-1])  # Autograd forbids updating a leaf in place.
 
         arguments = self._call.bind(argument)
-        with disguised(), self._skipped:
+        with faking_cuda(), self._skipped:
             returned = places.outputs_of(self._target.kernel(**arguments))
         outputs, gradients = [], []
         for position, output in enumerate(returned if leaves else ()):

@@ -27,9 +27,9 @@ from fuzzkern.model.trace import NeedsCompile, Overrun, TooCostly, Unrunnable
 from fuzzkern.model.usage import Kernel
 from fuzzkern.model.verdict import Violation
 from fuzzkern.runtime.call import Call, build_call
+from fuzzkern.runtime.channel import Channel, Message
 from fuzzkern.runtime.forks import end_with_parent
 from fuzzkern.runtime.reference.expected import run_reference
-from fuzzkern.workers.channel import Channel, Message
 
 _REFERENCE_ALLOWANCE = 3e5
 _UNITS = {
@@ -54,7 +54,7 @@ def main() -> None:
         request = channel.receive()
         signal.alarm(LOAD_SECONDS)
         offline.self_test()
-        with fake_cuda.disguised():
+        with fake_cuda.faking_cuda():
             targets = load(Source(request["location"], request["name"]))
         compilers = {target.name: _TargetCompiler(target) for target in targets}
         answer: Any = {target.name: target.domain.to_json() for target in targets}
@@ -82,8 +82,8 @@ class _TargetCompiler:
 
     def answer(self, request: Message) -> dict[str, Any]:
         try:
-            if "parcel" in request:
-                call = saved_call.unpack(self._target, request["parcel"])
+            if "saved" in request:
+                call = saved_call.unpack(self._target, request["saved"])
             else:
                 call = build_call(self._target, Case.from_json(request["case"]), "cpu")
             match request["kind"]:

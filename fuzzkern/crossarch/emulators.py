@@ -14,8 +14,8 @@ import psutil
 
 from fuzzkern.errors import HarnessError
 from fuzzkern.harness.sources import Source
+from fuzzkern.runtime.channel import Channel, Message
 from fuzzkern.runtime.children import Child
-from fuzzkern.workers.channel import Channel, Message
 
 LOAD_SECONDS = 600
 LAUNCHER_SECONDS = 120

@@ -12,7 +12,7 @@ from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
-from fuzzkern.backends.fake_cuda import disguised
+from fuzzkern.backends.fake_cuda import faking_cuda
 from fuzzkern.runtime.modes import Mode
 
 _READING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -45,7 +45,7 @@ class SkippedWrites(Mode):
         if custom := OPDEFS.get(func._name):
             # Its launches are the target's own, and it may be registered for CUDA alone.
             if body := custom._backend_fns.get("cuda") or custom._backend_fns.get(None):
-                with torch._C._EnableTorchFunction(), disguised(), self:
+                with torch._C._EnableTorchFunction(), faking_cuda(), self:
                     return body(*args, **kwargs)
         given = tree_leaves((args, kwargs)) if self._storages else []
         if name == "index":

@@ -23,7 +23,7 @@ import psutil
 import fuzzkern
 from fuzzkern.store import schema
 from fuzzkern.store.connection import is_damage
-from fuzzkern.workers.cache import own_cache
+from fuzzkern.workers.cache import managed_cache
 
 Status = Literal["ok", "warn", "fail"]
 OLDEST = {"numpy": (1, 26), "torch": (2, 10), "triton": (3, 6)}
@@ -150,13 +150,13 @@ def disk(path: Path) -> Check:
 
 def cache() -> Check:
     folder = _cache_folder()
-    advice = f"set {'XDG_CACHE_HOME' if own_cache() else 'TRITON_CACHE_DIR'} to another folder"
+    advice = f"set {'XDG_CACHE_HOME' if managed_cache() else 'TRITON_CACHE_DIR'} to another folder"
     if complaint := _unwritable(folder):
         return Check("cache", "fail", complaint, advice)
     if os.statvfs(_nearest(folder)).f_flag & os.ST_NOEXEC:
         detail = f"{folder} is mounted noexec, and Triton loads libraries from it"
         return Check("cache", "fail", detail, advice)
-    kept = "trimmed by each run" if own_cache() else "yours to trim, as TRITON_CACHE_DIR is set"
+    kept = "trimmed by each run" if managed_cache() else "yours to trim, as TRITON_CACHE_DIR is set"
     return Check("cache", "ok", f"{folder}, {kept}")
 
 
@@ -180,7 +180,7 @@ def _run(command: list[str | Path]) -> tuple[str, str]:
 
 
 def _cache_folder() -> Path:
-    return own_cache() or Path(os.environ["TRITON_CACHE_DIR"])
+    return managed_cache() or Path(os.environ["TRITON_CACHE_DIR"])
 
 
 def _nearest(path: Path) -> Path:

@@ -101,7 +101,7 @@ def examine(target: Target, call: Call, options: ExecOptions, hooks: Hooks) -> V
     poison = POISONS[call.seed % 2]
     run = runner.first_run(Conditions(poison, poison), options.profiled)
     hooks.on_trace(run.trace)
-    if (fault := run.trace.fault) and fault.by_twin:
+    if (fault := run.trace.fault) and fault.instrumented:
         note = f"{fault.kernel} faulted the device with probes inside"
         return Verdict("invalid", note=note, device_lost=True)
     elements = sum(operand.values.numel() for _, operand in call.operands())

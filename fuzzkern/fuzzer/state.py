@@ -8,11 +8,11 @@ from typing import Any, Protocol
 
 from fuzzkern.fuzzer import declared, mutate
 from fuzzkern.fuzzer.cost_model import CostModel
+from fuzzkern.fuzzer.feedback import Feedback
 from fuzzkern.fuzzer.frontier import Entry, Frontier
 from fuzzkern.model.case import Case
 from fuzzkern.model.executor import Effort, ExecRequest, When
 from fuzzkern.model.verdict import Verdict
-from fuzzkern.workers.search.feedback import Feedback
 
 _FAR_COST_ON_A_GPU = 1e5
 """A GPU has to allocate and poison all that a stride past 2^31 spans."""

@@ -136,7 +136,7 @@ class Fault:
 
     kernel: str
     location: str
-    by_twin: bool
+    instrumented: bool
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
+from fuzzkern.fuzzer.builtin_engine import nested_code
 from fuzzkern.harness.loading import is_user_code
 from fuzzkern.harness.target import Target
 from fuzzkern.runtime.backend import kernel_source
-from fuzzkern.workers.search.builtin_engine import nested_code
 
 _MAX_FUNCTIONS = 400
 """The nearest ones. Past that a library is mostly infrastructure."""

@@ -14,7 +14,7 @@ from fuzzkern.workers.settings import Caps
 _TRIM_EVERY_SECONDS = 120.0
 
 
-def own_cache() -> Path | None:
+def managed_cache() -> Path | None:
     """Where workers keep compiled kernels; None if the user has set TRITON_CACHE_DIR."""
     if os.environ.get("TRITON_CACHE_DIR"):
         return None
@@ -24,7 +24,7 @@ def own_cache() -> Path | None:
 
 def trim_cache(limit: int = Caps.cache) -> None:
     """Removes the oldest kernels, unless a run just has. Triton recompiles what is missing."""
-    if (cache := own_cache()) is None or not cache.is_dir():
+    if (cache := managed_cache()) is None or not cache.is_dir():
         return
     stamp = cache / "trimmed"
     with contextlib.suppress(OSError):

@@ -12,8 +12,8 @@ from typing import Any
 from fuzzkern.errors import HarnessError, InternalError, UsageError
 from fuzzkern.model.case import Case
 from fuzzkern.model.executor import Effort, ExecRequest, ExecResult, OutOfTime
+from fuzzkern.runtime.channel import Message
 from fuzzkern.workers.catalogue import TargetInfo
-from fuzzkern.workers.channel import Message
 from fuzzkern.workers.deaths import Death
 from fuzzkern.workers.faults import pin_fault
 from fuzzkern.workers.launcher import AnyWorker, MachineTrouble
@@ -25,12 +25,12 @@ _SHORTEST_TIMEOUT = {"cpu": 0.5, "cuda": 3.0}
 """A new CUDA context loads its libraries during the first call."""
 
 
-def impatient(limits: Limits, device: str, slowest: float) -> float:
+def hang_timeout(limits: Limits, device: str, slowest: float) -> float:
     """Returns a timeout for a kernel that is known to hang, from how long its other calls take."""
     return min(limits.timeout, max(_SHORTEST_TIMEOUT[device.partition(":")[0]], 10 * slowest))
 
 
-class Seats:
+class WorkerSlots:
     """Limits how many workers a run's triage has at once, however many targets it has."""
 
     def __init__(self, count: int) -> None:
@@ -54,10 +54,10 @@ class WorkerExecutor:
     """An `Executor` that sends each request to a worker process. A death becomes a verdict."""
 
     def __init__(
-        self, target: TargetInfo, limits: Limits, log: Path | None, slots: Seats | None = None
+        self, target: TargetInfo, limits: Limits, log: Path | None, slots: WorkerSlots | None = None
     ) -> None:
         self.target, self.limits, self.log = target, limits, log
-        self._slots = slots or Seats(1)
+        self._slots = slots or WorkerSlots(1)
         self._worker: AnyWorker | None = None
         self._slowest = 0.0
         self._used = self._hangs = False
@@ -91,7 +91,7 @@ class WorkerExecutor:
         """One round trip, which may raise Death. A subclass may ask its worker in another way."""
         timeout = self.limits.timeout
         if self._hangs and request.effort is Effort.SEARCH:
-            timeout = impatient(self.limits, self.target.zygote.device, self._slowest)
+            timeout = hang_timeout(self.limits, self.target.zygote.device, self._slowest)
         answer = self._ask("replay", timeout, request=request.to_json())
         return ExecResult.from_json(answer["result"])
 
@@ -152,7 +152,7 @@ class WorkerExecutor:
             worker, answer = despite_kills(attempt, self.is_late)
         except Interrupted:
             raise OutOfTime from None
-        self._slowest = max(self._slowest, worker.board.slowest)
+        self._slowest = max(self._slowest, worker.status.slowest)
         if worker.is_worn:
             self.close()
         return answer

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fuzzkern.harness.sources import Source
-from fuzzkern.workers.channel import Message
+from fuzzkern.runtime.channel import Message
 from fuzzkern.workers.settings import Limits
 
 
@@ -33,7 +33,7 @@ class AnyWorker(Protocol):
     is_worn: bool
 
     @property
-    def board(self) -> WorkerStatus: ...
+    def status(self) -> WorkerStatus: ...
     def load(self, interrupted: Callable[[], bool] = ...) -> None: ...
     def send(self, kind: str, **fields: Any) -> None: ...
     def receive(

@@ -15,8 +15,8 @@ from typing import Any
 
 from fuzzkern.errors import HarnessError
 from fuzzkern.harness.sources import Source
+from fuzzkern.runtime.channel import Message
 from fuzzkern.workers.cache import trim_cache
-from fuzzkern.workers.channel import Message
 from fuzzkern.workers.deaths import Death
 from fuzzkern.workers.launcher import Interrupted, MachineTrouble
 from fuzzkern.workers.processes import Worker
@@ -116,5 +116,5 @@ class NodeAgent:
 
 
 def _status_of(worker: Worker) -> Message:
-    status = worker.board
+    status = worker.status
     return {"counts": dict(status.counts), "slowest": status.slowest, "is_worn": worker.is_worn}

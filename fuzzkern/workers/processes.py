@@ -18,7 +18,7 @@ import psutil
 from fuzzkern.errors import HarnessError, InternalError
 from fuzzkern.harness.sources import Source
 from fuzzkern.model.clock import Phase
-from fuzzkern.workers.channel import Channel, Message
+from fuzzkern.runtime.channel import Channel, Message
 from fuzzkern.workers.deaths import Death
 from fuzzkern.workers.footprint import resident_bytes
 from fuzzkern.workers.launcher import Interrupted, MachineTrouble
@@ -71,7 +71,7 @@ class Worker:
         self._exit_socket, their_exit = socket.socketpair(type=socket.SOCK_SEQPACKET)
         ours, theirs = socket.socketpair()
         shared = SharedStatus.create()
-        self.board, self._channel = SharedStatus(shared), Channel(ours.detach())
+        self.status, self._channel = SharedStatus(shared), Channel(ours.detach())
         try:
             with their_exit, theirs:
                 self._fork([their_exit.fileno(), theirs.fileno(), shared, self._log.descriptor])
@@ -92,7 +92,7 @@ class Worker:
             if self._has_ended():
                 self.close()
                 self._start()
-            self.board.enter(Phase.COMPILING)
+            self.status.enter(Phase.COMPILING)
             source = self._source
             self.send("load", location=source.location, name=source.name, arch=self._limits.arch)
             self.receive(interrupted)
@@ -101,7 +101,7 @@ class Worker:
             despite_kills(attempt, interrupted)
         except Death as death:
             raise start_failure(death, f"{self._source}: while it loaded, {death}") from None
-        self.board.enter(Phase.IDLE)
+        self.status.enter(Phase.IDLE)
         self.wear = Wear(resident_bytes(self._pid), self._limits.memory)
         self._window = time.monotonic()
 
@@ -112,8 +112,8 @@ class Worker:
     def await_reference(self) -> None:
         """Before a search is cut off: raises Death if it is stuck outside the kernel."""
         allowed, started = max(_LAST_REFERENCE_SECONDS, self._limits.timeout), time.monotonic()
-        while self.board.phase == Phase.OURS and not self._has_ended():
-            waited, elapsed = time.monotonic() - started, self.board.elapsed
+        while self.status.phase == Phase.OURS and not self._has_ended():
+            waited, elapsed = time.monotonic() - started, self.status.elapsed
             if elapsed < waited:  # It has gone on to something else.
                 return
             if elapsed > allowed:
@@ -175,24 +175,24 @@ class Worker:
             if resident - self.wear.baseline > self._limits.memory:
                 raise self._death("memory", f"{self._limits.memory / 2**30:.3g} GB")
             self._sample_growth(self.wear, resident)
-        phase = self.board.phase
+        phase = self.status.phase
         allowed = {
             Phase.KERNEL: timeout,
             Phase.OURS: max(self._reference_seconds, timeout),
             Phase.COMPILING: _COMPILE_SECONDS,
             Phase.PROBING: _COMPILE_SECONDS,
         }.get(phase, float("inf"))
-        if self.board.elapsed < allowed / 2 or self.board.phase != phase:
+        if self.status.elapsed < allowed / 2 or self.status.phase != phase:
             return
         if phase == Phase.KERNEL and self._is_compiling():
-            self.board.restart()
-        elif self.board.elapsed > allowed and not self._channel.connection.poll():
+            self.status.restart()
+        elif self.status.elapsed > allowed and not self._channel.connection.poll():
             raise self._death("timeout", f"{allowed:.3g} s")
 
     def _sample_growth(self, wear: Wear, resident: int) -> None:
-        code = self.board.code_bytes
+        code = self.status.code_bytes
         self._least = min(self._least, resident - code)
-        if time.monotonic() - self._window < _WEAR_SECONDS or self.board.elapsed > _WEAR_SECONDS:
+        if time.monotonic() - self._window < _WEAR_SECONDS or self.status.elapsed > _WEAR_SECONDS:
             return
         with contextlib.suppress(psutil.Error):
             handles = self._process.num_fds() + self._process.num_threads()
@@ -208,7 +208,7 @@ class Worker:
             return False
 
     def _death(self, how: str, detail: str = "") -> Death:
-        phase, case = self.board.phase, self.board.case
+        phase, case = self.status.phase, self.status.case
         if how == "timeout":
             self._kill(signal.SIGABRT)  # Python's fault handler logs where it was.
         if how in ("timeout", "ended"):

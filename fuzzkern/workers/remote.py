@@ -21,7 +21,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fuzzkern.errors import HarnessError, UsageError
 from fuzzkern.harness.sources import Source
-from fuzzkern.workers.channel import Message
+from fuzzkern.runtime.channel import Message
 from fuzzkern.workers.deaths import Death
 from fuzzkern.workers.launcher import Interrupted, MachineTrouble
 from fuzzkern.workers.logs import MAX_LOG_BYTES
@@ -64,7 +64,7 @@ class RemoteWorker:
     def __init__(self, actor: Any, source: Source, limits: Limits, log: Path | None) -> None:
         self._actor, self._source, self._limits, self._log = actor, source, limits, log
         self._key, self._has_ended, self._is_lost = uuid.uuid4().hex, False, False
-        self.board, self.is_worn = _Status(), False
+        self.status, self.is_worn = _Status(), False
 
     def load(self, interrupted: Callable[[], bool] = lambda: False) -> None:
         self._wait(self._actor.hello.remote(), interrupted, _START_SECONDS)
@@ -116,7 +116,7 @@ class RemoteWorker:
 
     def _unpack(self, answer: Message) -> Any:
         if "counts" in answer:
-            self.board = _Status(Counter(answer["counts"]), answer["slowest"])
+            self.status = _Status(Counter(answer["counts"]), answer["slowest"])
             self.is_worn = answer["is_worn"]
         if "death" in answer:
             raise Death(**answer["death"])

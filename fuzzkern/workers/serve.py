@@ -39,11 +39,11 @@ from fuzzkern.oracle.noise import Arithmetic
 from fuzzkern.oracle.witness import Witnesses
 from fuzzkern.runtime import backend
 from fuzzkern.runtime.call import build_call
+from fuzzkern.runtime.channel import Channel, Message
 from fuzzkern.runtime.grad_mode import allowing_gradients
 from fuzzkern.runtime.history import case_statements, fitted
 from fuzzkern.runtime.reference.expected import run_reference
 from fuzzkern.workers import signals
-from fuzzkern.workers.channel import Channel, Message
 from fuzzkern.workers.provenance import provenance
 from fuzzkern.workers.search.engines import engine_environment
 from fuzzkern.workers.search.start import search

@@ -16,7 +16,7 @@ from fuzzkern.backends.devices import check_name
 from fuzzkern.errors import UsageError
 from fuzzkern.harness.sources import Source
 from fuzzkern.runtime.children import Child
-from fuzzkern.workers.cache import own_cache
+from fuzzkern.workers.cache import managed_cache
 from fuzzkern.workers.processes import Worker
 from fuzzkern.workers.restarts import Backoff
 from fuzzkern.workers.settings import Limits
@@ -56,7 +56,7 @@ class _Root:
         """Waits until the process has imported torch. Returns the devices that it can serve."""
         environment = {"PYTHONUNBUFFERED": "1"}
         environment |= {"CUDA_VISIBLE_DEVICES": ""} if self._device == "cpu" else {}
-        arguments = "fuzzkern.workers.zygote", self._device, environment, own_cache()
+        arguments = "fuzzkern.workers.zygote", self._device, environment, managed_cache()
         backoff = Backoff()
         while True:
             self._child = child = Child(*arguments, socket.SOCK_SEQPACKET, new_session=True)

@@ -48,7 +48,7 @@ JUDGING = [
     "fuzzkern.executors.staleness._renewed",
     "fuzzkern.oracle.gates._outputs",
 ]
-SEARCHING = ["fuzzkern.workers.search.feedback.Feedback.finish", "fuzzkern.fuzzer.mutate.fresh"]
+SEARCHING = ["fuzzkern.fuzzer.feedback.Feedback.finish", "fuzzkern.fuzzer.mutate.fresh"]
 
 
 def sabotaged(folder, stage, error=0, condition="True", name="harness.py"):

@@ -20,7 +20,7 @@ from fuzzkern.model.usage import Kernel, Usage
 from fuzzkern.report.resources import resources_caveats, resources_json, resources_text
 from fuzzkern.runtime.call import build_call
 from fuzzkern.store.workdir import Workdir
-from fuzzkern.workers.cache import own_cache
+from fuzzkern.workers.cache import managed_cache
 from tests.support import ROOT, case_of
 
 HERE = ROOT / "tests" / "crossarch"
@@ -85,7 +85,7 @@ def test_a_stored_case_shows_the_planted_kernel_over_512_columns(cli):
 
 
 def test_the_glr_kernels_use_blackwells_tensor_cores_and_fit():
-    with emulating(["sm_100"], Source("glr_bwd"), own_cache()) as (emulator,):
+    with emulating(["sm_100"], Source("glr_bwd"), managed_cache()) as (emulator,):
         domain = Domain.from_json(emulator.domains()["glr_bwd"])
         widest = replace(nominal_case(domain), dtype="bfloat16").with_dims({"K": 128, "V": 128})
         answer = emulator.ask("survey", "glr_bwd", case=widest.to_json())

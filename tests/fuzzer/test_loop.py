@@ -7,13 +7,13 @@ from unittest.mock import Mock
 import fuzzkern as fk
 from fuzzkern.fuzzer import mutate
 from fuzzkern.fuzzer.battery import carry_sweep
+from fuzzkern.fuzzer.feedback import Feedback
 from fuzzkern.fuzzer.loop import FuzzLoop
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.fuzzer.state import SearchState
 from fuzzkern.model.executor import ExecResult
 from fuzzkern.model.trace import Trace
 from fuzzkern.model.verdict import Verdict
-from fuzzkern.workers.search.feedback import Feedback
 
 
 @fk.target(reference=lambda x: x, inputs={"x": fk.tensor("N")}, dims={"N": (1, 64)})

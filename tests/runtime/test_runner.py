@@ -14,6 +14,7 @@ import triton.language as tl
 import fuzzkern as fk
 from fuzzkern.backends.triton import compiled
 from fuzzkern.errors import HarnessError
+from fuzzkern.fuzzer.feedback import Feedback
 from fuzzkern.model.blame import OwnFailure
 from fuzzkern.model.clock import Clock
 from fuzzkern.model.trace import BadAccess, Trace
@@ -22,7 +23,6 @@ from fuzzkern.runtime.call import build_call
 from fuzzkern.runtime.kernel import Conditions, Runner
 from fuzzkern.runtime.modes import Meter
 from fuzzkern.runtime.reference.expected import run_reference
-from fuzzkern.workers.search.feedback import Feedback
 from tests.support import broken, case_of, verdict_on
 
 

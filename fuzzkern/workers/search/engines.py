@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from types import FunctionType
 
-from fuzzkern.workers.search.builtin_engine import BuiltinEngine
-from fuzzkern.workers.search.feedback import Engine
+from fuzzkern.fuzzer.builtin_engine import BuiltinEngine
+from fuzzkern.fuzzer.feedback import Engine
 
 
 def _choose() -> tuple[Callable[[Iterable[FunctionType]], Engine], str]:

@@ -15,7 +15,7 @@ from fuzzkern.harness.target import Target
 from fuzzkern.model.call_log import CUT_SHORT, log_line
 from fuzzkern.model.statistics import REMARK
 from fuzzkern.oracle.exercised import tally
-from fuzzkern.workers.channel import Channel, Message
+from fuzzkern.runtime.channel import Channel, Message
 from fuzzkern.workers.shared_status import SharedStatus
 
 _FETCH_EVERY_SECONDS = 0.25

@@ -12,6 +12,7 @@ from fuzzkern.crossarch.emulators import Emulator
 from fuzzkern.errors import HarnessError
 from fuzzkern.executors.in_process import InProcessExecutor
 from fuzzkern.fuzzer import declared, mutate
+from fuzzkern.fuzzer.feedback import Feedback
 from fuzzkern.fuzzer.loop import FuzzLoop
 from fuzzkern.fuzzer.state import SearchState
 from fuzzkern.harness.target import Target
@@ -20,10 +21,9 @@ from fuzzkern.model.clock import Phase
 from fuzzkern.model.executor import Executor
 from fuzzkern.model.trace import Trace
 from fuzzkern.runtime.backend import possible_features
+from fuzzkern.runtime.channel import Channel, Message
 from fuzzkern.runtime.reach import Reach, reach
-from fuzzkern.workers.channel import Channel, Message
 from fuzzkern.workers.search.engines import DefaultEngine
-from fuzzkern.workers.search.feedback import Feedback
 from fuzzkern.workers.search.reporter import ChannelReporter
 from fuzzkern.workers.shared_status import SharedStatus
 

@@ -292,7 +292,7 @@ def lose_the_device(device):
             waits = mock.patch("torch.cuda.synchronize", side_effect=[None, RuntimeError("lost")])
             with tracing(trace), waits, contextlib.suppress(RuntimeError):
                 triton.jit(fill)[(1,)](out, 4)
-            seen.append([trace.fault.kernel, trace.fault.by_twin, trace.feedback["fill"]])
+            seen.append([trace.fault.kernel, trace.fault.instrumented, trace.feedback["fill"]])
     return seen
 
 

@@ -27,7 +27,7 @@ class FlashAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        q, k, v, out, lse, wide = (own.float() for own in (*ctx.saved_tensors, grad))
+        q, k, v, out, lse, wide = (tensor.float() for tensor in (*ctx.saved_tensors, grad))
         p = (scores(q, k) - lse).exp()
         ds = p * (wide @ v.mT - (out * wide).sum(-1, keepdim=True)) * q.shape[-1] ** -0.5
-        return tuple(own.to(grad.dtype) for own in (ds @ k, ds.mT @ q, p.mT @ wide))
+        return tuple(tensor.to(grad.dtype) for tensor in (ds @ k, ds.mT @ q, p.mT @ wide))

@@ -13,7 +13,7 @@ from tests.support import ROOT, write_row_sum
 
 MAZE = """
 import os, random
-from fuzzkern.workers.search.builtin_engine import BuiltinEngine
+from fuzzkern.fuzzer.builtin_engine import BuiltinEngine
 
 def maze(data):
     return data[0] == 7 and data[1] == 3 and data[2] == 9 and data[3] == 12 and data[4] == 1
