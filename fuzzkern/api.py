@@ -102,7 +102,8 @@ def check(
     """Puts one call through the gates, and raises AssertionError if it breaks one.
 
     Tensors keep their strides and offset when they go to the device. Those that require
-    gradients have them checked, for the `upstream` gradients of the outputs. `only` names one
+    gradients have them checked, for the `upstream` gradients of the outputs; if
+    none does, an `upstream` asks for all that the target declares. `only` names one
     family of violations, as exported scripts do. With `arch`, its launches must also fit those
     architectures. `history` lists calls to make first, each a dict with `inputs`, and perhaps
     `upstream`, `config` and `times`.
@@ -113,6 +114,7 @@ def check(
     from fuzzkern.execution.fake_gpu import load_harness as load
     from fuzzkern.report.text import safe
     from fuzzkern.triage.symptoms import is_family
+    from fuzzkern.worker.interpreted_check import examine_interpreted, lacks_interpreter
     from fuzzkern.worker.single import Request, examine_apart
 
     refuse_while_loading("fk.check")
@@ -131,9 +133,13 @@ def check(
     problems, gap = _check_elsewhere(target, archs, request) if archs else ([], "")
     try:
         problems = problems or examine_apart(find, request)
-    except UsageError:
+    except UsageError as error:
         # Compiling settles RES-02 even for a kernel that cannot run here, as Gluon cannot.
-        if not (archs and only and only.startswith("RES-02")):
+        if archs and only and only.startswith("RES-02"):
+            pass
+        elif "needs a GPU" in str(error) and lacks_interpreter(request.device) and not history:
+            problems = examine_interpreted(_only(sources_of(target), target), request)
+        else:
             raise
     if problems:
         raise AssertionError(safe("\n".join(problems)))

@@ -23,7 +23,7 @@ def pack(request: Request) -> dict[str, Any]:
             tensors[str(id(value))] = _tensor_json(value)
             return {"tensor": str(id(value))}
         if not isinstance(value, bool | int | float | str | None):
-            raise UsageError(f"with arch, give a choice such as {value!r} by its label")
+            raise UsageError(f"for another process, give a choice such as {value!r} by its label")
         return value
 
     inputs = {name: packed(value) for name, value in request.inputs.items()}
@@ -32,6 +32,12 @@ def pack(request: Request) -> dict[str, Any]:
 
 
 def unpack(target: Target, parcel: dict[str, Any]) -> Call:
+    request = Request(**arguments(parcel), device="cpu", only=None, tries=1, timeout=0.0)
+    return call_of(target, request)
+
+
+def arguments(parcel: dict[str, Any]) -> dict[str, Any]:
+    """The `inputs`, `upstream` and `config` that were packed."""
     tensors = {key: _tensor(**data) for key, data in parcel["tensors"].items()}
 
     def unpacked(value: Any) -> Any:
@@ -39,7 +45,7 @@ def unpack(target: Target, parcel: dict[str, Any]) -> Call:
 
     inputs = {name: unpacked(value) for name, value in parcel["inputs"].items()}
     upstream = [unpacked(value) for value in parcel["upstream"]]
-    return call_of(target, Request(inputs, upstream, "cpu", parcel["config"], None, 1, 0.0))
+    return {"inputs": inputs, "upstream": upstream, "config": parcel["config"]}
 
 
 def _tensor_json(tensor: torch.Tensor) -> dict[str, Any]:

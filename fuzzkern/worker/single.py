@@ -191,6 +191,11 @@ def call_of(target: Target, request: Request) -> Call:
             if isinstance(spec, TensorInput) and spec.dtype is None:
                 dtype = dtype_name(given.dtype)
 
+    if not grad and any(given is not None for given in request.upstream):
+        first_names = {arguments[n]: n for n in reversed(target.grad) if arguments[n] is not None}
+        if not (grad := [name for name in target.grad if name in first_names.values()]):
+            raise UsageError("`upstream` is given, but no input requires a gradient")
+
     def upstream(position: int, shape: tuple[int, ...], own_dtype: torch.dtype) -> Operand | None:
         if not request.upstream:
             return operand(torch.ones(shape, dtype=own_dtype))

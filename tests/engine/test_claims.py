@@ -1,5 +1,8 @@
 """What a run may claim: it passes only if the kernel was tested as the harness declares."""
 
+import os
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -133,6 +136,14 @@ def test_check_is_not_silent_about_a_call_that_it_cannot_judge(target, x, why, d
         fk.check(target, {"x": x})
 
 
+def test_an_upstream_gradient_given_to_check_is_never_ignored():
+    arguments = {"x": torch.ones(4)}, [torch.ones(4)]
+    with pytest.raises(AssertionError, match="CMP-02"):
+        fk.check(vector_target(lambda x: x * 3 - x.detach(), grad=["x"]), *arguments)
+    with pytest.raises(fk.UsageError, match="no input requires a gradient"):
+        fk.check(vector_target(lambda x: x * 2), *arguments)
+
+
 def test_check_does_not_pass_for_want_of_the_family_asked_about():
     with pytest.raises(fk.UsageError, match="no family"):
         fk.check(vector_target(lambda x: x * 3), {"x": torch.ones(4)}, only="wrong results")
@@ -241,3 +252,12 @@ def test_a_launcher_that_takes_its_cpu_fallback_is_not_tested(fuzz, tmp_path, co
     progress = fuzz(file, cases=3, seed=1)
     assert progress.targets[0].tested == tested
     assert ("its Triton kernels" in summary(progress)) != tested
+
+
+def test_check_runs_a_triton_kernel_that_the_caller_imported_uninterpreted(tmp_path):
+    harness(tmp_path, before=FALLBACK.format(condition="False"), kernel="launch(x) + 1")
+    script = "import torch, harness as h; h.fk.check(h.double, {'x': torch.ones(4)}, device='cpu')"
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join([str(tmp_path), *sys.path])
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert b"AssertionError: CMP-01:value" in done.stderr
