@@ -14,11 +14,11 @@ from fuzzkern.oracle.verdict import OUTCOMES
 from fuzzkern.report.text import explanation
 from tests.quality.catalogue import BLIND, BY_NAME, CONTROLS
 
-COLUMNS = (*OUTCOMES, "unconfirmed")
+COLUMNS = (*OUTCOMES, "cleared", "unconfirmed")
 
 
 def search(name, options):
-    settings = Settings(seed=options.seed, seconds=options.seconds)
+    settings = Settings(seed=options.seed, seconds=options.seconds, cases=options.cases)
     return fuzz(BY_NAME[name].path, settings, options.device)
 
 
@@ -26,6 +26,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--seconds", type=float, default=60, help="for each control")
+    parser.add_argument("--cases", type=int, help="for each control, within its seconds")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--jobs", type=int, default=1, help="each gets one core")
@@ -34,14 +35,20 @@ def main():
     names = options.names or [own.name for own in (BLIND if options.blind else CONTROLS + BLIND)]
     totals, alarms = Counter(), []
     print(f"{processor()}, --device {options.device}\n")
-    print(f"| control | {' | '.join(COLUMNS)} | false alarms |\n" + "| --- " * 7 + "|")
+    print(
+        f"| control | {' | '.join(COLUMNS)} | false alarms |\n"
+        + "| --- " * (len(COLUMNS) + 2)
+        + "|"
+    )
     with jobs(options.jobs, cores_each=1) as pool:
         for progress in pool.map(partial(search, options=options), names):
             (own,) = progress.targets
             totals += own.counts
             alarms += progress.findings.values()
             cells = (own.target, *(own.counts[name] for name in COLUMNS), len(progress.findings))
-            print(f"| {' | '.join(map(str, cells))} |", own.notes.get("error", ""), flush=True)
+            print(
+                f"| {' | '.join(map(str, cells))} |", "" if own.tested else "NOT TESTED", flush=True
+            )
             for alarm in progress.findings.values():
                 print(explanation(alarm), alarm.case.dumps(), sep="\n", file=sys.stderr)
     print(f"| all | {' | '.join(str(totals[name]) for name in COLUMNS)} | {len(alarms)} |")
