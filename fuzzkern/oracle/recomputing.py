@@ -103,7 +103,10 @@ class Recomputing(Rounding):
         if name not in operators.ADDITIONS:
             return effects[0] if name == "div" else _joined(effects), None
         twice = torch.minimum(effects[0].size, effects[1].size)
-        return Doubt(twice, effects[0].origin, all(own.summed for own in effects)), twice
+        doubt = Doubt(twice, effects[0].origin, all(own.summed for own in effects))
+        # A sum that is computed anew errs by all its terms, however small the other side is.
+        summed = [effect.size for effect in effects if effect.summed]
+        return doubt, summed[0] if len(summed) == 1 else twice
 
     def _doubt(self, value: Any) -> Doubt | None:
         found = self._doubts.get(value)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fuzzkern as fk
-from fuzzkern.cases.case import Recipe, Values
+from fuzzkern.cases.case import Mark, Recipe, Values
 from fuzzkern.oracle import hearing
 from tests.quality.controls._flash import FlashAttention, scores
 from tests.support import broken, case_of
@@ -61,6 +61,12 @@ def test_a_small_error_in_it_is_still_found(reference, dtype, factor):
 
     target = attention(kernel, ATTENTIONS[reference])
     assert broken(target, with_values(target, dtype)) == ["CMP-02:value"]
+
+
+def test_one_large_value_may_spoil_the_gradient_of_every_key_through_the_saved_output():
+    target = attention(lambda q, k, v: FlashAttention.apply(q, k, v), ATTENTIONS["sdpa"])
+    last_token = Mark("-1000.0", (None, (-1, 1)))
+    assert broken(target, with_values(target, "bfloat16", v={"marks": (last_token,)})) == []
 
 
 def test_doubt_does_not_compound_along_a_recurrence():
