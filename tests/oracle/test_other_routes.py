@@ -65,8 +65,12 @@ def test_a_small_error_in_it_is_still_found(reference, dtype, factor):
 
 def test_one_large_value_may_spoil_the_gradient_of_every_key_through_the_saved_output():
     target = attention(lambda q, k, v: FlashAttention.apply(q, k, v), ATTENTIONS["sdpa"])
-    last_token = Mark("-1000.0", (None, (-1, 1)))
-    assert broken(target, with_values(target, "bfloat16", v={"marks": (last_token,)})) == []
+    last_token = Recipe(values=Values(marks=(Mark("-1000.0", (None, (-1, 1))),)))
+    tensors = {**case_of(target).tensors, "v": last_token}
+    case = case_of(
+        target, {"H": 2, "T": 2, "D": 7}, dtype="bfloat16", tensors=tensors, seed=9023274
+    )
+    assert broken(target, case) == []
 
 
 def test_doubt_does_not_compound_along_a_recurrence():
