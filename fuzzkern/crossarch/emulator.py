@@ -18,6 +18,7 @@ from fuzzkern.crossarch import saved_call
 from fuzzkern.crossarch.compile_only import CompiledCall, compile_call
 from fuzzkern.crossarch.emulators import LAUNCHER_SECONDS, LOAD_SECONDS
 from fuzzkern.errors import UsageError
+from fuzzkern.executors.saved_call import call_of
 from fuzzkern.harness.loading import load
 from fuzzkern.harness.sources import Source
 from fuzzkern.harness.target import Target
@@ -83,7 +84,7 @@ class _TargetCompiler:
     def answer(self, request: Message) -> dict[str, Any]:
         try:
             if "saved" in request:
-                call = saved_call.unpack(self._target, request["saved"])
+                call = call_of(self._target, saved_call.unpack(request["saved"]), "cpu")
             else:
                 call = build_call(self._target, Case.from_json(request["case"]), "cpu")
             match request["kind"]:

@@ -9,10 +9,9 @@ import torch
 
 from fuzzkern.crossarch.compile_only import placed
 from fuzzkern.errors import UsageError
-from fuzzkern.executors.saved_call import SavedCall, call_of
-from fuzzkern.harness.target import Target
+from fuzzkern.executors.saved_call import SavedCall
 from fuzzkern.model.dtypes import dtype_name
-from fuzzkern.runtime.call import Call, Operand
+from fuzzkern.runtime.call import Operand
 
 
 def pack(call: SavedCall) -> dict[str, Any]:
@@ -23,7 +22,7 @@ def pack(call: SavedCall) -> dict[str, Any]:
             tensors[str(id(value))] = _tensor_json(value)
             return {"tensor": str(id(value))}
         if not isinstance(value, bool | int | float | str | None):
-            raise UsageError(f"with arch, give a choice such as {value!r} by its label")
+            raise UsageError(f"for another process, give a choice such as {value!r} by its label")
         return value
 
     inputs = {name: packed(value) for name, value in call.inputs.items()}
@@ -31,7 +30,7 @@ def pack(call: SavedCall) -> dict[str, Any]:
     return {"inputs": inputs, "upstream": upstream, "tensors": tensors, "config": call.config}
 
 
-def unpack(target: Target, packed: dict[str, Any]) -> Call:
+def unpack(packed: dict[str, Any]) -> SavedCall:
     tensors = {key: _tensor(**data) for key, data in packed["tensors"].items()}
 
     def unpacked(value: Any) -> Any:
@@ -39,7 +38,7 @@ def unpack(target: Target, packed: dict[str, Any]) -> Call:
 
     inputs = {name: unpacked(value) for name, value in packed["inputs"].items()}
     upstream = [unpacked(value) for value in packed["upstream"]]
-    return call_of(target, SavedCall(inputs, upstream, packed["config"]), "cpu")
+    return SavedCall(inputs, upstream, packed["config"])
 
 
 def _tensor_json(tensor: torch.Tensor) -> dict[str, Any]:

@@ -41,6 +41,11 @@ def call_of(target: Target, saved: SavedCall, device: str) -> Call:
         if (spec := target.domain.arrays.get(name)) and spec.dtype is None:
             dtype = dtype_name(given.dtype)
 
+    if not grad and any(given is not None for given in saved.upstream):
+        first_names = {arguments[n]: n for n in reversed(target.grad) if arguments[n] is not None}
+        if not (grad := [name for name in target.grad if name in first_names.values()]):
+            raise UsageError("`upstream` is given, but no input requires a gradient")
+
     def upstream(position: int, shape: tuple[int, ...], wanted: torch.dtype) -> Operand | None:
         if not saved.upstream:
             return operand(torch.ones(shape, dtype=wanted))

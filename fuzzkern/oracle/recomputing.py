@@ -104,7 +104,10 @@ class Recomputing(Rounding):
         if name not in operators.ADDITIONS:
             return effects[0] if name == "div" else _joined(effects), None
         twice = torch.minimum(effects[0].size, effects[1].size)
-        return ErrorBound(twice, effects[0].origin, all(bound.summed for bound in effects)), twice
+        bound = ErrorBound(twice, effects[0].origin, all(effect.summed for effect in effects))
+        # A sum that is computed anew errs by all its terms, however small the other side is.
+        summed = [effect.size for effect in effects if effect.summed]
+        return bound, summed[0] if len(summed) == 1 else twice
 
     def _bound(self, value: Any) -> ErrorBound | None:
         found = self._bounds.get(value)

@@ -24,7 +24,7 @@ def failed(check, status="fail"):
 def test_the_command_passes_here_and_makes_no_workdir(cli, device):
     result = cli.json("doctor", "--device", device)
     assert result["passed"] and not os.path.exists(cli.workdir)
-    statuses = {own["name"].split()[-1]: own["status"] for own in result["checks"]}
+    statuses = {c["name"].split()[-1]: c["status"] for c in result["checks"]}
     assert [statuses[name] for name in ("atheris", "hooks", "launch", "probes")] == ["ok"] * 4
 
 
@@ -46,7 +46,9 @@ def test_versions(tmp_path, monkeypatch, name, version, status, advice):
 
 def test_the_oldest_versions_are_those_that_pip_asks_for():
     asked = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert {"{}>={}.{}".format(name, *own) for name, own in checkup.OLDEST.items()} <= set(asked)
+    assert {"{}>={}.{}".format(name, *version) for name, version in checkup.OLDEST.items()} <= set(
+        asked
+    )
 
 
 def test_an_atheris_that_instruments_nothing(tmp_path, monkeypatch):
@@ -117,7 +119,7 @@ def test_broken_instrumentation(zygote, tmp_path, monkeypatch, sabotage, failing
     harness = write_harness(tmp_path, f"{text}double = checkup.double\n{sabotage}")
     monkeypatch.setattr(checkup_devices, "_HARNESS", Source(str(harness)))
     checks = checkup_devices.check_device(zygote, "cpu")
-    assert [own.name for own in checks if own.status != "ok" and failed(own)] == failing
+    assert [check.name for check in checks if check.status != "ok" and failed(check)] == failing
 
 
 def test_a_driver_without_a_gpu_is_no_quiet_night_on_the_cpu(zygote, monkeypatch):

@@ -157,8 +157,10 @@ def test_bad_arguments_are_refused(shape, change, message, device):
 
 def test_six_variants_compile_for_hopper_and_stay_in_float64(tmp_path):
     search = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
-    own = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": search}
-    output = subprocess.check_output([sys.executable, __file__], env=os.environ | own, timeout=120)
+    extra = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": search}
+    output = subprocess.check_output(
+        [sys.executable, __file__], env=os.environ | extra, timeout=120
+    )
     assert sorted(json.loads(output)) == ["token_scan_backward"] * 3 + ["token_scan_forward"] * 3
     listings = [path.read_text() for path in tmp_path.rglob("*.ptx")]
     assert len(listings) == 6

@@ -52,7 +52,7 @@ def test_the_witness_for_cumulative_decays_equals_each_reference(name):
     ],
 )
 def test_a_missing_package_is_explained(name, package, advice, monkeypatch):
-    for module in [package, *(own for own in sys.modules if own.startswith(f"{package}."))]:
+    for module in [package, *(key for key in sys.modules if key.startswith(f"{package}."))]:
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(HarnessError, match=advice):
         load(Source(name))

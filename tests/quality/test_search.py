@@ -7,14 +7,14 @@ from fuzzkern.workers.settings import Limits
 from tests.quality.catalogue import BLIND, CONTROLS, FAULTS
 
 
-@pytest.mark.parametrize("fault", FAULTS, ids=lambda own: own.name)
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda entry: entry.name)
 def test_a_planted_fault_is_found_under_its_gate(fuzz, fault):
     limits = Limits(timeout=1.0 if fault.gate == "RUN-02" else 10.0)
     progress = fuzz(fault.path, cases=5000, max_findings=1, limits=limits)
-    assert [own.gate for own in progress.findings.values()] == [fault.gate]
+    assert [finding.gate for finding in progress.findings.values()] == [fault.gate]
 
 
-@pytest.mark.parametrize("control", CONTROLS + BLIND, ids=lambda own: own.name)
+@pytest.mark.parametrize("control", CONTROLS + BLIND, ids=lambda entry: entry.name)
 def test_a_control_raises_no_alarm(fuzz, control):
     progress = fuzz(control.path, cases=60)
     assert not progress.findings
