@@ -190,7 +190,8 @@ class Audit:
         interpreted = on_cpu and b"triton" in files.candidate.read_bytes()
         preparation.adopt_match(searcher, plan, interpreted, self._result.notes)
         files.write_harness(searcher.plan)
-        machine = {k: v for k, v in self._start.environment.items() if k != "commit"}
+        start = self._start.environment  # Its commit and contract are the placeholder target's.
+        machine = {k: v for k, v in start.items() if k not in ("commit", "contract")}
         code = searcher.ask("provenance")
         self._environment = machine | code | limits.recorded()
         self._done("matching")

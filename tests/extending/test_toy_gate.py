@@ -23,11 +23,11 @@ HARNESS = f"""
 def times_zero(x):
     return (x * 0).abs() if len(x) > 4 else x * 0
 """
-SHOW = """
+COMMAND = """
 from fuzzkern.cli.main import main
 main(sys.argv[1:], standalone_mode=False)
-assert "torch" not in sys.modules
 """
+SHOW = COMMAND + 'assert "torch" not in sys.modules'
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +59,10 @@ def test_a_toy_gate_is_run_shrunk_stored_and_exported(fuzz, cli, tmp_path):
     assert shown.returncode == 0, shown.stderr
     assert "SGN-01: zeros keep their sign" in shown.stdout
 
-    cli("export", finding.id, "-o", script := tmp_path / "repro.py", "--device", "cpu")
+    script = tmp_path / "repro.py"
+    options = ("-o", script, "--device", "cpu", "--workdir", cli.workdir)
+    exported = python(tmp_path, COMMAND, "export", finding.id, *options)
+    assert exported.returncode == 0, exported.stderr
     replayed = python(tmp_path, f"import runpy; runpy.run_path({str(script)!r})")
     assert replayed.returncode == 1
     assert "output 0 has a zero of the wrong sign" in replayed.stderr

@@ -1,4 +1,4 @@
-"""The backend for Triton 3.6 to 3.9, which hooks its private API. See docs/triton.md.
+"""The backend for Triton 3.6 to 3.9, which hooks its private API (docs/triton-internals.md).
 
 Importing this package does not import Triton, so `TRITON_INTERPRET` can still be set afterwards.
 """

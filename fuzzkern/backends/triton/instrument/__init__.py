@@ -1,1 +1,1 @@
-"""Features and bounds checks from inside compiled kernels. See docs/triton.md."""
+"""Features and bounds checks from inside compiled kernels. See docs/triton-internals.md."""
