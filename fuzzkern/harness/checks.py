@@ -9,7 +9,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from fuzzkern.errors import HarnessError
+from fuzzkern.harness.domain import needed_inputs
 from fuzzkern.inputs.base import InputType
+from fuzzkern.inputs.function import CALL_SETTINGS, Defaulted
 from fuzzkern.model.dtypes import FLOAT8_ACCUMULATION, FLOATS, dtype_name
 from fuzzkern.model.gates import GATES
 from fuzzkern.model.names import unknown
@@ -57,10 +59,11 @@ def inputs(declared: Mapping[str, InputType], dims: Collection[str]) -> None:
             if used not in dims:
                 raise HarnessError(f"input {key!r} uses {unknown('dim', used, dims)}")
         for needed in spec.needs:
-            if needed not in declared:
-                raise HarnessError(f"input {key!r} needs an {unknown('input', needed, declared)}")
+            known = [*declared, *dims, *CALL_SETTINGS]
+            if needed not in known and not isinstance(needed, Defaulted):
+                raise HarnessError(f"input {key!r} needs an {unknown('input', needed, known)}")
     try:
-        graphlib.TopologicalSorter({key: spec.needs for key, spec in declared.items()}).prepare()
+        graphlib.TopologicalSorter(needed_inputs(declared, dims)).prepare()
     except graphlib.CycleError as cycle:
         raise HarnessError(f"inputs need each other: {' -> '.join(cycle.args[1])}") from None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -48,11 +48,16 @@ class Domain:
         return self._stored_in("extras")
 
     @cached_property
+    def needs(self) -> dict[str, tuple[str, ...]]:
+        """For each input, the inputs from which it is built."""
+        return needed_inputs(self.inputs, self.dims)
+
+    @cached_property
     def build_order(self) -> list[tuple[str, InputType]]:
         """The inputs as declared, except that each follows those that it needs."""
         order = graphlib.TopologicalSorter[str](dict.fromkeys(self.inputs, ()))
-        for name, spec in self.inputs.items():
-            order.add(name, *spec.needs)
+        for name, needed in self.needs.items():
+            order.add(name, *needed)
         return [(name, self.inputs[name]) for name in order.static_order()]
 
     @cached_property
@@ -98,3 +103,13 @@ class Domain:
             data["nominal"],
             tuple((first, second) for first, second in data["shareable"]),
         )
+
+
+def needed_inputs(
+    inputs: Mapping[str, InputType], dims: Collection[str]
+) -> dict[str, tuple[str, ...]]:
+    """Each input's `needs` without the dims, which win over inputs of the same name."""
+    return {
+        name: tuple(needed for needed in spec.needs if needed in inputs and needed not in dims)
+        for name, spec in inputs.items()
+    }

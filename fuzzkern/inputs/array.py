@@ -23,7 +23,7 @@ _LARGE = 1e4
 class ArrayInput(InputType[Recipe]):
     """A subclass mutates and builds the values. The fuzzer itself varies and shrinks the layout."""
 
-    stored_in, local = "tensors", ("transform", "derive")
+    stored_in, local = "tensors", ("transform", "derive", "dead")
     numeric: ClassVar[bool] = False
     """Whether the values are quantities, which may be scaled and shifted, as indices may not."""
     shape: tuple[str, ...]
@@ -38,6 +38,11 @@ class ArrayInput(InputType[Recipe]):
     """A transform that is also given the case's dims and seed."""
     parameter: bool = False
     """A module's state: always contiguous and aligned, and the same from one call to the next."""
+    dead: Callable[..., Any] | None = None
+    """Gives the mask of the elements that must not matter."""
+    has_dead: bool = False
+    """Whether `dead` was declared. Unlike the function, this reaches the supervisor."""
+    needs: tuple[str, ...] = ()
 
     @property
     def floating(self) -> bool:

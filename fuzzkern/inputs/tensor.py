@@ -10,6 +10,7 @@ from fuzzkern.errors import HarnessError
 from fuzzkern.inputs.array import ArrayInput
 from fuzzkern.inputs.base import BuildContext, DrawContext, Operand, interval
 from fuzzkern.inputs.draw import vary_values
+from fuzzkern.inputs.function import needs_of
 from fuzzkern.model.case import Layout, Recipe
 from fuzzkern.model.dtypes import FLOATS, dtype_name, is_float8
 from fuzzkern.model.shapes import split_shape
@@ -54,10 +55,13 @@ def tensor(
     contiguous: bool = False,
     optional: bool = False,
     transform: Callable[[Any], Any] | None = None,
+    *,
+    dead: Callable[..., Any] | None = None,
 ) -> TensorInput:
     """A tensor, in the case's working dtype unless `dtype` fixes one.
 
-    `transform` maps the float64 values to new ones before they are rounded to the dtype.
+    `transform` maps the float64 values to new ones before they are rounded to the dtype. `dead`
+    gives a mask of the elements that must not matter, from the dims and inputs that it names.
     """
     if transform is not None and not callable(transform):
         raise HarnessError(f"transform must be a function, not {transform!r}")
@@ -69,6 +73,9 @@ def tensor(
         contiguous,
         optional,
         transform,
+        dead=dead,
+        has_dead=dead is not None,
+        needs=() if dead is None else needs_of(dead, "dead"),
     )
 
 
