@@ -20,6 +20,7 @@ from fuzzkern.backends.triton.offline.builds import Build
 from fuzzkern.crossarch.skipped_writes import SkippedWrites
 from fuzzkern.harness.loading import describe
 from fuzzkern.harness.target import Target
+from fuzzkern.inputs.base import input_name
 from fuzzkern.model import places
 from fuzzkern.model.trace import NeedsCompile, Trace, Unrunnable
 from fuzzkern.runtime.backend import tracing
@@ -101,7 +102,7 @@ class _Attempt:
             tensor = self._place(name, operand)
             if name not in self._call.grad:
                 return tensor
-            if name not in self._target.inplace:
+            if input_name(name) not in self._target.inplace:
                 leaves.append(tensor.requires_grad_())
                 return tensor
             leaves.append(operand.values.detach().requires_grad_())
@@ -122,7 +123,7 @@ class _Attempt:
 
     def _place(self, name: str, operand: Operand) -> torch.Tensor:
         tensor = placed(operand)
-        if not self._target.may_overwrite(name):
+        if not self._target.may_overwrite(input_name(name)):
             self._read_only.add(tensor.untyped_storage())
         return tensor
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from fuzzkern.errors import HarnessError
 from fuzzkern.model.case import Case, Scalar, tuples
 from fuzzkern.model.names import unknown
-from fuzzkern.model.shapes import Dims
+from fuzzkern.model.shapes import Dim, Dims
 
 if TYPE_CHECKING:
     import torch
@@ -27,10 +28,51 @@ class Operand:
     values: torch.Tensor
     strides: tuple[int, ...]
     offset: int = 0
+    logical: Operand | None = None
+    """What the reference gets, if that differs: zeros in dead elements, or dequantised values."""
+    dead: torch.Tensor | None = None
+    """True at the elements that must not matter. It has the shape of `values`."""
+    shown_as: torch.dtype | None = None
+    """For dequantised values, which are exact only in float64: the dtype that a reference sees."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.shown_as or self.values.dtype
 
     @classmethod
     def like(cls, tensor: torch.Tensor) -> Operand:
         return cls(tensor.detach().contiguous(), tensor.stride(), int(tensor.storage_offset()))
+
+
+def item_name(name: str, position: int) -> str:
+    """The name of one item of a list input, as in messages: `params[2]`."""
+    return f"{name}[{position}]"
+
+
+def input_name(name: str) -> str:
+    """The declared input to which an operand belongs: `params` for `params[2]`."""
+    return name.partition("[")[0]
+
+
+class Declaration(NamedTuple):
+    """What `linked` may know of the rest of the harness."""
+
+    inputs: Mapping[str, InputType]
+    dims: Mapping[str, Dim]
+    references: Sequence[Callable[..., Any]]
+    """The reference, and the witness and fast reference if there are any."""
+
+    def takers(self, name: str) -> list[bool]:
+        """For each of `references`, whether it is passed this input."""
+        return [_takes(function, name) for function in self.references]
+
+
+def _takes(function: Callable[..., Any], name: str) -> bool:
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # A builtin, which does not publish its parameters.
+        return True
+    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
 class DrawContext(NamedTuple):
@@ -53,7 +95,9 @@ class BuildContext(NamedTuple):
     device: str
     inplace: bool
     built: Mapping[str, Any]
-    """The arguments built so far, which include those in `needs`."""
+    """The arguments built so far, which include those in `needs`. Dead elements hold zeros."""
+    admits: Callable[[Dims], bool] = lambda dims: True
+    """Whether the harness accepts these dims."""
 
 
 class HarnessFunctionRaised(Exception):
@@ -96,6 +140,10 @@ class InputType(ABC, Generic[R]):
         """The expressions over dims that the declaration uses."""
         return ()
 
+    def linked(self, name: str, declaration: Declaration) -> InputType:
+        """The input, completed with what it takes from the others, as scales take their shape."""
+        return self
+
     def check(self, name: str, dtypes: Collection[str]) -> None:
         """Raises HarnessError if the declaration is unusable with these working dtypes."""
 
@@ -128,7 +176,11 @@ class InputType(ABC, Generic[R]):
 
     @abstractmethod
     def build(self, recipe: R, context: BuildContext) -> Any:
-        """The argument: an `Operand` for a tensor, and otherwise the Python value itself."""
+        """The argument: an `Operand` for a tensor, a list of them, or else the Python value."""
+
+    def interpreted(self, operand: Operand, context: BuildContext) -> Operand:
+        """The operand with its `logical` and `dead`. It may come from `build` or `fk.check`."""
+        return operand
 
     def misfit(self, name: str, recipe: Any) -> str | None:
         """Why a recipe that was stored or written by hand cannot be used, or None if it can."""
@@ -165,6 +217,14 @@ class InputType(ABC, Generic[R]):
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> InputType:
         return cls(**{key: tuples(value) for key, value in fields.items() if key != "tag"})
+
+
+def link(
+    inputs: Mapping[str, InputType], dims: Mapping[str, Dim], *references: Any
+) -> dict[str, InputType]:
+    """Each input after `InputType.linked`. Of `references`, only the functions count."""
+    declaration = Declaration(inputs, dims, [each for each in references if callable(each)])
+    return {name: spec.linked(name, declaration) for name, spec in inputs.items()}
 
 
 def from_json(data: Mapping[str, Any]) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from fuzzkern.harness.loading import describe
 from fuzzkern.harness.target import Target
 from fuzzkern.inputs import build
 from fuzzkern.inputs.array import ArrayInput
-from fuzzkern.inputs.base import BuildContext, HarnessFunctionRaised, Operand
+from fuzzkern.inputs.base import BuildContext, HarnessFunctionRaised, Operand, item_name
 from fuzzkern.model.case import Case, Recipe, Values
 from fuzzkern.model.dtypes import dtype_name, is_float8
 from fuzzkern.model.trace import Unrunnable
@@ -24,28 +25,48 @@ UpstreamSource = Callable[[int, tuple[int, ...], torch.dtype], Operand | None]
 @dataclass(frozen=True)
 class Call:
     arguments: Mapping[str, Any]
-    """An Operand for each tensor; the same object twice where one tensor is passed twice."""
+    """An Operand for each tensor, also inside a list. A tensor passed twice is one object."""
     dtype: str
     device: str
     grad: tuple[str, ...]
+    """Names as `operands` gives them, so each item of a list has its own."""
     upstream: UpstreamSource
     """Gives an output's gradient from that output's position, shape and dtype."""
     config: int = 0
     seed: int = 0
     _made: dict[int, Operand | None] = field(default_factory=dict)
+    _had_float8: bool = False
 
     def operands(self) -> Iterator[tuple[str, Operand]]:
-        """Each distinct tensor, under its first name."""
+        """Each distinct tensor, under its first name. A list's items are `name[0]` and so on."""
         seen = set()
         for name, argument in self.arguments.items():
-            if isinstance(argument, Operand) and argument not in seen:
-                seen.add(argument)
-                yield name, argument
+            for label, operand in operands_in(name, argument):
+                if operand not in seen:
+                    seen.add(operand)
+                    yield label, operand
 
-    def bind(self, make: Callable[[str, Operand], torch.Tensor]) -> dict[str, Any]:
+    def bind(self, make: Callable[[str, Operand], Any]) -> dict[str, Any]:
         """Keyword arguments, with each distinct operand turned into a tensor by `make`."""
         made = {operand: make(name, operand) for name, operand in self.operands()}
-        return {n: made[a] if isinstance(a, Operand) else a for n, a in self.arguments.items()}
+
+        def bound(argument: Any) -> Any:
+            if type(argument) in (list, tuple):  # A copy, as the callee may change a list.
+                return type(argument)(map(bound, argument))
+            return made[argument] if isinstance(argument, Operand) else argument
+
+        return {name: bound(argument) for name, argument in self.arguments.items()}
+
+    @cached_property
+    def logical(self) -> Call:
+        """The call as the reference gets it: no garbage, and dequantised where it takes no scales.
+
+        Whatever runs the reference, or asks what values the inputs hold, has to use this.
+        """
+        if all(operand.logical is None for _, operand in self.operands()):
+            return self
+        arguments = self.bind(lambda _, operand: operand.logical or operand)
+        return replace(self, arguments=arguments, _had_float8=self.has_float8)
 
     def gradient(self, position: int, shape: Sequence[int], dtype: torch.dtype) -> Operand | None:
         if position not in self._made:
@@ -59,7 +80,8 @@ class Call:
 
     @property
     def has_float8(self) -> bool:
-        return any(is_float8(operand.values.dtype) for _, operand in self.operands())
+        """Whether the kernel gets a float8 tensor."""
+        return self._had_float8 or any(is_float8(x.values.dtype) for _, x in self.operands())
 
     def mapped(self, change: Callable[[str, torch.Tensor], torch.Tensor]) -> Call:
         """The same call with other values in its floating inputs."""
@@ -69,6 +91,15 @@ class Call:
             return replace(operand, values=change(name, operand.values)) if floating else operand
 
         return replace(self, arguments=self.bind(changed))
+
+
+def operands_in(name: str, argument: Any) -> Iterator[tuple[str, Operand]]:
+    """The tensors of one argument, with their names."""
+    if isinstance(argument, Operand):
+        yield name, argument
+    elif type(argument) in (list, tuple):
+        for position, item in enumerate(argument):
+            yield from operands_in(item_name(name, position), item)
 
 
 def build_call(target: Target, case: Case, device: str) -> Call:
@@ -81,7 +112,8 @@ def build_call(target: Target, case: Case, device: str) -> Call:
         elif spec.optional and recipes[name] is None:
             arguments[name] = None
         else:
-            context = BuildContext(name, case, device, name in target.inplace, arguments)
+            inplace = name in target.inplace
+            context = BuildContext(name, case, device, inplace, arguments, domain.admits)
             arguments[name] = _built(spec.build, recipes.get(name), context)
 
     def upstream(position: int, shape: tuple[int, ...], dtype: torch.dtype) -> Operand | None:
@@ -96,6 +128,7 @@ def build_call(target: Target, case: Case, device: str) -> Call:
     # For a tensor passed twice autograd adds two gradients, and torch cannot add float8.
     twice = case.same.values()
     grad = tuple(n for n in grad if not (n in twice and is_float8(ordered[n].values.dtype)))
+    grad = tuple(label for name in grad for label, _ in operands_in(name, ordered[name]))
     return Call(ordered, case.dtype, device, grad, upstream, case.config, case.seed)
 
 
