@@ -6,6 +6,7 @@ if TYPE_CHECKING:
     from fuzzkern.errors import HarnessError, InternalError, UsageError
     from fuzzkern.harness.target import Target, target
     from fuzzkern.inputs.choice import choice
+    from fuzzkern.inputs.derived import derived
     from fuzzkern.inputs.indices import indices
     from fuzzkern.inputs.number import number
     from fuzzkern.inputs.offsets import offsets
@@ -17,8 +18,7 @@ else:
 
         if name in ("api", "errors"):
             return import_module(f"fuzzkern.{name}")
-        modules = ("errors", *(f"inputs.{kind}" for kind in _INPUTS), "harness.target", "api")
-        for module in modules if name in __all__ else ():
+        for module in _MODULES if name in __all__ else ():
             if name in (members := vars(import_module(f"fuzzkern.{module}"))):
                 return globals().setdefault(name, members[name])
         raise AttributeError(f"module 'fuzzkern' has no attribute {name!r}")
@@ -27,7 +27,18 @@ else:
         return sorted({*globals(), *__all__})
 
 
-_INPUTS = ("tensor", "indices", "offsets", "choice", "number")
+_MODULES = (
+    "errors",
+    "inputs.tensor",
+    "inputs.indices",
+    "inputs.offsets",
+    "inputs.choice",
+    "inputs.number",
+    "inputs.derived",
+    "harness.target",
+    "api",
+)
+"""Where the names of `__all__` are looked for, cheapest first."""
 __version__ = "0.1.0"
 __all__ = [
     "HarnessError",
@@ -36,6 +47,7 @@ __all__ = [
     "UsageError",
     "check",
     "choice",
+    "derived",
     "fuzz",
     "gradient",
     "indices",
