@@ -107,6 +107,13 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return bits(tensor).contiguous().view(-1).view(torch.uint8)
 
 
+def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    def parts(tensor: torch.Tensor) -> torch.Tensor:
+        return as_bytes(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+
+    return torch.equal(parts(first), parts(second))
+
+
 class Relocated(TorchFunctionMode):
     """Sends to one device whatever the reference hard-codes for another.
 

@@ -20,7 +20,7 @@ from fuzzkern.synth.blame import fuzzkerns_code
 from fuzzkern.synth.plan import Argument, Size
 from fuzzkern.synth.reference import TRAINING, Reference
 
-_PARAMETER_RANGE = (-8.0, 8.0)
+PARAMETER_RANGE = (-8.0, 8.0)
 
 
 def module_target(
@@ -62,8 +62,8 @@ def _inputs(reference: Reference) -> dict[str, InputType]:
     for name, state in plan.state.items():
         spec = TensorInput(tuple(state.shape), contiguous=True, parameter=True)
         if name in plan.links and plan.links[name].varied:
-            transform = _variance if state.path.endswith("running_var") else _weights
-            inputs[name] = dataclasses.replace(spec, range=_PARAMETER_RANGE, transform=transform)
+            transform = positive if state.path.endswith("running_var") else scaled_by_fan_in
+            inputs[name] = dataclasses.replace(spec, range=PARAMETER_RANGE, transform=transform)
         else:
             initial = functools.partial(_initial, reference, state.path)
             inputs[name] = dataclasses.replace(spec, range=(0, 0), derive=initial)
@@ -91,10 +91,10 @@ def _initial(reference: Reference, path: str, like: torch.Tensor, dims: Dims, _:
         return reference.initial(path, dims).to(like.device)
 
 
-def _weights(values: torch.Tensor) -> torch.Tensor:
+def scaled_by_fan_in(values: torch.Tensor) -> torch.Tensor:
     """Scales by a power of two near 1 / sqrt(fan-in), so that activations do not saturate."""
     return values * 2.0 ** -(values.shape[1:].numel().bit_length() // 2)
 
 
-def _variance(values: torch.Tensor) -> torch.Tensor:
+def positive(values: torch.Tensor) -> torch.Tensor:
     return values.abs() + 0.125
