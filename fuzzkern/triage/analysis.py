@@ -35,6 +35,7 @@ _ROUNDING_DRIFT = 1e-5
 """An error below this share of the result is taken for ordinary rounding."""
 _CAPS = (9, 35, 70, 140, 270, 530, 1050, 4200)
 _OTHER_SEEDS = (101, 102, 103)
+_SEEN_IN_REPEATS = ("MEM-01", "MEM-02", "OPS-01")
 _VARIANT_ALLOWANCE, _LAUNCH_ALLOWANCE = 3e5, 1e4
 """Estimated microseconds. A launch that does not fit fails before it runs."""
 
@@ -160,7 +161,7 @@ class FailureAnalysis:
         """Returns a quick verdict on a variant of the case."""
         stateful = self.family == STATEFUL
         # A wrong result is repeated whenever it is wrong; nothing else needs a repeat to show.
-        repeat = stateful or self.violation.gate in ("MEM-01", "MEM-02") or self.tries > 1
+        repeat = stateful or self.violation.gate in _SEEN_IN_REPEATS or self.tries > 1
         request = ExecRequest(
             case,
             effort=Effort.SEARCH,
