@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fuzzkern.inputs.number import number
     from fuzzkern.inputs.offsets import offsets
     from fuzzkern.inputs.tensor import gradient, tensor
+    from fuzzkern.synth.module_target import module
 else:
     # Names are imported on first use, so that the command can catch Ctrl-C from its first moment.
     def __getattr__(name: str) -> object:
@@ -18,27 +19,28 @@ else:
 
         if name in ("api", "errors"):
             return import_module(f"fuzzkern.{name}")
-        for module in _MODULES if name in __all__ else ():
-            if name in (members := vars(import_module(f"fuzzkern.{module}"))):
-                return globals().setdefault(name, members[name])
+        for module, names in _EXPORTS.items():
+            if name in names.split():
+                member = getattr(import_module(f"fuzzkern.{module}"), name)
+                return globals().setdefault(name, member)
         raise AttributeError(f"module 'fuzzkern' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
 
 
-_MODULES = (
-    "errors",
-    "inputs.tensor",
-    "inputs.indices",
-    "inputs.offsets",
-    "inputs.choice",
-    "inputs.number",
-    "inputs.derived",
-    "harness.target",
-    "api",
-)
-"""Where the names of `__all__` are looked for, cheapest first."""
+_EXPORTS = {
+    "api": "check fuzz verify",
+    "errors": "HarnessError InternalError UsageError",
+    "harness.target": "Target target",
+    "inputs.choice": "choice",
+    "inputs.derived": "derived",
+    "inputs.indices": "indices",
+    "inputs.number": "number",
+    "inputs.offsets": "offsets",
+    "inputs.tensor": "gradient tensor",
+    "synth.module_target": "module",
+}
 __version__ = "0.1.0"
 __all__ = [
     "HarnessError",
@@ -51,6 +53,7 @@ __all__ = [
     "fuzz",
     "gradient",
     "indices",
+    "module",
     "number",
     "offsets",
     "target",
