@@ -25,6 +25,10 @@ class Progress:
     trouble: str = ""
     """Why the run ended early, if no device stayed fit for use."""
 
+    def ranked(self) -> list[Finding]:
+        """Returns `findings`, the worst first."""
+        return sorted(self.findings.values(), key=lambda finding: finding.rank)
+
     def warn(self, text: str) -> None:
         """Adds a warning, unless it is among the last 50."""
         if text not in self.warnings[-50:]:

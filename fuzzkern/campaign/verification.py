@@ -20,7 +20,8 @@ from fuzzkern.harness.domain import Domain
 from fuzzkern.model.case import Case
 from fuzzkern.model.finding import Finding
 from fuzzkern.model.gates import GATES
-from fuzzkern.model.statistics import Statistics
+from fuzzkern.model.severity import Severity
+from fuzzkern.model.statistics import REMARK, Statistics
 from fuzzkern.store.workdir import Workdir
 from fuzzkern.workers.catalogue import TargetInfo
 from fuzzkern.workers.executor import WorkerExecutor
@@ -44,11 +45,18 @@ class Verification:
     statistics: Statistics
     gates: Mapping[str, GateResult]
     findings: Sequence[Finding]
+    """The worst first."""
+    min_severity: Severity = Severity.MINOR
+
+    @property
+    def failing(self) -> list[Finding]:
+        """The findings that count, which are those of `min_severity` or worse."""
+        return [finding for finding in self.findings if finding.reaches(self.min_severity)]
 
     @property
     def passed(self) -> bool:
-        """No gate failed, and the target was tested."""
-        return not self.findings and self.statistics.tested and self.statistics.arch_tested
+        """No finding counts, and the target was tested."""
+        return not self.failing and self.statistics.tested and self.statistics.arch_tested
 
 
 def run_battery(
@@ -56,10 +64,13 @@ def run_battery(
     drawn: int,
     limits: Limits,
     watch: Callable[[int, int], None] = lambda done, total: None,
+    min_severity: Severity = Severity.MINOR,
 ) -> Verification:
     """`watch` is told often how many cases are done, and of how many."""
     total = len({case.dumps() for case in battery(target.domain)}) + drawn
-    settings = Settings(cases=total, repeat_share=1.0, battery=True, limits=limits)
+    settings = Settings(
+        cases=total, repeat_share=1.0, battery=True, limits=limits, min_severity=min_severity
+    )
     spare = Fleet([target.zygote], len(os.sched_getaffinity(0))).compilers
     new_executor = partial(WorkerExecutor, target, replace(limits, arch=""), None)
     with (
@@ -70,9 +81,9 @@ def run_battery(
         progress = campaign.run(
             lambda now: watch(sum(each.counts["cases"] for each in now.targets), total)
         )
-    statistics, findings = progress.targets[0], list(progress.findings.values())
+    statistics, findings = progress.targets[0], progress.ranked()
     gates = {gate: gate_result(gate, statistics, findings) for gate in GATES}
-    return Verification(statistics, gates, findings)
+    return Verification(statistics, gates, findings, min_severity)
 
 
 def _varied(domain: Domain, drawn: int) -> list[Case]:
@@ -97,6 +108,10 @@ def gate_result(gate: str, statistics: Statistics, findings: Sequence[Finding]) 
         return GateResult("not tested", 0, "no case could be compiled for --arch")
     if gate == "RES-02" and not cases and statistics.counts["RUN-01"]:
         return GateResult("not applicable", 0, "no Triton kernel was launched")
+    if gate == "OPS-01" and not cases and statistics.counts["RUN-01"]:
+        if gaps := [remark for remark in statistics.noted(REMARK) if gate in remark]:
+            return GateResult("not tested", 0, gaps[0])
+        return GateResult("not applicable", 0, "no custom operator was called")
     if not cases:
         why = "another failure hides it" if findings else "no judged case exercised it"
         return GateResult("not tested", 0, why)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from fuzzkern.model.case import Case
 from fuzzkern.model.gates import is_tolerance_free
 from fuzzkern.model.rules import ShapeRule
+from fuzzkern.model.severity import WORST_FIRST, Severity
 from fuzzkern.model.symptoms import family
 from fuzzkern.model.verdict import Violation
 
@@ -57,6 +58,32 @@ class Finding:
     last_seen: str = ""
     note: str = ""
     """What the person who last marked it wrote."""
+    severity: Severity | None = None
+    """That of the worst case. None for a finding of an earlier release, until it is rechecked."""
+    impact: str = ""
+    """One sentence: what goes wrong in the worst case, for whom, and how badly."""
+    worst: Case | None = None
+    """The most harmful case that triage has found, where `case` is the smallest."""
+    worst_violation: Violation | None = None
+    amplified: bool = False
+    """Whether the search for the worst case has finished. Until then the severity may change."""
+    covers: tuple[str, ...] = ()
+    """Other traits of a case that bring the same bug out; see triage/traits.py."""
+
+    def reaches(self, least: Severity) -> bool:
+        """Whether it counts under `--min-severity`. One that may yet prove worse always does."""
+        return self.severity is None or not self.amplified or self.severity >= least
+
+    @property
+    def rank(self) -> tuple[int, bool]:
+        """Sorts the worst first, and among equals the tolerance-free."""
+        return WORST_FIRST.index(self.severity), not self.tolerance_free
+
+    def at_worst(self) -> Finding:
+        """Returns it with its worst case in place of its smallest, to replay or to export."""
+        if self.worst is None or self.worst_violation is None:
+            return self
+        return replace(self, case=self.worst, violation=self.worst_violation)
 
     @property
     def family(self) -> str:

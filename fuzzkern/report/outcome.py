@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fuzzkern.model.finding import Finding
+from fuzzkern.model.severity import Severity
 from fuzzkern.model.statistics import Statistics
 from fuzzkern.report import text
 
@@ -20,11 +21,17 @@ class Outcome:
     seed: int
     workdir: Path
     warnings: Sequence[str] = ()
+    min_severity: Severity = Severity.MINOR
+
+    @property
+    def failing(self) -> list[Finding]:
+        """The findings that count, which are those of `min_severity` or worse."""
+        return [finding for finding in self.findings if finding.reaches(self.min_severity)]
 
     @property
     def passed(self) -> bool:
-        """No finding fails or stays unchecked, and the target was tested."""
-        failing = self.findings or self.statistics.counts["unchecked"]
+        """No finding that counts fails or stays unchecked, and the target was tested."""
+        failing = self.failing or self.statistics.counts["unchecked"]
         return not failing and self.statistics.tested and self.statistics.arch_tested
 
     def check(self) -> None:

@@ -31,7 +31,9 @@ _TRIED_COUNTS = ("cases", "errors", "stalled")
 _RANKED = """
     SELECT * FROM findings
     WHERE target = coalesce(?, target) AND (? OR status NOT IN ('duplicate', 'waived'))
-    ORDER BY status = 'fixed', status = 'ignored', NOT tolerance_free, target, found_at_case, id
+    ORDER BY status = 'fixed', status = 'ignored',
+        CASE severity WHEN 'critical' THEN 0 WHEN 'major' THEN 1 WHEN 'minor' THEN 3 ELSE 2 END,
+        NOT tolerance_free, target, found_at_case, id
 """
 
 

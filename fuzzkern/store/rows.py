@@ -12,13 +12,14 @@ from typing import Any
 from fuzzkern.model.case import Case
 from fuzzkern.model.finding import Cause, Finding
 from fuzzkern.model.rules import Condition, ShapeRule
+from fuzzkern.model.severity import Severity
 from fuzzkern.model.status import Event
 from fuzzkern.model.verdict import Violation
 from fuzzkern.store.connection import now
 
 _AS_IS = (
     *("id", "target", "gate", "kind", "status", "merged_into"),
-    *("hits", "found_at_case", "first_seen", "last_seen", "note"),
+    *("hits", "found_at_case", "first_seen", "last_seen", "note", "impact"),
 )
 
 
@@ -31,6 +32,7 @@ def storable(path: str) -> str | bytes:
 
 
 def to_row(finding: Finding) -> dict[str, Any]:
+    worst = finding.worst_violation
     return {
         **{name: getattr(finding, name) for name in _AS_IS},
         "source": storable(finding.source),
@@ -43,11 +45,17 @@ def to_row(finding: Finding) -> dict[str, Any]:
         "minimal_case": finding.case.dumps(),
         "original_case": finding.original.dumps(),
         "environment": json.dumps(finding.environment),
+        "severity": finding.severity and finding.severity.value,
+        "amplified": finding.amplified,
+        "worst_case": finding.worst.dumps() if finding.worst else "null",
+        "worst_violation": json.dumps(worst and asdict(worst)),
+        "covers": json.dumps(finding.covers),
     }
 
 
 def from_row(row: Mapping[str, Any]) -> Finding:
     failed, runs = json.loads(row["reproduced"])
+    worst, worst_violation = json.loads(row["worst_case"]), json.loads(row["worst_violation"])
     return Finding(
         **{name: row[name] for name in _AS_IS},
         source=os.fsdecode(row["source"]),
@@ -59,14 +67,19 @@ def from_row(row: Mapping[str, Any]) -> Finding:
         case=Case.loads(row["minimal_case"]),
         original=Case.loads(row["original_case"]),
         environment=json.loads(row["environment"]),
+        severity=row["severity"] and Severity(row["severity"]),
+        amplified=bool(row["amplified"]),
+        worst=worst and Case.from_json(worst),
+        worst_violation=worst_violation and Violation(**worst_violation),
+        covers=tuple(json.loads(row["covers"])),
     )
 
 
 def summary(row: Mapping[str, Any]) -> dict[str, Any]:
     """The finding as `findings --json` gives it. A key, once released, stays."""
-    # One call parses them about twice as quickly as four.
-    texts = ("minimal_case", "violation", "reproduced", "depends_on")
-    case, violation, (failed, runs), depends_on = json.loads(
+    # One call parses them about twice as quickly as several.
+    texts = ("minimal_case", "violation", "reproduced", "depends_on", "worst_case")
+    case, violation, (failed, runs), depends_on, worst = json.loads(
         f"[{','.join([row[name] for name in texts])}]"
     )
     return {
@@ -74,6 +87,8 @@ def summary(row: Mapping[str, Any]) -> dict[str, Any]:
         "target": row["target"],
         "gate": row["gate"],
         "kind": row["kind"],
+        "severity": row["severity"],
+        "impact": row["impact"],
         "status": row["status"],
         "tolerance_free": bool(row["tolerance_free"]),
         "hits": row["hits"],
@@ -87,6 +102,8 @@ def summary(row: Mapping[str, Any]) -> dict[str, Any]:
         "flaky": failed < runs,
         "reproduced": {"failed": failed, "runs": runs},
         "case": case,
+        "worst": worst,
+        "amplified": bool(row["amplified"]),
         "source": os.fsdecode(row["source"]),
         "environment": dict(_environment(row["environment"])),
         "first_seen": row["first_seen"],

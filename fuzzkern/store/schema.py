@@ -112,5 +112,31 @@ MIGRATIONS = (
         SELECT target, key AS gate, sum(value) AS cases FROM run_targets, json_each(counts)
         WHERE key GLOB '[A-Z][A-Z][A-Z]-[0-9][0-9]' GROUP BY target, key;
     """,
+    """
+    ALTER TABLE findings ADD COLUMN severity TEXT;
+    ALTER TABLE findings ADD COLUMN impact TEXT NOT NULL DEFAULT '';
+    ALTER TABLE findings ADD COLUMN amplified INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE findings ADD COLUMN worst_case TEXT NOT NULL DEFAULT 'null';
+    ALTER TABLE findings ADD COLUMN worst_violation TEXT NOT NULL DEFAULT 'null';
+    ALTER TABLE findings ADD COLUMN covers TEXT NOT NULL DEFAULT '[]';
+    DROP INDEX findings_by_rank;
+    CREATE INDEX findings_by_rank ON findings (
+        status = 'fixed', status = 'ignored',
+        CASE severity WHEN 'critical' THEN 0 WHEN 'major' THEN 1 WHEN 'minor' THEN 3 ELSE 2 END,
+        NOT tolerance_free, target, found_at_case, id
+    );
+    DROP VIEW failing;
+    CREATE VIEW failing AS
+        SELECT id, target, gate, kind, status, tolerance_free, hits,
+            json_extract(minimal_case, '$.dims') AS dims,
+            json_extract(minimal_case, '$.dtype') AS dtype,
+            json_extract(violation, '$.message') AS message,
+            json_extract(violation, '$.location') AS location,
+            depends_on, note, first_seen, last_seen, severity, impact
+        FROM findings WHERE status IN ('open', 'confirmed', 'regressed')
+        ORDER BY
+            CASE severity WHEN 'critical' THEN 0 WHEN 'major' THEN 1 WHEN 'minor' THEN 3 ELSE 2 END,
+            NOT tolerance_free, target, found_at_case;
+    """,
 )
 VERSION = len(MIGRATIONS)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from fuzzkern.model.severity import Severity
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -66,3 +68,5 @@ class Settings:
     weights: Mapping[str, float] = field(default_factory=dict)
     """A target's share of the time, against the 1 of those not named."""
     caps: Caps = Caps()
+    min_severity: Severity = Severity.MINOR
+    """Findings below it are stored and listed, but do not make the run fail."""
