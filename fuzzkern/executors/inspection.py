@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import linecache
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -23,8 +23,10 @@ from fuzzkern.runtime.reach import reach
 class Inspection:
     """Gathers `ExecResult.facts` and `ExecResult.lines` for one request, if it asks for them."""
 
-    def __init__(self, target: Target, options: ExecOptions) -> None:
-        self._target, self._options = target, options
+    def __init__(
+        self, target: Target, options: ExecOptions, on_observation: Callable[[Observation], None]
+    ) -> None:
+        self._target, self._options, self._on_observation = target, options, on_observation
         self._branches: dict[Branch, None] = {}
         self._facts: dict[str, Any] = {}
 
@@ -38,6 +40,7 @@ class Inspection:
             yield
 
     def observe(self, seen: Observation) -> None:
+        self._on_observation(seen)
         if self._options.facts and not seen.run.device_lost:
             self._facts = measured_facts(seen.call, self._target.domain)
 
