@@ -16,6 +16,7 @@ from fuzzkern.oracle.integers import WholeNumbers
 from fuzzkern.oracle.noise import FLOAT32, Arithmetic, Noise, held_in, sum_growth
 from fuzzkern.oracle.operators import finite_size, functional, is_float, mapped, name_of
 from fuzzkern.oracle.overflow import OverflowWatch
+from fuzzkern.oracle.products import ElementwiseProducts
 from fuzzkern.runtime.reference.dispatch import OperatorRaised, ReferenceMode, run_operator
 
 Rule = Callable[["Rounding", Any, tuple, dict], Any]
@@ -35,6 +36,7 @@ class Rounding(ReferenceMode):
         self.overflow = OverflowWatch(dtype != "float64", self._inputs.values())
         self._depth = 0
         self.whole = WholeNumbers()
+        self._products = ElementwiseProducts(self._cut_factor)
         self.operators = 0
         self.most_operators = math.inf
         self.backward = False
@@ -85,6 +87,9 @@ class Rounding(ReferenceMode):
         result = rule(self, func, args, kwargs)
         if not operators.is_view(func):
             self.whole.note(result, terms)
+            # Where every intermediate is narrow, each product has been cut already.
+            if self.arithmetic.operands and not self.arithmetic.intermediates:
+                self._products.note(name_of(func), args, result, self.backward)
         for tensor in filter(is_float, _listed(result)):
             self.narrow |= tensor.dtype is not torch.float64
         return result
@@ -112,6 +117,8 @@ class Rounding(ReferenceMode):
         if not any(map(is_float, args)):
             return self._one_rounding(func, args, kwargs)
         size = finite_size(args[0]) + finite_size(args[1]) * abs(kwargs.get("alpha", 1))
+        if any(map(self._products.is_term, args)):
+            args = self._changed(func, args, self._products.added)
         result = func(*args, **kwargs)
         self.overflow.note(size)
         return self._perturbed(result, size * self.arithmetic.roundoff, cancels=True)
@@ -122,9 +129,9 @@ class Rounding(ReferenceMode):
         finite = _all_finite(args) if may_grow else None
         zero, share = self._zero_factor(name, args), self._inexact(name, args)
         folded = self.whole.folded(args) if name == "mul" else None
-        if self.arithmetic.operands and name == "mul" and _is_outer_product(args):
-            narrow = self.arithmetic.operands
-            args = self._changed(func, args, lambda x: self._noise.coarsened(x, narrow))
+        if self.arithmetic.operands and name == "mul":
+            if self._products.needs_no_sum(args, self.backward):
+                args = self._changed(func, args, self._cut_factor)
         result = func(*args, **kwargs)
         if not is_float(result) or kwargs.get("rounding_mode"):
             return result
@@ -183,7 +190,7 @@ class Rounding(ReferenceMode):
         if float8 or (narrow and style.lean):
             squares = pure(*mapped(args, lambda x: finite_size(x).square()), **positive)
         if narrow and not style.lean:
-            args = self._changed(func, args, lambda x: self._noise.coarsened(x, narrow))
+            args = self._changed(func, args, functools.partial(self._cut_operand, name, narrow))
         result = self._skipping_zeros(name, func, args, kwargs)
         each = zip(*map(_listed, (result, sizes, counts, squares)), strict=True)
         for out, size, count, square in each:
@@ -205,6 +212,18 @@ class Rounding(ReferenceMode):
                 error += size.clamp(max=1).minimum(count * FLOAT32.smallest_normal)
             self._perturbed(out, error, cancels=True)
         return result
+
+    def _cut_operand(self, name: str, narrow: Format, operand: torch.Tensor) -> torch.Tensor:
+        if name not in operators.PRODUCTS and self._products.is_term(operand):
+            return self._products.summed(operand)
+        return self._noise.coarsened(operand, narrow)
+
+    def _cut_factor(self, factor: torch.Tensor) -> torch.Tensor:
+        """A factor of an elementwise product that a kernel would give to a matrix product."""
+        narrow = self.arithmetic.operands
+        assert narrow is not None
+        self._watch_narrow(factor, narrow)
+        return self._noise.coarsened(factor, narrow)
 
     def _skipping_zeros(self, name: str, func: Any, args: tuple, kwargs: dict) -> Any:
         """A blocked kernel skips what a mask zeroes; the reference multiplies NaN by it."""
@@ -362,13 +381,6 @@ def _skipping_padding(func: Any, args: tuple, kwargs: dict) -> Any:
         if is_float(out):
             out.masked_fill_(probes[at].isnan() & (terms[at] < numbers[at] + 0.5), 0)
     return result
-
-
-def _is_outer_product(args: tuple) -> bool:
-    """`k[..., None] * v[..., None, :]`, which a kernel computes with a matrix product."""
-    if not all(is_float(a) and a.dim() >= 2 for a in args) or args[0].dim() != args[1].dim():
-        return False
-    return any(a.shape[-1] == 1 and b.shape[-2] == 1 for a, b in (args, args[::-1]))
 
 
 def _has_no_rules(value: Any) -> bool:
