@@ -9,7 +9,7 @@ from functools import cached_property, partial
 import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fuzzkern.errors import HarnessError
 from fuzzkern.harness.target import Function, Target
@@ -24,7 +24,7 @@ from fuzzkern.oracle.operators import finite_size, is_float
 from fuzzkern.oracle.quotients import DefinedQuotients
 from fuzzkern.oracle.recomputing import Recomputing
 from fuzzkern.oracle.rounding import Rounding
-from fuzzkern.runtime.call import Call, Operand
+from fuzzkern.runtime.call import Call, Operand, operands_in
 from fuzzkern.runtime.modes import Meter
 from fuzzkern.runtime.reference.evaluation import Change, Evaluation, run_natively
 from fuzzkern.runtime.reference.expected import Expected, run_reference
@@ -125,7 +125,11 @@ class Witnesses:
 
     def add_float32_scalars(self) -> None:
         """Runs the reference on scalars rounded to float32: 1 - 0.999 is 200 roundoffs off."""
-        scalars = {n: v for n, v in self.call.arguments.items() if type(v) in (float, tuple, list)}
+        scalars = {
+            name: value
+            for name, value in self.call.arguments.items()
+            if type(value) in (float, tuple, list) and not any(operands_in(name, value))
+        }
         held = tree_map_only(float, partial(held_in, dtype="float32"), scalars)
         if self.call.dtype == "float64" or held == scalars:
             return
@@ -206,11 +210,11 @@ class Witnesses:
         rounding.overflow.enabled &= is_reference  # A model's overflow excuses none.
         rounding.most_operators = (allowance - self.cost) / _OPERATOR_COST
         if self._widened if is_reference else self.expected.widened:
-            working = {operand.values.dtype for _, operand in self.call.operands()}
+            working = {operand.dtype for _, operand in self.call.operands()}
             working.add(getattr(torch, self.call.dtype))
             casting = Casting(rounding, noise, working, self.expected.dtypes, real_casts)
         evaluation = Evaluation(self.target, self.call, casting or rounding)
-        for argument in filter(is_float, evaluation.arguments.values()):
+        for argument in filter(is_float, tree_leaves(evaluation.arguments)):
             rounding.add_input(evaluation.wide(argument))
         self._round_each_use(evaluation, noise)
         unpack = partial(evaluation.changed, change=rounding.restored)
