@@ -34,6 +34,7 @@ class Mismatch:
     wrong: torch.Tensor = field(repr=False, compare=False)
     ratios: torch.Tensor = field(repr=False, compare=False)
     """Error over budget at every element, wrong or not."""
+    budgets: torch.Tensor = field(repr=False, compare=False)
 
 
 class Pair:
@@ -149,6 +150,7 @@ class Pair:
             self.drift(self.error.masked_fill(~wrong, 0)),
             wrong,
             ratios,
+            budget,
         )
 
 

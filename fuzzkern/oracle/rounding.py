@@ -263,6 +263,9 @@ class Rounding(ReferenceMode):
             self._depth -= 1
         if parts is NotImplemented:
             return self._unknown(func, args, kwargs)
+        if "batch_norm" in name_of(func) and not func._schema.is_mutable:
+            # Its schema hides that it updates the running statistics, as `parts` already has.
+            args = tuple(a.clone() if is_float(a) and a.dim() == 1 else a for a in args)
         result = func(*args, **kwargs)
         for out, part in zip(_listed(result), _listed(parts), strict=False):
             if is_float(out) and is_float(part) and out.numel() == part.numel():
