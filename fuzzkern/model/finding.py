@@ -6,30 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from fuzzkern.model.case import Case
+from fuzzkern.model.cause import Cause
 from fuzzkern.model.gates import is_tolerance_free
-from fuzzkern.model.rules import ShapeRule
 from fuzzkern.model.severity import WORST_FIRST, Severity
 from fuzzkern.model.symptoms import family
 from fuzzkern.model.verdict import Violation
-
-
-@dataclass(frozen=True)
-class Cause:
-    """What a failure depends on."""
-
-    aspects: tuple[str, ...] = ()
-    """In order of precedence; see fuzzer/aspects.py."""
-    places: tuple[str, ...] = ()
-    rule: ShapeRule | None = None
-    """Exactly the shapes that fail, where one short rule says so."""
-    by_shape: bool = False
-    """It is gone at an ordinary shape."""
-    slight: bool = False
-    """The errors are of the size that lost precision gives, or come and go with the values."""
-
-    @property
-    def primary(self) -> str:
-        return self.aspects[0] if self.aspects else "plain"
 
 
 @dataclass(frozen=True)
@@ -46,7 +27,7 @@ class Finding:
     found_at_case: int
     reproduced: tuple[int, int]
     """k of n replays in a fresh worker."""
-    cause: Cause = Cause()
+    cause: Cause = field(default_factory=Cause)
     depends_on: tuple[str, ...] = ()
     """The cause in words."""
     minimised: bool = False

@@ -10,8 +10,8 @@ from dataclasses import asdict
 from typing import Any
 
 from fuzzkern.model.case import Case
-from fuzzkern.model.finding import Cause, Finding
-from fuzzkern.model.rules import Condition, ShapeRule
+from fuzzkern.model.cause import Cause
+from fuzzkern.model.finding import Finding
 from fuzzkern.model.severity import Severity
 from fuzzkern.model.status import Event
 from fuzzkern.model.verdict import Violation
@@ -40,7 +40,7 @@ def to_row(finding: Finding) -> dict[str, Any]:
         "tolerance_free": finding.tolerance_free,
         "reproduced": json.dumps(finding.reproduced),
         "violation": json.dumps(asdict(finding.violation)),
-        "cause": json.dumps(asdict(finding.cause)),
+        "cause": json.dumps(finding.cause.to_json()),
         "depends_on": json.dumps(finding.depends_on),
         "minimal_case": finding.case.dumps(),
         "original_case": finding.original.dumps(),
@@ -62,7 +62,7 @@ def from_row(row: Mapping[str, Any]) -> Finding:
         minimised=bool(row["minimised"]),
         reproduced=(failed, runs),
         violation=Violation(**json.loads(row["violation"])),
-        cause=_cause(json.loads(row["cause"])),
+        cause=Cause.from_json(json.loads(row["cause"])),
         depends_on=tuple(json.loads(row["depends_on"])),
         case=Case.loads(row["minimal_case"]),
         original=Case.loads(row["original_case"]),
@@ -123,10 +123,3 @@ def event(finding_id: str, status: str, environment: Mapping[str, str]) -> Event
     kernel, commit = environment.get("kernel", ""), environment.get("commit", "")
     device = environment.get("gpu", "CPU")
     return Event(finding_id, now(), status, False, "", kernel, commit, device)
-
-
-def _cause(data: dict[str, Any]) -> Cause:
-    if rule := data["rule"]:
-        data["rule"] = ShapeRule({n: Condition(**c) for n, c in rule["conditions"].items()})
-    data |= {key: tuple(data[key]) for key in ("aspects", "places")}
-    return Cause(**data)
