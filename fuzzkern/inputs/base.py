@@ -150,6 +150,10 @@ class InputType(ABC, Generic[R]):
     def admits_dims(self, dims: Dims) -> bool:
         return True
 
+    def requirement(self) -> str:
+        """What `admits_dims` asks for, in words that follow "input 'x' needs"."""
+        return f"valid sizes for {', '.join(self.sizes())}"
+
     def elements(self, dims: Dims) -> int:
         """How many elements count towards the limit on a case's size."""
         return 0
