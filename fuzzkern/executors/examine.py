@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from fuzzkern.executors.autotuning import with_tuning
 from fuzzkern.executors.staleness import Compare, stale_output
 from fuzzkern.fuzzer.sizes import SMALL_CASE
 from fuzzkern.harness.target import Target
+from fuzzkern.inputs.base import input_name
 from fuzzkern.model import places
 from fuzzkern.model.blame import ReferenceRaised
 from fuzzkern.model.clock import Clock, Phase
@@ -31,6 +32,7 @@ from fuzzkern.runtime.history import call_earlier
 from fuzzkern.runtime.kernel import Conditions, Run, Runner, is_lost
 from fuzzkern.runtime.memory import POISONS
 from fuzzkern.runtime.modes import ELEMENT_COST
+from fuzzkern.runtime.outputs import Masks, zeroed
 from fuzzkern.runtime.reference.expected import Expected, run_reference
 from fuzzkern.runtime.repeats import repeat
 
@@ -105,11 +107,13 @@ def examine(target: Target, call: Call, options: ExecOptions, hooks: Hooks) -> V
         note = f"{fault.kernel} faulted the device with probes inside"
         return Verdict("invalid", note=note, device_lost=True)
     elements = sum(operand.values.numel() for _, operand in call.operands())
-    elements += sum(want.numel() for want in expected.results.values())
+    results = expected.results if target.has_reference else run.results
+    elements += sum(result.numel() for result in results.values() if result is not None)
+    returned = expected.outputs if target.has_reference else run.outputs
     base = Verdict(
         "judged",
         cost=_OVERHEAD + expected.cost + run.cost + elements * _element_cost(call.device),
-        output_shapes=tuple(tuple(out.shape) for out in expected.outputs if out is not None),
+        output_shapes=tuple(tuple(out.shape) for out in returned.values() if torch.is_tensor(out)),
         config_count=run.trace.config_count,
         configs=run.trace.configs,
     )
@@ -121,8 +125,12 @@ def examine(target: Target, call: Call, options: ExecOptions, hooks: Hooks) -> V
 
     def compare(call: Call, wanted: Expected, run: Run) -> Comparison:
         lenient = not hooks.is_due(options.witnesses)
-        oracle = ValueOracle(target, call, wanted, hooks.clock, precision, final, lenient)
-        return oracle.compare(run.results, run.gaps if wanted is expected else {})
+        results, gaps = run.results, run.gaps
+        if wanted is not expected:  # Other values may have other masks. Both have to hold.
+            results, gaps = _under(wanted.masks, results), {}
+            wanted = replace(wanted, results=_under(run.masks, wanted.results))
+        oracle = ValueOracle(target, call.logical, wanted, hooks.clock, precision, final, lenient)
+        return oracle.compare(results, gaps)
 
     seen, comparison = _observe(runner, run, options, hooks, compare)
     seen = with_tuning(runner, seen, compare)
@@ -133,13 +141,13 @@ def examine(target: Target, call: Call, options: ExecOptions, hooks: Hooks) -> V
     ]
     remark = ""
     if _needs_a_steady_reference(seen, comparison, violations):
-        if remarks.is_random(target, call, expected):
+        if remarks.is_random(target, call, expected, run.draws):
             _RANDOM_REFERENCES.add(target)
             remark, comparison = remarks.IS_RANDOM, Comparison(undecidable=remarks.IS_RANDOM)
             violations = [v for v in violations if not _may_be_chance(v)]
     # On a GPU this waits for the device, so it shares the cases that get the costly checks.
     if options.remarks and not remark and (call.device == "cpu" or seen.repeats):
-        remark = remarks.minted(call, expected)
+        remark = remarks.minted(call.logical, expected)
     # A wrong value's gate is not known yet, so its waiver is for triage to apply.
     waivers = {v: v.kind != "value" and v.waiver(target.waive) for v in violations}
     standing = tuple(v for v in violations if not waivers[v])
@@ -161,17 +169,27 @@ def examine(target: Target, call: Call, options: ExecOptions, hooks: Hooks) -> V
         ratio=comparison.ratio,
         drift=comparison.drift,
         device_lost=seen.run.device_lost,
-        gradients=tuple(name for name in call.grad if places.gradient(name) in run.results),
+        gradients=_gradients_seen(target, call, run),
         remark=remark,
         **_kept_outputs(seen, bool(standing), final),
     )
+
+
+def _under(masks: Masks, results: Mapping[str, Any]) -> dict[str, Any]:
+    return {p: got if got is None else zeroed(got, masks.get(p)) for p, got in results.items()}
+
+
+def _gradients_seen(target: Target, call: Call, run: Run) -> tuple[str, ...]:
+    """The inputs whose gradients were checked. Only a reference can say that None is right."""
+    seen = {p for p, got in run.results.items() if got is not None or target.has_reference}
+    return tuple(dict.fromkeys(input_name(n) for n in call.grad if places.gradient(n) in seen))
 
 
 def _needs_a_steady_reference(
     seen: gates.Observation, comparison: Comparison, violations: list[Violation]
 ) -> bool:
     """A random reference would blame a sound kernel, or give any kernel a huge budget."""
-    if seen.run.device_lost:
+    if seen.run.device_lost or not seen.target.has_reference:
         return False
     sampled = seen.repeats is not None or seen.target in _RANDOM_REFERENCES
     doubted = comparison.witnesses > 0 or bool(comparison.unsettled)
@@ -220,7 +238,7 @@ def _observe(
         if isinstance(repeats.other.error, runner.target.rejects):
             return seen, comparison
         return replace(seen, run=repeats.other, mismatches=()), comparison
-    if comparison.mismatches or repeats.differing:
+    if comparison.mismatches or repeats.differing or not runner.target.has_reference:
         return replace(seen, repeats=repeats), comparison
     stale = stale_output(runner, repeats.other, compare)
     return replace(seen, repeats=repeats, stale=stale), comparison
@@ -236,8 +254,13 @@ def _waives_bounds(target: Target) -> bool:
 
 def _exercised(seen: gates.Observation) -> tuple[str, ...]:
     """Returns the optional checks that ran on this case."""
+
+    def is_judged(place: str) -> bool:
+        result, mask = seen.run.results[place], seen.run.masks.get(place)
+        return result is not None and result.numel() > 0 and (mask is None or bool(mask.any()))
+
     checks = {
-        "values": any(r is not None and r.numel() for r in seen.run.results.values()),
+        "values": seen.target.has_reference and any(map(is_judged, seen.run.results)),
         "gradients": any(map(places.is_gradient, seen.run.results)),
         "repeats": seen.repeats is not None,
         # A fast reference's sums cannot be seen, and it is there because they are long.

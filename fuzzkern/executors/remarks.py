@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+import random
+from typing import Any
 
+import numpy as np
 import torch
 
 from fuzzkern.harness.target import Target
@@ -11,6 +14,8 @@ from fuzzkern.model import places
 from fuzzkern.model.blame import ReferenceRaised
 from fuzzkern.oracle.elements import UNDERFLOW_FLOOR
 from fuzzkern.runtime.call import Call
+from fuzzkern.runtime.modes import DrawWatch
+from fuzzkern.runtime.randomness import Draw
 from fuzzkern.runtime.reference.expected import Expected, run_reference
 
 MINTS_NAN = "the reference makes NaN from finite inputs, so a kernel that does too passes"
@@ -32,13 +37,28 @@ def minted(call: Call, expected: Expected) -> str:
     return MINTS_NAN if any(want.isnan().any() for want in outputs) else MINTS_INF
 
 
-def is_random(target: Target, call: Call, expected: Expected) -> bool:
-    """Whether a second run of the reference on the same inputs gives other results."""
+def is_random(target: Target, call: Call, expected: Expected, kernels: list[Draw]) -> bool:
+    """Whether the reference's results depend on random numbers that the kernel does not share.
+
+    `kernels` is what the kernel drew from torch's generators, which are seeded alike for both. On
+    a small case two runs may agree by chance, so it is enough that the reference draws others.
+    """
+    before = _other_generators()
     try:
-        again = run_reference(target, call, math.inf, expected.fused).results
+        with DrawWatch(call.device) as watch:
+            again = run_reference(target, call, math.inf, expected.fused).results
     except ReferenceRaised:
         return True
+    # A first attempt at the reference may have been given up after its first draws.
+    is_shared = bool(kernels) and watch.draws[-len(kernels) :] == kernels
+    if (watch.draws and not is_shared) or _other_generators() != before:
+        return True
     return any(_differ(want, again.get(place)) for place, want in expected.results.items())
+
+
+def _other_generators() -> tuple[object, ...]:
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2:]
 
 
 def _differ(first: torch.Tensor, second: torch.Tensor | None) -> bool:

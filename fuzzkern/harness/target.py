@@ -11,9 +11,13 @@ from typing import Any
 
 from fuzzkern.errors import HarnessError
 from fuzzkern.harness import checks
+from fuzzkern.harness.calling import Caller, declared
 from fuzzkern.harness.domain import Domain
 from fuzzkern.harness.nominal_dims import nominal_dims
-from fuzzkern.inputs.base import InputType
+from fuzzkern.harness.properties import Property, properties_of
+from fuzzkern.harness.steps import Steps, steps_of
+from fuzzkern.inputs.base import InputType, input_name, link
+from fuzzkern.inputs.size import SizeInput
 from fuzzkern.inputs.tensor import TensorInput
 from fuzzkern.model.dtypes import DEFAULT_DTYPES, dtype_name
 
@@ -24,7 +28,11 @@ _MODEST_GRADIENT = 1e3
 
 @dataclass(eq=False)
 class Target:
-    """A kernel with its contract. Calling it calls the kernel."""
+    """A kernel with its contract. Calling it calls the decorated function.
+
+    `kernel`, `reference`, `witness` and `fast_reference` each take all of `inputs` by keyword.
+    They pass on those that the harness's function names, and make every step of `steps`.
+    """
 
     name: str
     kernel: Function
@@ -42,9 +50,15 @@ class Target:
     line: int
     native: Function | None = None
     """What torch itself gives, in the case's own dtypes. An error that it makes too is excused."""
+    ensures: tuple[Property, ...] = ()
+    steps: Steps | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.kernel(*args, **kwargs)
+        return declared(self.kernel)(*args, **kwargs)
+
+    @property
+    def has_reference(self) -> bool:
+        return self.reference is not _no_reference
 
     @property
     def inputs(self) -> Mapping[str, InputType]:
@@ -56,12 +70,13 @@ class Target:
 
     def may_overwrite(self, name: str) -> bool:
         """Whether `inplace` covers this input, or this upstream gradient ("upstream.0")."""
+        name = input_name(name)
         return name in self.inplace or name.partition(".")[0] in self.inplace
 
 
 def target(
     *,
-    reference: Function,
+    reference: Function | None,
     inputs: Mapping[str, InputType],
     dims: Mapping[str, tuple[int, int] | Sequence[int] | int] | None = None,
     dtypes: Iterable[object] = DEFAULT_DTYPES,
@@ -77,15 +92,18 @@ def target(
     out_dtype: object = None,
     upstream: TensorInput | None = None,
     fast_reference: Function | None = None,
+    ensures: Function | Iterable[Function] | None = None,
+    steps: str | None = None,
+    carry: Mapping[str, int | str | tuple[int | str, ...]] | None = None,
 ) -> Callable[[Function], Target]:
     """Declares the decorated function a fuzzing target. docs/harness.md explains each argument."""
     caller = inspect.stack(0)[1]
     sizes = {key: checks.dim(key, values) for key, values in (dims or {}).items()}
     checks.inputs(inputs, sizes)
-    checks.accepts("reference", reference, inputs)
-    for role, function in (("witness", witness), ("fast_reference", fast_reference)):
-        if function is not None:
-            checks.accepts(role, function, inputs)
+    inputs = link(inputs, sizes, reference, witness, fast_reference)
+    checks.inputs(inputs, sizes)  # Linking adds to their needs.
+    if reference is None and (witness or fast_reference):
+        raise HarnessError("witness and fast_reference stand in for a reference, but it is None")
     if upstream is not None and not isinstance(upstream, TensorInput):
         raise HarnessError(f"upstream must be fk.gradient(...), not {upstream!r}")
     working = tuple(dict.fromkeys(map(dtype_name, checks.listed(dtypes))))
@@ -110,28 +128,69 @@ def target(
         raise HarnessError(f"no dims in the declared ranges satisfy {culprit}" + stated)
     upstream, shareable = upstream or _default_upstream(domain), _shareable(domain, overwritten)
     domain = replace(domain, nominal=ordinary, upstream=upstream, shareable=shareable)
+    stepping = steps_of(steps, carry, domain, overwritten)
+    properties = properties_of(ensures, domain, overwritten)
+    domain = _with_dims_as_inputs(domain, properties, stepping)
+    given = {"reference": reference, "witness": witness, "fast_reference": fast_reference}
+    references = {
+        role: Caller(role, function, inputs, stepping)
+        for role, function in given.items()
+        if function is not None
+    }
 
     def declare(kernel: Function) -> Target:
-        checks.accepts("the kernel", kernel, inputs)
-        declared = Target(
+        called = Caller("the kernel", kernel, inputs, stepping)
+        _check_used(domain, [called, *references.values()], properties, stepping)
+        functions = {role: each.simplest(domain.inputs) for role, each in references.items()}
+        made = Target(
             name=checks.name(name or getattr(kernel, "__name__", None)),
-            kernel=kernel,
-            reference=reference,
+            kernel=called.simplest(domain.inputs),
+            reference=functions.get("reference", _no_reference),
             domain=domain,
             precision=checks.precision(precision, working),
-            witness=witness,
-            fast_reference=fast_reference,
+            witness=functions.get("witness"),
+            fast_reference=functions.get("fast_reference"),
             inplace=overwritten,
             rejects=checks.rejects(rejects),
             waive=checks.waivers(waive or {}),
             out_dtype=checks.out_dtype(out_dtype),
             file=caller.filename,
             line=caller.lineno,
+            ensures=properties,
+            steps=stepping,
         )
-        functools.update_wrapper(declared, kernel, updated=())
-        return declared
+        functools.update_wrapper(made, kernel, updated=())
+        return made
 
     return declare
+
+
+def _no_reference(**inputs: Any) -> Any:
+    raise HarnessError("this target has reference=None")
+
+
+def _with_dims_as_inputs(
+    domain: Domain, properties: Iterable[Property], steps: Steps | None
+) -> Domain:
+    """Makes inputs of the dims that `ensures` and `steps` use, so that a call holds them."""
+    if steps and steps.dim in domain.inputs:
+        raise HarnessError(f"steps names {steps.dim!r}, which is both a dim and an input")
+    used = {name for each in properties for name in each.parameters} | {steps and steps.dim}
+    sizes = {dim: SizeInput(dim) for dim in domain.dims if dim in used - domain.inputs.keys()}
+    return replace(domain, inputs={**domain.inputs, **sizes})
+
+
+def _check_used(
+    domain: Domain, callers: Iterable[Caller], properties: Iterable[Property], steps: Steps | None
+) -> None:
+    used = {name for caller in callers for name in caller.names}
+    used.update(*domain.needs.values(), *(each.parameters for each in properties))
+    for name in domain.inputs:
+        if name not in used and not (steps and name == steps.dim):
+            raise HarnessError(
+                f"nothing uses the input {name!r}: it is no parameter of the kernel, the reference"
+                " or any other function of the declaration"
+            )
 
 
 def _default_upstream(domain: Domain) -> TensorInput:

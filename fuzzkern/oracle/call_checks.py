@@ -11,6 +11,7 @@ import torch
 
 from fuzzkern.harness.loading import describe, user_frame
 from fuzzkern.harness.target import Target
+from fuzzkern.inputs.base import input_name
 from fuzzkern.model.trace import Breach, Withheld
 from fuzzkern.model.verdict import Violation
 from fuzzkern.oracle.elements import Mismatch
@@ -139,7 +140,7 @@ def mem_03_unchanged(seen: Observation) -> Violations:
         yield Violation("MEM-03", "upstream" if on_upstream else "input", "", message)
     for damage in seen.run.damage:
         if damage.inside and not seen.target.may_overwrite(damage.tensor):
-            kind = "input" if damage.tensor in seen.target.inputs else "upstream"
+            kind = "input" if input_name(damage.tensor) in seen.target.inputs else "upstream"
             what = "input" if kind == "input" else "gradient"
             message = f"the {what} {damage.tensor} was overwritten: {damage.where}"
             yield Violation("MEM-03", kind, damage.tensor, message)
@@ -147,7 +148,8 @@ def mem_03_unchanged(seen: Observation) -> Violations:
 
 def ord_02_independence(seen: Observation) -> Violations:
     overwritten = {damage.tensor for damage in seen.run.damage}
-    for place, name in seen.run.aliases.items():
+    # Only a reference can tell that an output is not meant to be a view.
+    for place, name in seen.run.aliases.items() if seen.target.has_reference else ():
         allowed = seen.target.may_overwrite(name) or place in seen.expected.aliasing
         # Computing in place and returning the input is one mistake, which MEM-03 reports.
         if not allowed and name not in overwritten:

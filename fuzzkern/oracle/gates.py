@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
@@ -12,8 +12,10 @@ from fuzzkern.model.verdict import Violation
 from fuzzkern.oracle import call_checks
 from fuzzkern.oracle.call_checks import Observation, Violations
 from fuzzkern.oracle.elements import Mismatch
-from fuzzkern.runtime.kernel import is_plain
+from fuzzkern.runtime.kernel import has_same_structure, is_plain
+from fuzzkern.runtime.outputs import is_scalar
 from fuzzkern.runtime.reference.dispatch import is_out_of_memory
+from fuzzkern.runtime.reference.expected import declared_dtypes
 
 __all__ = ["Observation", "is_out_of_memory", "violations"]
 _EXC_01 = {
@@ -25,38 +27,50 @@ _EXC_01 = {
 
 
 def cmp_03_shapes(seen: Observation) -> Violations:
-    got, want = seen.run.outputs, seen.expected.outputs
-    if not got and seen.run.error:
+    run, expected = seen.run, seen.expected
+    if not seen.target.has_reference or (not run.outputs and run.error):
         return
-    if [out is None for out in got] != [out is None for out in want]:
-        counts = (sum(out is not None for out in outputs) for outputs in (got, want))
-        message = "the kernel returns {} tensors where the reference returns {}".format(*counts)
-        yield Violation("CMP-03", "count", "", message)
-    for place, output, wanted in _outputs(seen):
+    if not has_same_structure(run, expected):
+        yield Violation("CMP-03", "count", "", _structure_difference(run.outputs, expected.outputs))
+    for place, output in _outputs(seen):
+        wanted = expected.results[place]
         if isinstance(output, torch.Tensor) and output.shape != wanted.shape:
             message = f"{place} has shape {list(output.shape)}, expected {list(wanted.shape)}"
             yield Violation("CMP-03", "shape", place, message)
 
 
 def res_01_plain_outputs(seen: Observation) -> Violations:
-    for place, output, _ in _outputs(seen):
-        if isinstance(output, torch.Tensor) and output.device != torch.device(seen.call.device):
+    for place, output in _outputs(seen):
+        is_tensor, kind = isinstance(output, torch.Tensor), type(output).__name__
+        if place in seen.expected.scalars:
+            if not is_scalar(output):
+                yield Violation("RES-01", "type", place, f"{place} is a {kind}, not a number")
+        elif is_tensor and output.device != torch.device(seen.call.device):
             message = f"{place} is on {output.device}, the inputs on {seen.call.device}"
             yield Violation("RES-01", "device", place, message)
-        elif not is_plain(output, seen.call.device):
-            message = f"{place} is a {type(output).__name__}, not a plain dense tensor"
+        elif (is_tensor or seen.target.has_reference) and not is_plain(output, seen.call.device):
+            message = f"{place} is a {kind}, not a plain dense tensor"
             yield Violation("RES-01", "type", place, message)
 
 
 def prc_01_dtypes(seen: Observation) -> Violations:
-    for place, output, _ in _outputs(seen):
-        if isinstance(output, torch.Tensor) and output.dtype != seen.expected.dtypes[place]:
-            message = f"{place} is {output.dtype}, expected {seen.expected.dtypes[place]}"
+    outputs, dtypes = seen.run.outputs, dict[str, torch.dtype | None](seen.expected.dtypes)
+    if outputs and not seen.target.has_reference:
+        declared = declared_dtypes(seen.target, seen.call, len(outputs))
+        dtypes = dict(zip(outputs, declared, strict=True))
+    for place, output in _outputs(seen):
+        if (wanted := dtypes[place]) is None:
+            continue
+        if place in seen.expected.scalars:
+            if isinstance(output, float) and not wanted.is_floating_point:
+                yield Violation("PRC-01", "dtype", place, f"{place} is a float, expected an int")
+        elif isinstance(output, torch.Tensor) and output.dtype != wanted:
+            message = f"{place} is {output.dtype}, expected {wanted}"
             yield Violation("PRC-01", "dtype", place, message)
 
 
 def cmp_02_gradients_exist(seen: Observation) -> Violations:
-    for place, gradient in seen.run.results.items():
+    for place, gradient in seen.run.results.items() if seen.target.has_reference else ():
         # None is how autograd says zero.
         if gradient is None and seen.expected.results[place].nan_to_num(0).any():
             yield Violation("CMP-02", "missing", place, f"the {place} is None")
@@ -114,11 +128,26 @@ def violations(seen: Observation) -> list[Violation]:
     return [violation for check in (*CHECKS, *registered) for violation in check(seen)]
 
 
-def _outputs(seen: Observation) -> Iterator[tuple[str, object, torch.Tensor]]:
-    if len(seen.run.outputs) == len(seen.expected.outputs):
-        for position, pair in enumerate(zip(seen.run.outputs, seen.expected.outputs, strict=True)):
-            if pair[0] is not None and pair[1] is not None:
-                yield places.output(position), pair[0], pair[1]
+def _outputs(seen: Observation) -> Iterator[tuple[str, object]]:
+    """The kernel's outputs other than None, unless their structure is not the reference's."""
+    if not seen.target.has_reference or has_same_structure(seen.run, seen.expected):
+        yield from ((place, out) for place, out in seen.run.outputs.items() if out is not None)
+
+
+def _structure_difference(got: Mapping[str, object], want: Mapping[str, object]) -> str:
+    returned, wanted = ([p for p, out in each.items() if out is not None] for each in (got, want))
+    message = (
+        f"the kernel returns {len(returned)} tensors where the reference returns {len(wanted)}"
+    )
+    if len(got) == len(want):  # They differ in which are None, if not in their names.
+        missing, extra = set(wanted) - set(returned), set(returned) - set(wanted)
+    else:
+        missing, extra = set(want) - set(got), set(got) - set(want)
+    if len(returned) == len(wanted):
+        message = "the kernel's result has another structure than the reference's"
+    lists = (("lacks", missing), ("has an extra", extra))
+    parts = [f"{verb} {', '.join(sorted(names)[:3])}" for verb, names in lists if names]
+    return message + (f": it {' and '.join(parts)}" if parts else "")
 
 
 def _unexplained(seen: Observation) -> Iterator[Mismatch]:

@@ -10,7 +10,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from fuzzkern.harness.masked import Masked, unmasked
+from fuzzkern.harness.steps import MissingCarry
 from fuzzkern.harness.target import Target
+from fuzzkern.inputs.base import input_name
 from fuzzkern.model import places
 from fuzzkern.model.blame import OwnFailure
 from fuzzkern.model.clock import Clock, Phase
@@ -23,6 +26,8 @@ from fuzzkern.runtime.device_checks import gap_job
 from fuzzkern.runtime.failures import causes, raise_unless_the_kernels
 from fuzzkern.runtime.memory import POISONS, Buffer, Damage, overlap
 from fuzzkern.runtime.modes import STEP_COST, GuardedAllocations
+from fuzzkern.runtime.outputs import is_scalar, mask_of, scalar_tensor, upstream_of, zeroed
+from fuzzkern.runtime.randomness import Draw, seeded
 from fuzzkern.runtime.reference.expected import Expected
 
 
@@ -43,10 +48,13 @@ class Run:
     conditions: Conditions
     trace: Trace
     inputs: dict[str, Buffer]
-    outputs: list[Any] = field(default_factory=list)
-    """As returned."""
+    returned: Any = None
+    outputs: dict[str, Any] = field(default_factory=dict)
+    """The leaves of `returned`, by place."""
     results: dict[str, torch.Tensor | None] = field(default_factory=dict)
-    """By place: copies of the outputs that can be compared, and the gradients."""
+    """By place: copies of the outputs that can be compared, and the gradients. They are zero
+    outside their masks."""
+    masks: dict[str, torch.Tensor] = field(default_factory=dict)
     gaps: dict[str, float] = field(default_factory=dict)
     """From the device checker: a result's largest error, in ulps plus the runner's margin."""
     error: BaseException | None = None
@@ -57,6 +65,8 @@ class Run:
     aliases: dict[str, str] = field(default_factory=dict)
     """Output to the input whose memory it shares."""
     cost: float = 0.0
+    draws: list[Draw] = field(default_factory=list)
+    """What it drew from torch's generators."""
 
 
 class CallHooks(NamedTuple):
@@ -82,6 +92,8 @@ class Runner:
     may_compile: bool = True
     margin: float = 0.0
     blocking: bool = False
+    forward_only: bool = False
+    """Stops once the upstream gradients have been made."""
 
     def first_run(self, conditions: Conditions, profiled: bool) -> Run:
         """Returns the run whose features and values stand for the case.
@@ -150,7 +162,7 @@ class Runner:
             tensor = _place(run, name, operand)
             if name not in self.call.grad:
                 return tensor
-            if name not in self.target.inplace:
+            if input_name(name) not in self.target.inplace:
                 return leaves.setdefault(name, tensor.requires_grad_())
             leaves[name] = operand.values.detach().requires_grad_()
             return _Writable.apply(leaves[name], [tensor])
@@ -159,9 +171,12 @@ class Runner:
         allocations = GuardedAllocations(
             self.call.device, trace, conditions.guard_poison, conditions.fresh_poison
         )
-        with backend.tracing(trace), torch_compile.staying_compiled():
+        # The backward pass goes on from where the forward pass leaves the generators, as it does
+        # in training. Seeding it again would hide one that draws a new mask.
+        random = seeded(self.call.device, self.call.seed)
+        with random, backend.tracing(trace), torch_compile.staying_compiled():
             with self._calling(run), allocations, self.hooks.around_pass():
-                run.outputs = places.outputs_of(self.target.kernel(**arguments))
+                run.returned = self.target.kernel(**arguments)
             with self._then_check(run, allocations):
                 if run.error is None:
                     self._collect(run)
@@ -169,7 +184,7 @@ class Runner:
                 run.forward_sound = trace.bad_access is None
                 self._backward(run, leaves, allocations)
         recent_choices.add(trace.choices)
-        run.cost = allocations.cost + trace.steps * STEP_COST
+        run.cost, run.draws = allocations.cost + trace.steps * STEP_COST, allocations.draws
         return run
 
     def _compiling_probes(self, compiling: bool) -> None:
@@ -198,6 +213,8 @@ class Runner:
         if isinstance(error, AdapterFailed):
             raise OwnFailure(str(error)) from error.__cause__
         if isinstance(error, Unrunnable):
+            raise error
+        if isinstance(error, MissingCarry) and not self.target.has_reference:
             raise error
         raise_unless_the_kernels(error, self.target)
         return error
@@ -230,6 +247,7 @@ class Runner:
                 place: job
                 for place, got in run.results.items()
                 if place not in run.gaps and got is not None and place in self.expected.results
+                if place not in self.expected.scalars
                 if (job := gap_job(got, self.expected.results[place], self.margin))
             }
             readings = iter(checker.read([*gaps.values(), *chain(*guards)]))
@@ -248,34 +266,64 @@ class Runner:
 
     def _collect(self, run: Run) -> None:
         """Copies the results, since the backward pass or the next call may overwrite them."""
-        if len(run.outputs) != len(self.expected.outputs):
+        leaves, expected, device = places.leaves(run.returned), self.expected, self.call.device
+        run.outputs = {place: unmasked(leaf) for place, leaf in leaves.items()}
+        compared = self.target.has_reference
+        if compared and not has_same_structure(run, expected):
             return
-        for position, output in enumerate(run.outputs):
-            place = places.output(position)
-            wanted = self.expected.results.get(place)
-            if wanted is None or not is_plain(output, self.call.device):
+        run.masks = dict(expected.masks) if compared else self._own_masks(run, leaves)
+        for place, output in run.outputs.items():
+            wanted = expected.results.get(place)
+            if compared and (wanted is None or is_scalar(output) != (place in expected.scalars)):
                 continue
-            if output.shape == wanted.shape:
-                run.results[place] = _copy(output)
-            for name, buffer in run.inputs.items():
-                if overlap(output, buffer.tensor):
-                    run.aliases[place] = name
+            if is_scalar(output):
+                run.results[place] = scalar_tensor(output, device)
+            elif is_plain(output, device):
+                if wanted is None or output.shape == wanted.shape:
+                    run.results[place] = _kept(run, place, output)
+                for name, buffer in run.inputs.items():
+                    if overlap(output, buffer.tensor):
+                        run.aliases[place] = name
         for name, buffer in run.inputs.items():
-            if places.updated(name) in self.expected.results:
-                run.results[places.updated(name)] = _copy(buffer.tensor)
+            place = places.updated(name)
+            if place in expected.results if compared else self.target.may_overwrite(name):
+                run.results[place] = _kept(run, place, buffer.tensor)
+
+    def _own_masks(self, run: Run, leaves: dict[str, Any]) -> dict[str, torch.Tensor]:
+        """With no reference, the decorated function says which elements count."""
+        masks = {}
+        for place, leaf in leaves.items():
+            if isinstance(leaf, Masked):
+                masks[place] = mask_of(leaf, place, self.target, self.call.device)
+                for name, buffer in run.inputs.items():
+                    if leaf.tensor is buffer.tensor:
+                        masks[places.updated(name)] = masks[place]
+        return masks
+
+    def _upstream(self, run: Run) -> dict[int, str]:
+        """The outputs that have an upstream gradient, by position. Empty if one is unusable."""
+        if self.target.has_reference:
+            order = list(self.expected.outputs)
+        else:
+            order = list(run.outputs)
+            for position, (place, output) in enumerate(run.outputs.items()):
+                if is_plain(output, self.call.device) and output.requires_grad:
+                    mask = run.masks.get(place)
+                    upstream_of(self.call, position, output.shape, output.dtype, mask)
+        for position, operand in self.call.gradients.items():
+            output, like = run.results.get(order[position]), operand.values
+            if output is None or (output.dtype, output.shape) != (like.dtype, like.shape):
+                return {}
+        return {position: order[position] for position in self.call.gradients}
 
     def _backward(
         self, run: Run, leaves: dict[str, torch.Tensor], allocations: GuardedAllocations
     ) -> None:
-        upstream = self.call.gradients
-        if not leaves or not upstream:
+        if not leaves or not (wanted := self._upstream(run)) or self.forward_only:
             return
-        for position, operand in upstream.items():
-            output = run.results.get(places.output(position))
-            if output is None or output.dtype != operand.values.dtype:
-                return
-        used = [position for position in upstream if run.outputs[position].requires_grad]
-        outputs = [run.outputs[position] for position in used]
+        upstream = self.call.gradients
+        used = [position for position, place in wanted.items() if run.outputs[place].requires_grad]
+        outputs = [run.outputs[wanted[position]] for position in used]
         gradients = [_place(run, f"upstream.{position}", upstream[position]) for position in used]
         found: tuple[torch.Tensor | None, ...] = (None,) * len(leaves)
 
@@ -291,8 +339,19 @@ class Runner:
         with self._then_check(run, allocations):
             if run.error is None:
                 for name, gradient in zip(leaves, found, strict=True):
-                    dense = gradient if gradient is None else _copy(gradient.to_dense())
-                    run.results[places.gradient(name)] = dense
+                    place = places.gradient(name)
+                    run.results[place] = (
+                        None if gradient is None else _kept(run, place, gradient.to_dense())
+                    )
+
+
+def has_same_structure(run: Run, expected: Expected) -> bool:
+    """Whether the kernel returned something, or None, in just the places that the reference did."""
+
+    def structure(outputs: dict[str, Any]) -> dict[str, bool]:
+        return {p: out is None for p, out in outputs.items() if p not in expected.optional}
+
+    return structure(run.outputs) == structure(expected.outputs)
 
 
 def is_plain(output: Any, device: str) -> bool:
@@ -316,8 +375,9 @@ def _place(run: Run, name: str, operand: Operand) -> torch.Tensor:
     return buffer.tensor
 
 
-def _copy(result: torch.Tensor) -> torch.Tensor:
-    return result.detach().clone(memory_format=torch.contiguous_format)
+def _kept(run: Run, place: str, result: torch.Tensor) -> torch.Tensor:
+    copy = result.detach().clone(memory_format=torch.contiguous_format)
+    return zeroed(copy, run.masks.get(place))
 
 
 def is_lost(device: str) -> bool:

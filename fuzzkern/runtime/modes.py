@@ -12,6 +12,7 @@ from fuzzkern.model.blame import OwnFailure
 from fuzzkern.model.trace import TooCostly, Trace, is_device_trouble
 from fuzzkern.runtime.frames import uncompiled
 from fuzzkern.runtime.memory import Buffer, assign, bits, is_far
+from fuzzkern.runtime.randomness import RANDOM_OPERATORS, Draw, draw_of
 
 OPERATOR_COST = 20.0
 STEP_COST = 15.0
@@ -81,7 +82,20 @@ def _summed_length(product: Any, args: Any) -> int:
     return next(arg for arg in reversed(args) if isinstance(arg, torch.Tensor)).size(-2)
 
 
-class GuardedAllocations(Meter):
+class DrawWatch(Meter):
+    """Lists what the operators run under it draw from torch's generators."""
+
+    def __init__(self, device: str) -> None:
+        super().__init__(device)
+        self.draws: list[Draw] = []
+
+    def _observe(self, func: Any, args: Any, result: Any) -> Any:
+        if func._opname in RANDOM_OPERATORS and func.namespace == "aten":
+            self.draws.append(draw_of(func, result))
+        return super()._observe(func, args, result)
+
+
+class GuardedAllocations(DrawWatch):
     """Gives the kernel poisoned memory between guard zones whenever it allocates."""
 
     def __init__(self, device: str, trace: Trace, guard_poison: int, fresh_poison: int) -> None:

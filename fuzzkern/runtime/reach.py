@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from fuzzkern.fuzzer.builtin_engine import nested_code
+from fuzzkern.harness.calling import Caller
 from fuzzkern.harness.loading import is_user_code
 from fuzzkern.harness.target import Target
 from fuzzkern.runtime.backend import kernel_source
@@ -102,6 +103,8 @@ def _parts(thing: Any) -> Iterable[Any]:
         return items[:_MAX_ITEMS]
     if isinstance(thing, Target):
         return [thing.kernel]
+    if isinstance(thing, Caller):
+        return [thing.function]
     if isinstance(thing, functools.partial):
         return [thing.func, thing.args, thing.keywords]
     if isinstance(thing, MethodType):

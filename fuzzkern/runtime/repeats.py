@@ -7,7 +7,6 @@ from typing import Literal
 
 import torch
 
-from fuzzkern.model import places
 from fuzzkern.runtime.kernel import Conditions, Run, Runner
 from fuzzkern.runtime.memory import POISONS, bits, overlap
 
@@ -76,11 +75,10 @@ def _cause(runner: Runner, first: Run, opposite: Conditions, times: int) -> Caus
 
 
 def _reused(first: Run, second: Run) -> str | None:
-    for position, output in enumerate(second.outputs):
-        place = places.output(position)
-        if place in first.results and place in second.results:
-            if overlap(output, first.outputs[position]):
-                return place
+    for place, output in second.outputs.items():
+        tensors = isinstance(output, torch.Tensor) and place in first.results
+        if tensors and place in second.results and overlap(output, first.outputs[place]):
+            return place
     return None
 
 

@@ -14,12 +14,16 @@ from torch.overrides import TorchFunctionMode
 
 from fuzzkern.errors import HarnessError, UsageError
 from fuzzkern.harness.loading import describe
+from fuzzkern.harness.masked import Masked, unmasked
 from fuzzkern.harness.target import Function, Target
+from fuzzkern.inputs.base import input_name
 from fuzzkern.model import places
 from fuzzkern.model.blame import ReferenceRaised, own_code
 from fuzzkern.model.trace import Unrunnable
 from fuzzkern.runtime.call import Call, Operand
 from fuzzkern.runtime.modes import Mode
+from fuzzkern.runtime.outputs import is_scalar, mask_of, scalar_tensor, upstream_of, zeroed
+from fuzzkern.runtime.randomness import seeded
 from fuzzkern.runtime.reference.boundary import Boundary
 from fuzzkern.runtime.reference.widening import WIDER, Widening
 
@@ -36,22 +40,30 @@ class Evaluation:
     def __init__(
         self, target: Target, call: Call, mode: Mode | None = None, change: Change | None = None
     ) -> None:
-        self._target, self._call, self._mode, self._change = target, call, mode, change
+        self._target, self._call, self._mode, self._change = target, call.logical, mode, change
         self.widening = mode if isinstance(mode, Widening) else None
         self._leaves: dict[str, torch.Tensor] = {}
-        self.arguments = call.bind(self._copy)
-        self.outputs: list[torch.Tensor | None] = []
+        self.tensors = {name: self._copy(name, x) for name, x in self._call.operands()}
+        """The copies, by the names that `Call.operands` gives."""
+        self.arguments = self._call.bind(lambda name, _: self.tensors[name])
+        self.outputs: dict[str, torch.Tensor | None] = {}
+        """By place. A Python number has become a tensor, and its place is in `scalars`."""
+        self.scalars: set[str] = set()
+        self.masks: dict[str, torch.Tensor] = {}
+        """By place. A result is zero outside its mask."""
+        self.optional: set[str] = set()
+        """Outputs that are there only to give an `inplace` input a mask."""
 
     def _copy(self, name: str, operand: Operand) -> torch.Tensor:
         values = operand.values
         if not values.is_floating_point():
             return values.clone(memory_format=torch.contiguous_format)
         wide = values.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
-        copy = self._held(self._change(name, wide) if self._change else wide, values.dtype)
+        copy = self._held(self._change(name, wide) if self._change else wide, operand.dtype)
         if name not in self._call.grad:
             return copy
         self._leaves[name] = copy.requires_grad_()
-        if name not in self._target.inplace:
+        if input_name(name) not in self._target.inplace:
             return copy
         clone = copy.clone()
         self.wide(clone).copy_(self.wide(copy))
@@ -77,31 +89,48 @@ class Evaluation:
     def forward(
         self, function: Function, watch: TorchFunctionMode | None = None
     ) -> dict[str, torch.Tensor]:
-        overwritable = {n: t for n, t in self.arguments.items() if n in self._target.inplace}
-        versions = {n: t._version for n, t in overwritable.items() if isinstance(t, torch.Tensor)}
+        tensors, call = self.tensors, self._call
+        overwritable = {n: t for n, t in tensors.items() if input_name(n) in self._target.inplace}
+        versions = {name: tensor._version for name, tensor in overwritable.items()}
         watch = Boundary(self.widening) if self.widening else watch
-        with self._running(watch), users_code(self._target):
+        with seeded(call.device, call.seed), self._running(watch), users_code(self._target):
             returned = function(**self.arguments)
-        self.outputs = places.outputs_of(returned)
-        if not all(out is None or isinstance(out, torch.Tensor) for out in self.outputs):
-            raise HarnessError(
-                f"{self._target.file}:{self._target.line}: the reference must return a tensor or a"
-                f" tuple of tensors, not {', '.join(type(out).__name__ for out in self.outputs)}"
-            )
-        if self.left_torch:  # numpy's results are on the host.
-            self.outputs = [out if out is None else self._moved(out) for out in self.outputs]
-        results = {places.output(i): t for i, t in enumerate(self.outputs) if t is not None}
-        for name, version in versions.items():
-            if overwritable[name]._version > version:
-                results[places.updated(name)] = overwritable[name]
+        leaves = places.leaves(returned)
+        self.outputs = {place: self._output(place, leaf) for place, leaf in leaves.items()}
+        results = {place: out for place, out in self.outputs.items() if out is not None}
+        for name, tensor in overwritable.items():
+            for place in [p for p in self.masks if unmasked(leaves.get(p)) is tensor]:
+                self.masks[places.updated(name)] = self.masks[place]
+                if input_name(name) not in self._target.grad:
+                    self.optional.add(place)
+            if tensor._version > versions[name] or places.updated(name) in self.masks:
+                results[places.updated(name)] = tensor
         return {place: self._result(place, tensor) for place, tensor in results.items()}
+
+    def _output(self, place: str, leaf: Any) -> torch.Tensor | None:
+        target, device = self._target, self._call.device
+        if isinstance(leaf, Masked):
+            self.masks[place], leaf = mask_of(leaf, place, target, device), leaf.tensor
+        if is_scalar(leaf):
+            self.scalars.add(place)
+            with self._running(Boundary(self.widening) if self.widening else None):
+                return scalar_tensor(leaf, device)
+        if not (leaf is None or isinstance(leaf, torch.Tensor)):
+            raise HarnessError(
+                f"{target.file}:{target.line}: the reference must return tensors, numbers and"
+                f" None, but its {place} is of type {type(leaf).__name__}"
+            )
+        # numpy's results are on the host.
+        return self._moved(leaf) if self.left_torch and leaf is not None else leaf
 
     def backward(self, dtypes: dict[str, torch.dtype]) -> dict[str, torch.Tensor]:
         outputs, gradients = [], []
-        for position, output in enumerate(self.outputs):
+        for position, (place, output) in enumerate(self.outputs.items()):
             if self._leaves and output is not None and output.requires_grad:
-                dtype = dtypes[places.output(position)]
-                if upstream := self._call.gradient(position, output.shape, dtype):
+                if place in self.optional:
+                    continue
+                mask = self.masks.get(place)
+                if upstream := upstream_of(self._call, position, output.shape, dtypes[place], mask):
                     outputs.append(output)
                     wide = WIDER.get(output.dtype, output.dtype) if self.widening else output.dtype
                     values = upstream.values.to(output.device, wide, copy=True)
@@ -113,7 +142,8 @@ class Evaluation:
         watch = Boundary(self.widening) if self.widening and self.left_torch else None
         if watch:  # Given tensors, autograd would suspend it for the whole pass.
             ends = [[get_gradient_edge(tensor) for tensor in tensors] for tensors in ends]
-        with self._running(watch), users_code(self._target):
+        random = seeded(self._call.device, self._call.seed + 1)
+        with random, self._running(watch), users_code(self._target):
             found = torch.autograd.grad(ends[0], ends[1], gradients, allow_unused=True)
         results = {}
         for (name, leaf), gradient in zip(self._leaves.items(), found, strict=True):
@@ -129,7 +159,7 @@ class Evaluation:
         return self.widening.left_torch if self.widening else ""
 
     def _check_differentiable(self) -> None:
-        differentiable = any(out is not None and out.requires_grad for out in self.outputs)
+        differentiable = any(out is not None and out.requires_grad for out in self.outputs.values())
         if self._leaves and self.left_torch and not differentiable:
             raise Unrunnable(
                 f"{self.left_torch}: the reference leaves torch here, so it has no gradient of"
@@ -141,7 +171,8 @@ class Evaluation:
             return output.to(self._call.device)
 
     def _result(self, place: str, tensor: torch.Tensor) -> torch.Tensor:
-        return self.widening.result(place, tensor) if self.widening else tensor.detach()
+        wide = self.widening.result(place, tensor) if self.widening else tensor.detach()
+        return zeroed(wide, self.masks.get(place))
 
     @contextlib.contextmanager
     def _running(self, watch: TorchFunctionMode | None) -> Iterator[None]:
@@ -181,8 +212,20 @@ def users_code(target: Target) -> Iterator[None]:
         raise ReferenceRaised(describe(error, f"{target.file}:{target.line}")) from error
 
 
+def native_outputs(target: Target, call: Call, function: Function) -> dict[str, Any]:
+    """The outputs that torch itself gives, in the case's own dtypes, by place."""
+    dense = torch.contiguous_format
+    arguments = call.logical.bind(lambda _, x: x.values.to(x.dtype, copy=True, memory_format=dense))
+    with seeded(call.device, call.seed), _uncompiled(), users_code(target):
+        leaves = places.leaves(function(**arguments))
+
+    def output(place: str, leaf: Any) -> Any:
+        if isinstance(leaf, Masked):
+            return zeroed(leaf.tensor.detach(), mask_of(leaf, place, target, call.device))
+        return scalar_tensor(leaf, call.device) if is_scalar(leaf) else leaf
+
+    return {place: output(place, leaf) for place, leaf in leaves.items()}
+
+
 def run_natively(target: Target, call: Call, function: Function) -> list[Any]:
-    """The outputs that torch itself gives, in the case's own dtypes."""
-    arguments = call.bind(lambda _, x: x.values.clone(memory_format=torch.contiguous_format))
-    with _uncompiled(), users_code(target):
-        return places.outputs_of(function(**arguments))
+    return list(native_outputs(target, call, function).values())

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -17,7 +17,7 @@ from fuzzkern.runtime.call import Call, Operand
 from fuzzkern.runtime.memory import overlap
 from fuzzkern.runtime.modes import Mode
 from fuzzkern.runtime.reference.dispatch import Dispatch, is_machine_error
-from fuzzkern.runtime.reference.evaluation import Evaluation, run_natively
+from fuzzkern.runtime.reference.evaluation import Evaluation, native_outputs
 from fuzzkern.runtime.reference.generic import FunctionWatch, Listing, NotGeneric, OperatorWatch
 from fuzzkern.runtime.reference.sums import SumMeter
 from fuzzkern.runtime.reference.widening import REAL, Widening
@@ -32,12 +32,13 @@ _RELIST_EVERY = 32
 
 @dataclass(frozen=True)
 class Expected:
-    """The reference's results for one call."""
+    """The reference's results for one call. With `reference=None` it is empty."""
 
     results: dict[str, torch.Tensor]
     """By place. A gradient that the reference leaves as None is zeros."""
     dtypes: dict[str, torch.dtype]
-    outputs: list[torch.Tensor | None]
+    outputs: dict[str, torch.Tensor | None]
+    """By place. An upstream gradient belongs to a position in this order."""
     aliasing: frozenset[str]
     """Outputs that share memory with an input."""
     cost: float
@@ -47,6 +48,12 @@ class Expected:
     """Whether the reference depends on dtypes, so that it has to be run under a `Widening`."""
     longest_sum: int = 0
     """The most terms that its forward pass adds up in torch."""
+    masks: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """By place: true at the elements that are judged. Elsewhere `results` are zero."""
+    scalars: frozenset[str] = frozenset()
+    """Outputs that are Python numbers."""
+    optional: frozenset[str] = frozenset()
+    """Outputs that the kernel need not return: they only give an `inplace` input a mask."""
 
 
 def run_reference(target: Target, call: Call, allowance: float, fast: bool = False) -> Expected:
@@ -56,6 +63,9 @@ def run_reference(target: Target, call: Call, allowance: float, fast: bool = Fal
     A reference that depends on dtypes is run again, widened. One that then raises may count on
     float64 inputs, and is given them.
     """
+    if not target.has_reference:
+        return Expected({}, {}, {}, frozenset(), 0.0)
+    call = call.logical
     fused = target.fast_reference if fast and call.device != "cpu" else None
 
     def attempt(way: Way) -> Expected:
@@ -94,7 +104,7 @@ def run_reference(target: Target, call: Call, allowance: float, fast: bool = Fal
 
 
 def _dtypes(call: Call) -> set[torch.dtype]:
-    return {operand.values.dtype for _, operand in call.operands()} & REAL.keys()
+    return {operand.dtype for _, operand in call.operands()} & REAL.keys()
 
 
 def _signature(call: Call) -> tuple[Any, ...]:
@@ -149,42 +159,61 @@ def _attempt(
         )
     outputs, longest_sum = evaluation.outputs, meter.longest
     dtypes = {
-        places.output(position): dtype
-        for position, dtype in enumerate(_output_dtypes(target, call, evaluation))
+        place: dtype
+        for place, dtype in zip(outputs, _output_dtypes(target, call, evaluation), strict=True)
         if dtype is not None
     }
     if isinstance(mode, OperatorWatch):
         mode.mixed = False  # Autograd's own writes are no casts.
     results |= evaluation.backward(dtypes)
     for name, operand in call.operands():
-        dtypes[places.gradient(name)] = dtypes[places.updated(name)] = operand.values.dtype
-    inputs = [value for value in evaluation.arguments.values() if isinstance(value, torch.Tensor)]
+        dtypes[places.gradient(name)] = dtypes[places.updated(name)] = operand.dtype
+    inputs = evaluation.tensors.values()
     aliasing = frozenset(
-        places.output(position)
-        for position, output in enumerate(outputs)
+        place
+        for place, output in outputs.items()
         if output is not None and any(overlap(output, given) for given in inputs)
     )
-    widened = way == "widened"
     return Expected(
-        results, dtypes, outputs, aliasing, meter.cost, fused is not None, widened, longest_sum
+        results,
+        dtypes,
+        outputs,
+        aliasing,
+        meter.cost,
+        fused=fused is not None,
+        widened=way == "widened",
+        longest_sum=longest_sum,
+        masks=evaluation.masks,
+        scalars=frozenset(evaluation.scalars),
+        optional=frozenset(evaluation.optional),
     )
+
+
+def declared_dtypes(target: Target, call: Call, count: int) -> list[torch.dtype | None]:
+    """What `out_dtype` says of each of so many outputs. With `steps`, it lists one step's."""
+    declared = target.out_dtype
+    steps = call.arguments[target.steps.dim] if target.steps else 1
+    stated = declared * steps if isinstance(declared, tuple) else (declared,) * count
+    if len(stated) != count:
+        raise HarnessError(
+            f"{target.file}:{target.line}: out_dtype lists {len(stated) // steps} dtypes, but the"
+            f" {'reference' if target.has_reference else 'kernel'} returns {count // steps} outputs"
+        )
+    return [name and getattr(torch, call.dtype if name == "dtype" else name) for name in stated]
 
 
 def _output_dtypes(target: Target, call: Call, evaluation: Evaluation) -> list[torch.dtype | None]:
-    declared, outputs = target.out_dtype, evaluation.outputs
-    stated = declared if isinstance(declared, tuple) else (declared,) * len(outputs)
-    if len(stated) != len(outputs):
-        raise HarnessError(
-            f"{target.file}:{target.line}: out_dtype lists {len(stated)} dtypes,"
-            f" but the reference returns {len(outputs)} outputs"
-        )
+    outputs = list(evaluation.outputs.values())
+    stated = declared_dtypes(target, call, len(outputs))
     natural = [out if out is None else out.dtype for out in outputs]
     if None in stated and (evaluation.left_torch or not evaluation.widening):
         natural = _natural_dtypes(target, call, outputs)
-    return [
-        dtype if name is None else getattr(torch, call.dtype if name == "dtype" else name)
-        for name, dtype in zip(stated, natural, strict=True)
+    # A Python float has no dtype to show its precision, so it is held to the working dtype's.
+    natural = [
+        getattr(torch, call.dtype) if place in evaluation.scalars and dtype in REAL else dtype
+        for place, dtype in zip(evaluation.outputs, natural, strict=True)
     ]
+    return [declared or dtype for declared, dtype in zip(stated, natural, strict=True)]
 
 
 def _natural_dtypes(
@@ -200,7 +229,7 @@ def _natural_dtypes(
         if len(known) >= _DTYPE_CACHE_SIZE:
             known.clear()
         try:
-            native = run_natively(target, call, target.reference)
+            native = list(native_outputs(target, call, target.reference).values())
         except ReferenceRaised:  # Some operators have no half version.
             native = []
         if [out is None for out in native] != [out is None for out in outputs]:
@@ -212,5 +241,7 @@ def _natural_dtypes(
 
 def _dtype_class(argument: Any) -> Any:
     if isinstance(argument, Operand):
-        return argument.values.dtype, argument.values.numel() == 0
+        return argument.dtype, argument.values.numel() == 0
+    if type(argument) in (list, tuple):
+        return tuple(map(_dtype_class, argument))
     return (float, argument == 0) if isinstance(argument, float) else repr(argument)
