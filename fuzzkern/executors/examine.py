@@ -11,6 +11,7 @@ import torch
 
 from fuzzkern.executors import remarks
 from fuzzkern.executors.autotuning import with_tuning
+from fuzzkern.executors.operators import check_operators
 from fuzzkern.executors.staleness import Compare, stale_output
 from fuzzkern.fuzzer.sizes import SMALL_CASE
 from fuzzkern.harness.target import Target
@@ -134,6 +135,8 @@ def examine(target: Target, call: Call, options: ExecOptions, hooks: Hooks) -> V
 
     seen, comparison = _observe(runner, run, options, hooks, compare)
     seen = with_tuning(runner, seen, compare)
+    operators = check_operators(runner, seen.run, lambda: hooks.is_due(options.repeats))
+    seen = replace(seen, operators=operators.violations)
     hooks.on_observation(seen)
     violations = [
         replace(v, backward=True) if places.is_gradient(v.place) else v
@@ -165,12 +168,12 @@ def examine(target: Target, call: Call, options: ExecOptions, hooks: Hooks) -> V
         cost=base.cost + witness_cost,
         witness_cost=witness_cost,
         proof_cost=comparison.cost - witness_cost,
-        exercised=_exercised(seen) + ("native",) * comparison.excused,
+        exercised=_exercised(seen) + ("native",) * comparison.excused + operators.exercised,
         ratio=comparison.ratio,
         drift=comparison.drift,
         device_lost=seen.run.device_lost,
         gradients=_gradients_seen(target, call, run),
-        remark=remark,
+        remark=remark or operators.gap,
         **_kept_outputs(seen, bool(standing), final),
     )
 

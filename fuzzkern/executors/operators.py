@@ -72,7 +72,7 @@ def check_operators(runner: Runner, run: Run, is_due: Callable[[], bool]) -> Ope
 
 def _differentiates_a_fallback(run: Run) -> bool:
     """Whether a gradient flows through an operator that has no autograd registration."""
-    nodes: list[Any] = [getattr(output, "grad_fn", None) for output in run.outputs]
+    nodes: list[Any] = [getattr(output, "grad_fn", None) for output in run.outputs.values()]
     seen: set[Any] = {None}
     while nodes:
         if (node := nodes.pop()) not in seen:

@@ -20,7 +20,10 @@ from fuzzkern.runtime.reference.expected import Expected, run_reference
 
 MINTS_NAN = "the reference makes NaN from finite inputs, so a kernel that does too passes"
 MINTS_INF = "the reference makes Inf from finite inputs, so a kernel that does too passes"
-IS_RANDOM = "the reference gives another answer each time, so values cannot be compared"
+IS_RANDOM = (
+    "the reference draws random numbers that the kernel does not share, so values cannot be"
+    " compared; declare reference=None, and say with ensures= what the result must satisfy"
+)
 _REORDERING = 2.0**-20
 """Of a result's largest element: far more than float64 atomics on a GPU can change it by."""
 

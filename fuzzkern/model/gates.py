@@ -173,6 +173,11 @@ GATES = {
         aborts_call=True,
     ),
     "RUN-02": Gate("no hang", {"hang": _NO_RESULT}, aborts_call=True),
+    "OPS-01": Gate(
+        "custom operators keep to their fake, schema and autograd registration",
+        _each("fake autograd", _EXACT) | _each("mutation alias", Kind(INPUT_CHANGED)),
+        lambda e: "operators" in e.checks,
+    ),
 }
 
 

@@ -45,6 +45,8 @@ class Observation:
     """An output that stayed as it was when its inputs were given new values."""
     tuning: tuple[Violation, ...] = ()
     """What went wrong when the call was made again with the autotuner in another state."""
+    operators: tuple[Violation, ...] = ()
+    """What opcheck found in the custom operators that were called."""
 
 
 Violations = Iterator[Violation]

@@ -108,6 +108,7 @@ CHECKS: tuple[Callable[[Observation], Violations], ...] = (
     call_checks.run_01_promises,
     call_checks.run_01_exceptions,
     call_checks.mem_02_initialised,
+    lambda seen: iter(seen.operators),
     call_checks.mem_03_unchanged,
     call_checks.ord_02_independence,
     lambda seen: iter(seen.tuning),

@@ -26,6 +26,7 @@ from fuzzkern.runtime.device_checks import gap_job
 from fuzzkern.runtime.failures import causes, raise_unless_the_kernels
 from fuzzkern.runtime.memory import POISONS, Buffer, Damage, overlap
 from fuzzkern.runtime.modes import STEP_COST, GuardedAllocations
+from fuzzkern.runtime.operator_calls import OperatorCall
 from fuzzkern.runtime.outputs import is_scalar, mask_of, scalar_tensor, upstream_of, zeroed
 from fuzzkern.runtime.randomness import Draw, seeded
 from fuzzkern.runtime.reference.expected import Expected
@@ -67,6 +68,7 @@ class Run:
     cost: float = 0.0
     draws: list[Draw] = field(default_factory=list)
     """What it drew from torch's generators."""
+    operator_calls: list[OperatorCall] = field(default_factory=list)
 
 
 class CallHooks(NamedTuple):
@@ -185,6 +187,7 @@ class Runner:
                 self._backward(run, leaves, allocations)
         recent_choices.add(trace.choices)
         run.cost, run.draws = allocations.cost + trace.steps * STEP_COST, allocations.draws
+        run.operator_calls = [*allocations.operators.calls.values()]
         return run
 
     def _compiling_probes(self, compiling: bool) -> None:

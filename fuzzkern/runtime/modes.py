@@ -12,6 +12,7 @@ from fuzzkern.model.blame import OwnFailure
 from fuzzkern.model.trace import TooCostly, Trace, is_device_trouble
 from fuzzkern.runtime.frames import uncompiled
 from fuzzkern.runtime.memory import Buffer, assign, bits, is_far
+from fuzzkern.runtime.operator_calls import OperatorCalls
 from fuzzkern.runtime.randomness import RANDOM_OPERATORS, Draw, draw_of
 
 OPERATOR_COST = 20.0
@@ -55,15 +56,22 @@ class Meter(Mode):
         self._element_cost = ELEMENT_COST[device.partition(":")[0]]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
         if not isinstance(func, torch._ops.OpOverload):
-            return result
+            return func(*args, **(kwargs or {}))
+        if func.namespace == "aten":
+            result = func(*args, **(kwargs or {}))
+        else:
+            result = self._call(func, args, kwargs or {})
         try:  # As `own_code` does, which is too slow for every operator.
             return self._observe(func, args, result)
         except Exception as error:
             if is_device_trouble(error):
                 raise
             raise OwnFailure(f"{type(error).__name__}: {error} (after {func})") from error
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Calls an operator that may be a custom one."""
+        return func(*args, **kwargs)
 
     def _observe(self, func: Any, args: Any, result: Any) -> Any:
         """Returns what the operator's caller gets."""
@@ -105,6 +113,10 @@ class GuardedAllocations(DrawWatch):
         self._trace = trace
         self._guard_poison, self._fresh_poison = guard_poison, fresh_poison
         self._bytes = 0
+        self.operators = OperatorCalls()
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return self.operators.call(func, args, kwargs)
 
     def _observe(self, func: Any, args: Any, result: Any) -> Any:
         super()._observe(func, args, result)

@@ -162,10 +162,13 @@ def test_a_reference_that_makes_nan_from_finite_inputs_gets_a_note_with_the_case
 
 def test_a_random_reference_gives_a_note_and_neither_a_finding_nor_a_pass(fuzz, tmp_path):
     dropout = "torch.nn.functional.dropout(x, 0.5)"
-    parts = {"reference": dropout, "kernel": dropout, "tensor": "range=(1, 2)", "sizes": (40, 64)}
+    another = "x * 2 * (torch.rand(len(x) + 1)[1:] < 0.5)"
+    parts = {"reference": dropout, "kernel": another, "tensor": "range=(1, 2)", "sizes": (40, 64)}
     progress = fuzz(harness(tmp_path, **parts), cases=10, seed=1)
     assert not progress.findings and not progress.targets[0].tested
-    assert "note: the reference gives another answer each time" in summary(progress)
+    assert "note: the reference draws random numbers that the kernel does not share" in summary(
+        progress
+    )
 
 
 @pytest.mark.parametrize(
