@@ -23,7 +23,7 @@ from fuzzkern.model.executor import Effort, ExecOptions, ExecRequest, When
 from fuzzkern.model.gates import GATES
 from fuzzkern.model.trace import NeedsCompile, TooCostly, Trace, Unrunnable
 from fuzzkern.model.verdict import Outcome, Verdict, Violation
-from fuzzkern.oracle import gates, outputs
+from fuzzkern.oracle import gates, outputs, properties
 from fuzzkern.oracle.compare import Comparison, ValueOracle
 from fuzzkern.oracle.exercised import LONG_REDUCTION
 from fuzzkern.oracle.noise import MARGIN, Arithmetic
@@ -148,6 +148,11 @@ def examine(target: Target, call: Call, options: ExecOptions, hooks: Hooks) -> V
             _RANDOM_REFERENCES.add(target)
             remark, comparison = remarks.IS_RANDOM, Comparison(undecidable=remarks.IS_RANDOM)
             violations = [v for v in violations if not _may_be_chance(v)]
+    if comparison.mismatches and not any(v.gate == "PRP-01" for v in violations):
+        if broken := properties.broken_by_reference(seen):  # The contract outranks the reference.
+            remark = f"the reference's own result breaks {broken}, so values are not compared there"
+            comparison = Comparison(undecidable=remark)
+            violations = [v for v in violations if not _is_a_mismatch(v)]
     # On a GPU this waits for the device, so it shares the cases that get the costly checks.
     if options.remarks and not remark and (call.device == "cpu" or seen.repeats):
         remark = remarks.minted(call.logical, expected)
@@ -200,8 +205,11 @@ def _needs_a_steady_reference(
 
 
 def _may_be_chance(violation: Violation) -> bool:
-    by_kind = violation.kind in ("value", "repeat", "order", "stale")
-    return by_kind or GATES[violation.gate].about_special_values
+    return _is_a_mismatch(violation) or violation.kind in ("repeat", "order", "stale")
+
+
+def _is_a_mismatch(violation: Violation) -> bool:
+    return violation.kind == "value" or GATES[violation.gate].about_special_values
 
 
 def _kept_outputs(seen: gates.Observation, is_wrong: bool, final: bool) -> dict[str, Any]:
@@ -265,6 +273,7 @@ def _exercised(seen: gates.Observation) -> tuple[str, ...]:
     checks = {
         "values": seen.target.has_reference and any(map(is_judged, seen.run.results)),
         "gradients": any(map(places.is_gradient, seen.run.results)),
+        "properties": bool(properties.applicable(seen)),
         "repeats": seen.repeats is not None,
         # A fast reference's sums cannot be seen, and it is there because they are long.
         "long sum": seen.expected.longest_sum >= LONG_REDUCTION or seen.expected.fused,

@@ -23,22 +23,27 @@ class Property:
     name: str
     """Tells it from the target's other properties, in messages and in stored findings."""
     parameters: tuple[str, ...]
-    results: Mapping[str, str]
-    """Those parameters that get a gradient or an updated input, each with its place."""
+    gradients: Mapping[str, str]
+    """Each parameter such as `grad_x`, to its input."""
+    updated: Mapping[str, str]
+    """Each parameter such as `new_x`, to its `inplace` input."""
+    upstream: bool
+    """Whether it names the upstream gradient, and not an input that is called the same."""
 
     @property
     def backward(self) -> bool:
         """Whether it can be checked only after a backward pass."""
-        return UPSTREAM in self.parameters or any(map(places.is_gradient, self.results.values()))
+        return self.upstream or bool(self.gradients)
 
 
 def properties_of(ensures: Any, domain: Domain, inplace: Collection[str]) -> tuple[Property, ...]:
     """Checks the argument of `fk.target`: None, a function, or several."""
     functions = () if ensures is None else checks.listed(ensures)
-    results = {f"grad_{name}": places.gradient(name) for name in domain.grad}
-    results |= {f"new_{name}": places.updated(name) for name in domain.inputs if name in inplace}
-    results = {name: place for name, place in results.items() if name not in domain.inputs}
-    outcomes = {OUT, *results, *([UPSTREAM] if domain.grad else [])}
+    inputs = domain.inputs
+    gradients = {f"grad_{name}": name for name in domain.grad if f"grad_{name}" not in inputs}
+    updated = {f"new_{n}": n for n in inputs if n in inplace and f"new_{n}" not in inputs}
+    has_upstream = bool(domain.grad) and UPSTREAM not in (*inputs, *gradients)
+    outcomes = {OUT, *gradients, *updated, *([UPSTREAM] if has_upstream else [])}
     known = [*outcomes, *domain.inputs, *domain.dims]
     found: list[Property] = []
     for position, function in enumerate(functions):
@@ -52,6 +57,14 @@ def properties_of(ensures: Any, domain: Domain, inplace: Collection[str]) -> tup
         if not label.isidentifier() or label in (earlier.name for earlier in found):
             label = f"ensures[{position}]" if len(functions) > 1 else "ensures"
         parameters = tuple(str(name) for name in named if name in known)
-        used = {name: results[name] for name in parameters if name in results}
-        found.append(Property(function, label, parameters, used))
+        found.append(
+            Property(
+                function,
+                label,
+                parameters,
+                gradients={name: of for name, of in gradients.items() if name in parameters},
+                updated={name: of for name, of in updated.items() if name in parameters},
+                upstream=has_upstream and UPSTREAM in parameters,
+            )
+        )
     return tuple(found)

@@ -178,6 +178,11 @@ GATES = {
         _each("fake autograd", _EXACT) | _each("mutation alias", Kind(INPUT_CHANGED)),
         lambda e: "operators" in e.checks,
     ),
+    "PRP-01": Gate(
+        "results have the properties in `ensures`",
+        {"false": _EXACT},
+        lambda e: "properties" in e.checks,
+    ),
 }
 
 

@@ -61,13 +61,21 @@ def mapped(change: Callable[[Any], Any], returned: Any) -> Any:
         if isinstance(node, Mapping):  # What follows are containers that torch does not know.
             return {key: mapped(change, item) for key, item in node.items()}
         if isinstance(node, tuple | list):
-            return [mapped(change, item) for item in node]
+            items = [mapped(change, item) for item in node]
+            return StepResults(items) if isinstance(node, StepResults) else items
         node = copy.copy(node)
         for field in dataclasses.fields(node):
             object.__setattr__(node, field.name, mapped(change, getattr(node, field.name)))
         return node
 
     return tree_map(changed, returned)
+
+
+def filled(returned: Any, value_at: Callable[[str], Any]) -> Any:
+    """The same structure, with the value for each place as its leaves."""
+    marked = mapped(lambda leaf: object(), returned)
+    place_of = {mark: place for place, mark in leaves(marked).items()}
+    return mapped(lambda mark: value_at(place_of[mark]), marked)
 
 
 def _walk(place: str, node: Any) -> Iterator[tuple[str, Any]]:

@@ -12,6 +12,7 @@ from fuzzkern.model.verdict import Violation
 from fuzzkern.oracle import call_checks
 from fuzzkern.oracle.call_checks import Observation, Violations
 from fuzzkern.oracle.elements import Mismatch
+from fuzzkern.oracle.properties import prp_01_properties
 from fuzzkern.runtime.kernel import has_same_structure, is_plain
 from fuzzkern.runtime.outputs import is_scalar
 from fuzzkern.runtime.reference.dispatch import is_out_of_memory
@@ -116,6 +117,7 @@ CHECKS: tuple[Callable[[Observation], Violations], ...] = (
     cmp_03_shapes,
     prc_01_dtypes,
     cmp_02_gradients_exist,
+    prp_01_properties,
     exc_01_nonfinite,
     exc_02_subnormals,
     cmp_01_values,

@@ -287,9 +287,11 @@ class Runner:
                 for name, buffer in run.inputs.items():
                     if overlap(output, buffer.tensor):
                         run.aliases[place] = name
+        named = {name for each in self.target.ensures for name in each.updated.values()}
         for name, buffer in run.inputs.items():
             place = places.updated(name)
-            if place in expected.results if compared else self.target.may_overwrite(name):
+            is_read = input_name(name) in (named if compared else self.target.inplace)
+            if place in expected.results or is_read:
                 run.results[place] = _kept(run, place, buffer.tensor)
 
     def _own_masks(self, run: Run, leaves: dict[str, Any]) -> dict[str, torch.Tensor]:
