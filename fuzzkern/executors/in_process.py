@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from fuzzkern.executors.examine import Hooks, examine, examine_case
+from fuzzkern.executors.inspection import Inspection
 from fuzzkern.harness.target import Target
 from fuzzkern.model.clock import Clock
 from fuzzkern.model.executor import ExecOptions, ExecRequest, ExecResult, When
@@ -52,15 +53,17 @@ class InProcessExecutor:
             traces.append(trace)
             self.on_trace(trace)
 
-        hooks = Hooks(self.clock, self._is_due, on_trace, self.on_observation)
+        inspection = Inspection(self.target, request, self.on_observation)
+        hooks = Hooks(self.clock, self._is_due, on_trace, inspection.observe)
         try:
-            verdict = examine_case(self.target, self.device, request, hooks)
+            with inspection.running():
+                verdict = examine_case(self.target, self.device, request, hooks)
         except NeedsCompile as cold:
             return ExecResult(Verdict("invalid", note=str(cold)), needs_compile=cold.key)
         starved = verdict.note.startswith(("out of memory", REFUSED_WRITE))
         trace = traces[0] if traces else Trace()
         features, launches = frozenset(trace.features), tuple(trace.launched)
-        return ExecResult(verdict, features, launches, starved=starved)
+        return ExecResult(verdict, features, launches, starved=starved, **inspection.fields(trace))
 
     def _is_due(self, when: When) -> bool:
         return self.is_new() if when is When.IF_NEW else when is When.ALWAYS

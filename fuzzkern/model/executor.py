@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from enum import StrEnum
 from typing import Any, Protocol
 
@@ -52,6 +52,10 @@ class ExecOptions:
     """Take features from the names and shapes of GPU launches."""
     remarks: bool = False
     """Look for NaN and Inf that the reference makes from finite inputs."""
+    facts: bool = False
+    """Fill in the result's `facts` and `lines`."""
+    branches: bool = False
+    """Add the launcher's Python branches to those `lines`, which slows every Python call."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,10 @@ class ExecResult:
     """The specialisation that `may_compile` kept from being compiled. The verdict is invalid."""
     starved: bool = False
     """The case was not judged because memory ran out, or a write was refused."""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """Measured on the inputs; see executors/measurement.py."""
+    lines: Sequence[Sequence[Any]] = ()
+    """File, line, state and source of each branch, loop and mask that the first run reached."""
 
     def to_json(self) -> dict[str, Any]:
         verdict, launches = self.verdict.to_json(), [*map(_launch_json, self.launches)]
