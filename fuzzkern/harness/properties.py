@@ -10,7 +10,6 @@ from fuzzkern.errors import HarnessError
 from fuzzkern.harness import checks
 from fuzzkern.harness.domain import Domain
 from fuzzkern.inputs.function import Defaulted, needs_of
-from fuzzkern.model import places
 from fuzzkern.model.names import unknown
 
 OUT, UPSTREAM = "out", "grad_out"

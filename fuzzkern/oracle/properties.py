@@ -83,7 +83,9 @@ def _failure(each: Property, seen: Observation, results: Results) -> tuple[str, 
     """How the property fails, and its `file:line`, or None if it holds."""
     target, arguments = seen.target, _arguments(each, seen, results)
     code = getattr(each.function, "__code__", None)
-    location = f"{code.co_filename}:{code.co_firstlineno}" if code else f"{target.file}:{target.line}"
+    location = (
+        f"{code.co_filename}:{code.co_firstlineno}" if code else f"{target.file}:{target.line}"
+    )
     try:
         with seeded(seen.call.device, seen.call.seed + 2):
             answer = each.function(**arguments)
