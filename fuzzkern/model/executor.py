@@ -97,7 +97,7 @@ class ExecResult:
     """The case was not judged because memory ran out, or a write was refused."""
     facts: Mapping[str, Any] = field(default_factory=dict)
     """Measured on the inputs; see executors/measurement.py."""
-    lines: Sequence[Sequence[Any]] = ()
+    lines: Sequence[Sequence[Any]] = field(default_factory=list)
     """File, line, state and source of each branch, loop and mask that the first run reached."""
 
     def to_json(self) -> dict[str, Any]:
