@@ -21,6 +21,10 @@ def pack(call: SavedCall) -> dict[str, Any]:
         if isinstance(value, torch.Tensor):  # By identity, since one may be passed twice.
             tensors[str(id(value))] = _tensor_json(value)
             return {"tensor": str(id(value))}
+        if type(value) in (list, tuple):
+            return {type(value).__name__: [packed(item) for item in value]}
+        if isinstance(value, torch.dtype):
+            return {"dtype": dtype_name(value)}
         if not isinstance(value, bool | int | float | str | None):
             raise UsageError(f"for another process, give a choice such as {value!r} by its label")
         return value
@@ -34,7 +38,16 @@ def unpack(packed: dict[str, Any]) -> SavedCall:
     tensors = {key: _tensor(**data) for key, data in packed["tensors"].items()}
 
     def unpacked(value: Any) -> Any:
-        return tensors[value["tensor"]] if isinstance(value, dict) else value
+        match value:
+            case {"tensor": key}:
+                return tensors[key]
+            case {"list": items}:
+                return [unpacked(item) for item in items]
+            case {"tuple": items}:
+                return tuple(unpacked(item) for item in items)
+            case {"dtype": name}:
+                return getattr(torch, name)
+        return value
 
     inputs = {name: unpacked(value) for name, value in packed["inputs"].items()}
     upstream = [unpacked(value) for value in packed["upstream"]]

@@ -8,10 +8,11 @@ from dataclasses import replace
 import torch
 
 from fuzzkern.inputs.array import ArrayInput
+from fuzzkern.inputs.base import InputType, input_name
 from fuzzkern.model.trace import Unrunnable
 from fuzzkern.oracle.compare import Comparison
 from fuzzkern.oracle.variants import expected_for
-from fuzzkern.runtime.call import Call, Operand, redrawn
+from fuzzkern.runtime.call import Call, Operand, operands_in, redrawn
 from fuzzkern.runtime.kernel import Run, Runner
 from fuzzkern.runtime.memory import bits, is_far
 from fuzzkern.runtime.reference.expected import Expected
@@ -26,11 +27,17 @@ def stale_output(runner: Runner, latest: Run, compare: Compare) -> str | None:
     operands = dict(runner.call.operands())
     if runner.target.inplace or any(is_far(o.values.shape, o.strides) for o in operands.values()):
         return None
-    arrays = runner.target.domain.arrays
+    domain = runner.target.domain
+    # What is built from an input, such as a mask or a maximum, would not follow its new values.
+    sources = {needed for needs in domain.needs.values() for needed in needs}
+    for name, argument in runner.call.arguments.items():
+        if name in sources:
+            fixed = {operand for _, operand in operands_in(name, argument)}
+            operands = {label: x for label, x in operands.items() if x not in fixed}
     new = {
         name: values
         for position, (name, operand) in enumerate(operands.items())
-        if (values := _other_values(arrays.get(name), operand, position)) is not None
+        if (values := _other_values(domain.inputs[input_name(name)], operand, position)) is not None
     }
     if not new:
         return None
@@ -65,14 +72,22 @@ def _renewed(call: Call, new: Mapping[str, torch.Tensor]) -> Call:
     return replace(call.mapped(lambda name, values: new.get(name, values)), grad=())
 
 
-def _other_values(spec: ArrayInput | None, operand: Operand, position: int) -> torch.Tensor | None:
+def _other_values(declared: InputType, operand: Operand, position: int) -> torch.Tensor | None:
     """Values for the same tensor that the harness also allows, or None if none are known.
 
     Reversing keeps a declared range. What a transform established takes a new draw through it.
     """
-    values = operand.values
-    if spec is None or spec.derive or spec.parameter or not values.is_floating_point():
+    values, spec = operand.values, getattr(declared, "item", declared)
+    if not isinstance(spec, ArrayInput) or spec.derive or spec.parameter:
+        return None
+    if not values.is_floating_point() or operand.is_dequantised:
         return None
     if spec.transform:
         return redrawn(operand, spec, _SEED + position)
+    if operand.dead is not None:
+        if 0 in operand.strides:
+            return None
+        flipped, live = bits(values).clone(), ~operand.dead
+        flipped[live] = flipped[live].flip(0)
+        return flipped.view(values.dtype)
     return bits(values).flip(list(range(values.dim()))).view(values.dtype)

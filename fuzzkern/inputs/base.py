@@ -39,6 +39,11 @@ class Operand:
     def dtype(self) -> torch.dtype:
         return self.shown_as or self.values.dtype
 
+    @property
+    def is_dequantised(self) -> bool:
+        """Whether the kernel gets codes, and the reference the numbers that they stand for."""
+        return self.logical is not None and self.logical.shown_as is not None
+
     @classmethod
     def like(cls, tensor: torch.Tensor) -> Operand:
         return cls(tensor.detach().contiguous(), tensor.stride(), int(tensor.storage_offset()))

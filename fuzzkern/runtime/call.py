@@ -11,9 +11,9 @@ import torch
 
 from fuzzkern.harness.loading import describe
 from fuzzkern.harness.target import Target
-from fuzzkern.inputs import build
+from fuzzkern.inputs import build, dead
 from fuzzkern.inputs.array import ArrayInput
-from fuzzkern.inputs.base import BuildContext, HarnessFunctionRaised, Operand, item_name
+from fuzzkern.inputs.base import BuildContext, HarnessFunctionRaised, InputType, Operand, item_name
 from fuzzkern.model.case import Case, Recipe, Values
 from fuzzkern.model.dtypes import dtype_name, is_float8
 from fuzzkern.model.trace import Unrunnable
@@ -84,11 +84,19 @@ class Call:
         return self._had_float8 or any(is_float8(x.values.dtype) for _, x in self.operands())
 
     def mapped(self, change: Callable[[str, torch.Tensor], torch.Tensor]) -> Call:
-        """The same call with other values in its floating inputs."""
+        """The same call with other values in its floating inputs.
 
-        def changed(name: str, operand: Operand) -> Any:
-            floating = operand.values.is_floating_point()
-            return replace(operand, values=change(name, operand.values)) if floating else operand
+        Dead elements stay as they are, and so do codes that the reference gets dequantised.
+        """
+
+        def changed(name: str, operand: Operand) -> Operand:
+            if not operand.values.is_floating_point() or operand.is_dequantised:
+                return operand
+            values = change(name, operand.values)
+            if operand.dead is None:
+                return replace(operand, values=values)
+            values = dead.where(operand.dead, operand.values, values)
+            return dead.with_mask(replace(operand, values=values), operand.dead)
 
         return replace(self, arguments=self.bind(changed))
 
@@ -106,15 +114,17 @@ def build_call(target: Target, case: Case, device: str) -> Call:
     """Builds the case's arguments. Raises Unrunnable if a harness's function refuses them."""
     domain, recipes = target.domain, case.input_recipes()
     arguments: dict[str, Any] = {}
+    built: dict[str, Any] = {}
     for name, spec in domain.build_order:
         if name in case.same:
-            arguments[name] = arguments[case.same[name]]
+            arguments[name], built[name] = arguments[case.same[name]], built[case.same[name]]
         elif spec.optional and recipes[name] is None:
-            arguments[name] = None
+            arguments[name] = built[name] = None
         else:
             inplace = name in target.inplace
-            context = BuildContext(name, case, device, inplace, arguments, domain.admits)
-            arguments[name] = _built(spec.build, recipes.get(name), context)
+            context = BuildContext(name, case, device, inplace, built, domain.admits)
+            argument = _built(spec.build, recipes.get(name), context)
+            arguments[name], built[name] = interpreted(spec, argument, context, add_garbage=True)
 
     def upstream(position: int, shape: tuple[int, ...], dtype: torch.dtype) -> Operand | None:
         recipe = case.upstream[position % len(case.upstream)]
@@ -130,6 +140,22 @@ def build_call(target: Target, case: Case, device: str) -> Call:
     grad = tuple(n for n in grad if not (n in twice and is_float8(ordered[n].values.dtype)))
     grad = tuple(label for name in grad for label, _ in operands_in(name, ordered[name]))
     return Call(ordered, case.dtype, device, grad, upstream, case.config, case.seed)
+
+
+def interpreted(
+    spec: InputType, argument: Any, context: BuildContext, add_garbage: bool
+) -> tuple[Any, Any]:
+    """The argument with its `dead` and `logical`, and the same as other inputs are to see it."""
+    if not isinstance(argument, Operand):
+        return argument, argument
+    seen = argument
+    if isinstance(spec, ArrayInput) and spec.has_dead:
+        mask = _built(dead.mask, spec, argument.values.shape, context)
+        if add_garbage:
+            argument = _built(dead.with_garbage, argument, mask, spec, context)
+        argument = dead.with_mask(argument, mask)
+        seen = argument.logical
+    return spec.interpreted(argument, context), seen
 
 
 def redrawn(operand: Operand, spec: ArrayInput, seed: int) -> torch.Tensor | None:
