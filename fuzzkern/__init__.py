@@ -4,12 +4,16 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from fuzzkern.api import check, fuzz, verify
     from fuzzkern.errors import HarnessError, InternalError, UsageError
+    from fuzzkern.harness.masked import masked
     from fuzzkern.harness.target import Target, target
     from fuzzkern.inputs.choice import choice
     from fuzzkern.inputs.derived import derived
     from fuzzkern.inputs.indices import indices
+    from fuzzkern.inputs.lists import list_of
     from fuzzkern.inputs.number import number
     from fuzzkern.inputs.offsets import offsets
+    from fuzzkern.inputs.quantised import quantised
+    from fuzzkern.inputs.scales import global_scale, scales, zero_points
     from fuzzkern.inputs.tensor import gradient, tensor
     from fuzzkern.synth.module_target import module
 else:
@@ -32,12 +36,16 @@ else:
 _EXPORTS = {
     "api": "check fuzz verify",
     "errors": "HarnessError InternalError UsageError",
+    "harness.masked": "masked",
     "harness.target": "Target target",
     "inputs.choice": "choice",
     "inputs.derived": "derived",
     "inputs.indices": "indices",
+    "inputs.lists": "list_of",
     "inputs.number": "number",
     "inputs.offsets": "offsets",
+    "inputs.quantised": "quantised",
+    "inputs.scales": "global_scale scales zero_points",
     "inputs.tensor": "gradient tensor",
     "synth.module_target": "module",
 }
@@ -51,12 +59,18 @@ __all__ = [
     "choice",
     "derived",
     "fuzz",
+    "global_scale",
     "gradient",
     "indices",
+    "list_of",
+    "masked",
     "module",
     "number",
     "offsets",
+    "quantised",
+    "scales",
     "target",
     "tensor",
     "verify",
+    "zero_points",
 ]
