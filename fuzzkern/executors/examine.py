@@ -23,7 +23,7 @@ from fuzzkern.model.executor import Effort, ExecOptions, ExecRequest, When
 from fuzzkern.model.gates import GATES
 from fuzzkern.model.trace import NeedsCompile, TooCostly, Trace, Unrunnable
 from fuzzkern.model.verdict import Outcome, Verdict, Violation
-from fuzzkern.oracle import gates, outputs, properties
+from fuzzkern.oracle import gates, gross, harm, outputs, properties
 from fuzzkern.oracle.compare import Comparison, ValueOracle
 from fuzzkern.oracle.exercised import LONG_REDUCTION
 from fuzzkern.oracle.noise import MARGIN, Arithmetic
@@ -102,7 +102,10 @@ def examine(target: Target, call: Call, options: ExecOptions, hooks: Hooks) -> V
     limits = options.cost_limit, options.may_compile
     runner = Runner(target, call, expected, hooks.clock, *limits, margin, options.blocking)
     poison = POISONS[call.seed % 2]
-    run = runner.first_run(Conditions(poison, poison), options.profiled)
+    if options.gross and call.device != "cpu":  # Probes would be one more build to compile.
+        run = runner.run(Conditions(poison, poison))
+    else:
+        run = runner.first_run(Conditions(poison, poison), options.profiled)
     hooks.on_trace(run.trace)
     if (fault := run.trace.fault) and fault.instrumented:
         note = f"{fault.kernel} faulted the device with probes inside"
@@ -125,6 +128,8 @@ def examine(target: Target, call: Call, options: ExecOptions, hooks: Hooks) -> V
             raise TooCostly("out of memory")
 
     def compare(call: Call, wanted: Expected, run: Run) -> Comparison:
+        if options.gross and (found := gross.gross_errors(run.results, wanted, options.gross)):
+            return found
         lenient = not hooks.is_due(options.witnesses)
         results, gaps = run.results, run.gaps
         if wanted is not expected:  # Other values may have other masks. Both have to hold.
@@ -143,7 +148,7 @@ def examine(target: Target, call: Call, options: ExecOptions, hooks: Hooks) -> V
         for v in gates.violations(seen)
     ]
     remark = ""
-    if _needs_a_steady_reference(seen, comparison, violations):
+    if not options.gross and _needs_a_steady_reference(seen, comparison, violations):
         if remarks.is_random(target, call, expected, run.draws):
             _RANDOM_REFERENCES.add(target)
             remark, comparison = remarks.IS_RANDOM, Comparison(undecidable=remarks.IS_RANDOM)
@@ -158,7 +163,11 @@ def examine(target: Target, call: Call, options: ExecOptions, hooks: Hooks) -> V
         remark = remarks.minted(call.logical, expected)
     # A wrong value's gate is not known yet, so its waiver is for triage to apply.
     waivers = {v: v.kind != "value" and v.waiver(target.waive) for v in violations}
-    standing = tuple(v for v in violations if not waivers[v])
+    standing = harm.measured(
+        seen,
+        (v for v in violations if not waivers[v]),
+        lambda other: compare(call, expected, other).mismatches,
+    )
     witness_cost = 0 if comparison.mismatches else comparison.cost
     outcome: Outcome = "judged"
     if not standing and (comparison.unsettled or comparison.undecidable):
@@ -179,6 +188,7 @@ def examine(target: Target, call: Call, options: ExecOptions, hooks: Hooks) -> V
         device_lost=seen.run.device_lost,
         gradients=_gradients_seen(target, call, run),
         remark=remark or operators.gap,
+        scales=harm.scales(seen) if options.scales and not seen.run.device_lost else {},
         **_kept_outputs(seen, bool(standing), final),
     )
 
@@ -235,7 +245,7 @@ def _observe(
             raise
         return seen, Comparison(unsettled="memory ran out while its results were compared")
     seen = replace(seen, mismatches=tuple(comparison.mismatches))
-    doubted = comparison.mismatches or comparison.unsettled
+    doubted = not options.gross and (comparison.mismatches or comparison.unsettled)
     if run.error is not None or strayed or not (hooks.is_due(options.repeats) or doubted):
         return seen, comparison
     try:
@@ -249,7 +259,9 @@ def _observe(
         if isinstance(repeats.other.error, runner.target.rejects):
             return seen, comparison
         return replace(seen, run=repeats.other, mismatches=()), comparison
-    if comparison.mismatches or repeats.differing or not runner.target.has_reference:
+    # Atomics make repeats differ, which must not hide a stale cache.
+    unsteady = repeats.differing and repeats.cause not in ("chance", "reverse")
+    if comparison.mismatches or unsteady or not runner.target.has_reference:
         return replace(seen, repeats=repeats), comparison
     stale = stale_output(runner, repeats.other, compare)
     return replace(seen, repeats=repeats, stale=stale), comparison

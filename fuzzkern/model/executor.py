@@ -56,6 +56,11 @@ class ExecOptions:
     """Fill in the result's `facts` and `lines`."""
     branches: bool = False
     """Add the launcher's Python branches to those `lines`, which slows every Python call."""
+    scales: bool = False
+    """Fill in `Verdict.scales`."""
+    gross: float = 0.0
+    """For shrinking a gross error. An element that errs by this share of its result's largest is
+    wrong with no witness and no repeat, and on a GPU no launch is instrumented."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from fuzzkern.model.gates import GATES, is_tolerance_free
+from fuzzkern.model.harm import Harm
 
 Outcome = Literal["judged", "invalid", "rejected", "undecidable", "unsettled"]
 OUTCOMES: tuple[Outcome, ...] = ("judged", "invalid", "rejected", "undecidable", "unsettled")
@@ -30,6 +31,12 @@ class Violation:
     drift: float = 0.0
     """For a wrong value: the error, relative to the result's largest element."""
     backward: bool = False
+    harm: Harm | None = field(default=None, compare=False)
+    """What its severity is worked out from; None if it was not measured."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.harm, Mapping):  # From JSON.
+            object.__setattr__(self, "harm", Harm(**self.harm))
 
     @property
     def tolerance_free(self) -> bool:
@@ -74,6 +81,8 @@ class Verdict:
     """A checksum of the kernel's results, if something is wrong or the judgement is final."""
     outputs: str = ""
     """If something is wrong: an excerpt of the kernel's results, as JSON."""
+    scales: Mapping[str, Any] = field(default_factory=dict)
+    """If asked for: by place, the reference's largest finite size and its `NonFinite`."""
 
     @property
     def is_conclusive(self) -> bool:
