@@ -36,6 +36,9 @@ class Call:
     seed: int = 0
     _made: dict[int, Operand | None] = field(default_factory=dict)
     _had_float8: bool = False
+    live_results: dict[str, torch.Tensor] = field(default_factory=dict)
+    """By place, for in-place inputs with dead elements: true where the result is judged. The first
+    run of the reference fills it."""
 
     def operands(self) -> Iterator[tuple[str, Operand]]:
         """Each distinct tensor, under its first name. A list's items are `name[0]` and so on."""
