@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from fuzzkern.inputs.choice import choice
     from fuzzkern.inputs.derived import derived
     from fuzzkern.inputs.indices import indices
+    from fuzzkern.inputs.lengths import lengths
     from fuzzkern.inputs.lists import list_of
     from fuzzkern.inputs.number import number
     from fuzzkern.inputs.offsets import offsets
@@ -41,6 +42,7 @@ _EXPORTS = {
     "inputs.choice": "choice",
     "inputs.derived": "derived",
     "inputs.indices": "indices",
+    "inputs.lengths": "lengths",
     "inputs.lists": "list_of",
     "inputs.number": "number",
     "inputs.offsets": "offsets",
@@ -62,6 +64,7 @@ __all__ = [
     "global_scale",
     "gradient",
     "indices",
+    "lengths",
     "list_of",
     "masked",
     "module",
