@@ -13,8 +13,9 @@ from fuzzkern.inputs.array import ArrayInput
 from fuzzkern.model.case import Case, Layout, Mark, Recipe, Values
 from fuzzkern.model.dtypes import FLOATS, is_float8
 
-_STRIDED = (Layout(order=(1,)), Layout(pad=(3,)), Layout(step=(2,)), Layout(broadcast=(0,)))
 _EDGES = (((0, 1),) * 8, ((-1, 1),) * 8)
+_MASKS = (((1, 2**31),), ((0, -1),), ((0, 16),), (None, (0, 1)))
+"""All but the first of each row, all but its last, its first block, and a whole row."""
 _PATTERNS = (
     *(Values(scale=2.0**7), Values(scale=2.0**-12), Values(shift=1e3)),
     *(Values(pattern) for pattern in ("constant", "cancel", "onehot", "integers")),
@@ -42,8 +43,9 @@ def battery(domain: Domain) -> Iterator[Case]:
             yield ordinary.with_values(name, Values("uniform"))
     for name in nominal.recipes():
         spec = domain.array(name)
-        for layout in (Layout(offset=1), *(() if spec.contiguous else _STRIDED)):
-            yield nominal.with_layout(name, layout)
+        for layout in spec.simple_layouts(pad=3):
+            if layout not in (Layout(), Layout(offset=16)):
+                yield nominal.with_layout(name, layout)
         if spec.numeric:
             yield from (nominal.with_values(name, v) for v in _values(spec, nominal.dtype))
     for name in domain.free_dims:
@@ -72,4 +74,5 @@ def _values(spec: ArrayInput, dtype: str) -> Iterator[Values]:
         yield Values("constant", scale=limits.smallest_normal / 2)
         for special in ("nan", "inf", "-inf"):
             if spec.admits(float(special)):
-                yield from (Values(marks=(Mark(special, box),)) for box in _EDGES)
+                boxes = (*_EDGES, *(_MASKS if special in spec.special else ()))
+                yield from (Values(marks=(Mark(special, box),)) for box in boxes)

@@ -71,9 +71,9 @@ def change_dtype(case: Case, at: Context) -> Case:
 def change_layout(case: Case, at: Context) -> Case:
     if (name := at.some_tensor(case)) is None:
         return case
-    layout = vary_layout(case.recipes()[name].layout, len(at.shape(name, case)), at.rng)
-    if at.domain.array(name).contiguous:
-        layout = Layout(offset=layout.offset)
+    spec, rank = at.domain.array(name), len(at.shape(name, case))
+    layout = vary_layout(case.recipes()[name].layout, rank, at.rng, len(spec.dense))
+    layout = spec.allowed_layout(layout)
     if case.is_far:
         layout = replace(layout, far=None)  # A GPU has to allocate the whole span of each.
     return case.with_layout(name, layout)
@@ -96,8 +96,8 @@ def share_recipe(case: Case, at: Context) -> Case:
             continue
         if not layouts:
             case = case.with_values(name, recipe.values)
-        elif name != source and not at.domain.array(name).contiguous:
-            case = case.with_layout(name, replace(recipe.layout, far=None))
+        elif name != source and not (spec := at.domain.array(name)).contiguous:
+            case = case.with_layout(name, spec.allowed_layout(replace(recipe.layout, far=None)))
     return case
 
 
@@ -195,7 +195,11 @@ def fresh(at: Context) -> Case:
     drawing = at.drawing(case)
     scalars = {name: spec.generate(drawing) for name, spec in at.domain.scalars.items()}
     extras = {name: spec.generate(drawing) for name, spec in at.domain.extras.items()}
-    case = replace(case, scalars=scalars, extras=extras) if scalars or extras else case
+    tensors = {
+        name: spec.first_recipe(at.drawing(case, spec.shape_at(case.dims)))
+        for name, spec in at.domain.arrays.items()
+    }
+    case = replace(case, tensors=tensors, scalars=scalars, extras=extras)
     intensity = at.rng.choice((0.3, 1, 1, 2)) * math.sqrt(len(at.domain.arrays) or 1)
     for mutation, (rate, _, _) in MUTATIONS.items():
         if mutation in (change_layout, change_values):

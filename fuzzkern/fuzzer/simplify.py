@@ -10,11 +10,6 @@ from fuzzkern.harness.domain import Domain
 from fuzzkern.model.case import Case, Layout, Recipe
 
 Pass = Callable[[Case, Domain], Iterator[Case]]
-_LAYOUTS = (
-    *(Layout(), Layout(offset=16), Layout(offset=1), Layout(order=(1,))),
-    *(Layout(pad=(1,)), Layout(step=(2,)), Layout(broadcast=(0,))),
-)
-"""Simplest first. An offset comes before a pad, which also misaligns rows."""
 _COARSE_BITS = 2
 
 
@@ -62,9 +57,8 @@ def layouts(case: Case, domain: Domain) -> Iterator[Case]:
         if current.broadcast:  # Perhaps only the repeated values matter.
             tied = replace(recipe.values, tied=current.broadcast)
             yield case.with_recipe(name, Recipe(replace(current, broadcast=()), tied))
-        simpler = _LAYOUTS[: _LAYOUTS.index(current)] if current in _LAYOUTS else _LAYOUTS
-        if domain.array(name).contiguous:
-            simpler = tuple(layout for layout in simpler if layout == Layout(offset=layout.offset))
+        plain = domain.array(name).simple_layouts()
+        simpler = plain[: plain.index(current)] if current in plain else plain
         yield from (case.with_layout(name, layout) for layout in simpler)
         for field, default in vars(Layout()).items():
             yield case.with_layout(name, replace(current, **{field: default}))

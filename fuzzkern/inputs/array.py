@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from fuzzkern.inputs.base import InputType
+from fuzzkern.inputs.base import DrawContext, InputType
+from fuzzkern.model import layouts
 from fuzzkern.model.case import Case, Layout, Mark, Recipe, Values
-from fuzzkern.model.dtypes import FLOATS, is_float8, storable
+from fuzzkern.model.dtypes import FLOATS, INTEGERS, is_float8, storable
 from fuzzkern.model.layouts import FAR, strides
-from fuzzkern.model.shapes import Dims, evaluate
+from fuzzkern.model.shapes import Dims, evaluate, split_shape
 
 LAYOUT_ASPECTS = frozenset(("strides", "offset", "far"))
 _NOMINAL = Recipe()
+_ALIGNMENTS = tuple(2**bits for bits in range(10))
+"""Up to the 512 bytes to which torch aligns CUDA memory."""
+_ITEM_SIZES = {name: int(re.findall(r"\d+|$", name)[0] or 8) // 8 for name in (*FLOATS, *INTEGERS)}
 _LARGE = 1e4
 """What an Inf shrinks to, in case the failure only needs a large value."""
 
@@ -43,6 +48,15 @@ class ArrayInput(InputType[Recipe]):
     has_dead: bool = False
     """Whether `dead` was declared. Unlike the function, this reaches the supervisor."""
     needs: tuple[str, ...] = ()
+    special: tuple[str, ...] = ()
+    """Those of "nan", "inf" and "-inf" that are valid in spite of `finite` and `range`."""
+    dense: tuple[str, ...] = ()
+    """The trailing axes that are contiguous, where not all are."""
+    align: int = 1
+    """Bytes that divide the address of the first element, and each stride that is free."""
+    strides_of: str | None = None
+    lends_strides: bool = False
+    """Whether another input has this one as its `strides_of`."""
 
     @property
     def floating(self) -> bool:
@@ -50,8 +64,67 @@ class ArrayInput(InputType[Recipe]):
 
     def admits(self, value: float) -> bool:
         if self.finite and not math.isfinite(value):
-            return False
+            return str(value) in self.special
         return self.range is None or self.range[0] <= value <= self.range[1]
+
+    @property
+    def dense_axes(self) -> int:
+        return len(self.shape if self.contiguous else self.dense)
+
+    def row_multiple(self, working_dtype: str) -> int:
+        """`align` in elements."""
+        return max(self.align // _ITEM_SIZES[self.dtype or working_dtype], 1)
+
+    def allowed_layout(self, layout: Layout) -> Layout:
+        """The layout without the parts that the declaration rules out."""
+        if self.contiguous or self.strides_of:
+            return Layout(offset=layout.offset)
+        if self.lends_strides:  # The other tensor may be written to, or hold no repeats.
+            layout = replace(layout, broadcast=())
+        return layouts.keeping_dense(layout, len(self.dense)) if self.dense else layout
+
+    def simple_layouts(self, pad: int = 1) -> list[Layout]:
+        """The allowed layouts with at most one unusual thing, simplest first."""
+        axis = len(self.dense)
+        # An offset comes before a pad, which also misaligns rows.
+        options = (
+            *(
+                Layout(),
+                Layout(offset=16),
+                Layout(offset=1),
+                Layout(order=(*range(axis), axis + 1)),
+            ),
+            Layout(pad=layouts.on_axis(max(axis - 1, 0), pad)),
+            *(Layout(step=layouts.on_axis(axis, 2)), Layout(broadcast=(axis,))),
+        )
+        return [layout for layout in options if self.allowed_layout(layout) == layout]
+
+    def placement(
+        self, layout: Layout, shape: tuple[int, ...], dtype: str
+    ) -> tuple[tuple[int, ...], int]:
+        """The strides and the storage offset, in elements, with the declared alignment."""
+        if self.align == 1:
+            return layouts.strides(layout, shape), layout.offset
+        multiple, dense = self.row_multiple(dtype), max(len(self.dense), 1)
+        strides = layouts.strides(layout, shape, 1 if self.contiguous else multiple, dense)
+        return strides, layouts.rounded_up(layout.offset, multiple)
+
+    def check(self, name: str, dtypes: Collection[str]) -> None:
+        self.check_trailing(name, "contiguous", self.dense)
+
+    def check_trailing(self, name: str, argument: str, axes: tuple[str, ...]) -> None:
+        if axes and self.shape[-len(axes) :] != axes:
+            raise HarnessError(
+                f"input {name!r} has {argument}={' '.join(axes)!r}, which is not the end of its"
+                f" shape {' '.join(self.shape)!r}"
+            )
+
+    def misfit(self, name: str, recipe: Any) -> str | None:
+        if isinstance(recipe, Recipe) and self.allowed_layout(recipe.layout) != recipe.layout:
+            # `contiguous=True` alone has always let a stored case keep its strides.
+            if self.dense or self.strides_of or self.lends_strides or not self.contiguous:
+                return f"the harness does not allow {name} {' and '.join(_layout_words(recipe.layout))}"
+        return super().misfit(name, recipe)
 
     def shape_at(self, dims: Dims) -> tuple[int, ...]:
         return tuple([dims.get(axis) or evaluate(axis, dims) for axis in self.shape])
@@ -67,6 +140,10 @@ class ArrayInput(InputType[Recipe]):
 
     def nominal(self) -> Recipe:
         return _NOMINAL
+
+    def first_recipe(self, context: DrawContext) -> Recipe:
+        """What a fresh case starts from, before its mutations."""
+        return self.nominal()
 
     def shrink(self, recipe: Recipe) -> Iterable[Recipe]:
         """Removes one unusual thing from the values, or trades it for a more ordinary one."""
@@ -98,11 +175,33 @@ class ArrayInput(InputType[Recipe]):
     def aspects(self, recipe: Recipe, case: Case) -> Iterable[str]:
         return recipe_aspects(recipe, self.shape_at(case.dims), self.dtype or case.dtype)
 
+    def forced_by_shape(self, name: str, recipe: Recipe, case: Case) -> str | None:
+        shape = self.shape_at(case.dims)
+        padded = self.placement(Layout(), shape, case.dtype)[0] != layouts.strides(Layout(), shape)
+        return f"{name} has rows padded to {self.align} bytes" if padded else None
+
     def describe(self, name: str, recipe: Recipe, aspect: str, case: Case) -> str:
         if aspect in LAYOUT_ASPECTS:
-            return f"{name} {' and '.join(_layout_words(recipe.layout))}"
+            offset = layouts.rounded_up(recipe.layout.offset, self.row_multiple(case.dtype))
+            return f"{name} {' and '.join(_layout_words(replace(recipe.layout, offset=offset)))}"
         reach = max(map(abs, self.range)) if self.range else math.inf
         return f"{name} {', '.join(_values_words(recipe.values, reach, self.dtype or case.dtype))}"
+
+
+def layout_fields(shape: tuple[str, ...], contiguous: object, align: object) -> dict[str, Any]:
+    """The fields of an `ArrayInput` for the arguments `contiguous` and `align`."""
+    if align is not None and (type(align) is not int or align not in _ALIGNMENTS):
+        raise HarnessError(
+            f"align is in bytes, a power of two up to {_ALIGNMENTS[-1]}, not {align!r}"
+        )
+    dense = split_shape(contiguous) if isinstance(contiguous, str | tuple | list) else None
+    whole = bool(contiguous) if dense is None else dense == shape
+    return {"contiguous": whole, "dense": () if whole else dense or (), "align": align or 1}
+
+
+def holds(dtype: str, special: float) -> bool:
+    """Whether the dtype has this NaN or Inf."""
+    return dtype in FLOATS and (math.isnan(special) or FLOATS[dtype].has_infinity)
 
 
 def recipe_aspects(recipe: Recipe, shape: tuple[int, ...] | None, dtype: str) -> Iterable[str]:

@@ -9,10 +9,9 @@ from functools import cache
 import torch
 
 from fuzzkern.errors import HarnessError
-from fuzzkern.inputs.array import ArrayInput
+from fuzzkern.inputs.array import ArrayInput, holds
 from fuzzkern.inputs.base import HarnessFunctionRaised, Operand
 from fuzzkern.inputs.patterns import pattern
-from fuzzkern.model import layouts
 from fuzzkern.model.case import Mark, Recipe, Values
 from fuzzkern.model.dtypes import FLOATS, INTEGERS
 from fuzzkern.model.trace import Unrunnable
@@ -26,19 +25,27 @@ def tensor(
     recipe: Recipe, spec: ArrayInput, dtype: str, shape: tuple[int, ...], seed: int, device: str
 ) -> Operand:
     """Draws, transforms and rounds the values. Raises Unrunnable if they break `spec.finite`."""
-    strides = layouts.strides(recipe.layout, shape)
+    strides, offset = spec.placement(recipe.layout, shape, dtype)
     distinct = distinct_shape(strides, shape, recipe.values)
     values = tensor_values(recipe.values, spec, dtype, distinct, seed, device).expand(shape)
     if spec.transform is not None:
         values = _transformed(values, spec)
         first = values[tuple(slice(size) for size in distinct)]
         if distinct != shape and not values.allclose(first.expand(shape), 0, 0, equal_nan=True):
-            strides = layouts.strides(replace(recipe.layout, broadcast=()), shape)
+            strides, _ = spec.placement(replace(recipe.layout, broadcast=()), shape, dtype)
     may_be_nan = bool(recipe.values.marks or spec.transform)
     values = _rounded(values, dtype, recipe.values.bits, may_be_nan)
-    if spec.transform is not None and spec.finite and not values.double().isfinite().all():
+    if spec.transform is not None and spec.finite and not _only_declared_specials(values, spec):
         raise Unrunnable("the transform gave NaN or Inf for a finite input")
-    return Operand(values, strides, recipe.layout.offset)
+    return Operand(values, strides, offset)
+
+
+def _only_declared_specials(values: torch.Tensor, spec: ArrayInput) -> bool:
+    wide = values.double()
+    valid = wide.isfinite()
+    for special in spec.special:
+        valid |= wide.isnan() if special == "nan" else wide == float(special)
+    return bool(valid.all())
 
 
 def _transformed(values: torch.Tensor, spec: ArrayInput) -> torch.Tensor:
@@ -83,7 +90,7 @@ def tensor_values(
         value = float(mark.value)
         if math.isfinite(value):
             write_mark(values, mark, min(max(value, low), high))
-        elif dtype in FLOATS and spec.admits(value):
+        elif dtype in FLOATS and spec.admits(value) and (holds(dtype, value) or not spec.special):
             write_mark(values, mark, value)
     return values
 

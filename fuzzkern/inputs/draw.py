@@ -52,6 +52,24 @@ def vary_values(values: Values, spec: ArrayInput, context: DrawContext) -> Value
     return with_mark(values, Mark(repr(special), draw_box(shape, rng)))
 
 
+def masked(values: Values, spec: ArrayInput, context: DrawContext) -> Values:
+    """Adds one of the declared special values, placed as a mask would place it."""
+    rng = context.rng
+    return with_mark(values, Mark(rng.choice(spec.special), draw_mask(context.shape, rng)))
+
+
+def draw_mask(shape: Sequence[int], rng: random.Random) -> tuple[Span, ...]:
+    """The tail or the head of every row or of one, or else any box of `draw_box`."""
+    if not shape or rng.random() < 0.5:
+        return draw_box(shape, rng)
+    sizes, one_row = list(reversed(shape)), rng.random() < 0.4
+    box: list[Span] = [(_position(size, rng), 1) if one_row else None for size in sizes]
+    axis = rng.choice((0, _axis(len(sizes), rng)))
+    edge = _position(sizes[axis], rng) or 1
+    box[axis] = rng.choice(((edge, 2**31), (edge, 2**31), (0, edge)))
+    return tuple(box)
+
+
 def with_mark(values: Values, mark: Mark) -> Values:
     """Adds the mark, and keeps only the two latest of the others."""
     return replace(values, marks=(*values.marks[-2:], mark))

@@ -2,36 +2,83 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
 from fuzzkern.errors import HarnessError
-from fuzzkern.inputs.array import ArrayInput
-from fuzzkern.inputs.base import BuildContext, DrawContext, Operand, interval
-from fuzzkern.inputs.draw import vary_values
+from fuzzkern.inputs.array import ArrayInput, holds, layout_fields
+from fuzzkern.inputs.base import BuildContext, Declaration, DrawContext, Operand, interval
+from fuzzkern.inputs.draw import masked, vary_values
 from fuzzkern.inputs.function import needs_of
-from fuzzkern.model.case import Layout, Recipe
+from fuzzkern.model.case import Layout, Recipe, Values
 from fuzzkern.model.dtypes import FLOATS, dtype_name, is_float8
+from fuzzkern.model.names import unknown
 from fuzzkern.model.shapes import split_shape
+
+_SPECIALS = ("nan", "inf", "-inf")
+_MASKED_SHARE = 0.4
+"""How many fresh cases, and how many mutations of its values, give a tensor a `special` value."""
+Range = tuple[float | None, float | None]
 
 
 class TensorInput(ArrayInput):
     tag, numeric = "tensor", True
 
+    def linked(self, name: str, declaration: Declaration) -> TensorInput:
+        inputs = declaration.inputs
+        if self.strides_of is not None:
+            self._check_lender(name, declaration)
+        tensors = (spec for spec in inputs.values() if isinstance(spec, TensorInput))
+        return replace(self, lends_strides=any(spec.strides_of == name for spec in tensors))
+
+    def _check_lender(self, name: str, declaration: Declaration) -> None:
+        lender = declaration.inputs.get(self.strides_of or "")
+        if not isinstance(lender, TensorInput) or self.strides_of in declaration.dims:
+            problem = "is not an input made by fk.tensor"
+        elif lender.shape != self.shape:
+            problem = f"has another shape, {' '.join(lender.shape)!r}"
+        elif lender.optional:
+            problem = "is optional"
+        elif lender.dense_axes < self.dense_axes and not lender.strides_of:
+            problem = "is declared less contiguous"
+        elif any(self.row_multiple(d) > lender.row_multiple(d) for d in ("float16", "float32")):
+            problem = "" if lender.contiguous else "is declared less aligned"
+        else:
+            problem = ""
+        if problem:
+            raise HarnessError(
+                f"input {name!r} takes the strides of {self.strides_of!r}, which {problem}"
+            )
+
     def check(self, name: str, dtypes: Collection[str]) -> None:
-        """float8 has so few values that a range may lie between two of them, or beyond the last."""
+        super().check(name, dtypes)
+        dtypes = [self.dtype] if self.dtype else dtypes
+        for special in self.special:
+            if not any(holds(dtype, float(special)) for dtype in dtypes):
+                raise HarnessError(f"input {name!r} is {', '.join(dtypes)}, which has no {special}")
         if self.range is None or self.transform:
             return
-        for dtype in filter(is_float8, [self.dtype] if self.dtype else dtypes):
+        # A range may lie between two of float8's few values, or start past a dtype's largest.
+        one_sided = math.inf in map(abs, self.range)
+        for dtype in (d for d in dtypes if is_float8(d) or (one_sided and d in FLOATS)):
             if not self.admits(FLOATS[dtype].rounded_down(self.range[1])):
                 raise HarnessError(
                     f"input {name!r} has range={self.range}, which holds no {dtype} value;"
                     " widen it, or give the input another dtype"
                 )
 
+    def first_recipe(self, context: DrawContext) -> Recipe:
+        if self.special and context.rng.random() < _MASKED_SHARE:
+            return Recipe(values=masked(Values(), self, context))
+        return self.nominal()
+
     def mutate(self, recipe: Recipe, context: DrawContext) -> Recipe:
-        return Recipe(recipe.layout, vary_values(recipe.values, self, context))
+        is_mask = self.special and context.rng.random() < _MASKED_SHARE
+        return replace(
+            recipe, values=(masked if is_mask else vary_values)(recipe.values, self, context)
+        )
 
     def build(self, recipe: Recipe, context: BuildContext) -> Operand:
         from fuzzkern.inputs import build
@@ -44,46 +91,81 @@ class TensorInput(ArrayInput):
         if derive := self.derive:
             spec = replace(self, transform=lambda values: derive(values, case.dims, case.seed))
         shape, seed = self.shape_at(case.dims), case.seed_for(context.name)
-        return build.tensor(recipe, spec, self.dtype or case.dtype, shape, seed, context.device)
+        made = build.tensor(recipe, spec, self.dtype or case.dtype, shape, seed, context.device)
+        if self.strides_of is None:
+            return made
+        return replace(made, strides=context.built[self.strides_of].strides)
 
 
 def tensor(
     shape: str,
     dtype: object = None,
-    range: tuple[float, float] | None = None,
+    range: Range | None = None,
     finite: bool = False,
-    contiguous: bool = False,
+    contiguous: bool | str = False,
     optional: bool = False,
     transform: Callable[[Any], Any] | None = None,
     *,
+    special: Iterable[str | float] | None = None,
+    align: int | None = None,
+    strides_of: str | None = None,
     dead: Callable[..., Any] | None = None,
 ) -> TensorInput:
     """A tensor, in the case's working dtype unless `dtype` fixes one.
 
-    `transform` maps the float64 values to new ones before they are rounded to the dtype. `dead`
-    gives a mask of the elements that must not matter, from the dims and inputs that it names.
+    docs/inputs.md explains each argument.
     """
     if transform is not None and not callable(transform):
         raise HarnessError(f"transform must be a function, not {transform!r}")
+    if not isinstance(strides_of, str | None):
+        raise HarnessError(f"strides_of must be the name of an input, not {strides_of!r}")
+    axes = split_shape(shape)
+    one_sided = isinstance(range, tuple | list) and None in range
+    needs = () if dead is None else needs_of(dead, "dead")
     return TensorInput(
-        split_shape(shape),
+        axes,
         None if dtype is None else dtype_name(dtype),
-        None if range is None else interval("range", range),
-        finite,
-        contiguous,
-        optional,
-        transform,
+        None if range is None else _range(range),
+        finite or one_sided or special is not None,
+        optional=optional,
+        transform=transform,
+        special=() if special is None else _specials(special),
+        strides_of=strides_of,
         dead=dead,
         has_dead=dead is not None,
-        needs=() if dead is None else needs_of(dead, "dead"),
+        needs=needs if strides_of is None else (*needs, strides_of),
+        **layout_fields(axes, contiguous, align),
     )
 
 
 def gradient(
-    range: tuple[float, float] | None = None,
+    range: Range | None = None,
     finite: bool = False,
     contiguous: bool = False,
     transform: Callable[[Any], Any] | None = None,
+    *,
+    special: Iterable[str | float] | None = None,
+    align: int | None = None,
 ) -> TensorInput:
     """Limits on the upstream gradients, for `target(upstream=...)`."""
-    return tensor("", range=range, finite=finite, contiguous=contiguous, transform=transform)
+    if isinstance(contiguous, str):
+        raise HarnessError("a gradient has no named dims, so contiguous must be True or False")
+    return tensor(
+        "", None, range, finite, contiguous, False, transform, special=special, align=align
+    )
+
+
+def _range(declared: object) -> tuple[float, float]:
+    if isinstance(declared, tuple | list) and len(declared) == 2 and None in declared:
+        low, high = declared
+        declared = (-math.inf if low is None else low, math.inf if high is None else high)
+    return interval("range", declared)
+
+
+def _specials(declared: Iterable[str | float]) -> tuple[str, ...]:
+    many = isinstance(declared, Iterable) and not isinstance(declared, str)
+    names = [str(value).lower().removeprefix("+") for value in (declared if many else [declared])]
+    for name in names:
+        if name not in _SPECIALS:
+            raise HarnessError(unknown("special value", name, _SPECIALS))
+    return tuple(name for name in _SPECIALS if name in names)
