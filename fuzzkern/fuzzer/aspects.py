@@ -2,12 +2,13 @@
 
 from fuzzkern.fuzzer.nominal import nominal_dtype
 from fuzzkern.harness.domain import Domain
+from fuzzkern.inputs import garbage
 from fuzzkern.inputs.array import recipe_aspects
 from fuzzkern.model.case import Case
 
 _PRECEDENCE = (
-    *("strides", "offset", "far", "config", "same", "absent", "unused", "grad", "cuts"),
-    *("subnormal", "dtype", "nonfinite", "values", "scalar"),
+    *("strides", "offset", "far", garbage.ASPECT, "config", "same", "absent", "unused", "grad"),
+    *("cuts", "subnormal", "dtype", "nonfinite", "values", "scalar"),
 )
 """When a failure needs several aspects, it is named after the first. The later ones often serve
 only to make an error large enough to see. The aspects of other input types come last."""
@@ -28,6 +29,7 @@ def aspects(case: Case, domain: Domain) -> dict[str, list[str]]:
         else:
             for aspect in recipe_aspects(gradient, None, case.dtype):
                 found[aspect].append(f"upstream.{position}")
+    found[garbage.ASPECT] = garbage.holders(case)
     found["config"] = [str(case.config)] if case.config else []
     found["same"] = list(case.same)
     found["grad"] = list(case.grad) if case.grad != domain.grad else []

@@ -9,6 +9,7 @@ from dataclasses import replace
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.fuzzer.sizes import fits
 from fuzzkern.harness.domain import Domain
+from fuzzkern.inputs import garbage
 from fuzzkern.inputs.array import ArrayInput
 from fuzzkern.model.case import Case, Layout, Mark, Recipe, Values
 from fuzzkern.model.dtypes import FLOATS, is_float8
@@ -48,6 +49,7 @@ def battery(domain: Domain) -> Iterator[Case]:
                 yield nominal.with_layout(name, layout)
         if spec.numeric:
             yield from (nominal.with_values(name, v) for v in _values(spec, nominal.dtype))
+    yield from garbage.each_kind(nominal, domain.arrays)
     for name in domain.free_dims:
         dim = domain.dims[name]
         others = {other: domain.dims[other].nearest(2) for other in domain.free_dims}

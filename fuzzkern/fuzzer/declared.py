@@ -12,6 +12,7 @@ from dataclasses import replace
 from fuzzkern.fuzzer import sizes
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.harness.domain import Domain
+from fuzzkern.harness.where import ScalarsAsDims
 from fuzzkern.inputs.draw_size import draw_size
 from fuzzkern.model.case import Case, Scalar
 from fuzzkern.model.shapes import Dims
@@ -52,10 +53,10 @@ def used_by(case: Case, domain: Domain, gradients: Iterable[str]) -> set[str]:
 def out_of_reach(domain: Domain) -> dict[str, str]:
     """Listed dims, alone or together, that no case can have, each with the reason."""
     listed = {name: dim.allowed for name, dim in domain.dims.items() if dim.allowed}
-    found = {}
+    found, search = {}, ScalarsAsDims(domain).domain
     for name, allowed in listed.items():
         for size in allowed:
-            if (dims := _small_dims(domain, {name: size})) is None:
+            if _small_dims(search, {name: size}) is None:
                 found[f"{name}={size}"] = "no dims that satisfy `where` were found with it"
             elif reason := _too_large(domain, {name: size}):
                 found[f"{name}={size}"] = reason
@@ -69,7 +70,7 @@ def out_of_reach(domain: Domain) -> dict[str, str]:
         dims = dict(zip(listed, combination, strict=True))
         names = [f"{name}={size}" for name, size in dims.items()]
         if len(found) < _MOST_AT_ONCE and found.keys().isdisjoint(names):
-            if (reason := _too_large(domain, dims)) and _small_dims(domain, dims, draws=50):
+            if (reason := _too_large(domain, dims)) and _small_dims(search, dims, draws=50):
                 found[" ".join(names)] = reason
     return found
 
@@ -124,11 +125,28 @@ class Checklist:
         domain, nominal = self._domain, nominal_case(self._domain)
         for name, dim in domain.dims.items():
             for size in (size for size in dim.allowed if f"{name}={size}" == wanted):
-                dims = _small_dims(domain, {name: size})
-                return nominal.with_dims(dims) if dims and sizes.fits(domain, dims) else None
+                return _small_case(domain, {name: size})
         variants = [replace(nominal, dtype=dtype) for dtype in domain.dtypes]
         variants += (nominal.with_recipe(name, label) for name, label in _choices(domain))
-        return next(case for case in variants if wanted in used_by(case, domain, case.grad))
+        case = next(case for case in variants if wanted in used_by(case, domain, case.grad))
+        if domain.admits(case.dims, case.scalars):
+            return case
+        name = wanted.partition("=")[0]  # A choice that `where` allows only beside other dims.
+        labels = [repr(label) for label in domain.scalars[name].candidates()]
+        return _small_case(domain, {name: labels.index(repr(case.scalars[name]))})
+
+
+def _small_case(domain: Domain, fixed: Dims) -> Case | None:
+    """The nominal case at small dims. `fixed` holds sizes as `ScalarsAsDims` has them."""
+    search, nominal = ScalarsAsDims(domain), nominal_case(domain)
+    usual = dict.fromkeys(search.candidates, 0) | dict(fixed)
+    point = _small_dims(search.domain, usual)
+    if point is None and usual != fixed:
+        point = _small_dims(search.domain, fixed)
+    if point is None or not sizes.fits(search.domain, point):
+        return None
+    scalars = {**nominal.scalars, **search.scalars(point)}
+    return replace(nominal, dims=search.dims(point), scalars=scalars)
 
 
 def _choices(domain: Domain) -> Iterator[tuple[str, Scalar]]:

@@ -6,12 +6,15 @@ import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from fuzzkern.fuzzer import sizes
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.harness.domain import Domain
+from fuzzkern.inputs import garbage
 from fuzzkern.inputs.base import DrawContext
+from fuzzkern.inputs.draw_size import draw_size
 from fuzzkern.model.case import Case, Layout, Recipe, Values
 from fuzzkern.model.layouts import vary_layout
 
@@ -27,6 +30,11 @@ class Context:
     reals: Sequence[float] = ()
     output_shapes: Sequence[tuple[int, ...]] = ((64, 64),)
     config_count: int = 1
+
+    @cached_property
+    def any_scalars(self) -> Domain:
+        """The domain for drawing dims before scalars: without a `where` that needs both."""
+        return replace(self.domain, where=None) if self.domain.where_scalars else self.domain
 
     def drawing(self, case: Case, shape: tuple[int, ...] = ()) -> DrawContext:
         return DrawContext(case, self.rng, self.integers, self.reals, shape)
@@ -47,7 +55,8 @@ Mutation = Callable[[Case, Context], Case]
 
 def resize(case: Case, at: Context) -> Case:
     names = at.rng.sample(at.domain.free_dims, min(1, len(at.domain.free_dims)))
-    return case.with_dims(sizes.redraw(at.domain, case.dims, names, at.integers, at.rng))
+    dims = sizes.redraw(at.domain, case.dims, names, at.integers, at.rng, case.scalars)
+    return case.with_dims(dims)
 
 
 def nudge_size(case: Case, at: Context) -> Case:
@@ -61,7 +70,7 @@ def nudge_size(case: Case, at: Context) -> Case:
     step = rng.choice((1, 1, 2, size, size // 2, rng.choice(at.integers or [16])))
     factor, step = rng.choice(((1, step), (1, step), (1, -step), (rng.choice((2, 3, 5)), 0)))
     nudged = case.with_dims({name: case.dims[name] * factor + step for name in names})
-    return nudged if sizes.fits(at.domain, nudged.dims) else case
+    return nudged if sizes.fits(at.domain, nudged.dims, case.scalars) else case
 
 
 def change_dtype(case: Case, at: Context) -> Case:
@@ -82,6 +91,8 @@ def change_layout(case: Case, at: Context) -> Case:
 def change_values(case: Case, at: Context) -> Case:
     if (name := at.some_tensor(case)) is None:
         return case
+    if at.domain.array(name).has_dead and at.rng.random() < 0.3:
+        return garbage.redrawn(case, {name: at.domain.array(name)}, at.rng)
     recipe, drawing = case.recipes()[name], at.drawing(case, at.shape(name, case))
     return case.with_recipe(name, at.domain.array(name).mutate(recipe, drawing))
 
@@ -114,8 +125,10 @@ def change_other_input(case: Case, at: Context) -> Case:
         return case
     name = at.rng.choice(list(specs))
     if (recipe := case.input_recipes()[name]) is None:
-        return case.with_recipe(name, specs[name].generate(at.drawing(case)))
-    return case.with_recipe(name, specs[name].mutate(recipe, at.drawing(case)))
+        changed = case.with_recipe(name, specs[name].generate(at.drawing(case)))
+    else:
+        changed = case.with_recipe(name, specs[name].mutate(recipe, at.drawing(case)))
+    return _within_where(changed, at) or case
 
 
 def change_cuts(case: Case, at: Context) -> Case:
@@ -191,15 +204,19 @@ MUTATIONS: dict[Mutation, Weights] = {
 
 def fresh(at: Context) -> Case:
     """A new random case. Most have only one or two aspects, so that none masks another."""
-    case = replace(nominal_case(at.domain), dims=sizes.fresh_dims(at.domain, at.integers, at.rng))
+    nominal = nominal_case(at.domain)
+    case = replace(nominal, dims=sizes.fresh_dims(at.any_scalars, at.integers, at.rng))
     drawing = at.drawing(case)
     scalars = {name: spec.generate(drawing) for name, spec in at.domain.scalars.items()}
+    case = _within_where(replace(case, scalars=scalars), at) or nominal
+    drawing = at.drawing(case)
     extras = {name: spec.generate(drawing) for name, spec in at.domain.extras.items()}
     tensors = {
         name: spec.first_recipe(at.drawing(case, spec.shape_at(case.dims)))
         for name, spec in at.domain.arrays.items()
     }
-    case = replace(case, tensors=tensors, scalars=scalars, extras=extras)
+    case = replace(case, tensors=tensors, extras=extras)
+    case = garbage.redrawn(case, at.domain.arrays, at.rng)
     intensity = at.rng.choice((0.3, 1, 1, 2)) * math.sqrt(len(at.domain.arrays) or 1)
     for mutation, (rate, _, _) in MUTATIONS.items():
         if mutation in (change_layout, change_values):
@@ -239,10 +256,30 @@ def crossover(first: Case, second: Case, at: Context) -> Case:
         return {key: at.rng.choice((value, theirs[key])) for key, value in ours.items()}
 
     dims = mixed(first.dims, second.dims)
-    return replace(
+    child = replace(
         at.rng.choice((first, second)),
-        dims=dims if sizes.fits(at.domain, dims) else first.dims,
+        dims=dims if sizes.fits(at.any_scalars, dims) else first.dims,
         tensors=mixed(first.tensors, second.tensors),
         scalars=mixed(first.scalars, second.scalars),
         extras=mixed(first.extras, second.extras),
     )
+    return _within_where(child, at) or first
+
+
+def _within_where(case: Case, at: Context) -> Case | None:
+    """Redraws the dims and scalars that `where` ties together until it holds. None if it fails."""
+    domain, rng = at.domain, at.rng
+    if not domain.where_scalars:
+        return case
+    names = [name for name in domain.where_names if name in domain.free_dims] + domain.where_scalars
+    for _ in range(sizes.ATTEMPTS):
+        if sizes.fits(domain, case.dims, case.scalars):
+            return case
+        if (name := rng.choice(names)) in domain.dims:
+            given = [*case.dims.values(), *case.scalars.values()]
+            others = [abs(number) for number in given if type(number) is int]
+            case = case.with_dims({name: draw_size(domain.dims[name], others, at.integers, rng)})
+        else:
+            recipe = domain.scalars[name].mutate(case.scalars[name], at.drawing(case))
+            case = case.with_recipe(name, recipe)
+    return None

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from fuzzkern.fuzzer.sizes import MAX_ELEMENTS
 from fuzzkern.harness.domain import Domain
+from fuzzkern.inputs import garbage
 from fuzzkern.model.case import Case
 from fuzzkern.model.shapes import Dims
 
@@ -61,9 +62,12 @@ def misfit(case: Case, domain: Domain) -> str | None:
     for name, recipe in case.input_recipes().items():
         if reason := domain.inputs[name].misfit(name, recipe):
             return reason
-    if not domain.admits(case.dims):
-        return f"the harness does not allow the dims {dict(case.dims)}"
-    return None
+    if not domain.admits(case.dims, case.scalars):
+        beside = ", ".join(f"{name}={case.scalars[name]!r}" for name in domain.where_scalars)
+        return f"the harness does not allow the dims {dict(case.dims)}" + (
+            beside and f" with {beside}"
+        )
+    return garbage.misfit(case, domain.arrays)
 
 
 def oversize(case: Case, domain: Domain) -> str | None:

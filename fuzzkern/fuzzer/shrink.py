@@ -44,7 +44,7 @@ class Shrinker:
         self._exhaust([simplify.readable], same_symptom=True)
 
     def _attempt(self, case: Case, same_symptom: bool = True) -> bool:
-        if (key := case.dumps()) in self._tried or not self._domain.admits(case.dims):
+        if (key := case.dumps()) in self._tried or not self._domain.admits(case.dims, case.scalars):
             return False
         self._tried.add(key)
         if accepted := self._still_fails(case, same_symptom):
@@ -65,6 +65,24 @@ class Shrinker:
             self._bisect(name)
         while any(self._resize(changes) for changes in self._joint_steps()):
             pass
+        while any(self._attempt(case) for case in self._steps_with_scalars()):
+            pass
+
+    def _steps_with_scalars(self) -> Iterator[Case]:
+        """Lowers a dim together with a number that `where` may tie to it, as in `k <= N`."""
+        case, domain = self.case, self._domain
+        for name, dim in itertools.product(domain.where_scalars, self._above(1)):
+            spec, size, number = domain.scalars[name], case.dims[dim], case.scalars[name]
+            if dim in domain.where_names and type(number) is int and number > 1:
+                least = min(size, number)
+                for smaller, less in (
+                    (size // least, number // least),
+                    (size // 2, number // 2),
+                    (size - least // 2, number - least // 2),
+                    (size - 1, number - 1),
+                ):
+                    if spec.allows(less):
+                        yield case.with_dims({dim: smaller}).with_recipe(name, less)
 
     def _above(self, size: int) -> list[str]:
         return [name for name in self._domain.free_dims if self.case.dims[name] > size]

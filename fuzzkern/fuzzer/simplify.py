@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.harness.domain import Domain
+from fuzzkern.inputs import garbage
 from fuzzkern.model.case import Case, Layout, Recipe
 
 Pass = Callable[[Case, Domain], Iterator[Case]]
@@ -33,6 +34,7 @@ def settings(case: Case, domain: Domain) -> Iterator[Case]:
     yield replace(case, dtype=nominal.dtype)
     if case.dtype != nominal.dtype:  # Perhaps a narrow dtype only serves to make values equal.
         yield _coarse(replace(case, dtype=nominal.dtype), domain)
+    yield from garbage.simpler(case)
     yield replace(case, same={})
     for second, first in case.same.items():  # Perhaps only the equal values matter.
         if shared := case.tensors[first]:

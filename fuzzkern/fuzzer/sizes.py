@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from fuzzkern.harness.domain import Domain
 from fuzzkern.inputs.draw_size import draw_size
+from fuzzkern.model.case import Scalar
 from fuzzkern.model.shapes import Dims
 
 MAX_ELEMENTS = 2**24 + 2**16
@@ -15,23 +16,28 @@ SMALL_CASE = 2**18
 """Running out of memory is the kernel's fault only on a case of fewer elements than this."""
 _CORNER_SHARE = 0.04
 """Limits on a product of dims are met where several are at their largest."""
-_ATTEMPTS = 200
+ATTEMPTS = 200
 
 
-def fits(domain: Domain, dims: Dims) -> bool:
-    return domain.admits(dims) and domain.elements(dims) <= MAX_ELEMENTS
+def fits(domain: Domain, dims: Dims, scalars: Mapping[str, Scalar] | None = None) -> bool:
+    return domain.admits(dims, scalars) and domain.elements(dims) <= MAX_ELEMENTS
 
 
 def redraw(
-    domain: Domain, dims: Dims, names: Sequence[str], constants: Sequence[int], rng: random.Random
+    domain: Domain,
+    dims: Dims,
+    names: Sequence[str],
+    constants: Sequence[int],
+    rng: random.Random,
+    scalars: Mapping[str, Scalar] | None = None,
 ) -> dict[str, int]:
     """Draws the named dims anew, and then others until `where` holds. May give `dims` back."""
     drawn = dict(dims)
-    for _ in range(_ATTEMPTS if names else 0):
+    for _ in range(ATTEMPTS if names else 0):
         for name in names:
             others = [size for other, size in drawn.items() if other != name]
             drawn[name] = draw_size(domain.dims[name], others, constants, rng)
-        if fits(domain, drawn):
+        if fits(domain, drawn, scalars):
             return drawn
         names = [rng.choice(domain.free_dims)]
     return dict(dims)

@@ -10,7 +10,8 @@ from typing import Any
 
 from fuzzkern.inputs.array import ArrayInput
 from fuzzkern.inputs.base import InputType, from_json
-from fuzzkern.model.case import tuples
+from fuzzkern.inputs.scalar import ScalarInput
+from fuzzkern.model.case import Scalar, tuples
 from fuzzkern.model.shapes import Dim, Dims
 
 
@@ -25,8 +26,11 @@ class Domain:
     """The dims of the ordinary case."""
     shareable: tuple[tuple[str, str], ...] = ()
     """Pairs of inputs for which one tensor can be passed."""
-    where: Callable[[Dims], bool] | None = field(default=None, compare=False)
-    """None outside the worker, which then answers "invalid" for dims that break it."""
+    where: Callable[[Mapping[str, Any]], bool] | None = field(default=None, compare=False)
+    """Takes dims and the recipes of scalars. It is None outside the worker, which then answers
+    "invalid" for a case that breaks it."""
+    where_names: tuple[str, ...] = ()
+    """The dims and scalar inputs that `where` names."""
 
     def _stored_in(self, group: str) -> dict[str, Any]:
         return {name: spec for name, spec in self.inputs.items() if spec.stored_in == group}
@@ -40,7 +44,7 @@ class Domain:
         return self._stored_in("cuts")
 
     @cached_property
-    def scalars(self) -> dict[str, InputType]:
+    def scalars(self) -> dict[str, ScalarInput]:
         return self._stored_in("scalars")
 
     @cached_property
@@ -64,6 +68,10 @@ class Domain:
     def free_dims(self) -> list[str]:
         return [name for name, dim in self.dims.items() if dim.low < dim.high]
 
+    @cached_property
+    def where_scalars(self) -> list[str]:
+        return [name for name in self.where_names if name not in self.dims]
+
     def array(self, name: str) -> ArrayInput:
         """The declaration for a name in `Case.recipes()`, which may be an upstream gradient's."""
         return self.arrays.get(name, self.upstream)
@@ -74,11 +82,16 @@ class Domain:
     def elements(self, dims: Dims) -> int:
         return sum(spec.elements(dims) for spec in self.inputs.values())
 
-    def admits(self, dims: Dims) -> bool:
+    def admits(self, dims: Dims, scalars: Mapping[str, Scalar] | None = None) -> bool:
+        """Whether the harness accepts these dims beside these scalars, or the nominal ones."""
+        known: Mapping[str, Any] = dims
+        if self.where_scalars:
+            usual = {name: self.scalars[name].nominal() for name in self.where_scalars}
+            known = {**usual, **(scalars or {}), **dims}
         return (
             all(dims[name] in dim for name, dim in self.dims.items())
             and all(spec.admits_dims(dims) for spec in self.inputs.values())
-            and (self.where is None or self.where(dims))
+            and (self.where is None or self.where(known))
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -90,6 +103,7 @@ class Domain:
             "upstream": self.upstream.to_json(),
             "nominal": self.nominal,
             "shareable": self.shareable,
+            "where_names": self.where_names,
         }
 
     @classmethod
@@ -102,6 +116,7 @@ class Domain:
             from_json(data["upstream"]),
             data["nominal"],
             tuple((first, second) for first, second in data["shareable"]),
+            where_names=tuple(data.get("where_names", ())),
         )
 
 

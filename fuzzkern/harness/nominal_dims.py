@@ -1,14 +1,20 @@
-"""Chooses the dims of a target's ordinary case."""
+"""Chooses the dims and scalars of a target's ordinary case."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
+from fuzzkern.errors import HarnessError
 from fuzzkern.harness.domain import Domain
 from fuzzkern.harness.rare_dims import rarely_admitted
+from fuzzkern.harness.where import ScalarsAsDims
+from fuzzkern.model.names import unknown
 from fuzzkern.model.shapes import Dim, Dims
 
 _ORDINARY = 64
@@ -21,14 +27,79 @@ _FIRST_ATTEMPTS = 2_000
 _ENOUGH, _ENOUGH_RARE = 200, 20
 
 
+def with_nominal(domain: Domain, stated: Mapping[str, Any]) -> Domain:
+    """The domain with its ordinary dims and scalars, which keep those that the harness states.
+
+    Raises HarnessError, naming the culprit, if it finds none that the domain admits.
+    """
+    domain = _with_ordinary(domain, _stated_scalars(domain, stated))
+    wanted, search = _wanted(domain, stated), ScalarsAsDims(domain)
+    wanted |= dict.fromkeys(search.candidates, 0)
+    open_dims = [name for name in search.domain.free_dims if name not in stated]
+    if (found := _nearest_admitted(search.domain, wanted, open_dims)) is None:
+        together = f" together with nominal={dict(stated)}" if stated else ""
+        raise HarnessError(
+            f"no dims in the declared ranges satisfy {'`where`' if domain.where else 'the shapes'}"
+            f"{together}{_culprit(search.domain, wanted, open_dims)}"
+        )
+    return replace(_with_ordinary(domain, search.scalars(found)), nominal=search.dims(found))
+
+
 def nominal_dims(domain: Domain, stated: Dims) -> dict[str, int] | None:
-    """Admissible dims near the ordinary size that keep the stated ones; None if none is found."""
-    wanted = {name: dim.nearest(_ORDINARY) for name, dim in domain.dims.items()} | dict(stated)
     open_dims = [name for name in domain.free_dims if name not in stated]
-    for name in open_dims * 6:
+    return _nearest_admitted(domain, _wanted(domain, stated), open_dims)
+
+
+def _stated_scalars(domain: Domain, stated: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks all that `nominal` states, and returns the recipes of its scalars."""
+    recipes = {}
+    for key, value in stated.items():
+        if key in domain.dims:
+            if type(value) is not int or value not in domain.dims[key]:
+                raise HarnessError(f"nominal {key}={value!r} is outside that dim's range")
+        elif key in domain.scalars:
+            recipes[key] = domain.scalars[key].recipe_for(value)
+            if not domain.scalars[key].allows(recipes[key]):
+                raise HarnessError(f"nominal {key}={value!r} is not a value of that input")
+        else:
+            known = [*domain.dims, *domain.scalars]
+            raise HarnessError(f"nominal names an {unknown('dim', key, known)}")
+    return recipes
+
+
+def _with_ordinary(domain: Domain, recipes: Mapping[str, Any]) -> Domain:
+    changed = {name: domain.scalars[name].with_nominal(recipe) for name, recipe in recipes.items()}
+    return replace(domain, inputs={**domain.inputs, **changed})
+
+
+def _wanted(domain: Domain, stated: Mapping[str, Any]) -> dict[str, int]:
+    """Dims near the ordinary size, whether or not the domain admits them."""
+    wanted = {name: stated.get(name, dim.nearest(_ORDINARY)) for name, dim in domain.dims.items()}
+    for name in [name for name in domain.free_dims if name not in stated] * 6:
         if domain.elements(wanted) > _MAX_ELEMENTS:
             wanted[name] = domain.dims[name].nearest(max(wanted[name] // 2, 2))
+    return wanted
 
+
+def _culprit(domain: Domain, wanted: Dims, open_dims: list[str]) -> str:
+    """Names an input that refuses all of a sample of the dims that `where` allows."""
+
+    def allowed(dims: Dims) -> bool:
+        with contextlib.suppress(HarnessError):  # It need not be defined where a shape is not.
+            return domain.where is None or domain.where(dims)
+        return False
+
+    sample = itertools.islice(_candidates(domain, wanted, open_dims), _FIRST_ATTEMPTS)
+    tried = list(filter(allowed, (wanted, *sample)))
+    for name, spec in domain.inputs.items():
+        if tried and not any(map(spec.admits_dims, tried)):
+            return f": input {name!r} needs {spec.requirement()}"
+    return ""
+
+
+def _nearest_admitted(
+    domain: Domain, wanted: dict[str, int], open_dims: list[str]
+) -> dict[str, int] | None:
     def distance(dims: Dims) -> float:
         return sum(abs(math.log((dims[n] + 0.1) / (wanted[n] + 0.1))) for n in open_dims)
 

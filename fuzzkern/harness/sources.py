@@ -79,4 +79,4 @@ def _is_harness(path: Path, folder: Path) -> bool:
     if any(part[0] in "._" or part == "site-packages" for part in path.relative_to(folder).parts):
         return False
     text = path.read_bytes()
-    return b"fuzzkern" in text and re.search(rb"\btarget\b", text) is not None
+    return b"fuzzkern" in text and re.search(rb"\btarget\b|\bmodule\(", text) is not None

@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from fuzzkern.errors import HarnessError
+from fuzzkern.inputs import garbage
 from fuzzkern.inputs.base import DrawContext, InputType
 from fuzzkern.model import layouts
 from fuzzkern.model.case import Case, Layout, Mark, Recipe, Values
@@ -121,9 +123,8 @@ class ArrayInput(InputType[Recipe]):
 
     def misfit(self, name: str, recipe: Any) -> str | None:
         if isinstance(recipe, Recipe) and self.allowed_layout(recipe.layout) != recipe.layout:
-            # `contiguous=True` alone has always let a stored case keep its strides.
-            if self.dense or self.strides_of or self.lends_strides or not self.contiguous:
-                return f"the harness does not allow {name} {' and '.join(_layout_words(recipe.layout))}"
+            words = _layout_words(replace(recipe.layout, offset=0))
+            return f"the harness does not allow {name} {' and '.join(words)}"
         return super().misfit(name, recipe)
 
     def shape_at(self, dims: Dims) -> tuple[int, ...]:
@@ -181,6 +182,8 @@ class ArrayInput(InputType[Recipe]):
         return f"{name} has rows padded to {self.align} bytes" if padded else None
 
     def describe(self, name: str, recipe: Recipe, aspect: str, case: Case) -> str:
+        if aspect == garbage.ASPECT:
+            return garbage.describe(name, case)
         if aspect in LAYOUT_ASPECTS:
             offset = layouts.rounded_up(recipe.layout.offset, self.row_multiple(case.dtype))
             return f"{name} {' and '.join(_layout_words(replace(recipe.layout, offset=offset)))}"

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fuzzkern.errors import HarnessError
-from fuzzkern.inputs.base import BuildContext, DrawContext, InputType
+from fuzzkern.inputs.base import DrawContext
+from fuzzkern.inputs.scalar import ScalarInput
 from fuzzkern.model.case import Scalar
 
 
 @dataclass(frozen=True)
-class ChoiceInput(InputType[Scalar]):
-    tag, aspect, stored_in, local = "choice", "scalar", "scalars", ("values",)
+class ChoiceInput(ScalarInput[Scalar]):
+    tag, local = "choice", ("values",)
 
     labels: tuple[Scalar, ...]
     values: tuple[Any, ...] = ()
+    ordinary: int = 0
+    """The position of the nominal label."""
 
     def position(self, label: Scalar) -> int | None:
         """The label's index, or None. True, 1 and 1.0 are three different choices."""
@@ -24,12 +28,22 @@ class ChoiceInput(InputType[Scalar]):
         return next((index for index, found in enumerate(same) if found), None)
 
     def nominal(self) -> Scalar:
-        return self.labels[0]
+        return self.labels[self.ordinary]
+
+    def candidates(self) -> Sequence[Scalar]:
+        return (*self.labels[self.ordinary :], *self.labels[: self.ordinary])
+
+    def with_nominal(self, recipe: Scalar) -> ChoiceInput:
+        return replace(self, ordinary=self.position(recipe) or 0)
+
+    def recipe_for(self, value: Any) -> Scalar:
+        pairs = zip(self.labels, self.values, strict=True)
+        return next((label for label, known in pairs if known is value), value)
 
     def mutate(self, recipe: Scalar, context: DrawContext) -> Scalar:
         return context.rng.choice(self.labels)
 
-    def build(self, recipe: Scalar, context: BuildContext) -> Any:
+    def value(self, recipe: Scalar) -> Any:
         return self.values[self.position(recipe) or 0]
 
     def allows(self, recipe: Scalar) -> bool:

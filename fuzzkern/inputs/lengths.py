@@ -8,18 +8,21 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from fuzzkern.errors import HarnessError
 from fuzzkern.inputs.base import BuildContext, DrawContext, InputType, Operand
 from fuzzkern.inputs.draw_size import draw_size
+from fuzzkern.inputs.function import call, needs_of
 from fuzzkern.model.case import Case
 from fuzzkern.model.dtypes import INTEGERS, dtype_name
 from fuzzkern.model.shapes import Dim, Dims, evaluate, one_size, split_shape
+from fuzzkern.model.trace import Unrunnable
 
 Entries = tuple[int, ...]
+Bound = Callable[..., Any] | None
 _FULL = -1
 _MOST_ENTRIES = 256
 """Keeps a stored case small."""
@@ -31,24 +34,31 @@ _BATCHES = {"ragged": 10, "all equal": 3, "one long": 3, "one short": 3, "all fu
 @dataclass(frozen=True)
 class LengthsInput(InputType[Entries]):
     tag, aspect = "lengths", "cuts"  # Like offsets, lengths divide a batch into sequences.
+    local = ("functions",)
 
     shape: tuple[str, ...]
-    low: str
-    high: str
+    low: str | None
+    high: str | None
+    """Each is None if a function gives it, for each element, once the other inputs are built."""
     dtype: str = "int32"
     total: str | None = None
     optional: bool = False
+    needs: tuple[str, ...] = ()
+    functions: tuple[Bound, Bound] = (None, None)
+    """For `low` and `high`."""
 
     def shape_at(self, dims: Dims) -> tuple[int, ...]:
         return tuple(evaluate(axis, dims) for axis in self.shape)
 
     def bounds(self, dims: Dims) -> tuple[int, int]:
-        return evaluate(self.low, dims), evaluate(self.high, dims)
+        """As far as the dims alone tell."""
+        high = INTEGERS[self.dtype][1] if self.high is None else evaluate(self.high, dims)
+        return evaluate(self.low or "0", dims), high
 
     def values(self, recipe: Entries, dims: Dims) -> list[int]:
-        """The lengths, in row-major order."""
+        """The lengths, in row-major order, unless a function gives a bound."""
         (low, high), count = self.bounds(dims), self.elements(dims)
-        once = [min(max(n if n >= 0 else high + 1 + n, low), high) for n in recipe]
+        once = [_clamped(entry, low, high) for entry in recipe]
         if self.total is None:
             return list(itertools.islice(itertools.cycle(once), count))
         left, found = evaluate(self.total, dims), []
@@ -60,7 +70,7 @@ class LengthsInput(InputType[Entries]):
         return found
 
     def sizes(self) -> Iterable[str]:
-        return (*self.shape, self.low, self.high, self.total or "0")
+        return (*self.shape, *filter(None, (self.low, self.high, self.total)))
 
     def check(self, name: str, dtypes: Iterable[str]) -> None:
         if self.dtype not in INTEGERS or self.dtype == "bool":
@@ -76,7 +86,8 @@ class LengthsInput(InputType[Entries]):
 
     def requirement(self) -> str:
         total = f", and lengths that can add up to {self.total}" if self.total else ""
-        return f"low <= high within {self.dtype} (low is {self.low}, high is {self.high}){total}"
+        low, high = self.low or "0", self.high or "its function's result"
+        return f"low <= high within {self.dtype} (low is {low}, high is {high}){total}"
 
     def elements(self, dims: Dims) -> int:
         return math.prod(self.shape_at(dims))
@@ -117,6 +128,10 @@ class LengthsInput(InputType[Entries]):
         low, high = self.bounds(dims)
         if self.total:
             high = min(high, evaluate(self.total, dims))
+        elif self.high is None:
+            high = min(high, 4 * max(dims.values(), default=1))
+            if rng.random() < 0.3:
+                return rng.choice((_FULL, -2))
         if not 0 <= low < high:
             return _FULL
         length = draw_size(Dim(low, high), list(dims.values()), context.integers, rng)
@@ -145,8 +160,42 @@ class LengthsInput(InputType[Entries]):
         import torch
 
         dims, dtype = context.case.dims, getattr(torch, self.dtype)
-        values = torch.tensor(self.values(recipe, dims), dtype=dtype, device=context.device)
+        listed = (
+            self._within_functions(recipe, context)
+            if self._is_computed
+            else self.values(recipe, dims)
+        )
+        values = torch.tensor(listed, dtype=dtype, device=context.device)
         return Operand.like(values.view(self.shape_at(dims)))
+
+    @property
+    def _is_computed(self) -> bool:
+        return self.low is None or self.high is None
+
+    def _within_functions(self, recipe: Entries, context: BuildContext) -> list[int]:
+        lows, highs = (self._each_bound(side, context) for side in (0, 1))
+        found = []
+        for entry, low, high in zip(itertools.cycle(recipe), lows, highs):
+            if not 0 <= low <= high <= INTEGERS[self.dtype][1]:
+                raise Unrunnable(f"{context.name} has no length from low={low} to high={high}")
+            found.append(_clamped(entry, low, high))
+        return found
+
+    def _each_bound(self, side: int, context: BuildContext) -> list[int]:
+        """The lower (0) or the upper (1) bound of each element."""
+        import torch
+
+        dims, role = context.case.dims, ("low", "high")[side]
+        if (function := self.functions[side]) is None:
+            return [self.bounds(dims)[side]] * self.elements(dims)
+        given, shape = call(function, role, context), self.shape_at(dims)
+        try:
+            return torch.as_tensor(given).long().broadcast_to(shape).flatten().tolist()
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise HarnessError(
+                f"{role} of input {context.name!r} must give integers that broadcast to {shape}:"
+                f" {error}"
+            ) from None
 
     def allows(self, recipe: Any) -> bool:
         return isinstance(recipe, tuple) and {*map(type, recipe)} == {int}
@@ -157,15 +206,30 @@ class LengthsInput(InputType[Entries]):
 
     def describe(self, name: str, recipe: Entries, aspect: str, case: Case) -> str:
         values = self.values(recipe, case.dims)
-        shown = ", ".join(map(str, values[:_MOST_SINGLY])) + ", ..." * (len(values) > _MOST_SINGLY)
-        if 0 in values:
-            return f"{name}=[{shown}] has a length of 0"
+        words = [self._in_words(value, case.dims) for value in values[:_MOST_SINGLY]]
+        shown = f"{name}=[{', '.join(words)}{', ...' * (len(values) > _MOST_SINGLY)}]"
+        if 0 in values and self.low is not None:
+            return f"{shown} has a length of 0"
         limit = self.bounds(case.dims)[1]
-        return f"{name}=[{shown}]" + ("" if self.total else f" (of at most {limit})")
+        return shown if self.total or self.high is None else f"{shown} (of at most {limit})"
+
+    def _in_words(self, length: int, dims: Dims) -> str:
+        """Only a worker can call a bound's function, so "low" and "high" stand for its result."""
+        low, high = self.bounds(dims)
+        if self.high is None and length > high // 2:
+            return "high" + f" - {high - length}" * (length < high)
+        words = str(length)
+        if self.low is None and length < high:
+            words = f"max({words}, low)" if length else "low"
+        return f"min({words}, high)" if self.high is None and length > low else words
 
     def forced_by_shape(self, name: str, recipe: Entries, case: Case) -> str | None:
         forced = not self.aspects(recipe, case) and 0 in self.values(recipe, case.dims)
         return self.describe(name, recipe, self.aspect, case) if forced else None
+
+
+def _clamped(entry: int, low: int, high: int) -> int:
+    return min(max(entry if entry >= 0 else high + 1 + entry, low), high)
 
 
 def _shorter(entry: int) -> list[int]:
@@ -178,8 +242,8 @@ def _shorter(entry: int) -> list[int]:
 
 def lengths(
     shape: str,
-    low: str | int = 0,
-    high: str | int | None = None,
+    low: str | int | Callable[..., Any] = 0,
+    high: str | int | Bound = None,
     dtype: object = "int32",
     *,
     total: str | int | None = None,
@@ -187,10 +251,21 @@ def lengths(
 ) -> LengthsInput:
     """Integers from `low` to `high` inclusive, such as the lengths of a batch's sequences.
 
-    With `total` they add up to that size, which is then the default for `high`.
+    A bound is a size, or a function of dims and inputs that may give one for each element. With
+    `total` the lengths add up to that size, which is then the default for `high`.
     """
     if (high := total if high is None else high) is None:
         raise HarnessError('lengths needs an upper bound, as in high="S"')
-    summed = None if total is None else one_size(total)
-    bounds = one_size(low), one_size(high)
-    return LengthsInput(split_shape(shape), *bounds, dtype_name(dtype), summed, optional)
+    functions = (low if callable(low) else None, high if callable(high) else None)
+    if total is not None and any(functions):
+        raise HarnessError("lengths with a total need sizes as their bounds, not functions")
+    return LengthsInput(
+        split_shape(shape),
+        None if callable(low) else one_size(low),
+        None if callable(high) else one_size(high),
+        dtype_name(dtype),
+        None if total is None else one_size(total),
+        optional,
+        tuple(name for each in filter(None, functions) for name in needs_of(each, "a bound")),
+        functions,
+    )

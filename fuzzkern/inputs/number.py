@@ -4,30 +4,54 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fuzzkern.errors import HarnessError
-from fuzzkern.inputs.base import BuildContext, DrawContext, InputType, interval
+from fuzzkern.inputs.base import DrawContext, interval
 from fuzzkern.inputs.draw_size import draw_size
+from fuzzkern.inputs.scalar import ScalarInput
 from fuzzkern.model.shapes import Dim
+
+_NEAREST = 4096
 
 
 @dataclass(frozen=True)
-class NumberInput(InputType[float]):
-    tag, aspect, stored_in = "number", "scalar", "scalars"
+class NumberInput(ScalarInput[float]):
+    tag = "number"
 
     low: float
     high: float
+    ordinary: float | None = None
+    """The nominal value, if the harness states it or its `where` rules out the default."""
 
     @property
     def integral(self) -> bool:
         return isinstance(self.low, int) and isinstance(self.high, int)
 
     def nominal(self) -> float:
+        if self.ordinary is not None:
+            return self.ordinary
         if self.low <= 1 <= self.high:
             return 1 if self.integral else 1.0
         return self.low if self.integral else (self.low + self.high) / 2
+
+    def candidates(self) -> Sequence[float]:
+        """Ever further from the nominal value. Past the nearest, only round numbers are tried."""
+        usual, span = self.nominal(), self.high - self.low
+        options = {self.low, self.high, 0, *(s * 2**bits for s in (1, -1) for bits in range(63))}
+        if self.integral:
+            options.update(range(int(usual) - _NEAREST, int(usual) + _NEAREST + 1))
+        else:
+            options.update(self.low + span * step / 64 for step in range(64))
+            options.update(s * 10.0**-digits for s in (1, -1) for digits in range(1, 13))
+        kind = int if self.integral else float
+        inside = {kind(option) for option in (usual, *options) if self.low <= option <= self.high}
+        return sorted(inside, key=lambda option: (abs(option - usual), -option))
+
+    def with_nominal(self, recipe: float) -> NumberInput:
+        recipe = recipe if self.integral else float(recipe)
+        return self if recipe == self.nominal() else replace(self, ordinary=recipe)
 
     def generate(self, context: DrawContext, related: Sequence[int] = ()) -> float:
         rng, low, high = context.rng, self.low, self.high
@@ -58,7 +82,7 @@ class NumberInput(InputType[float]):
             options = [float(f"{recipe:.{digits}g}") for digits in (1, 2, 3)]
         return (option for option in options if self.low <= option <= self.high)
 
-    def build(self, recipe: float, context: BuildContext) -> float:
+    def value(self, recipe: float) -> float:
         return recipe
 
     def allows(self, recipe: Any) -> bool:

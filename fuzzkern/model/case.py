@@ -112,6 +112,8 @@ class Case:
     """For a failure that needs them: the calls to make first, in a fresh process."""
     extras: Mapping[str, Any] = field(default_factory=dict)
     """The recipes of all other input types: each a Scalar, a Recipe or a tuple of such recipes."""
+    garbage: Mapping[str, str] = field(default_factory=dict)
+    """What the kernel gets in an input's dead elements, such as "nan". Zeros by default."""
 
     def seed_for(self, name: str) -> int:
         return zlib.crc32(f"{self.seed} {name}".encode())
@@ -192,6 +194,7 @@ class Case:
                 seed=int(data.get("seed", 0)),
                 history=tuple(map(_earlier_call, data.get("history", ()))),
                 extras={name: _extra(r) for name, r in data.get("extras", {}).items()},
+                garbage=dict(data.get("garbage", {})),
             )
         except (AttributeError, KeyError, OverflowError, TypeError) as error:
             raise ValueError(f"not a case: {error!r}") from error
