@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from fuzzkern.errors import HarnessError
-from fuzzkern.inputs import garbage
 from fuzzkern.inputs.base import DrawContext, InputType
 from fuzzkern.model import layouts
 from fuzzkern.model.case import Case, Layout, Mark, Recipe, Values
@@ -182,8 +181,6 @@ class ArrayInput(InputType[Recipe]):
         return f"{name} has rows padded to {self.align} bytes" if padded else None
 
     def describe(self, name: str, recipe: Recipe, aspect: str, case: Case) -> str:
-        if aspect == garbage.ASPECT:
-            return garbage.describe(name, case)
         if aspect in LAYOUT_ASPECTS:
             offset = layouts.rounded_up(recipe.layout.offset, self.row_multiple(case.dtype))
             return f"{name} {' and '.join(_layout_words(replace(recipe.layout, offset=offset)))}"

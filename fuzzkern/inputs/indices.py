@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fuzzkern.errors import HarnessError
+from fuzzkern.inputs import garbage
 from fuzzkern.inputs.array import ArrayInput, layout_fields
 from fuzzkern.inputs.base import BuildContext, DrawContext, Operand
 from fuzzkern.inputs.draw import draw_box, draw_mask, with_mark
@@ -125,6 +126,8 @@ class IndexInput(ArrayInput):
         return (option for option in super().reduce(recipe) if padding(option) == padding(recipe))
 
     def describe(self, name: str, recipe: Recipe, aspect: str, case: Case) -> str:
+        if aspect == garbage.ASPECT:
+            return garbage.describe(name, case)
         if aspect != "values":
             return super().describe(name, recipe, aspect, case)
         words = ", ".join(self._words(recipe.values, evaluate(self.below, case.dims)))

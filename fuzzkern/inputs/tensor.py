@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from fuzzkern.errors import HarnessError
+from fuzzkern.inputs import garbage
 from fuzzkern.inputs.array import ArrayInput, holds, layout_fields
 from fuzzkern.inputs.base import BuildContext, Declaration, DrawContext, Operand, interval
 from fuzzkern.inputs.draw import masked, vary_values
 from fuzzkern.inputs.function import needs_of
-from fuzzkern.model.case import Layout, Recipe, Values
+from fuzzkern.model.case import Case, Layout, Recipe, Values
 from fuzzkern.model.dtypes import FLOATS, dtype_name, is_float8
 from fuzzkern.model.names import unknown
 from fuzzkern.model.shapes import split_shape
@@ -79,6 +80,11 @@ class TensorInput(ArrayInput):
         return replace(
             recipe, values=(masked if is_mask else vary_values)(recipe.values, self, context)
         )
+
+    def describe(self, name: str, recipe: Recipe, aspect: str, case: Case) -> str:
+        if aspect == garbage.ASPECT:
+            return garbage.describe(name, case)
+        return super().describe(name, recipe, aspect, case)
 
     def build(self, recipe: Recipe, context: BuildContext) -> Operand:
         from fuzzkern.inputs import build
