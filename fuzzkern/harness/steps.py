@@ -15,7 +15,7 @@ from fuzzkern.model.places import StepResults, mapped
 COUNTER = "step"
 """The parameter that gets the number of the step, from 0."""
 Store = Callable[[str, Any], Any]
-"""Takes the name and the value of a state between two steps, and returns what is passed on."""
+"""Takes the name and the value of an input between two steps, and returns what is passed on."""
 
 
 class MissingCarry(HarnessError):
@@ -45,7 +45,7 @@ class Steps:
             results.append(mapped(_copy, returned) if self.inplace else returned)
             state |= {name: _selected(returned, name, keys) for name, keys in self.carry.items()}
             if store:
-                state |= {name: store(name, state[name]) for name in {*self.carry, *self.inplace}}
+                state |= {n: store(n, value) for n, value in state.items() if n not in self.sliced}
         return results
 
 

@@ -13,14 +13,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from fuzzkern.errors import HarnessError, UsageError
+from fuzzkern.harness.calling import Caller
 from fuzzkern.harness.loading import describe
 from fuzzkern.harness.masked import Masked, unmasked
 from fuzzkern.harness.target import Function, Target
-from fuzzkern.inputs.base import input_name
+from fuzzkern.inputs.base import input_name, item_name
 from fuzzkern.model import places
 from fuzzkern.model.blame import ReferenceRaised, own_code
 from fuzzkern.model.trace import Unrunnable
-from fuzzkern.runtime.call import Call, Operand
+from fuzzkern.runtime.call import Call, Operand, operands_in
 from fuzzkern.runtime.modes import Mode
 from fuzzkern.runtime.outputs import is_scalar, mask_of, scalar_tensor, upstream_of, zeroed
 from fuzzkern.runtime.randomness import seeded
@@ -53,6 +54,8 @@ class Evaluation:
         """By place. A result is zero outside its mask."""
         self.optional: set[str] = set()
         """Outputs that are there only to give an `inplace` input a mask."""
+        self.round_state: Callable[[torch.Tensor, torch.dtype], torch.Tensor] | None = None
+        """For a witness with `steps`: adds to float64 values the error of storing them."""
 
     def _copy(self, name: str, operand: Operand) -> torch.Tensor:
         values = operand.values
@@ -94,7 +97,10 @@ class Evaluation:
         versions = {name: tensor._version for name, tensor in overwritable.items()}
         watch = Boundary(self.widening) if self.widening else watch
         with seeded(call.device, call.seed), self._running(watch), users_code(self._target):
-            returned = function(**self.arguments)
+            if self.round_state and isinstance(function, Caller):
+                returned = function.run(self.arguments, self._between_steps)
+            else:
+                returned = function(**self.arguments)
         leaves = places.leaves(returned)
         self.outputs = {place: self._output(place, leaf) for place, leaf in leaves.items()}
         results = {place: out for place, out in self.outputs.items() if out is not None}
@@ -106,6 +112,39 @@ class Evaluation:
             if tensor._version > versions[name] or places.updated(name) in self.masks:
                 results[places.updated(name)] = tensor
         return {place: self._result(place, tensor) for place, tensor in results.items()}
+
+    def _between_steps(self, name: str, value: Any) -> Any:
+        """Rounds what a kernel keeps in memory: state, and a gradient summed over the steps."""
+        if type(value) in (list, tuple):
+            items = (self._between_steps(item_name(name, at), x) for at, x in enumerate(value))
+            return type(value)(items)
+        if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
+            return value
+        target, declared = self._target, input_name(name)
+        assert target.steps and (round_state := self.round_state)
+        operand = dict(operands_in(declared, self._call.arguments[declared])).get(name)
+        stated = getattr(target.inputs[declared], "dtype", None) or self._call.dtype
+        dtype = operand.dtype if operand else getattr(torch, stated)
+
+        def rounded(gradient: torch.Tensor | None) -> torch.Tensor | None:
+            return None if gradient is None else self.changed(gradient, store)
+
+        def store(values: torch.Tensor) -> torch.Tensor:
+            return round_state(values, dtype)
+
+        is_state = declared in target.steps.inplace or declared in target.steps.carry
+        if declared not in target.steps.inplace:
+            if is_state and value.requires_grad:  # As an output, it has an upstream gradient too.
+                value.register_hook(rounded)
+            if is_state or value.requires_grad:
+                value = value.clone() if is_state else value.view_as(value)
+        if is_state:
+            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), own_code():
+                values = self.wide(value).data  # Unseen by autograd, which may have saved it.
+                values.copy_(store(values))
+        if value.requires_grad:
+            value.register_hook(rounded)
+        return value
 
     def _output(self, place: str, leaf: Any) -> torch.Tensor | None:
         target, device = self._target, self._call.device
