@@ -21,6 +21,8 @@ third. Bugs of this family are told apart by what they depend on, and not by the
 STATEFUL = "unrepeatable"
 HISTORY = "call history"
 INPUT_CHANGED = "input changed or returned"
+NO_REFERENCE = "there is no reference to compare with"
+"""Why a gate on values is not tested under `reference=None`."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,12 @@ class Gate:
     about_memory: bool = False
     about_special_values: bool = False
     """Whether it concerns NaN, Inf or subnormals."""
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether only a comparison with the reference's values puts it to the test."""
+        inexact = not all(kind.tolerance_free for kind in self.kinds.values())
+        return inexact or self.about_special_values
 
 
 _EXACT = Kind()

@@ -120,8 +120,8 @@ class Evaluation:
             return type(value)(items)
         if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
             return value
-        target, declared = self._target, input_name(name)
-        assert target.steps and (round_state := self.round_state)
+        target, declared, round_state = self._target, input_name(name), self.round_state
+        assert target.steps and round_state
         operand = dict(operands_in(declared, self._call.arguments[declared])).get(name)
         stated = getattr(target.inputs[declared], "dtype", None) or self._call.dtype
         dtype = operand.dtype if operand else getattr(torch, stated)
