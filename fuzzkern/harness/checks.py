@@ -53,7 +53,8 @@ def inputs(declared: Mapping[str, InputType], dims: Collection[str]) -> None:
     for key, spec in declared.items():
         if not isinstance(spec, InputType):
             raise HarnessError(
-                f"input {key!r} is {spec!r}; use fk.tensor, indices, offsets, choice or number"
+                f"input {key!r} is {spec!r}; use fk.tensor, indices, lengths, offsets, choice,"
+                " number or derived"
             )
         for used in (used for size in spec.sizes() for used in names_in(size)):
             if used not in dims:
@@ -66,21 +67,6 @@ def inputs(declared: Mapping[str, InputType], dims: Collection[str]) -> None:
         graphlib.TopologicalSorter(needed_inputs(declared, dims)).prepare()
     except graphlib.CycleError as cycle:
         raise HarnessError(f"inputs need each other: {' -> '.join(cycle.args[1])}") from None
-
-
-def accepts(role: str, function: Callable[..., Any], names: Collection[str]) -> None:
-    if not callable(function):
-        raise HarnessError(f"{role} must be a function, not {function!r}")
-    try:
-        signature = inspect.signature(function)
-    except ValueError:
-        return  # A builtin, which does not publish its parameters.
-    try:
-        signature.bind(**dict.fromkeys(names))
-    except TypeError as error:
-        raise HarnessError(
-            f"{role} cannot take the inputs {', '.join(names)} by keyword: {error}"
-        ) from None
 
 
 def grad(names: Iterable[str], declared: Mapping[str, InputType]) -> tuple[str, ...]:

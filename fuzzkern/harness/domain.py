@@ -31,6 +31,9 @@ class Domain:
     "invalid" for a case that breaks it."""
     where_names: tuple[str, ...] = ()
     """The dims and scalar inputs that `where` names."""
+    has_reference: bool = True
+    has_ensures: bool = False
+    """These two tell the supervisor which gates cannot apply."""
 
     def _stored_in(self, group: str) -> dict[str, Any]:
         return {name: spec for name, spec in self.inputs.items() if spec.stored_in == group}
@@ -104,6 +107,8 @@ class Domain:
             "nominal": self.nominal,
             "shareable": self.shareable,
             "where_names": self.where_names,
+            "has_reference": self.has_reference,
+            "has_ensures": self.has_ensures,
         }
 
     @classmethod
@@ -117,6 +122,8 @@ class Domain:
             data["nominal"],
             tuple((first, second) for first, second in data["shareable"]),
             where_names=tuple(data.get("where_names", ())),
+            has_reference=data.get("has_reference", True),
+            has_ensures=data.get("has_ensures", False),
         )
 
 

@@ -36,7 +36,7 @@ class TensorInput(ArrayInput):
 
     def _check_lender(self, name: str, declaration: Declaration) -> None:
         lender = declaration.inputs.get(self.strides_of or "")
-        if not isinstance(lender, TensorInput) or self.strides_of in declaration.dims:
+        if type(lender) is not TensorInput or self.strides_of in declaration.dims:
             problem = "is not an input made by fk.tensor"
         elif lender.shape != self.shape:
             problem = f"has another shape, {' '.join(lender.shape)!r}"
