@@ -55,6 +55,7 @@ def under_contract(target: Target, contract: str) -> Target:
 
 def _limits(spec: ArrayInput) -> dict[str, Any]:
     limits = {"range": spec.range, "finite": spec.finite, "transform": bool(spec.transform)}
+    limits |= {"special": spec.special}
     return {name: value for name, value in limits.items() if value}
 
 
@@ -63,5 +64,6 @@ def _restored(spec: Any, limits: dict[str, Any]) -> ArrayInput:
         spec,
         range=tuple(limits["range"]) if "range" in limits else None,
         finite="finite" in limits,
+        special=tuple(limits.get("special", ())),
         transform=spec.transform if "transform" in limits else None,
     )

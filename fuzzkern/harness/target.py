@@ -13,9 +13,10 @@ from fuzzkern.errors import HarnessError
 from fuzzkern.harness import checks
 from fuzzkern.harness.calling import Caller, declared
 from fuzzkern.harness.domain import Domain
-from fuzzkern.harness.nominal_dims import nominal_dims
+from fuzzkern.harness.nominal_dims import with_nominal
 from fuzzkern.harness.properties import Property, properties_of
 from fuzzkern.harness.steps import Steps, steps_of
+from fuzzkern.harness.where import constrained
 from fuzzkern.inputs.base import InputType, input_name, link
 from fuzzkern.inputs.size import SizeInput
 from fuzzkern.inputs.tensor import TensorInput
@@ -88,7 +89,7 @@ def target(
     rejects: type[BaseException] | Iterable[type[BaseException]] = (),
     waive: Mapping[str, str] | None = None,
     name: str | None = None,
-    nominal: Mapping[str, int] | None = None,
+    nominal: Mapping[str, Any] | None = None,
     out_dtype: object = None,
     upstream: TensorInput | None = None,
     fast_reference: Function | None = None,
@@ -119,15 +120,10 @@ def target(
         grad=checks.grad(grad, inputs),
         upstream=TensorInput(()),
         nominal={},
-        where=None if where is None else checks.where(where, sizes),
     )
-    ordinary = nominal_dims(domain, checks.nominal(nominal or {}, sizes))
-    if ordinary is None:
-        culprit = "`where`" if where else "the shapes"
-        stated = f" together with nominal={dict(nominal)}" if nominal else ""
-        raise HarnessError(f"no dims in the declared ranges satisfy {culprit}" + stated)
+    domain = with_nominal(constrained(domain, where), nominal or {})
     upstream, shareable = upstream or _default_upstream(domain), _shareable(domain, overwritten)
-    domain = replace(domain, nominal=ordinary, upstream=upstream, shareable=shareable)
+    domain = replace(domain, upstream=upstream, shareable=shareable)
     stepping = steps_of(steps, carry, domain, overwritten)
     properties = properties_of(ensures, domain, overwritten)
     domain = _with_dims_as_inputs(domain, properties, stepping)

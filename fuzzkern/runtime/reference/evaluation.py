@@ -111,6 +111,8 @@ class Evaluation:
                     self.optional.add(place)
             if tensor._version > versions[name] or places.updated(name) in self.masks:
                 results[places.updated(name)] = tensor
+        for place, live in call.live_results.items():
+            self.masks[place] = live & self.masks.get(place, True)
         return {place: self._result(place, tensor) for place, tensor in results.items()}
 
     def _between_steps(self, name: str, value: Any) -> Any:
@@ -185,6 +187,9 @@ class Evaluation:
         with random, self._running(watch), users_code(self._target):
             found = torch.autograd.grad(ends[0], ends[1], gradients, allow_unused=True)
         results = {}
+        for name, operand in self._call.operands():
+            if operand.dead is not None and name in self._leaves:
+                self.masks[places.gradient(name)] = ~operand.dead
         for (name, leaf), gradient in zip(self._leaves.items(), found, strict=True):
             place = places.gradient(name)
             results[place] = self._result(

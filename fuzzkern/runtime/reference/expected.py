@@ -16,6 +16,7 @@ from fuzzkern.model.blame import ReferenceRaised
 from fuzzkern.runtime.call import Call, Operand
 from fuzzkern.runtime.memory import overlap
 from fuzzkern.runtime.modes import Mode
+from fuzzkern.runtime.reference.dead_results import note_live_results
 from fuzzkern.runtime.reference.dispatch import Dispatch, is_machine_error
 from fuzzkern.runtime.reference.evaluation import Evaluation, native_outputs
 from fuzzkern.runtime.reference.generic import FunctionWatch, Listing, NotGeneric, OperatorWatch
@@ -54,6 +55,8 @@ class Expected:
     """Outputs that are Python numbers."""
     optional: frozenset[str] = frozenset()
     """Outputs that the kernel need not return: they only give an `inplace` input a mask."""
+    returned_inputs: Mapping[str, list[str]] = field(default_factory=dict)
+    """For each input, the outputs that are that very tensor."""
 
 
 def run_reference(target: Target, call: Call, allowance: float, fast: bool = False) -> Expected:
@@ -65,6 +68,7 @@ def run_reference(target: Target, call: Call, allowance: float, fast: bool = Fal
     """
     if not target.has_reference:
         return Expected({}, {}, {}, frozenset(), 0.0)
+    note_live_results(target, call, lambda probe: run_reference(target, probe, allowance, fast))
     call = call.logical
     fused = target.fast_reference if fast and call.device != "cpu" else None
 
@@ -186,6 +190,10 @@ def _attempt(
         masks=evaluation.masks,
         scalars=frozenset(evaluation.scalars),
         optional=frozenset(evaluation.optional),
+        returned_inputs={
+            name: [place for place, output in outputs.items() if output is given]
+            for name, given in evaluation.tensors.items()
+        },
     )
 
 
