@@ -16,6 +16,7 @@ from fuzzkern.runtime.call import Call, Operand, operands_in, redrawn
 from fuzzkern.runtime.kernel import Run, Runner
 from fuzzkern.runtime.memory import bits, is_far
 from fuzzkern.runtime.reference.expected import Expected
+from fuzzkern.runtime.repeats import differing
 
 Compare = Callable[[Call, Expected, Run], Comparison]
 _SEED = 7919
@@ -44,6 +45,8 @@ def stale_output(runner: Runner, latest: Run, compare: Compare) -> str | None:
     second = replace(runner, call=_renewed(runner.call, new)).run(latest.conditions, reuse=latest)
     if second.device_lost:
         raise Unrunnable("the device failed on new values in the same tensors")
+    if not runner.target.has_reference:
+        return _differs_in_new_tensors(replace(runner, call=_renewed(runner.call, new)), second)
 
     def compared(names: Collection[str]) -> Comparison | None:
         call = _renewed(runner.call, {name: new[name] for name in names})
@@ -66,6 +69,15 @@ def stale_output(runner: Runner, latest: Run, compare: Compare) -> str | None:
             if then.drift * 100 < now.drift:
                 return wrong[0]
     return None
+
+
+def _differs_in_new_tensors(runner: Runner, reused: Run) -> str | None:
+    """With no reference: an output on which two calls with new tensors agree, and `reused` not."""
+    fresh = runner.run(reused.conditions)
+    if reused.error or fresh.error or not (changed := differing(reused, fresh)):
+        return None
+    unsteady = differing(fresh, runner.run(reused.conditions))
+    return next((place for place in changed if place not in unsteady), None)
 
 
 def _renewed(call: Call, new: Mapping[str, torch.Tensor]) -> Call:

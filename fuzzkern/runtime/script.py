@@ -21,8 +21,8 @@ from fuzzkern.model.dtypes import dtype_name, is_float8, storable
 from fuzzkern.model.shapes import Dims
 from fuzzkern.runtime.call import Call, Operand, build_call, operands_in
 from fuzzkern.runtime.memory import bits, span
-from fuzzkern.runtime.reference.expected import run_reference
 from fuzzkern.runtime.shown_dims import shown_dims, wanted_dims
+from fuzzkern.runtime.upstream import make_upstream
 
 _MAX_LITERAL = 64
 _MAX_EXCEPTIONS = 16
@@ -53,7 +53,7 @@ def input_statements(target: Target, case: Case, device: str, for_reference: boo
     tensors dequantised to float64 unless the reference takes their scales.
     """
     call = build_call(target, case, device)
-    run_reference(target, call, math.inf)  # The outputs' shapes decide the upstream gradients'.
+    make_upstream(target, call)
     lines: list[str] = []
     variables: dict[Operand, str] = {}
     named = [*call.operands(), *((f"upstream.{at}", made) for at, made in call.gradients.items())]
