@@ -13,7 +13,6 @@ from fuzzkern.inputs.array import ArrayInput
 from fuzzkern.inputs.base import BuildContext, Operand
 from fuzzkern.model.case import Layout
 from fuzzkern.model.dtypes import dtype_name, storable
-from fuzzkern.model.layouts import strides
 
 
 def mask(spec: ArrayInput, shape: torch.Size, context: BuildContext) -> torch.Tensor:
@@ -64,5 +63,6 @@ def with_garbage(
         garbage = torch.tensor(number, dtype=like.dtype).to(like.device)
     operand = replace(operand, values=where(dead, garbage, like))
     if 0 in operand.strides and math.prod(like.shape):  # Dead and live elements would coincide.
-        operand = replace(operand, strides=strides(Layout(), like.shape))
+        strides, _ = spec.placement(Layout(), tuple(like.shape), context.case.dtype)
+        operand = replace(operand, strides=strides)
     return operand

@@ -135,8 +135,8 @@ class ListInput(InputType[tuple]):
         if rng.random() < 0.7:
             return item.mutate(recipe, context._replace(shape=shape))
         # Strides past 2^31 take gigabytes for each item.
-        layout = replace(vary_layout(recipe.layout, len(shape), rng), far=None)
-        return replace(recipe, layout=Layout(offset=layout.offset) if item.contiguous else layout)
+        layout = replace(vary_layout(recipe.layout, len(shape), rng, len(item.dense)), far=None)
+        return replace(recipe, layout=item.allowed_layout(layout))
 
     def shrink(self, recipe: tuple) -> Iterator[tuple]:
         given, nominal = ListRecipe(*recipe), ListRecipe(*self.nominal())

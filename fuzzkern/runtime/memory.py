@@ -17,6 +17,7 @@ POISONS = (0xFF, 0x7B)
 """Bytes that read as NaN, and as a huge finite number (352 in e4m3fn), in every floating dtype."""
 GUARD = 2**14
 """Bytes on each side: more than one block of an unmasked tail."""
+_ALIGNMENT = 512
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -85,7 +86,7 @@ class Buffer:
         if self.is_far:
             self._raw = _sparse_bytes(total, like.device, poison)
         else:
-            self._raw = torch.full((total,), poison, dtype=torch.uint8, device=like.device)
+            self._raw = _aligned_bytes(total, like.device, poison)
         storage = self._raw.untyped_storage()[self._front : total if slack else total - GUARD]
         self.tensor = like.new_empty(0).set_(storage, offset, like.shape, strides)
         start = self._raw.data_ptr()
@@ -152,6 +153,15 @@ class Buffer:
             return None
         byte = int(outside.nonzero()[0]) + self.region.buffer[0] - self.region.address
         return Damage(self.name, False, f"at element offset {byte // self.region.itemsize}")
+
+
+def _aligned_bytes(size: int, device: torch.device, poison: int) -> torch.Tensor:
+    """Aligned as CUDA memory is, which covers any declared `align`. A CPU's has only 64 bytes."""
+    if device.type != "cpu":
+        return torch.full((size,), poison, dtype=torch.uint8, device=device)
+    raw = torch.full((size + _ALIGNMENT,), poison, dtype=torch.uint8, device=device)
+    start = -raw.data_ptr() % _ALIGNMENT
+    return raw.set_(raw.untyped_storage()[start : start + size])
 
 
 def _sparse_bytes(size: int, device: torch.device, poison: int) -> torch.Tensor:
