@@ -1,0 +1,44 @@
+"""The lengths, tables and derived values of a case, each in one line for `fuzzkern show`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fuzzkern.harness.target import Target
+from fuzzkern.inputs.base import Operand
+from fuzzkern.model.case import Case
+from fuzzkern.runtime.call import build_call
+
+_MOST_ELEMENTS = 32
+_LONGEST_LINE = 200
+
+
+def input_values(target: Target, case: Case, device: str) -> dict[str, str]:
+    """By name, the inputs that give the call its structure: all but data and plain scalars."""
+    domain, arguments = target.domain, build_call(target, case, device).arguments
+    data = {name for name, spec in domain.arrays.items() if spec.numeric}
+    data |= {name for name, spec in domain.inputs.items() if spec.floating}
+    hidden = {*data, *domain.scalars, *domain.dims}
+    lines = {name: _text(value) for name, value in arguments.items() if name not in hidden}
+    return {
+        name: line if len(line) <= _LONGEST_LINE else f"{line[: _LONGEST_LINE - 3]}..."
+        for name, line in lines.items()
+    }
+
+
+def _text(argument: Any) -> str:
+    if type(argument) in (list, tuple):
+        return f"[{', '.join(map(_text, argument[:_LONGEST_LINE]))}]"
+    if not isinstance(argument, Operand):
+        return repr(argument)
+    values = argument.values
+    if values.numel() <= _MOST_ELEMENTS:
+        return _numbers(values.tolist())
+    first = _numbers(values.flatten()[:_MOST_ELEMENTS].tolist())
+    return f"shape {list(values.shape)}: {first[1:-1]}, ..."
+
+
+def _numbers(nested: Any) -> str:
+    if isinstance(nested, list):
+        return f"[{', '.join(map(_numbers, nested))}]"
+    return f"{nested:.6g}" if isinstance(nested, float) else str(nested)
