@@ -19,6 +19,7 @@ from fuzzkern.errors import UsageError
 from fuzzkern.harness.sources import Source, resolve
 from fuzzkern.model.finding import Finding
 from fuzzkern.report import script, text
+from fuzzkern.report.standalone import standalone_script
 from fuzzkern.store.workdir import Workdir
 from fuzzkern.triage.recheck import device_mismatch, replay, why_unproven
 from fuzzkern.workers.catalogue import TargetInfo
@@ -33,6 +34,9 @@ _target_option = click.option(
 _timeout_option = click.option(
     "--timeout", type=Positive(), help="Seconds for one call.  [default: that of the finding's run]"
 )
+_worst_option = click.option(
+    "--worst", is_flag=True, help="Use the most harmful case, and not the smallest."
+)
 
 
 def _limits(finding: Finding, timeout: float | None) -> Limits:
@@ -40,9 +44,10 @@ def _limits(finding: Finding, timeout: float | None) -> Limits:
     return replace(stored, timeout=timeout or stored.timeout)
 
 
-def _load(workdir: Workdir, finding_id: str) -> Finding:
+def _load(workdir: Workdir, finding_id: str, worst: bool = False) -> Finding:
     with contextlib.closing(workdir.database()) as database:
-        return database.finding(finding_id)
+        finding = database.finding(finding_id)
+    return finding.at_worst() if worst else finding
 
 
 @contextlib.contextmanager
@@ -82,6 +87,7 @@ def _outcome(finding: Finding, executor: WorkerExecutor, target: TargetInfo) -> 
 @common.device_option
 @_timeout_option
 @click.option("--bisect", is_flag=True, help="Exit with 125, git bisect's skip, instead of 2 or 3.")
+@_worst_option
 @common.workdir_option
 def repro(
     finding_id: str,
@@ -89,11 +95,12 @@ def repro(
     device: str,
     timeout: float | None,
     bisect: bool,
+    worst: bool,
     workdir: Workdir,
 ) -> None:
     """Replay a finding on today's code. Exits with 1 if the same violation is still there."""
     try:
-        finding = _load(workdir, finding_id)
+        finding = _load(workdir, finding_id, worst)
         with _replaying(finding, typed, device, _limits(finding, timeout)) as (target, executor):
             code = _outcome(finding, executor, target)
     except Exception as error:
@@ -148,23 +155,34 @@ def minimize(
     type=click.Path(path_type=Path, dir_okay=False),
     help="The script to write.  [default: WORKDIR/repro_ID.py]",
 )
+@click.option(
+    "--standalone", is_flag=True, help="For a bug report: the script does not need fuzzkern."
+)
+@_worst_option
 @_target_option
 @common.device_option
 @common.workdir_option
 def export(
-    finding_id: str, output: Path | None, typed: str | None, device: str, workdir: Workdir
+    finding_id: str,
+    output: Path | None,
+    standalone: bool,
+    worst: bool,
+    typed: str | None,
+    device: str,
+    workdir: Workdir,
 ) -> None:
     """Write a script that builds a finding's inputs, and fails while the bug is there."""
-    finding = _load(workdir, finding_id)
+    finding = _load(workdir, finding_id, worst)
     limits = _limits(finding, None)
-    with _replaying(finding, typed, device, limits) as (target, executor):
-        statements = executor.script(finding.case)
     output = output or workdir.path / f"repro_{finding.id}.py"
-    if target.source.path and output.resolve() == target.source.path:
-        raise UsageError(f"{output} is the harness itself")
-    source = script.reproducer(
-        replace(finding, source=str(target.source)), statements, limits.timeout
-    )
+    with _replaying(finding, typed, device, limits) as (target, executor):
+        if target.source.path and output.resolve() == target.source.path:
+            raise UsageError(f"{output} is the harness itself")
+        if standalone:
+            source, _ = standalone_script(finding, executor)
+        else:
+            moved = replace(finding, source=str(target.source))
+            source = script.reproducer(moved, executor.script(finding.case), limits.timeout)
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(source, encoding="utf-8")
-    say(f"wrote {output}")
+    say(f"wrote {output}" + "; it was run without fuzzkern, and fails" * standalone)
