@@ -30,6 +30,7 @@ def lacks_interpreter(device: str) -> bool:
 def check_interpreted(source: Source, request: CheckRequest) -> list[str]:
     """Returns a line for each violation, as `check_call` does."""
     options = {"only": request.only, "tries": request.tries, "timeout": request.timeout}
+    options["seed"] = request.seed
     question = {"source": [source.location, source.name], "call": saved_call.pack(request.call)}
     with tempfile.NamedTemporaryFile("r") as file:
         subprocess.run(

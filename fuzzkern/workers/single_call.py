@@ -42,6 +42,7 @@ class CheckRequest:
     tries: int
     timeout: float
     history: Sequence[Mapping[str, Any]] = ()
+    seed: int = 0
 
 
 class _Alarm(Clock):
@@ -114,7 +115,8 @@ def _problems(target: Target, request: CheckRequest, clock: Clock) -> list[str]:
         for earlier, times in history:
             call_earlier(target, earlier, times, clock)
         for attempt in range(request.tries):
-            verdict = executor.run_call(replace(call, seed=attempt), after_history=bool(history))
+            seeded = replace(call, seed=request.seed + attempt)
+            verdict = executor.run_call(seeded, after_history=bool(history))
             verdict = verdict.after_calls(sum(times for _, times in history))
             if verdict.outcome == "invalid":
                 raise UsageError(f"this call is not valid: {verdict.note}")
