@@ -24,9 +24,10 @@ from fuzzkern.oracle.operators import finite_size, is_float
 from fuzzkern.oracle.quotients import DefinedQuotients
 from fuzzkern.oracle.recomputing import Recomputing
 from fuzzkern.oracle.rounding import Rounding
+from fuzzkern.oracle.state import stored
 from fuzzkern.runtime.call import Call, Operand, operands_in
 from fuzzkern.runtime.modes import Meter
-from fuzzkern.runtime.reference.evaluation import Change, Evaluation, run_natively
+from fuzzkern.runtime.reference.evaluation import Change, Evaluation, native_outputs
 from fuzzkern.runtime.reference.expected import Expected, run_reference
 from fuzzkern.runtime.reference.widening import Widening
 
@@ -156,12 +157,12 @@ class Witnesses:
         self._clock.enter(Phase.OURS)
         function = self.target.native or self.target.reference
         try:
-            outputs = run_natively(self.target, self.call, function)
+            outputs = native_outputs(self.target, self.call, function)
         except ReferenceRaised as error:  # Some operators have no half version.
             self.failure = self.failure or f"{error} (torch itself cannot run this case)"
             return
-        for position, got in enumerate(outputs):
-            want = self.expected.results.get(place := places.output(position))
+        for place, got in outputs.items():
+            want = self.expected.results.get(place)
             if isinstance(got, torch.Tensor) and want is not None and got.shape == want.shape:
                 self._note(place, got.detach().to(want.device), Style(), by_model=False)
 
@@ -217,6 +218,7 @@ class Witnesses:
         for argument in filter(is_float, tree_leaves(evaluation.arguments)):
             rounding.add_input(evaluation.wide(argument))
         self._round_each_use(evaluation, noise)
+        evaluation.round_state = partial(stored, noise=noise)
         unpack = partial(evaluation.changed, change=rounding.restored)
         try:
             with sdpa_kernel(SDPBackend.MATH), np.errstate(all="ignore"):
