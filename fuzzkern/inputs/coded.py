@@ -11,8 +11,7 @@ from fuzzkern.inputs.array import recipe_aspects
 from fuzzkern.inputs.base import BuildContext, InputType, Operand
 from fuzzkern.inputs.code_formats import E2M1, E8M0, Packing
 from fuzzkern.inputs.tensor import TensorInput
-from fuzzkern.model import layouts
-from fuzzkern.model.case import Case, Recipe
+from fuzzkern.model.case import Case, Layout, Recipe
 from fuzzkern.model.dtypes import FLOATS
 from fuzzkern.model.shapes import Dims, evaluate
 
@@ -45,7 +44,12 @@ class CodedInput(TensorInput):
     def check(self, name: str, dtypes: Collection[str]) -> None:
         if self.column_major and len(self.shape) < 2:
             raise HarnessError(f"input {name!r} has one dim or none, so it cannot be column_major")
+        if self.column_major and self.dense:
+            raise HarnessError(f"input {name!r} is column_major, so contiguous cannot name dims")
         super().check(name, dtypes)
+
+    def allowed_layout(self, layout: Layout) -> Layout:
+        return Layout(offset=layout.offset) if self.column_major else super().allowed_layout(layout)
 
     def sizes(self) -> Iterable[str]:
         return (*self.shape, *self.unpacked)
@@ -90,7 +94,7 @@ class CodedInput(TensorInput):
         numbers = build.tensor(Recipe(values=values), self, drawn_as, shape, seed, context.device)
         stored = codes.encoded(numbers.values, element, self.packing)
         stored = stored.to(getattr(torch, self.dtype or case.dtype))
-        return Operand(stored, layouts.strides(layout, stored.shape), layout.offset)
+        return Operand(stored, *self.placement(layout, tuple(stored.shape), case.dtype))
 
     def decoded(self, stored: torch.Tensor) -> torch.Tensor:
         from fuzzkern.inputs import codes

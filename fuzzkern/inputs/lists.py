@@ -93,7 +93,10 @@ class ListInput(InputType[tuple]):
         rng, recipe = context.rng, self._with_new_length(ListRecipe(*self.nominal()), context)
         if rng.random() < 0.85:
             recipe = self._with_new_sizes(recipe, context)
-        if not isinstance(self.item, ArrayInput):
+        if isinstance(self.item, ArrayInput):
+            drawing = context._replace(shape=self.item.shape_at(context.case.dims))
+            recipe = recipe._replace(items=(self.item.first_recipe(drawing),))
+        else:
             count = min(len(self._items(recipe, context.case)), _MOST_RECIPES) or 1
             return recipe._replace(items=tuple(self.item.generate(context) for _ in range(count)))
         for _ in range(rng.choice((0, 0, 1, 1, 2))):

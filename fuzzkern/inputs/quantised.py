@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from fuzzkern.errors import HarnessError
+from fuzzkern.inputs.array import layout_fields
 from fuzzkern.inputs.base import BuildContext, Declaration, InputType, Operand
 from fuzzkern.inputs.code_formats import FORMATS, packing
 from fuzzkern.inputs.coded import CodedInput
@@ -125,7 +126,8 @@ def quantised(
     pack: object = None,
     pack_axis: int = -1,
     order: str = "low first",
-    contiguous: bool = False,
+    contiguous: bool | str = False,
+    align: int | None = None,
     column_major: bool = False,
     dead: Callable[..., Any] | None = None,
 ) -> QuantisedInput:
@@ -145,11 +147,13 @@ def quantised(
         words = None
     else:
         raise HarnessError(f"pack, pack_axis and order are for 4-bit formats, not for {name}")
+    stored, layout = words.shape(axes) if words else axes, layout_fields(axes, contiguous, align)
+    if (dense := layout["dense"]) and axes[-len(dense) :] == dense:
+        layout["dense"] = stored[-len(dense) :]
     return QuantisedInput(
-        words.shape(axes) if words else axes,
+        stored,
         words.dtype if words else codes.element,
         (codes.low, codes.high),
-        contiguous=contiguous or column_major,
         dead=dead,
         has_dead=dead is not None,
         needs=() if dead is None else needs_of(dead, "dead"),
@@ -161,6 +165,7 @@ def quantised(
         column_major=column_major,
         format=name,
         blocks=_blocks(codes.block if block is None else block, len(axes)),
+        **layout,
     )
 
 

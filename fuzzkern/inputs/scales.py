@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fuzzkern.errors import HarnessError
+from fuzzkern.inputs.array import layout_fields
 from fuzzkern.inputs.base import BuildContext, Declaration, InputType, Operand, interval
 from fuzzkern.inputs.code_formats import E8M0, FORMATS
 from fuzzkern.inputs.function import needs_of
@@ -144,6 +145,7 @@ def scales(
     range: tuple[float, float] | None = None,
     *,
     contiguous: bool = False,
+    align: int | None = None,
     column_major: bool = False,
     dead: Callable[..., Any] | None = None,
 ) -> ScalesInput:
@@ -152,7 +154,8 @@ def scales(
     They are float32 unless the format or `dtype` says otherwise. "dtype" is the working dtype.
     """
     return ScalesInput(
-        **_fields(of, dtype, shape, contiguous, column_major, dead), given_range=_positive(range)
+        **_fields(of, dtype, shape, contiguous, align, column_major, dead),
+        given_range=_positive(range),
     )
 
 
@@ -170,6 +173,7 @@ def zero_points(
     *,
     pack_axis: int | None = None,
     contiguous: bool = False,
+    align: int | None = None,
     column_major: bool = False,
     dead: Callable[..., Any] | None = None,
 ) -> ZeroPointsInput:
@@ -179,7 +183,7 @@ def zero_points(
     """
     if pack_axis is not None and (type(pack_axis) is not int or dtype is not None):
         raise HarnessError("pack_axis must be an integer, and leaves no choice of dtype")
-    fields = _fields(of, dtype, shape, contiguous, column_major, dead)
+    fields = _fields(of, dtype, shape, contiguous, align, column_major, dead)
     return ZeroPointsInput(**fields, pack_axis=pack_axis)
 
 
@@ -188,17 +192,20 @@ def _fields(
     dtype: object,
     shape: str | None,
     contiguous: bool,
+    align: int | None = None,
     column_major: bool = False,
     dead: Callable[..., Any] | None = None,
 ) -> dict[str, Any]:
     if not isinstance(of, str):
         raise HarnessError(f"give the name of an fk.quantised input, not a {type(of).__name__}")
+    if not isinstance(contiguous, bool):
+        raise HarnessError(f"contiguous must be True or False here, not {contiguous!r}")
     return {
         "shape": (),
         "of": of,
         "given_dtype": dtype if dtype in (None, "dtype") else dtype_name(dtype),
         "given_shape": None if shape is None else split_shape(shape),
-        "contiguous": contiguous or column_major,
+        **layout_fields((), contiguous, align),
         "column_major": column_major,
         "dead": dead,
         "has_dead": dead is not None,
