@@ -10,6 +10,7 @@ import torch
 
 from fuzzkern.errors import UsageError
 from fuzzkern.harness.target import Target
+from fuzzkern.inputs.array import ArrayInput
 from fuzzkern.inputs.base import BuildContext, input_name
 from fuzzkern.model.case import Case
 from fuzzkern.model.dtypes import dtype_name
@@ -73,8 +74,8 @@ def _working_dtype(target: Target, arguments: Mapping[str, Any]) -> str:
     """That of the last tensor whose dtype the harness does not fix, or else the first declared."""
     dtype = target.domain.dtypes[0]
     for label, operand in (pair for named in arguments.items() for pair in operands_in(*named)):
-        spec = target.inputs[input_name(label)]
-        if getattr(getattr(spec, "item", spec), "dtype", "none") is None:
+        spec = target.inputs[input_name(label)].innermost
+        if isinstance(spec, ArrayInput) and spec.dtype is None:
             dtype = dtype_name(operand.values.dtype)
     return dtype
 

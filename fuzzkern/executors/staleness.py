@@ -89,7 +89,7 @@ def _other_values(declared: InputType, operand: Operand, position: int) -> torch
 
     Reversing keeps a declared range. What a transform established takes a new draw through it.
     """
-    values, spec = operand.values, getattr(declared, "item", declared)
+    values, spec = operand.values, declared.innermost
     if not isinstance(spec, ArrayInput) or spec.derive or spec.parameter:
         return None
     if not values.is_floating_point() or operand.is_dequantised:

@@ -141,6 +141,11 @@ class InputType(ABC, Generic[R]):
         """Whether it is one tensor of floats, for which a gradient can be asked."""
         return False
 
+    @property
+    def innermost(self) -> InputType:
+        """The type of a list's items, and otherwise the type itself."""
+        return self
+
     def sizes(self) -> Iterable[str]:
         """The expressions over dims that the declaration uses."""
         return ()

@@ -47,6 +47,10 @@ class ListInput(InputType[tuple]):
     def floating(self) -> bool:
         return self.item.floating
 
+    @property
+    def innermost(self) -> InputType:
+        return self.item
+
     def sizes(self) -> Iterable[str]:
         tied = [self.length] if isinstance(self.length, str) else []
         return (*self.item.sizes(), *tied, *self.ragged)
@@ -80,6 +84,7 @@ class ListInput(InputType[tuple]):
     def _items(self, recipe: tuple, case: Case) -> list[tuple[Any, Case]]:
         """Each item's recipe, and the case with that item's dims."""
         length, items, sizes = recipe
+        items = tuple(map(_near, items))
         return [
             (items[at % len(items)], case.with_dims(ragged.dims_of(at, self.holders, sizes, case)))
             for at in range(self._longest(case.dims) if length is None else length)
@@ -137,9 +142,8 @@ class ListInput(InputType[tuple]):
         shape = item.shape_at(context.case.dims)
         if rng.random() < 0.7:
             return item.mutate(recipe, context._replace(shape=shape))
-        # Strides past 2^31 take gigabytes for each item.
-        layout = replace(vary_layout(recipe.layout, len(shape), rng, len(item.dense)), far=None)
-        return replace(recipe, layout=item.allowed_layout(layout))
+        layout = vary_layout(recipe.layout, len(shape), rng, len(item.dense))
+        return _near(replace(recipe, layout=item.allowed_layout(layout)))
 
     def shrink(self, recipe: tuple) -> Iterator[tuple]:
         given, nominal = ListRecipe(*recipe), ListRecipe(*self.nominal())
@@ -248,6 +252,12 @@ class ListInput(InputType[tuple]):
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> InputType:
         return super().from_fields({**fields, "item": base.from_json(fields["item"])})
+
+
+def _near(item: Any) -> Any:
+    """The recipe without strides past 2^31, which would take gigabytes for each item."""
+    is_far = isinstance(item, Recipe) and item.layout.far is not None
+    return replace(item, layout=replace(item.layout, far=None)) if is_far else item
 
 
 def _with_item(recipe: ListRecipe, at: int, item: Any) -> ListRecipe:
