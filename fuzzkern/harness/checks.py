@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import graphlib
-import inspect
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from fuzzkern.errors import HarnessError
@@ -15,7 +14,7 @@ from fuzzkern.inputs.function import CALL_SETTINGS, Defaulted
 from fuzzkern.model.dtypes import FLOAT8_ACCUMULATION, FLOATS, dtype_name
 from fuzzkern.model.gates import GATES
 from fuzzkern.model.names import unknown
-from fuzzkern.model.shapes import Dim, Dims, names_in
+from fuzzkern.model.shapes import Dim, names_in
 
 _PRECISIONS = ("tf32", "tf32 convolutions", "dtype", FLOAT8_ACCUMULATION)
 
@@ -88,39 +87,6 @@ def inplace(names: Iterable[str], declared: Mapping[str, InputType]) -> frozense
             raise HarnessError(f"inplace names an {unknown('input', key, [*declared, 'upstream'])}")
         found.add(key)
     return frozenset(found)
-
-
-def where(predicate: Callable[..., bool], dims: Collection[str]) -> Callable[[Dims], bool]:
-    if not callable(predicate):
-        raise HarnessError(f"where must be a function of dims, not {predicate!r}")
-    used: list[str] = []
-    for parameter in inspect.signature(predicate).parameters.values():
-        if parameter.kind is parameter.VAR_KEYWORD:
-            used = list(dims)
-        elif parameter.name in dims:
-            used.append(parameter.name)
-        elif parameter.default is parameter.empty:
-            raise HarnessError(f"where uses {unknown('dim', parameter.name, dims)}")
-
-    def holds(sizes: Dims) -> bool:
-        given = {key: sizes[key] for key in used}
-        try:
-            return bool(predicate(**given))
-        except ZeroDivisionError:
-            return False
-        except Exception as error:
-            raise HarnessError(f"where raised {error!r} for {given}") from error
-
-    return holds
-
-
-def nominal(stated: Mapping[str, int], dims: Mapping[str, Dim]) -> Dims:
-    for key, size in stated.items():
-        if key not in dims:
-            raise HarnessError(f"nominal names an {unknown('dim', key, dims)}")
-        if type(size) is not int or size not in dims[key]:
-            raise HarnessError(f"nominal {key}={size!r} is outside that dim's range")
-    return stated
 
 
 def precision(declared: object, working: Iterable[str]) -> dict[str, str]:

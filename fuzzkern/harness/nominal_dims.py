@@ -45,11 +45,6 @@ def with_nominal(domain: Domain, stated: Mapping[str, Any]) -> Domain:
     return replace(_with_ordinary(domain, search.scalars(found)), nominal=search.dims(found))
 
 
-def nominal_dims(domain: Domain, stated: Dims) -> dict[str, int] | None:
-    open_dims = [name for name in domain.free_dims if name not in stated]
-    return _nearest_admitted(domain, _wanted(domain, stated), open_dims)
-
-
 def _stated_scalars(domain: Domain, stated: Mapping[str, Any]) -> dict[str, Any]:
     """Checks all that `nominal` states, and returns the recipes of its scalars."""
     recipes = {}

@@ -15,10 +15,13 @@ _LONGEST_LINE = 200
 
 def input_values(target: Target, case: Case, device: str) -> dict[str, str]:
     """By name, the inputs that give the call its structure: all but data and plain scalars."""
-    domain, arguments = target.domain, build_call(target, case, device).arguments
+    domain = target.domain
     data = {name for name, spec in domain.arrays.items() if spec.numeric}
     data |= {name for name, spec in domain.inputs.items() if spec.floating}
     hidden = {*data, *domain.scalars, *domain.dims}
+    if domain.inputs.keys() <= hidden:
+        return {}
+    arguments = build_call(target, case, device).arguments
     lines = {name: _text(value) for name, value in arguments.items() if name not in hidden}
     return {
         name: line if len(line) <= _LONGEST_LINE else f"{line[: _LONGEST_LINE - 3]}..."
