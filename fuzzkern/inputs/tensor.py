@@ -14,7 +14,7 @@ from fuzzkern.inputs.base import BuildContext, Declaration, DrawContext, Operand
 from fuzzkern.inputs.draw import masked, vary_values
 from fuzzkern.inputs.function import needs_of
 from fuzzkern.model.case import Case, Layout, Recipe, Values
-from fuzzkern.model.dtypes import FLOATS, dtype_name, is_float8
+from fuzzkern.model.dtypes import FLOATS, INTEGERS, dtype_name, is_float8
 from fuzzkern.model.names import unknown
 from fuzzkern.model.shapes import split_shape
 
@@ -63,8 +63,8 @@ class TensorInput(ArrayInput):
             return
         # A range may lie between two of float8's few values, or start past a dtype's largest.
         one_sided = math.inf in map(abs, self.range)
-        for dtype in (d for d in dtypes if is_float8(d) or (one_sided and d in FLOATS)):
-            if not self.admits(FLOATS[dtype].rounded_down(self.range[1])):
+        for dtype in (dtype for dtype in dtypes if one_sided or is_float8(dtype)):
+            if not self.admits(_largest_up_to(self.range[1], dtype)):
                 raise HarnessError(
                     f"input {name!r} has range={self.range}, which holds no {dtype} value;"
                     " widen it, or give the input another dtype"
@@ -159,6 +159,14 @@ def gradient(
     return tensor(
         "", None, range, finite, contiguous, False, transform, special=special, align=align
     )
+
+
+def _largest_up_to(limit: float, dtype: str) -> float:
+    """The dtype's largest finite value that is not above the limit, or else its smallest."""
+    if dtype in FLOATS:
+        return FLOATS[dtype].rounded_down(limit)
+    least, most = INTEGERS[dtype]
+    return math.floor(min(max(limit, least), most))
 
 
 def _range(declared: object) -> tuple[float, float]:
