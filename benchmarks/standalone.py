@@ -79,7 +79,7 @@ def outcome(entry, zygote, folder):
     except UsageError as refusal:
         return gate, 0, f"refused: {refusal}"
     (folder / f"{entry.name}.py").write_text(source)
-    if "reference=None" in (text := entry.path.read_text()) or "steps=" in text:
+    if entry.gate == "PRP-01" or "steps=" in entry.path.read_text():
         return gate, source.count("\n"), "fails: there is no sound kernel to try"
     mended = source.rpartition("if __name__")[0]
     mended += MEND.format(kernel=entry.name, harness=str(entry.path))

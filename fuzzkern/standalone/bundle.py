@@ -136,9 +136,12 @@ class Bundle:
         self.paths[variable] = path
         return f"{self.library('os')}.environ.get({variable!r}, {Path(path).name!r})"
 
-    def code(self) -> list[tuple[str, str]]:
-        """Each file's module name and copy, in an order in which they run. It adds side effects."""
-        while self._add_side_effects():
+    def code(self, rest: str) -> list[tuple[str, str]]:
+        """Each file's module name and copy, in an order in which they run.
+
+        It adds the side effects that they and the `rest` of the script rely on.
+        """
+        while self._add_side_effects(rest):
             pass
         ordered: dict[_Section, None] = {}
 
@@ -244,10 +247,10 @@ class Bundle:
                 edits |= {source.line_span(d): "" for d in statement.decorator_list[: last + 1]}
         section.kept[statement] = self.copy(source, statement, edits, {})
 
-    def _add_side_effects(self) -> bool:
+    def _add_side_effects(self, rest: str) -> bool:
         """Returns whether it added anything."""
         before = [len(section.kept) for section in self._sections.values()]
-        code = "\n".join(text for each in self._sections.values() for text in each.kept.values())
+        code = "\n".join([rest, *(t for s in self._sections.values() for t in s.kept.values())])
         for section in [*self._sections.values()]:
             source = section.source
             for statement in () if source.name.startswith("fuzzkern.") else source.tree.body:

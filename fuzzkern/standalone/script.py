@@ -124,7 +124,7 @@ class _Script:
         own += [*check.functions, f"def main():\n{textwrap.indent(main, '    ')}"]
         own = [*self._input_helpers, *own, 'if __name__ == "__main__":\n    main()']
         self._import_what_is_used(_GAP.join(own))
-        copied = bundle.code()
+        copied = bundle.code(_GAP.join([*self._expressions.definitions, *own]))
         helpers = [text for name, text in copied if name in (parts.__name__, interpreter.__name__)]
         blocks = [text for _, text in copied if text not in helpers]
         blocks += [*self._expressions.definitions, "# What follows builds the inputs and checks."]

@@ -59,6 +59,8 @@ class SourceFile:
     def text(self, node: Any, edits: Edits | None = None) -> str:
         """The node as written, comments included. Of two edits that overlap, the outer counts."""
         (at, end), parts = self.span(node), []
+        rest = self._bytes[end : self._starts[node.end_lineno]].rstrip()
+        end += len(rest) if isinstance(node, ast.stmt) and rest.lstrip()[:1] == b"#" else 0
         for (start, stop), new in sorted((edits or {}).items(), key=lambda e: (e[0][0], -e[0][1])):
             if at <= start < end:
                 parts += [self._bytes[at:start].decode(), new]
