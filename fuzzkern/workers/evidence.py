@@ -17,6 +17,7 @@ from fuzzkern.model.symptoms import recurs
 from fuzzkern.model.trace import Unrunnable
 from fuzzkern.model.verdict import Violation
 from fuzzkern.oracle.gates import Observation
+from fuzzkern.runtime.input_values import input_values
 from fuzzkern.runtime.reach import reach
 from fuzzkern.runtime.script import input_statements
 from fuzzkern.workers import excerpts
@@ -39,7 +40,8 @@ def without_running(target: Target, device: str, clock: Clock, case: Json, viola
     if violation["backward"]:
         functions.sort(key=lambda function: function.__name__ != "backward")
     code = excerpts.around(violation["location"]) or excerpts.of(functions)
-    return {"code": code} | {key: t for key, t in texts.items() if 0 < len(t) <= _LONGEST_TEXT}
+    texts = {key: text for key, text in texts.items() if 0 < len(text) <= _LONGEST_TEXT}
+    return {"code": code, "values": _values(target, fitted, device, clock), **texts}
 
 
 def by_running(
@@ -86,6 +88,16 @@ def _statements(target: Target, case: Case, device: str, clock: Clock) -> str:
         return input_statements(target, case, device)
     except Unrunnable:
         return ""
+    finally:
+        clock.enter(Phase.IDLE)
+
+
+def _values(target: Target, case: Case, device: str, clock: Clock) -> dict[str, str]:
+    clock.enter(Phase.OURS)
+    try:
+        return input_values(target, case, device)
+    except Unrunnable:
+        return {}
     finally:
         clock.enter(Phase.IDLE)
 
