@@ -127,6 +127,7 @@ def target(
     stepping = steps_of(steps, carry, domain, overwritten)
     properties = properties_of(ensures, domain, overwritten)
     domain = _with_dims_as_inputs(domain, properties, stepping)
+    domain = replace(domain, has_reference=reference is not None, has_ensures=bool(properties))
     given = {"reference": reference, "witness": witness, "fast_reference": fast_reference}
     references = {
         role: Caller(role, function, inputs, stepping)

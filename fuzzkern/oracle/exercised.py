@@ -6,7 +6,7 @@ from fuzzkern.fuzzer.aspects import aspects
 from fuzzkern.harness.domain import Domain
 from fuzzkern.inputs.array import LAYOUT_ASPECTS
 from fuzzkern.model.case import Case
-from fuzzkern.model.gates import GATES, Evidence
+from fuzzkern.model.gates import GATES, NO_REFERENCE, Evidence
 from fuzzkern.model.shapes import Dims
 from fuzzkern.model.verdict import Verdict
 
@@ -52,7 +52,11 @@ def inapplicable_gates(domain: Domain) -> dict[str, str]:
         "CMP-03": not domain.free_dims and "only one shape is declared",
         "ORD-01": short and f"no axis reaches {LONG_REDUCTION} elements",
         "EXC-02": not _admits_subnormals(domain) and "no input may be subnormal",
+        "PRP-01": not domain.has_ensures and "no property is declared with ensures",
     }
+    if not domain.has_reference:
+        compared = (name for name, gate in GATES.items() if gate.needs_reference)
+        reasons |= {name: reasons.get(name) or NO_REFERENCE for name in compared}
     return {gate: reason for gate, reason in reasons.items() if reason}
 
 
