@@ -13,7 +13,7 @@ from fuzzkern.fuzzer import sizes
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.harness.domain import Domain
 from fuzzkern.inputs import garbage
-from fuzzkern.inputs.base import DrawContext
+from fuzzkern.inputs.base import DrawContext, input_name
 from fuzzkern.inputs.draw_size import draw_size
 from fuzzkern.model.case import Case, Layout, Recipe, Values
 from fuzzkern.model.layouts import vary_layout
@@ -41,7 +41,7 @@ class Context:
 
     def shape(self, name: str, case: Case) -> tuple[int, ...]:
         """An upstream gradient's shape is a guess, taken from a recent case."""
-        if name in self.domain.arrays:
+        if input_name(name) in self.domain.all_arrays:
             return self.domain.shape(name, case.dims)
         return self.rng.choice(self.output_shapes)
 
@@ -83,7 +83,7 @@ def change_layout(case: Case, at: Context) -> Case:
     spec, rank = at.domain.array(name), len(at.shape(name, case))
     layout = vary_layout(case.recipes()[name].layout, rank, at.rng, len(spec.dense))
     layout = spec.allowed_layout(layout)
-    if case.is_far:
+    if case.is_far or name != input_name(name):  # Several items of a list may share a recipe.
         layout = replace(layout, far=None)  # A GPU has to allocate the whole span of each.
     return case.with_layout(name, layout)
 

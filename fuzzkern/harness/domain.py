@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from fuzzkern.inputs.array import ArrayInput
-from fuzzkern.inputs.base import InputType, from_json
+from fuzzkern.inputs.base import InputType, from_json, input_name
 from fuzzkern.inputs.scalar import ScalarInput
 from fuzzkern.model.case import Scalar, tuples
 from fuzzkern.model.shapes import Dim, Dims
@@ -41,6 +41,12 @@ class Domain:
     @cached_property
     def arrays(self) -> dict[str, ArrayInput]:
         return self._stored_in("tensors")
+
+    @cached_property
+    def all_arrays(self) -> dict[str, ArrayInput]:
+        """`arrays`, and the declaration of the items of each list of arrays."""
+        innermost = ((name, spec.innermost) for name, spec in self.inputs.items())
+        return {name: spec for name, spec in innermost if isinstance(spec, ArrayInput)}
 
     @cached_property
     def offsets(self) -> dict[str, InputType]:
@@ -77,10 +83,10 @@ class Domain:
 
     def array(self, name: str) -> ArrayInput:
         """The declaration for a name in `Case.recipes()`, which may be an upstream gradient's."""
-        return self.arrays.get(name, self.upstream)
+        return self.all_arrays.get(input_name(name), self.upstream)
 
     def shape(self, name: str, dims: Dims) -> tuple[int, ...]:
-        return self.arrays[name].shape_at(dims)
+        return self.all_arrays[input_name(name)].shape_at(dims)
 
     def elements(self, dims: Dims) -> int:
         return sum(spec.elements(dims) for spec in self.inputs.values())

@@ -126,8 +126,15 @@ class Case:
         return {**self.tensors, **self.cuts, **self.scalars, **self.extras}
 
     def recipes(self) -> dict[str, Recipe]:
-        """Those of the arrays in use, and of the upstream gradients: "upstream.0" and so on."""
+        """Those of the arrays in use, and of the upstream gradients: "upstream.0" and so on.
+
+        A list's are "params[0]" and so on. It repeats them if it has more items.
+        """
         used = {n: r for n, r in self.tensors.items() if r is not None and n not in self.same}
+        for name, recipe in self.extras.items():
+            match recipe:
+                case (_, (*items,), _):
+                    used |= {f"{name}[{i}]": r for i, r in enumerate(items) if type(r) is Recipe}
         if self.grad:
             used |= {f"upstream.{i}": r for i, r in enumerate(self.upstream) if r is not None}
         return used
@@ -137,6 +144,10 @@ class Case:
         for group in ("tensors", "scalars", "cuts", "extras"):
             if name in (recipes := getattr(self, group)):
                 return replace(self, **{group: {**recipes, name: recipe}})  # type: ignore[arg-type]
+        if (listed := name.partition("["))[1]:
+            (length, items, sizes), at = self.extras[listed[0]], int(listed[2][:-1])
+            items = (*items[:at], recipe, *items[at + 1 :])
+            return self.with_recipe(listed[0], (length, items, sizes))
         at = int(name.removeprefix("upstream."))
         return replace(self, upstream=(*self.upstream[:at], recipe, *self.upstream[at + 1 :]))
 
