@@ -26,9 +26,9 @@ FEWEST_PROGRAMS, SEGMENTS = 128, 16
 
 
 @functools.wraps(ref_paged_attn)
-def reference(query: Tensor, **inputs: Any) -> Tensor:
+def reference(query: Tensor, kv_lens: Tensor, **inputs: Any) -> Tensor:
     with torch.device(query.device):  # Its test sets the default device.
-        return ref_paged_attn(query, **inputs)
+        return ref_paged_attn(query, kv_lens=kv_lens.tolist(), **inputs)
 
 
 def unused(block_tables: Tensor, kv_lens: Tensor, P: int, S: int) -> Tensor:
