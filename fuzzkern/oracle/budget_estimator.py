@@ -94,6 +94,9 @@ class BudgetEstimator:
 
     def _rounding_ties(self) -> None:
         """Many more witnesses, if the reference rounds to whole numbers."""
+        if self._witnesses.rounds:
+            self._witnesses.add_other_ties()
+            self._update()
         for _ in range(_TIE_WITNESSES if self._witnesses.rounds else 0):
             worthwhile = self._final or all(map(self._few_are_wrong, self.over_budget))
             if not (self.over_budget and worthwhile) or self._witnesses.cost > 2 * self._allowance:

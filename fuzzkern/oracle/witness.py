@@ -25,6 +25,7 @@ from fuzzkern.oracle.quotients import DefinedQuotients
 from fuzzkern.oracle.recomputing import Recomputing
 from fuzzkern.oracle.rounding import Rounding
 from fuzzkern.oracle.state import stored
+from fuzzkern.oracle.ties import TiesOneWay, holds_codes, integer_deviation
 from fuzzkern.runtime.call import Call, Operand, operands_in
 from fuzzkern.runtime.modes import Meter
 from fuzzkern.runtime.reference.evaluation import Change, Evaluation, native_outputs
@@ -152,6 +153,21 @@ class Witnesses:
                     sound = got.isfinite() & want.isfinite()
                     self._note(place, got.where(sound, want), Style(), by_model=False)
 
+    def add_other_ties(self) -> None:
+        """Runs the reference with ties rounded up and then down, for its integer results only."""
+        codes = {place: want for place, want in self.expected.results.items() if holds_codes(want)}
+        for direction in (1, -1) if codes else ():
+            self._clock.enter(Phase.OURS)
+            ties = TiesOneWay(direction)
+            mode = Widening(ties.__torch_dispatch__) if self._widened else ties
+            try:
+                results = Evaluation(self.target, self.call, mode).forward(self.target.reference)
+            except ReferenceRaised:  # Then nothing is excused.
+                continue
+            for place, want in codes.items():
+                if (got := results.get(place)) is not None and got.shape == want.shape:
+                    self._note(place, got, Style(), by_model=False)
+
     def add_native(self) -> None:
         """Takes torch's own result for one more witness: the audit's, or else the reference's."""
         self._clock.enter(Phase.OURS)
@@ -268,7 +284,7 @@ class Witnesses:
     def _note(self, place: str, got: torch.Tensor, style: Style, by_model: bool) -> None:
         want, spread = self.expected.results[place], self.spreads[place]
         if not want.is_floating_point():
-            deviation = torch.where(got == want, 0.0, math.inf)
+            deviation = integer_deviation(got, want)
         else:
             got, want = got.double(), want.double()
             deviation = (got - want).abs().nan_to_num(math.inf, math.inf) / style.gain
