@@ -44,7 +44,12 @@ class Statistics:
         """Whether the absence of a finding means anything."""
         run = self.latest or self
         obstacles = run.counts["errors"], run.noted(PREVENTED), run.has_loose_suspects
-        return run.mostly_judged and not any(obstacles) and not run.has_stalled
+        return run.mostly_judged and not any((*obstacles, run.has_stalled, run.is_mostly_refused))
+
+    @property
+    def is_mostly_refused(self) -> bool:
+        """Whether the launcher's own checks stopped half the cases, and no finding counts."""
+        return 0 < self.counts["cases"] <= 2 * self.counts["refused"] and not self.counts["failing"]
 
     @property
     def has_stalled(self) -> bool:
