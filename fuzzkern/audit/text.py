@@ -41,7 +41,8 @@ def details(result: Result) -> str:
         lines.append(f"fails {_SCOPES[scope]}:" if found else f"no failure {_SCOPES[scope]}")
         for finding in found:
             shape = _shape(finding["dims"], finding["dtype"])
-            lines.append(f"  {finding['id']}  {finding['gate']}:{finding['kind']}  {shape}")
+            severity, gate = finding.get("severity") or "unrated", finding["gate"]
+            lines.append(f"  {finding['id']}  {severity}  {gate}:{finding['kind']}  {shape}")
             parts = [finding["message"].strip().splitlines()[0], "; ".join(finding["depends_on"])]
             lines += [f"{' ' * 12}{line}" for line in parts if line]
     lines.append(f"KernelBench's check: {_loose(result)}")
