@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fuzzkern.inputs.quantised import quantised
     from fuzzkern.inputs.scales import global_scale, scales, zero_points
     from fuzzkern.inputs.tensor import gradient, tensor
+    from fuzzkern.model.severity import Severity
     from fuzzkern.synth.module_target import module
 else:
     # Names are imported on first use, so that the command can catch Ctrl-C from its first moment.
@@ -49,12 +50,14 @@ _EXPORTS = {
     "inputs.quantised": "quantised",
     "inputs.scales": "global_scale scales zero_points",
     "inputs.tensor": "gradient tensor",
+    "model.severity": "Severity",
     "synth.module_target": "module",
 }
 __version__ = "0.1.0"
 __all__ = [
     "HarnessError",
     "InternalError",
+    "Severity",
     "Target",
     "UsageError",
     "check",
