@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +13,11 @@ from fuzzkern.harness.locate import refuse_while_loading, sources_of
 from fuzzkern.harness.sources import Source
 from fuzzkern.harness.target import Target
 from fuzzkern.model.architectures import architectures
+from fuzzkern.model.severity import Severity
 
 if TYPE_CHECKING:
     from fuzzkern.campaign.verification import Verification
+    from fuzzkern.infer.comparison import Comparison
     from fuzzkern.report.outcome import Outcome
     from fuzzkern.workers.settings import Settings
     from fuzzkern.workers.single_call import CheckRequest
@@ -33,6 +36,7 @@ def fuzz(
     timeout: float = 10.0,
     arch: str | Iterable[str] = (),
     max_findings: int | None = None,
+    min_severity: str = "minor",
 ) -> Outcome:
     """Replays one target's stored findings and searches for more, as `fuzzkern run` does.
 
@@ -43,7 +47,8 @@ def fuzz(
     from fuzzkern.workers.zygotes import start_zygote
 
     refuse_while_loading("fk.fuzz")
-    settings = Budget(seconds, cases, seed, workers, timeout, arch, max_findings).settings()
+    budget = Budget(seconds, cases, seed, workers, timeout, arch, max_findings, min_severity)
+    settings = budget.settings()
     sources, folder = sources_of(target), Path(workdir or default_workdir(Path()))
     with start_zygote(device) as zygote:
         return fuzz_from(zygote, sources, settings, folder)
@@ -58,8 +63,53 @@ def fuzz_from(zygote: Zygote, sources: list[Source], settings: Settings, folder:
     found = describe_all(zygote, sources, seconds=settings.seconds)
     target = _only(found, ", ".join(map(str, sources)))
     progress = run_briefly(target, settings, folder)
-    findings = sorted(progress.findings.values(), key=lambda finding: not finding.tolerance_free)
-    return Outcome(progress.targets[0], findings, settings.seed, folder, progress.warnings)
+    statistics, findings = progress.targets[0], progress.ranked()
+    return Outcome(
+        statistics, findings, settings.seed, folder, progress.warnings, settings.min_severity
+    )
+
+
+def compare(
+    kernel: Callable[..., Any], reference: Callable[..., Any] | None, /, *args: Any, **kwargs: Any
+) -> Comparison:
+    """Judges `kernel(*args, **kwargs)` against the reference, and fuzzes round that call.
+
+    Raises AssertionError on a finding, or if nothing could be tested. A failure that needs inputs
+    unlike the example's is only a warning. The keywords `seconds` (default 10), `cases`, `seed`
+    and `min_severity` are fuzzkern's, unless a function's signature names them. `fuzzkern={...}`
+    takes those and the other options of docs/compare.md.
+    """
+    from fuzzkern.infer.hosts import hosting
+    from fuzzkern.infer.options import parted
+    from fuzzkern.infer.pair import pair_of
+    from fuzzkern.infer.search import Search
+    from fuzzkern.infer.survey import Survey
+
+    __tracebackhide__ = True
+    refuse_while_loading("fk.compare")
+    options, kwargs = parted((kernel, reference), kwargs)
+    pair, evidence = pair_of(kernel, reference, args, kwargs)
+    with hosting(pair, options.settings.limits.timeout, options.isolate) as host:
+        survey = Survey(host, evidence, options.terms, reference is not None)
+        comparison = Search(pair, survey, options.settings, options.strict).run()
+    comparison.check()
+    return comparison
+
+
+def record(
+    *functions: Any, write: str | os.PathLike[str] = "harness.py", reference: Any = None
+) -> AbstractContextManager[Path]:
+    """Watches the functions' calls in a `with` block, then writes a harness and seeds for them.
+
+    `reference` is a function with the same arguments or, for several functions, a list or a dict.
+    """
+    from fuzzkern.infer.recording import recording
+
+    refuse_while_loading("fk.record")
+    if functions and isinstance(functions[-1], str | os.PathLike):
+        functions, write = functions[:-1], functions[-1]
+    listed = [f for each in functions for f in (each if isinstance(each, list | tuple) else [each])]
+    return recording(listed, Path(write), reference)
 
 
 def verify(
@@ -69,6 +119,7 @@ def verify(
     cases: int | None = None,
     timeout: float = 10.0,
     arch: str | Iterable[str] = (),
+    min_severity: str = "minor",
 ) -> Verification:
     """Runs the fixed battery and `cases` seeded ones, in worker processes, on one target.
 
@@ -80,11 +131,12 @@ def verify(
     from fuzzkern.workers.zygotes import start_zygote
 
     refuse_while_loading("fk.verify")
+    least = Severity.parse(min_severity)
     sources, limits = sources_of(target), Limits(timeout, arch=",".join(architectures(arch or ())))
     with start_zygote(device) as zygote:
         found = catalogue.describe_all(zygote, sources)
         drawn = verification.DRAWN_CASES if cases is None else cases
-        return verification.run_battery(_only(found, target), drawn, limits)
+        return verification.run_battery(_only(found, target), drawn, limits, min_severity=least)
 
 
 def check(
@@ -99,6 +151,7 @@ def check(
     timeout: float = 10.0,
     arch: str | Iterable[str] = (),
     history: Sequence[Mapping[str, Any]] = (),
+    seed: int = 0,
 ) -> None:
     """Puts one call through the gates, and raises AssertionError if it breaks one.
 
@@ -107,7 +160,8 @@ def check(
     none does, an `upstream` asks for all that the target declares. `only` names one
     family of violations, as exported scripts do. With `arch`, its launches must also fit those
     architectures. `history` lists calls to make first, each a dict with `inputs`, and perhaps
-    `upstream`, `config` and `times`.
+    `upstream`, `config` and `times`. torch's generators are set to `seed` for each run of the
+    kernel, and restored afterwards.
 
     Raises UsageError if the call cannot be judged, and InternalError if fuzzkern itself fails.
     """
@@ -131,7 +185,7 @@ def check(
         return _only([each for source in sources_of(target) for each in load(source)], target)
 
     call = SavedCall(inputs, upstream, config)
-    request = CheckRequest(call, prepare(device), only, tries, timeout, history)
+    request = CheckRequest(call, prepare(device), only, tries, timeout, history, seed)
     archs = architectures(arch or ())
     problems, gap = _check_architectures(target, archs, request) if archs else ([], "")
     try:

@@ -31,6 +31,7 @@ _SETTINGS: dict[str, tuple[Callable[[str], Any], str]] = {
     "workdir": (Path, "holds findings and corpus (default: $FUZZKERN_WORKDIR, or ROOTDIR/crashes)"),
     "timeout": (float, "seconds for one call of a kernel (default: 10)"),
     "arch": (str, "also compile for these architectures, such as sm_90,sm_100"),
+    "min_severity": (str, "minor (the default), major or critical: lesser findings fail no test"),
     "collect": (str, "defined (the default), named (only targets named as tests are) or none"),
 }
 _LIMITS = {"seconds", "cases"}
@@ -40,7 +41,8 @@ _ZYGOTES = pytest.StashKey[dict[str, "Zygote"]]()
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("fuzzkern", "fuzzing the fuzzkern targets in test files")
     for name, (kind, meaning) in _SETTINGS.items():
-        group.addoption(f"--fuzzkern-{name}", type=kind, metavar=name.upper(), help=meaning)
+        option = f"--fuzzkern-{name.replace('_', '-')}"
+        group.addoption(option, type=kind, metavar=name.upper(), help=meaning)
         # A TOML file holds real numbers, which pytest refuses unless told to expect them.
         is_number = kind in (int, float) and pytest.version_tuple[:2] >= (8, 4)
         ini_type: Any = kind.__name__ if is_number else None
@@ -49,7 +51,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
-        "markers", "fuzzkern(seconds, cases, seed, device, timeout, arch): a fuzzed target"
+        "markers",
+        "fuzzkern(seconds, cases, seed, device, timeout, arch, min_severity): a fuzzed target",
     )
     if (mode := _mode(config)) not in (modes := ("defined", "named", "none")):
         raise pytest.UsageError(unknown("fuzzkern_collect", mode, modes))

@@ -12,6 +12,7 @@ from pathlib import Path
 from fuzzkern.campaign.campaign import Campaign, Progress
 from fuzzkern.errors import UsageError
 from fuzzkern.model.architectures import architectures
+from fuzzkern.model.severity import Severity
 from fuzzkern.store.sharing import claimed
 from fuzzkern.store.workdir import Workdir
 from fuzzkern.workers.catalogue import TargetInfo
@@ -29,6 +30,7 @@ class Budget:
     timeout: float = Limits.timeout
     arch: str | Iterable[str] = ()
     max_findings: int | None = None
+    min_severity: str = "minor"
 
     def settings(self) -> Settings:
         """Raises UsageError for a value that makes no sense."""
@@ -47,6 +49,7 @@ class Budget:
             cases=self.cases,
             workers=self.workers,
             max_findings=self.max_findings,
+            min_severity=Severity.parse(self.min_severity),
             limits=Limits(self.timeout, arch=",".join(architectures(self.arch or ()))),
         )
 

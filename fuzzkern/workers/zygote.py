@@ -18,9 +18,17 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from typing import NoReturn
 
-from fuzzkern.backends.devices import count_once, driver_started, gpu_count, pose_as_gpu, prepare
+from fuzzkern.backends.devices import (
+    count_once,
+    driver_started,
+    gpu_count,
+    pose_as_gpu,
+    prepare,
+    use_one_thread,
+)
 from fuzzkern.errors import UsageError
 from fuzzkern.harness.sources import Source
 from fuzzkern.harness.target import Target
@@ -50,6 +58,31 @@ def main() -> None:
     if device == "cpu":
         pose_as_gpu()
     _fork_on_request(control, _all_devices(sys.argv[2], device), None)
+
+
+def in_a_fork(control: socket.socket, loaded: list[Target]) -> NoReturn:
+    """Runs a zygote for the CPU in a copy of the user's process, with targets that no file has."""
+    try:
+        end_with_parent()
+        os.setsid()
+        # A test runner's streams and handlers would outlive it here.
+        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM):
+            signal.signal(number, signal.SIG_DFL)
+        warnings.resetwarnings()
+        use_one_thread()  # The threads of torch's pool were not copied.
+        prepare("cpu")
+        from fuzzkern.workers import serve
+
+        serve.warm_up()
+        pose_as_gpu()
+        _fork_on_request(control, "cpu", loaded)
+    except UsageError as error:
+        control.send(f"!{error}".encode())
+    except BaseException:
+        control.send(f"!workers cannot start:\n{traceback.format_exc()[-1500:]}".encode())
+    finally:
+        os._exit(1)
 
 
 def new_worker() -> None:

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import json
+import os
+import signal
 import socket
 import subprocess
+import sys
 import threading
+import warnings
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,13 +20,14 @@ from pathlib import Path
 from fuzzkern.backends.devices import check_name
 from fuzzkern.errors import UsageError
 from fuzzkern.harness.sources import Source
+from fuzzkern.harness.target import Target
 from fuzzkern.runtime.children import Child
 from fuzzkern.workers.cache import managed_cache
 from fuzzkern.workers.processes import Worker
 from fuzzkern.workers.restarts import Backoff
 from fuzzkern.workers.settings import Limits
 from fuzzkern.workers.signals import STOP_SIGNALS
-from fuzzkern.workers.zygote import WORKER
+from fuzzkern.workers.zygote import WORKER, in_a_fork
 
 _IMPORT_SECONDS = 600
 _EXIT_SECONDS = 10
@@ -74,6 +80,40 @@ class _Root:
             backoff.after_kill("while it imported torch", lambda: self._closed)
 
 
+class _ForkedRoot:
+    """A zygote for the CPU that is a copy of this process."""
+
+    devices = ("cpu",)
+
+    def __init__(self, loaded: list[Target]) -> None:
+        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        for stream in (sys.__stdout__, sys.__stderr__):
+            with contextlib.suppress(AttributeError, ValueError):  # It is None, or closed.
+                stream.flush()  # type: ignore[union-attr]
+        with theirs, warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # About threads, such as torch's.
+            if (pid := os.fork()) == 0:
+                self._socket.close()
+                in_a_fork(theirs, loaded)
+        self._pid = pid
+
+    def wait_until_ready(self) -> None:
+        if (answer := self._socket.recv(4096).decode()) != "cpu":
+            raise UsageError(answer[1:] or "workers cannot start: a copy of this process died")
+
+    def request(self, message: bytes, descriptors: list[int]) -> None:
+        try:
+            socket.send_fds(self._socket, [message], descriptors)
+        except OSError:
+            raise UsageError("the process that forks workers was killed") from None
+
+    def close(self) -> None:
+        self._socket.close()
+        with contextlib.suppress(ProcessLookupError, ChildProcessError):
+            os.kill(self._pid, signal.SIGKILL)
+            os.waitpid(self._pid, 0)
+
+
 class _Specialised:
     """A fork of the first zygote that has imported a harness."""
 
@@ -86,7 +126,7 @@ class _Specialised:
 class Zygote:
     """Starts workers on this machine. One process serves every device: it never starts CUDA."""
 
-    _root: _Root
+    _root: _Root | _ForkedRoot
     device: str
     _preloaded: _Specialised | None = None
 
@@ -142,3 +182,16 @@ def start_zygote(device: str) -> Iterator[Zygote]:
     check_name(device)
     with contextlib.closing(_Root(device)) as root:
         yield Zygote(root, root.devices[0])
+
+
+@contextlib.contextmanager
+def forked_zygote(loaded: list[Target]) -> Iterator[Zygote]:
+    """A zygote whose workers have this process's memory. CUDA must not have started here."""
+    from fuzzkern.inputs.patterns import random_tables
+
+    # The slow parts of each zygote's start that change nothing for the caller.
+    random_tables("cpu")
+    importlib.import_module("torch.fx.experimental.symbolic_shapes")
+    with contextlib.closing(_ForkedRoot(loaded)) as root:
+        root.wait_until_ready()
+        yield Zygote(root, "cpu")

@@ -1,0 +1,1 @@
+"""Declarations inferred from real calls, for `fk.compare` and `fk.record`."""

@@ -1,0 +1,212 @@
+"""Copies a pair, closures included, to a new process, for a caller that cannot be forked.
+
+What has a name in a module is imported there again. Lambdas, local functions and classes, and
+what the main script defines, go by value. The bytes never leave the caller's private folder.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import io
+import marshal
+import os
+import pickle
+import pkgutil
+import sys
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from fuzzkern.fuzzer.builtin_engine import nested_code
+from fuzzkern.harness.loading import is_user_code
+from fuzzkern.infer.pair import Pair
+from fuzzkern.runtime.backend import kernel_source
+from fuzzkern.runtime.reach import reach
+
+_WORKERS_OWN = ("TRITON_INTERPRET", "TRITON_CACHE_DIR", "CUDA_VISIBLE_DEVICES", "FUZZKERN_ANCES")
+_MADE_ANEW = ("__dict__", "__weakref__", "_abc_impl", "_backward_cls")
+"""Attributes that a class gets when it is created."""
+_FUNCTION_STATE = ("__defaults__", "__kwdefaults__", "__annotations__", "__qualname__", "__dict__")
+_SCRIPT_GLOBALS: dict[str, Any] = {"__name__": "__main__"}
+
+
+class NotTransportable(Exception):
+    """A new process would not run what the caller would."""
+
+
+def pack(pair: Pair) -> bytes:
+    process = (sys.path, os.getcwd(), dict(os.environ), _switches())
+    stream = io.BytesIO()
+    try:
+        pickle.dump(process, stream)
+        _Pickler(stream).dump((pair, _constants(pair), _code(pair)))
+    except Exception as error:
+        raise NotTransportable(f"{type(error).__name__}: {error}") from error
+    return stream.getvalue()
+
+
+def unpack(data: bytes) -> Pair:
+    stream = io.BytesIO(data)
+    try:
+        sys.path[:], folder, environment, switches = pickle.load(stream)
+        os.chdir(folder)
+        for name in (name for name in {*os.environ} if not name.startswith(_WORKERS_OWN)):
+            del os.environ[name]
+        os.environ.update({k: v for k, v in environment.items() if not k.startswith(_WORKERS_OWN)})
+        pair, constants, code = pickle.load(stream)
+    except BaseException as error:  # A test's module may skip itself, or exit.
+        raise NotTransportable(f"{type(error).__name__}: {error}") from error
+    for module, values in constants:
+        vars(module).update(values)
+    _set_switches(*switches)
+    if differing := code ^ _code(pair):
+        raise NotTransportable(f"{min(differing)} was patched after its module was imported")
+    return pair
+
+
+def _switches() -> tuple[str, bool, bool]:
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    try:
+        return torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32, deterministic
+    except RuntimeError as error:  # They were set through `fp32_precision`.
+        raise NotTransportable(str(error)) from error
+
+
+def _set_switches(precision: str, cudnn_tf32: bool, deterministic: bool) -> None:
+    torch.set_float32_matmul_precision(precision)
+    torch.backends.cudnn.allow_tf32 = cudnn_tf32
+    torch._C._set_deterministic_algorithms(deterministic, warn_only=True)
+
+
+def _code(pair: Pair) -> set[str]:
+    functions = reach(pair.functions).functions
+    return {f"{each.__code__.co_qualname} in {each.__code__.co_filename}" for each in functions}
+
+
+def _constants(pair: Pair) -> list[tuple[ModuleType, dict[str, Any]]]:
+    """The numbers and flags of the modules in use, which a test may have patched."""
+    files, found = reach(pair.functions).files, []
+    for name, module in list(sys.modules.items()):
+        if type(module) is ModuleType and vars(module).get("__file__") in files:
+            plain = {k: v for k, v in vars(module).items() if type(v) in (bool, int, float, str)}
+            values = {key: value for key, value in plain.items() if not key.startswith("__")}
+            found += [(module, values)] * _is_importable(name)
+    return found
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, ModuleType):
+            if not _is_importable(thing.__name__):
+                raise pickle.PicklingError(f"the module {thing.__name__} cannot be imported again")
+            return _module, (thing.__name__, vars(thing).get("__file__"))
+        if isinstance(thing, CodeType):
+            return marshal.loads, (marshal.dumps(thing),)
+        if isinstance(thing, CellType):
+            return _cell, (), [thing.cell_contents], None, None, _fill_cell
+        if isinstance(thing, staticmethod | classmethod):
+            return type(thing), (thing.__func__,)
+        if isinstance(thing, property):
+            return property, (thing.fget, thing.fset, thing.fdel)
+        if isinstance(thing, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            return pkgutil.resolve_name, (f"torch:ops.{thing}",)
+        source = kernel_source(thing)
+        if not (source or isinstance(thing, FunctionType | type)):
+            return NotImplemented
+        named = source[0] if source else thing
+        if _is_importable(named.__module__) and _looked_up(named) is thing:
+            file = vars(sys.modules[named.__module__]).get("__file__") or ""
+            by_file = (_member, (sys.modules[named.__module__], named.__qualname__))
+            return by_file if source or is_user_code(file) else NotImplemented
+        if source:
+            return _kernel_by_value(thing)
+        return _function_by_value(thing) if isinstance(thing, FunctionType) else _class(thing)
+
+
+def _is_importable(name: str) -> bool:
+    return name != "__main__" and name in sys.modules
+
+
+def _looked_up(named: Any) -> Any:
+    try:
+        return _member(sys.modules[named.__module__], named.__qualname__)
+    except AttributeError:
+        return None
+
+
+def _member(owner: Any, path: str) -> Any:
+    for name in path.split("."):
+        owner = getattr(owner, name)
+    return owner
+
+
+def _module(name: str, file: str | None) -> ModuleType:
+    """Imports by name or else, as pytest may have done, from the file."""
+    try:
+        module = importlib.import_module(name)
+        if file is None or vars(module).get("__file__") == file:
+            return module
+    except ModuleNotFoundError as error:
+        if not name.startswith(error.name or "?"):
+            raise
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader, f"cannot import {name}"
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _function_by_value(function: FunctionType) -> tuple[Any, ...]:
+    home = sys.modules.get(function.__globals__.get("__name__", ""))
+    if home and (not _is_importable(home.__name__) or vars(home) is not function.__globals__):
+        home = None
+    names = {name for code in nested_code(function.__code__) for name in code.co_names}
+    used = {} if home else {n: function.__globals__[n] for n in names & function.__globals__.keys()}
+    state = {name: getattr(function, name) for name in _FUNCTION_STATE}
+    arguments = function.__code__, home, function.__name__, function.__closure__
+    return _function, arguments, (used, state), None, None, _fill_function
+
+
+def _function(code: CodeType, home: ModuleType | None, name: str, closure: Any) -> FunctionType:
+    return FunctionType(code, vars(home) if home else _SCRIPT_GLOBALS, name, None, closure)
+
+
+def _fill_function(function: FunctionType, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    function.__globals__.update(state[0])
+    _set_attributes(function, state[1])
+
+
+def _cell() -> CellType:
+    return CellType()
+
+
+def _fill_cell(cell: CellType, contents: list[Any]) -> None:
+    (cell.cell_contents,) = contents
+
+
+def _class(kind: type) -> Any:
+    if "<locals>" not in kind.__qualname__ and kind.__module__ != "__main__":
+        return NotImplemented
+    members = {name: value for name, value in vars(kind).items() if name not in _MADE_ANEW}
+    return type(kind), (kind.__name__, kind.__bases__, {}), members, None, None, _set_attributes
+
+
+def _set_attributes(owner: Any, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        setattr(owner, name, value)
+
+
+def _kernel_by_value(kernel: Any) -> Any:
+    """A Triton function is decorated again, in that process's mode. Its wrappers are plain data."""
+    if not isinstance(kernel.fn, FunctionType):
+        return NotImplemented
+    names = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+    options = getattr(kernel, "kwargs", None) or vars(kernel)
+    return _jit, (kernel.fn, {name: options[name] for name in names if name in options})
+
+
+def _jit(function: FunctionType, options: dict[str, Any]) -> Any:
+    import triton
+
+    return triton.jit(function, **options)
