@@ -118,12 +118,15 @@ def pair_of(
     sides = {role: Side(function, *template) for role, function in functions.items()}
     parameters, buffers = _share_state(sides, arguments, notes)
     tensors = [value for value in arguments.values.values() if isinstance(value, torch.Tensor)]
+    sizes = {size for tensor in tensors for size in tensor.shape}
     device, grad = device_of(arguments.values), torch.is_grad_enabled()
     things = [*functions.values(), *(x for x in tree_leaves(template) if not isinstance(x, Slot))]
-    fixed = sizes_held(things, {size for tensor in tensors for size in tensor.shape})
+    fixed = sizes_held(things, sizes)
     evidence = Evidence(
         [observe(arguments.values, grad)], fixed | arguments.tied_to_lists(), parameters, buffers
     )
+    if held := sorted(size for size in sizes.intersection(evidence.fixed) if size > 1):
+        notes.append(f"sizes {held} stay fixed, since the functions or arguments hold them")
     lifted = {id(side.tensors()[path]) for side in sides.values() for path in side.state}
     for name, part in dict(captured(kernel)).items() if grad else ():
         if isinstance(part, torch.Tensor) and part.requires_grad and id(part) not in lifted:

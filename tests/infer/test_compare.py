@@ -52,7 +52,7 @@ def test_a_wrong_result_at_another_size_raises_with_the_smallest_case(x):
 
 
 def test_a_sound_closure_passes_and_nothing_of_the_callers_changes(x, capsys):
-    scale, before = 2.0, x.clone()
+    scale, before = 3.0, x.clone()
 
     def kernel(pair, bias=None, *, dtype, seed, tile):
         torch.rand(1), random.random()
@@ -203,14 +203,14 @@ def test_a_caller_that_cannot_fork_sends_its_closures_to_a_new_process(x, zygote
             return result
 
     found = run(Double(), lambda x: 2 * x, x, options={"isolate": True})
-    assert found.passed and found.counts["inside"] and not found.notes
+    assert found.passed and found.counts["inside"] and not found.notes, str(found)
 
 
 def test_what_cannot_be_sent_runs_in_the_callers_process(x, monkeypatch):
     monkeypatch.setattr(hosts, "_can_fork", lambda pair: False)
     endless = (0 for _ in iter(int, 1))
     found = run(lambda x: x + next(endless), torch.clone, x, options={"isolate": True})
-    assert found.passed and "caller's process" in found.notes[0]
+    assert found.passed and "caller's process" in found.notes[-1]
 
 
 def test_a_reference_that_is_a_kernel_shows_gross_errors(x):

@@ -141,7 +141,7 @@ PADDING = torch.arange(6) < torch.tensor([[1], [6], [3]])
 )
 def test_other_sizes_get_values_like_the_examples(make, holds):
     values = make(torch.randn(12, 9))
-    pair, evidence = pair_of(lambda x, other: x, None, (values, torch.zeros(9)), {})
+    pair, evidence = pair_of(*[lambda x, other: x] * 2, (values, torch.zeros(9)), {})
     declaration = infer(evidence)
     target = target_of(pair, declaration)
     case = case_of(target, {name: size + 2 for name, size in declaration.sizes[0].items()})

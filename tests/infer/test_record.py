@@ -13,6 +13,7 @@ import torch
 
 import fuzzkern as fk
 from fuzzkern.api import record
+from fuzzkern.fuzzer.nominal import completed
 from fuzzkern.fuzzer.seeds import seed_cases
 from fuzzkern.harness.loading import load
 from fuzzkern.harness.sources import Source
@@ -77,7 +78,7 @@ def passing_targets(path, device):
     for name, target in targets.items():
         seeds = seed_cases(Source(str(path), name), target.domain, pytest.fail)
         assert seeds
-        for case in (None, *seeds):
+        for case in (None, *(completed(seed, target.domain) for seed in seeds)):
             verdict = verdict_on(target, case, device)
             assert (verdict.outcome, verdict.violations) == ("judged", ()), name
     return targets
