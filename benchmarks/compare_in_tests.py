@@ -4,7 +4,8 @@ python -m benchmarks.compare_in_tests --liger DIR --fla DIR [NAME ...]
 
 Each test is loaded from a checkout and run with its smallest parameters, in Triton's interpreter.
 Its two calls, and all that follows them, become one `fk.compare` with the same arguments. It works
-if that passes, having judged other cases inside the contract. The tests need transformers and einops.
+if that passes, having judged other cases inside the contract.
+The tests need transformers and einops.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from pathlib import Path
 
 LIGER, FLA = "liger test/transformers", "fla tests"
 TESTS = (
-    # Library and folder, file, test, and the variables that get the reference's and kernel's output.
+    # Library and folder, file, test, and the variables for the reference's and kernel's output.
     (LIGER, "softmax", "liger_softmax", "ref_out", "liger_out"),
     (LIGER, "dyt", "liger_dyt_correctness", "torch_output", "liger_output"),
     (LIGER, "group_norm", "liger_group_norm", "torch_output", "liger_output"),

@@ -85,6 +85,7 @@ def filled(template: Any, values: Mapping[str, Any]) -> Any:
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
     """That of a module's or an autograd function's `forward`. None if it publishes none."""
+    function = getattr(function, "_init_fn", function)  # That of a custom operator.
     owner, skipped = getattr(function, "__self__", None), 0
     if isinstance(function, torch.nn.Module):
         function = function.forward

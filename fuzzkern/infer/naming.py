@@ -151,7 +151,8 @@ class Namespace:
             alias, names = self._scripts.get(file) or (self.unique("script"), [])
             self._scripts[file] = alias, [*names, first]
             return f"{alias}.{path}"
-        alias = self.unique(first)
+        if not (alias := self._names.get(key := id(getattr(module, first)))):
+            alias = self._names[key] = self.unique(first)
         renamed = f" as {alias}" * (alias != first)
         self._imports[f"from {module.__name__} import {first}{renamed}"] = None
         return alias + dot + rest
@@ -185,7 +186,9 @@ class Namespace:
                 f"a harness cannot import {function.__qualname__}; define it at the top of a file"
             )
         node: Any = nodes[0]
-        name = self._names[id(function)] = self.unique(function.__name__.strip("<>") + "_copy")
+        name = self._names[id(function)] = self.unique(
+            function.__name__.replace("<lambda>", "copied")
+        )
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         known = function.__globals__ | {key: cell.cell_contents for key, cell in cells.items()}
         used = {*globals_used(code), *cells} & known.keys()

@@ -40,7 +40,8 @@ def pack(pair: Pair) -> bytes:
     stream = io.BytesIO()
     try:
         pickle.dump(process, stream)
-        _Pickler(stream).dump((pair, _constants(pair), _code(pair)))
+        modules = [(module, _constants(module), _functions(module)) for module in _modules(pair)]
+        _Pickler(stream).dump((pair, modules))
     except Exception as error:
         raise NotTransportable(f"{type(error).__name__}: {error}") from error
     return stream.getvalue()
@@ -54,14 +55,14 @@ def unpack(data: bytes) -> Pair:
         for name in (name for name in {*os.environ} if not name.startswith(_WORKERS_OWN)):
             del os.environ[name]
         os.environ.update({k: v for k, v in environment.items() if not k.startswith(_WORKERS_OWN)})
-        pair, constants, code = pickle.load(stream)
+        pair, modules = pickle.load(stream)
     except BaseException as error:  # A test's module may skip itself, or exit.
         raise NotTransportable(f"{type(error).__name__}: {error}") from error
-    for module, values in constants:
-        vars(module).update(values)
+    for module, constants, functions in modules:
+        vars(module).update(constants)
+        for name, _ in _functions(module).items() - functions.items():
+            raise NotTransportable(f"{module.__name__}.{name} has been patched")
     _set_switches(*switches)
-    if differing := code ^ _code(pair):
-        raise NotTransportable(f"{min(differing)} was patched after its module was imported")
     return pair
 
 
@@ -79,20 +80,30 @@ def _set_switches(precision: str, cudnn_tf32: bool, deterministic: bool) -> None
     torch._C._set_deterministic_algorithms(deterministic, warn_only=True)
 
 
-def _code(pair: Pair) -> set[str]:
-    functions = reach(pair.functions).functions
-    return {f"{each.__code__.co_qualname} in {each.__code__.co_filename}" for each in functions}
+def _modules(pair: Pair) -> list[ModuleType]:
+    """Those that the pair's code comes from or names. Rewritten assertions name pytest's."""
+    files = reach(pair.functions).files
+    return [
+        module
+        for name, module in list(sys.modules.items())
+        if type(module) is ModuleType and vars(module).get("__file__") in files
+        if _is_importable(name) and not name.startswith(("_pytest", "pytest", "pluggy"))
+    ]
 
 
-def _constants(pair: Pair) -> list[tuple[ModuleType, dict[str, Any]]]:
-    """The numbers and flags of the modules in use, which a test may have patched."""
-    files, found = reach(pair.functions).files, []
-    for name, module in list(sys.modules.items()):
-        if type(module) is ModuleType and vars(module).get("__file__") in files:
-            plain = {k: v for k, v in vars(module).items() if type(v) in (bool, int, float, str)}
-            values = {key: value for key, value in plain.items() if not key.startswith("__")}
-            found += [(module, values)] * _is_importable(name)
-    return found
+def _constants(module: ModuleType) -> dict[str, Any]:
+    """The module's numbers and flags, which a test may have patched."""
+    plain = (bool, int, float, str)
+    return {k: v for k, v in vars(module).items() if type(v) in plain and not k.startswith("__")}
+
+
+def _functions(module: ModuleType) -> dict[str, str]:
+    """Which function each name in the module, or in one of its classes, stands for."""
+    members = dict(vars(module))
+    for name, kind in vars(module).items():
+        if issubclass(type(kind), type) and kind.__module__ == module.__name__:
+            members |= {f"{name}.{key}": member for key, member in vars(kind).items()}
+    return {name: f.__code__.co_qualname for name, f in members.items() if type(f) is FunctionType}
 
 
 class _Pickler(pickle.Pickler):
@@ -162,7 +173,8 @@ def _function_by_value(function: FunctionType) -> tuple[Any, ...]:
     if home and (not _is_importable(home.__name__) or vars(home) is not function.__globals__):
         home = None
     names = {name for code in nested_code(function.__code__) for name in code.co_names}
-    used = {} if home else {n: function.__globals__[n] for n in names & function.__globals__.keys()}
+    names = {name for name in names if not home or name.startswith("@")}  # pytest's own.
+    used = {name: function.__globals__[name] for name in names & function.__globals__.keys()}
     state = {name: getattr(function, name) for name in _FUNCTION_STATE}
     arguments = function.__code__, home, function.__name__, function.__closure__
     return _function, arguments, (used, state), None, None, _fill_function

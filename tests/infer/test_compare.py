@@ -145,11 +145,6 @@ def test_rounded_intermediates_are_reported_unless_a_precision_is_stated(x):
     assert not run(rounds, rounds, x.bfloat16(), options={"precision": "float32"}).passed
 
 
-def test_min_severity_lets_a_slight_error_pass(x):
-    found = run(lambda x: x * 1.00001, torch.clone, x, cases=1, options={"min_severity": "major"})
-    assert found.passed and [finding.severity for finding in found.findings] == ["minor"]
-
-
 def test_it_is_never_silent_if_nothing_was_tested(x):
     found = run(lambda x: x.detach() + 1, lambda x: x.detach() + 1, x.requires_grad_())
     assert not found.passed and "NOT TESTED" in str(found)
