@@ -2,10 +2,11 @@
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from fuzzkern.api import check, fuzz, verify
+    from fuzzkern.api import check, compare, fuzz, record, verify
     from fuzzkern.errors import HarnessError, InternalError, UsageError
     from fuzzkern.harness.masked import masked
     from fuzzkern.harness.target import Target, target
+    from fuzzkern.infer.comparison import ContractWarning
     from fuzzkern.inputs.choice import choice
     from fuzzkern.inputs.derived import derived
     from fuzzkern.inputs.indices import indices
@@ -36,10 +37,11 @@ else:
 
 
 _EXPORTS = {
-    "api": "check fuzz verify",
+    "api": "check compare fuzz record verify",
     "errors": "HarnessError InternalError UsageError",
     "harness.masked": "masked",
     "harness.target": "Target target",
+    "infer.comparison": "ContractWarning",
     "inputs.choice": "choice",
     "inputs.derived": "derived",
     "inputs.indices": "indices",
@@ -55,6 +57,7 @@ _EXPORTS = {
 }
 __version__ = "0.1.0"
 __all__ = [
+    "ContractWarning",
     "HarnessError",
     "InternalError",
     "Severity",
@@ -62,6 +65,7 @@ __all__ = [
     "UsageError",
     "check",
     "choice",
+    "compare",
     "derived",
     "fuzz",
     "global_scale",
@@ -74,6 +78,7 @@ __all__ = [
     "number",
     "offsets",
     "quantised",
+    "record",
     "scales",
     "target",
     "tensor",
