@@ -57,6 +57,8 @@ def steps_of(
         if carry:
             raise HarnessError("carry passes outputs on to the next step, so it needs steps=")
         return None
+    if not isinstance(dim, str):
+        raise HarnessError(f"steps needs the name of a dim that counts them, not {dim!r}")
     if dim not in domain.dims:
         raise HarnessError(f"steps names an {unknown('dim', dim, domain.dims)}")
     if domain.dims[dim].low < 1:

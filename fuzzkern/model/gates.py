@@ -55,7 +55,7 @@ class Evidence:
     def has_input(self, test: Callable[[Values], object]) -> bool:
         """Whether the values of any input tensor pass `test`."""
         recipes = self.case.recipes().items()
-        return any(test(recipe.values) for name, recipe in recipes if name in self.case.tensors)
+        return any(test(recipe.values) for name, recipe in recipes if "upstream." not in name)
 
 
 @dataclass(frozen=True)

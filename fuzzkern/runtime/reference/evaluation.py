@@ -269,7 +269,3 @@ def native_outputs(target: Target, call: Call, function: Function) -> dict[str, 
         return scalar_tensor(leaf, call.device) if is_scalar(leaf) else leaf
 
     return {place: output(place, leaf) for place, leaf in leaves.items()}
-
-
-def run_natively(target: Target, call: Call, function: Function) -> list[Any]:
-    return list(native_outputs(target, call, function).values())
