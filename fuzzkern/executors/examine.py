@@ -261,7 +261,7 @@ def _observe(
         return replace(seen, run=repeats.other, mismatches=()), comparison
     # Atomics make repeats differ, which must not hide a stale cache.
     unsteady = repeats.differing and repeats.cause not in ("chance", "reverse")
-    if comparison.mismatches or unsteady or not runner.target.has_reference:
+    if comparison.mismatches or unsteady:
         return replace(seen, repeats=repeats), comparison
     stale = stale_output(runner, repeats.other, compare)
     return replace(seen, repeats=repeats, stale=stale), comparison

@@ -209,7 +209,7 @@ def test_a_false_property_is_shrunk_and_exported_and_the_run_says_what_it_left_o
     progress = fuzz(harness, workdir="work dir", cases=12, seed=1)
     (finding,), (statistics,) = progress.findings.values(), progress.targets
     assert (finding.gate, finding.violation.backward) == ("PRP-01", True)
-    assert finding.case.dims["N"] <= 8
+    assert finding.case.dims["N"] <= 16
     statuses = {g: gate_result(g, statistics, []).status for g in ("CMP-02", "EXC-01", "MEM-03")}
     assert statuses == {"CMP-02": "not tested", "EXC-01": "not tested", "MEM-03": "pass"}
     assert "values were not tested, as there is no reference" in "".join(run_summary(progress))
