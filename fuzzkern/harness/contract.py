@@ -75,8 +75,7 @@ def under_contract(target: Target, contract: str) -> Target:
 
 def _numeric(target: Target) -> dict[str, ArrayInput]:
     """The declaration of each tensor of numbers, or of a list's items."""
-    specs = {name: spec.innermost for name, spec in target.inputs.items()}
-    return {n: spec for n, spec in specs.items() if isinstance(spec, ArrayInput) and spec.numeric}
+    return {name: spec for name, spec in target.domain.all_arrays.items() if spec.numeric}
 
 
 def _limits(spec: ArrayInput) -> dict[str, Any]:

@@ -192,7 +192,7 @@ def _check_used(
 
 def _default_upstream(domain: Domain) -> TensorInput:
     """The upstream gradient is bounded, or finite, if every floating input is."""
-    floats = [spec for spec in domain.arrays.values() if spec.floating]
+    floats = [spec for spec in domain.all_arrays.values() if spec.floating]
     if all(spec.range for spec in floats):
         return TensorInput((), range=(-_MODEST_GRADIENT, _MODEST_GRADIENT))
     return TensorInput((), finite=all(spec.finite or spec.range for spec in floats))

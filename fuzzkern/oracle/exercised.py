@@ -16,7 +16,7 @@ LONG_REDUCTION = 128
 
 def has_long_axis(domain: Domain, dims: Dims) -> bool:
     """Whether a dim or an input's axis is long enough for ORD-01."""
-    axes = (size for name in domain.arrays for size in domain.shape(name, dims))
+    axes = (size for name in domain.all_arrays for size in domain.shape(name, dims))
     return any(size >= LONG_REDUCTION for size in (*dims.values(), *axes))
 
 
@@ -65,4 +65,4 @@ def _admits_subnormals(domain: Domain) -> bool:
 
 
 def _admits(domain: Domain, *values: float) -> bool:
-    return any(spec.admits(v) for spec in domain.arrays.values() if spec.floating for v in values)
+    return any(spec.admits(v) for spec in domain.all_arrays.values() if spec.floating for v in values)
