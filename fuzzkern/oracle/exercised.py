@@ -65,4 +65,6 @@ def _admits_subnormals(domain: Domain) -> bool:
 
 
 def _admits(domain: Domain, *values: float) -> bool:
-    return any(spec.admits(v) for spec in domain.all_arrays.values() if spec.floating for v in values)
+    return any(
+        spec.admits(v) for spec in domain.all_arrays.values() if spec.floating for v in values
+    )

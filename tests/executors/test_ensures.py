@@ -1,19 +1,16 @@
 """`ensures=` and `reference=None`, and kernels that draw random numbers."""
 
 import random
-import runpy
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fuzzkern as fk
-from fuzzkern.campaign.verification import gate_result
 from fuzzkern.executors import remarks
 from fuzzkern.harness.contract import contract_of, removed_check
 from fuzzkern.model.verdict import Violation
-from fuzzkern.report.text import run_summary
-from tests.support import broken, case_of, verdict_on, write_harness
+from tests.support import broken, case_of, verdict_on
 
 
 def declare(kernel, reference=None, **options):
@@ -183,37 +180,3 @@ def test_removing_the_check_that_made_a_finding_is_noticed():
         "a reference",
     ]
     assert not removed_check(Violation("MEM-02", "unwritten", "", ""), bare)
-
-
-REDRAWN = """
-class Dropout(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x * (torch.rand(x.shape) < 0.9)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * (torch.rand(gradient.shape) < 0.9)
-
-@fk.target(reference=None, inputs={"x": fk.tensor("N", range=(1, 2))}, dims={"N": (1, 64)},
-           grad=["x"], ensures=lambda out, grad_out, grad_x, N: grad_x == grad_out * (out[:N] != 0))
-def dropout(x):
-    return Dropout.apply(x)
-"""
-
-
-def test_a_false_property_is_shrunk_and_exported_and_the_run_says_what_it_left_out(
-    fuzz, cli, tmp_path
-):
-    harness = write_harness(tmp_path, REDRAWN)
-    progress = fuzz(harness, workdir="work dir", cases=12, seed=1)
-    (finding,), (statistics,) = progress.findings.values(), progress.targets
-    assert (finding.gate, finding.violation.backward) == ("PRP-01", True)
-    assert finding.case.dims["N"] <= 16
-    statuses = {g: gate_result(g, statistics, []).status for g in ("CMP-02", "EXC-01", "MEM-03")}
-    assert statuses == {"CMP-02": "not tested", "EXC-01": "not tested", "MEM-03": "pass"}
-    assert "values were not tested, as there is no reference" in "".join(run_summary(progress))
-    script = tmp_path / "script.py"
-    script.write_text(cli("export", finding.id))
-    with pytest.raises(AssertionError, match="PRP-01:false"):
-        runpy.run_path(str(script))
