@@ -2,17 +2,20 @@
 
 python -m benchmarks.planted_glr [NAME ...] [--device cuda] [--jobs 4] [--warm 0]
 
-The time runs from the command's start to its first confirmed finding. The sound kernels are fuzzed
+It gives three times: from the command's start to its first confirmed finding; and from the first
+failing case until that finding is shown, and until it is minimised. The sound kernels are fuzzed
 first: that must find nothing, and it warms the compile cache, as earlier runs would have.
 """
 
 import argparse
+import math
 import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -21,36 +24,65 @@ from benchmarks.common import ROOT, jobs, processor
 from benchmarks.glr_faults import FAULTS
 from fuzzkern.store.workdir import Workdir
 
-FOUND = re.compile(r"\[[\d:]+\] found (\w+)")
+SHOWN_WITHIN, SMALL_WITHIN = 10, 30
+AFTER_A_FAILURE = ("found", "minimised")
+EVENT = re.compile(r"\[[\d:]+\] (failed|found|minimised) (\w+)")
+ANNOUNCING = """
+from fuzzkern.campaign.suspect_queue import SuspectQueue
+from fuzzkern.cli.main import main
+
+put = SuspectQueue.put
+
+
+def put_first(queue, suspect):
+    SuspectQueue.put = put
+    print("[0] failed first", flush=True)
+    put(queue, suspect)
+
+
+SuspectQueue.put = put_first
+main()
+"""
+"""The command, made to say when its search first sees a case fail."""
 
 
 def first_finding(target, seconds, options, fault=None, seed=None):
-    """Seconds until a finding and the finding, or None and None."""
+    """The seconds from the start to each kind of event, and the first finding or None."""
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         for part in ("fuzzkern", "harnesses", "seeds"):
             shutil.copytree(ROOT / part, root / part)
         if fault:
             fault.plant(root)
-        command = [sys.executable, "-u", "-m", "fuzzkern", "run", "--target", target]
-        command += ["--seconds", str(seconds), "--device", options.device, "--workdir", "crashes"]
+        command = [sys.executable, "-u", "-c", ANNOUNCING, "run", "--target", target]
+        command += ["--device", options.device, "--workdir", "crashes"]
+        command += [] if fault else ["--seconds", str(seconds)]
         command += ["--seed", str(options.seed if seed is None else seed)]
-        started, elapsed, lines = time.monotonic(), None, []
-        with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, text=True) as run:
+        started, times, lines, name = time.monotonic(), {}, [], None
+        environment = os.environ | {"PYTHONPATH": folder}
+        with subprocess.Popen(
+            command, cwd=root, env=environment, stdout=subprocess.PIPE, text=True
+        ) as run:
+            (timer := threading.Timer(seconds if fault else seconds + 120, run.terminate)).start()
             for line in run.stdout:
                 lines.append(line)
-                if elapsed is None and (found := FOUND.match(line)):
-                    elapsed, name = time.monotonic() - started, found[1]
-                    run.terminate()
+                if not (event := EVENT.match(line)) or event[1] in times:
+                    continue
+                times[event[1]] = time.monotonic() - started
+                name = event[2] if event[1] == "found" else name
+                timer.cancel()
+                left = 0 if event[1] == "minimised" else options.patience
+                (timer := threading.Timer(left, run.terminate)).start()
+            timer.cancel()
         if options.keep:
             kept = options.keep / (fault.name if fault else f"{target}.{seed}")
             shutil.copytree(root / "crashes", kept, dirs_exist_ok=True)
             (kept / "output.txt").write_text("".join(lines))
-        if elapsed is None:
+        if name is None:
             if run.returncode:
-                raise RuntimeError(f"{target} exited with {run.returncode}:\n{''.join(lines)}")
-            return None, None
-        return elapsed, Workdir(root / "crashes").database().finding(name)
+                print(f"{target} exited with {run.returncode}:\n{''.join(lines)}", file=sys.stderr)
+            return times, None
+        return times, Workdir(root / "crashes").database().finding(name)
 
 
 def search_for(fault, options):
@@ -64,6 +96,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--warm", type=float, default=60, help="seconds on the sound kernels")
+    parser.add_argument("--patience", type=float, default=60, help="seconds for each later step")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--cores", type=int, default=3, help="for each job")
     parser.add_argument("--keep", type=Path, help="a folder for each run's workdir and output")
@@ -72,6 +105,7 @@ def main():
         parser.error(f"no such fault: {', '.join(sorted(unknown))}")
     faults = [fault for fault in FAULTS if fault.name in options.names or not options.names]
     targets, good = sorted({fault.target for fault in faults}), 0
+    prompt = quick = 0
 
     cores = len(os.sched_getaffinity(0))
     print(f"{processor()}, {cores} cores, --device {options.device}, --jobs {options.jobs}\n")
@@ -84,17 +118,22 @@ def main():
         if alarms := [finding for _, finding in (run.result() for run in controls) if finding]:
             sys.exit(f"the sound kernels have findings: {alarms}")
 
-        print("| fault | area | found as | seconds | case |")
-        print("| --- " * 5 + "|", flush=True)
+        print("| fault | area | found as | seconds | case | shown after | minimised after |")
+        print("| --- " * 7 + "|", flush=True)
         results = pool.map(partial(search_for, options=options), faults)
-        for fault, (seconds, found) in zip(faults, results, strict=True):
-            cells = ("not found", "", "")
+        for fault, (times, found) in zip(faults, results, strict=True):
+            cells = ("not found" if "failed" not in times else "not confirmed", "", "", "", "")
             if found and found.status == "open":
-                good += seconds <= options.seconds
-                gate = f"{found.gate}:{found.kind}"
-                cells = (gate, f"{seconds:.0f}", str(found.found_at_case))
+                good += times["found"] <= options.seconds
+                shown, small = (times.get(e, math.inf) - times["failed"] for e in AFTER_A_FAILURE)
+                prompt, quick = prompt + (shown <= SHOWN_WITHIN), quick + (small <= SMALL_WITHIN)
+                gate = f"{found.severity} {found.gate}:{found.kind}"
+                cells = (gate, f"{times['found']:.0f}", str(found.found_at_case))
+                cells += (f"{shown:.1f}", f"{small:.1f}" if small < math.inf else "not in time")
             print(f"| {' | '.join((fault.name, fault.area, *cells))} |", flush=True)
     print(f"\n{good} of {len(faults)} found within {options.seconds:g} s")
+    print(f"after the first failing case, {prompt} shown within {SHOWN_WITHIN} s", end="")
+    print(f" and {quick} minimised within {SMALL_WITHIN} s")
     sys.exit(good != len(faults))
 
 

@@ -20,6 +20,7 @@ from fuzzkern.campaign.store_writer import StoreWriter
 from fuzzkern.campaign.target_fuzzer import TargetFuzzer, Turn
 from fuzzkern.campaign.triage_loop import Deadlines, Records, TriageLoop
 from fuzzkern.errors import UsageError
+from fuzzkern.model.severity import Severity
 from fuzzkern.store.workdir import Workdir
 from fuzzkern.workers.cache import remove_oldest, trim_cache
 from fuzzkern.workers.catalogue import TargetInfo
@@ -55,6 +56,8 @@ class Campaign:
         self._devices = [ManagedDevice(launcher) for launcher in by_name.values()]
         self._deadlines, self._stopped = Deadlines(each=settings.shrink_seconds), False
         self._errors: list[Exception] = []
+        self._last_case = math.inf
+        """Set once minor findings make up `max_findings`."""
         self._fuzzers = [self._make_fuzzer(target) for target in targets]
         served = writer.database.worker_seconds()
         self._scheduler = TargetScheduler(self._fuzzers, settings, served=served)
@@ -196,7 +199,7 @@ class Campaign:
         settings, progress = self._settings, self.progress
         progress.seconds, progress.searching = time.monotonic() - self._started, searching
         self._deadlines.searching = searching
-        if settings.max_findings and self._rediscovered() >= settings.max_findings:
+        if self._has_enough_findings():
             self._wind_down(0, 0)
         elif self._writer.failure:
             self.interrupt()
@@ -221,11 +224,28 @@ class Campaign:
         if time.monotonic() - self._healthy_at > min(max(length / 10, least), most):
             self._wind_down(0, 0)
 
-    def _rediscovered(self) -> int:
-        """Counts the findings that this run's search has hit, except those still being shrunk."""
-        shrinking = {triage.shrinking for triage in self._triage_loops.values()}
+    def _has_enough_findings(self) -> bool:
+        """Counts the findings that this run's search has hit, except those still being shrunk.
+
+        Minor ones end the run only once the search has had a while to find a worse one.
+        """
+        settings, stored = self._settings, self._writer.stored
+        if not settings.max_findings:
+            return False
+        shrinking = set[str]().union(*(triage.shrinking for triage in self._triage_loops.values()))
         shrunk = (f for f in self.progress.findings.values() if f.id not in shrinking)
-        return sum(f.hits > getattr(self._writer.stored.get(f.id), "hits", 0) for f in shrunk)
+        hit = [f for f in shrunk if f.hits > getattr(stored.get(f.id), "hits", 0)]
+        counting = [finding for finding in hit if finding.reaches(settings.min_severity)]
+        if sum(f.severity is not Severity.MINOR for f in counting) >= settings.max_findings:
+            return True
+        if len(counting) < settings.max_findings:
+            return False
+        cases = sum(fuzzer.cases_run() for fuzzer in self._fuzzers)
+        further = settings.cases_past_minor * len(self._fuzzers)
+        self._last_case = min(self._last_case, cases + further)
+        if further and cases >= self._last_case:
+            self._stopped = True  # Triage goes on with the suspects that are waiting.
+        return not further
 
     def _wind_down(self, shrinking: float, confirming: float) -> None:
         now, deadlines = time.monotonic(), self._deadlines
@@ -235,7 +255,7 @@ class Campaign:
 
     def _checkpoint(self, last: bool = False) -> None:
         targets = [fuzzer.statistics() for fuzzer in self._fuzzers]
-        failing = Counter(finding.target for finding in self.progress.findings.values())
+        failing = Counter(f.target for f in self.progress.counting(self._settings.min_severity))
         for statistics, fuzzer in zip(targets, self._fuzzers, strict=True):
             triage, kept = self._triage_loops[fuzzer], self._kept[fuzzer.name]
             kept.update(triage.triager.unexplained, fuzzer.caveats.errors)

@@ -14,9 +14,11 @@ from fuzzkern.campaign.evidence import gather
 from fuzzkern.errors import UsageError
 from fuzzkern.harness.sources import Source, resolve
 from fuzzkern.model import status
-from fuzzkern.model.finding import Finding
+from fuzzkern.model.finding import RATING, Finding
 from fuzzkern.model.verdict import Verdict, Violation
 from fuzzkern.store.database import Database
+from fuzzkern.triage.guarded_analysis import ProbeExecutor
+from fuzzkern.triage.rater import Rater
 from fuzzkern.triage.recheck import replay, why_not_fixed
 from fuzzkern.workers.catalogue import TargetInfo, describe, describe_all
 from fuzzkern.workers.executor import WorkerExecutor
@@ -104,12 +106,21 @@ def _recheck_and_store(finding: Finding, executor: WorkerExecutor, database: Dat
             )
         if evidence := fresh_evidence(replace(finding, violation=seen.violation), executor):
             database.save_evidence(finding.id, evidence)
+        seen = replace(seen, finding=_rated(seen.finding, seen.violation, executor, database))
     if seen.violation or seen.finding.status != seen.was:
         with database.transaction():  # A run may have shrunk it, or counted hits, meanwhile.
             latest = database.finding(finding.id)
-            now = replace(latest, source=seen.finding.source, status=seen.finding.status)
+            changed = ("source", "status", *(*RATING, "violation") * (latest.case == finding.case))
+            now = replace(latest, **{name: getattr(seen.finding, name) for name in changed})
             database.save(now, environment)
     return seen
+
+
+def _rated(
+    finding: Finding, violation: Violation, executor: WorkerExecutor, database: Database
+) -> Finding:
+    failing = {f.id: f for f in database.findings(finding.target) if f.status != "fixed"}
+    return Rater(executor.target.domain, ProbeExecutor(executor), failing).rate(finding, violation)
 
 
 def _doubt(finding: Finding, verdict: Verdict, executor: WorkerExecutor) -> str:

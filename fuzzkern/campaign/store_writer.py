@@ -195,7 +195,9 @@ class StoreWriter:
         progress.new.discard(name)
         if finding.status in FAILING:
             progress.findings[name] = finding
-            progress.new |= {name} if earlier in (None, "fixed", "waived") else set()
+            was = getattr(self.stored.get(name), "severity", None)
+            is_worse = was and finding.severity and finding.severity > was
+            progress.new |= {name} if earlier in (None, "fixed", "waived") or is_worse else set()
         elif finding.status == "fixed" and earlier != "fixed":
             progress.fixed[name] = finding
         elif finding.status == "ignored":

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import queue
 import threading
 import time
 import zlib
@@ -18,6 +16,7 @@ from fuzzkern.campaign.caveats import Caveats
 from fuzzkern.campaign.compilers import ColdCases
 from fuzzkern.campaign.corpus import Corpus
 from fuzzkern.campaign.incidents import Incidents
+from fuzzkern.campaign.suspect_queue import SuspectQueue
 from fuzzkern.fuzzer.declared import TRITON_KERNELS, used_by
 from fuzzkern.model.call_log import CallLog
 from fuzzkern.model.case import Case
@@ -31,10 +30,10 @@ from fuzzkern.workers.executor import WorkerExecutor, WorkerSlots, hang_timeout
 from fuzzkern.workers.launcher import AnyWorker
 from fuzzkern.workers.settings import Settings
 
-_BACKLOG = 20_000
-"""Suspects waiting for triage. When there are more, the search waits."""
 _STALL_SECONDS = 60.0
 """Worker time with no new feature that counts as a stall; or a quarter of all, if longer."""
+_CASES_A_CRASH, _MOST_FATAL = 20, 32
+"""With fewer cases between crashes, new workers are told of the cases that crashed."""
 _CRASHES = 5
 """This many within `_STALL_SECONDS` also count as a stall: the time goes on restarts."""
 
@@ -54,7 +53,7 @@ class TargetFuzzer:
         """`log` is the log file of the workers that replay its cases."""
         self.target, self.name, self.corpus = target, target.name, corpus
         self.limits = settings.own_limits.get(target.name, settings.limits)
-        self.suspects: queue.Queue[Suspect] = queue.Queue(_BACKLOG)
+        self.suspects = SuspectQueue(target.domain, in_order=settings.must_repeat)
         self.caveats = Caveats(target.domain)
         self.notes: dict[str, str] = {}
         self.incidents = Incidents(self.notes)
@@ -72,6 +71,8 @@ class TargetFuzzer:
         self._crashes = deque([-math.inf], _CRASHES)
         self._seconds = self._busy_since = self._slowest = self._worked = self._progressed = 0.0
         self._may_cut_calls = True
+        self._fatal: deque[str] = deque(maxlen=_MOST_FATAL)
+        """The latest cases that ended their worker, which the next is to steer away from."""
 
     def statistics(self) -> Statistics:
         worked = self._worker_seconds()
@@ -126,6 +127,7 @@ class TargetFuzzer:
             self._running[worker] = time.monotonic()
             self._workers_started += 1
             starts, self._starts = self._starts, []
+            is_crashing = self._counts["crashes"] * _CASES_A_CRASH > self._counts["cases"]
             return {
                 "seed": zlib.crc32(f"{self._settings.seed} {self._workers_started}".encode()),
                 "cases": quota if self._settings.cases else None,
@@ -139,6 +141,7 @@ class TargetFuzzer:
                 "corpus": self.corpus.entries(),
                 "shared": self._settings.guided and self._settings.workers > 1,
                 "learned": self.learned,
+                "fatal": list(self._fatal) if is_crashing else [],
             }
 
     def remove_worker(
@@ -203,11 +206,17 @@ class TargetFuzzer:
         gpu = turn.target.environment.get("gpu")
         before = None if call_log is None else call_log.so_far()
         details = verdict.proof_cost, before, verdict.digest, verdict.outputs
+        with self._lock:
+            # A worker that died has told no cost.
+            if verdict.violations and (verdict.device_lost or not verdict.cost):
+                self._fatal.append(case.dumps())
+            self._counts["refused"] += any(v.harm and v.harm.is_refusal for v in verdict.violations)
+        cost = verdict.cost + verdict.proof_cost
         for violation in leading(verdict):
-            while self.suspects.full() and not turn.is_over():
+            while self.suspects.is_full and not turn.is_over():
                 time.sleep(0.1)
-            with contextlib.suppress(queue.Full):
-                self.suspects.put_nowait(Suspect(case, violation, number, novel, gpu, *details))
+            if not self.suspects.is_full:
+                self.suspects.put(Suspect(case, violation, number, novel, gpu, *details, cost))
 
     def _worker_seconds(self) -> float:
         with self._lock:

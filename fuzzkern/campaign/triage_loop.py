@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-import queue
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,12 +13,14 @@ from typing import Any
 
 from fuzzkern.campaign.devices import ManagedDevice, choose_device
 from fuzzkern.campaign.recheck import fresh_evidence, recheck
+from fuzzkern.campaign.suspect_queue import SuspectQueue, Symptom, symptom_of
 from fuzzkern.errors import InternalError
 from fuzzkern.model.case import Case
 from fuzzkern.model.executor import OutOfTime
 from fuzzkern.model.finding import Finding
+from fuzzkern.model.severity import Severity
 from fuzzkern.model.status import FAILING
-from fuzzkern.model.symptoms import family
+from fuzzkern.triage.absorption import is_shelved
 from fuzzkern.triage.triager import Suspect, Triager
 from fuzzkern.workers.executor import WorkerExecutor
 from fuzzkern.workers.launcher import MachineTrouble
@@ -26,6 +28,7 @@ from fuzzkern.workers.processes import Interrupted
 from fuzzkern.workers.settings import Settings
 
 _MOST_UNEXAMINED = 10
+_MOST_HURRIED = 3
 _IDLE_SECONDS = 20.0
 """An idle worker is ended after this, to free its memory on the device."""
 
@@ -81,8 +84,12 @@ class TriageLoop:
             self._store,
             records.taken.__contains__,
         )
-        self.shrinking: str | None = None
-        """The id of a new finding that may yet turn out to be a known one."""
+        self.shrinking: set[str] = set()
+        """Ids of new findings that may yet turn out to be known ones."""
+        self._waiting: list[str] = []
+        """Ids of the findings that are still to be shrunk in this run."""
+        self._hurried: Counter[Symptom] = Counter()
+        """How often each symptom has been confirmed ahead of shrinking."""
         self.unexamined: list[Case] = []
         """Suspects that no known bug could explain, and for which time or the machine gave out."""
         self.unchecked: set[str] = set()
@@ -92,26 +99,67 @@ class TriageLoop:
         self.triager.skipped = self._set_aside
         executor.deadline = lambda: deadlines.confirming
 
-    def work(self, stored: Sequence[Finding], suspects: queue.Queue[Suspect]) -> None:
+    def work(self, stored: Sequence[Finding], suspects: SuspectQueue) -> None:
         """Rechecks the stored findings, then takes suspects until the search or time ends."""
-        suspect = None
         self.unchecked = {finding.id for finding in stored if finding.status in FAILING}
         try:
             for finding in stored:
                 self._on(finding.environment.get("gpu"), partial(self._recheck, finding))
-            for finding in list(self.triager.findings.values()):
-                if not finding.minimised and finding.id in self.triager.findings:
-                    resume = partial(self.minimise, self.triager.findings[finding.id])
-                    self._on(finding.environment.get("gpu"), resume)
+            self._waiting = [f.id for f in self.triager.findings.values() if not f.minimised]
+            self._shrink_waiting(suspects)
             while suspect := self._next(suspects):
                 self._take(suspect)
+                self._shrink_waiting(suspects)
         except (OutOfTime, Interrupted):
             pass
         finally:
             self._executor.close()
-        while suspect or not suspects.empty():
-            self._set_aside(suspect or suspects.get())
-            suspect = None
+            self.shrinking = set()
+        while left := suspects.get():
+            self._set_aside(left[1])
+
+    def _shrink_waiting(self, suspects: SuspectQueue) -> None:
+        """Shrinks the worst first. Between probes it confirms what may be a new or a worse bug."""
+        findings, probes = self.triager.findings, self.triager.probes
+        while waiting := [findings[name] for name in self._waiting if name in findings]:
+            finding = min(waiting, key=lambda each: each.rank[0])
+            self._waiting.remove(finding.id)
+            if not suspects.in_order:
+                probes.before_each = partial(self._confirm_urgent, suspects, finding)
+            try:
+                gpu = finding.environment.get("gpu")
+                self._on(gpu, partial(self.minimise, finding), self._device.name)
+            finally:
+                probes.before_each = lambda: None
+            self.shrinking = self.shrinking & {*self._waiting}
+
+    def _confirm_urgent(self, suspects: SuspectQueue, shrinking: Finding) -> None:
+        """Raises OutOfTime, to put `shrinking` off, if it is minor and a worse finding waits."""
+        probes, findings = self.triager.probes, self.triager.findings
+        if not (urgent := suspects.get(wanted=self._is_urgent)):
+            return
+        symptom, suspect = urgent
+        self._hurried[symptom] += 1
+        if suspect.gpu != self.triager.environment.get("gpu"):
+            return suspects.put(suspect)
+        with probes.paused():
+            self._examine(suspect)
+        is_worse = (findings[n].rank[0] < shrinking.rank[0] for n in self._waiting if n in findings)
+        if shrinking.severity is Severity.MINOR and any(is_worse):
+            self._waiting.append(shrinking.id)
+            raise OutOfTime
+
+    def _is_urgent(self, symptom: Symptom) -> bool:
+        return self._hurried[symptom] < _MOST_HURRIED and not self._is_known(symptom)
+
+    def _is_known(self, symptom: Symptom) -> bool:
+        """Whether an open finding of its family is as bad."""
+        return any(
+            known.family == symptom.family
+            and not is_shelved(known)
+            and (known.severity or Severity.CRITICAL) >= symptom.severity
+            for known in self.triager.findings.values()
+        )
 
     def minimise(self, finding: Finding) -> None:
         usual, cap = self._executor.deadline, time.monotonic() + self._deadlines.each
@@ -124,7 +172,9 @@ class TriageLoop:
             self._executor.deadline = usual
         # It may have been merged into another, whose case is then the one that changed.
         for known in list(self.triager.findings.values()):
-            if known.id == finding.id or known.case != before[known.id].case:
+            if known.id in self._waiting:
+                continue
+            if known.id == finding.id or known.case != before.get(known.id, known).case:
                 self._gather(known)
 
     def _gather(self, finding: Finding) -> None:
@@ -151,22 +201,21 @@ class TriageLoop:
         return True
 
     def _take(self, suspect: Suspect) -> None:
-        if time.monotonic() > self._deadlines.shrinking:
-            # Without shrinking, a second bug of a family cannot be told from the first.
-            if family(suspect.violation) in (f.family for f in self.triager.findings.values()):
-                self._set_aside(suspect)
-                return
+        # Without shrinking, a second bug of a family cannot be told from the first.
+        is_late = time.monotonic() > self._deadlines.shrinking
+        is_hopeless = is_late and self._is_known(symptom_of(suspect, self._target.domain))
+        examine = partial(self._examine, suspect)
+        # Any device of the suspect's model will do, and staying saves a worker's start.
+        if is_hopeless or not self._on(suspect.gpu, examine, self._device.name):
+            self._set_aside(suspect)
 
-        def examine() -> None:
-            if finding := self.triager.take(suspect, hurried=self._deadlines.shrinking < math.inf):
-                self.minimise(finding)
-
+    def _examine(self, suspect: Suspect) -> None:
         try:
-            # Any device of the suspect's model will do, and staying saves a worker's start.
-            if not self._on(suspect.gpu, examine, self._device.name):
-                self._set_aside(suspect)
-        finally:
-            self.shrinking = None
+            finding = self.triager.take(suspect, hurried=self._deadlines.shrinking < math.inf)
+        except (OutOfTime, Interrupted):
+            self._set_aside(suspect)
+            raise
+        self._waiting += [finding.id] if finding else []
 
     def _set_aside(self, suspect: Suspect) -> None:
         before = suspect.before
@@ -176,13 +225,13 @@ class TriageLoop:
         if not self.triager.likely_cause(suspect)[0]:
             self.unexamined.append(suspect.case)
 
-    def _next(self, suspects: queue.Queue[Suspect]) -> Suspect | None:
+    def _next(self, suspects: SuspectQueue) -> Suspect | None:
         idle_since = time.monotonic()
         while time.monotonic() < self._deadlines.confirming:
             searching = self._deadlines.searching
             self._executor.make_room()
-            with contextlib.suppress(queue.Empty):
-                return suspects.get(timeout=0.05)
+            if waiting := suspects.get(patience=0.05):
+                return waiting[1]
             if not searching:
                 break
             if time.monotonic() - idle_since > _IDLE_SECONDS:
@@ -198,6 +247,9 @@ class TriageLoop:
             if seen.finding.status == finding.status:
                 self.triager.findings[finding.id] = finding  # No news, so no health check.
             self.triager.adopt(seen.finding)
+            if finding.minimised:  # Any other is rated as it is shrunk.
+                if (rated := self.triager.rate(seen.finding, seen.violation)) != seen.finding:
+                    self.triager.adopt(rated)
             shown = (self._records.evidenced or {}).get(finding.id)
             if finding.minimised and shown != self.triager.environment.get("kernel"):
                 self._gather(replace(finding, violation=seen.violation))
@@ -212,5 +264,5 @@ class TriageLoop:
             self._device.check_health(self._executor)
         if finding.id not in self._records.taken:
             self._records.taken.add(finding.id)
-            self.shrinking = finding.id
+            self.shrinking = self.shrinking | {finding.id}
         self._records.save(finding, self.triager.environment)

@@ -19,7 +19,7 @@ from fuzzkern.fuzzer.battery import battery
 from fuzzkern.harness.domain import Domain
 from fuzzkern.model.case import Case
 from fuzzkern.model.finding import Finding
-from fuzzkern.model.gates import GATES
+from fuzzkern.model.gates import GATES, NO_REFERENCE
 from fuzzkern.model.severity import Severity
 from fuzzkern.model.statistics import REMARK, Statistics
 from fuzzkern.store.workdir import Workdir
@@ -101,7 +101,7 @@ def gate_result(gate: str, statistics: Statistics, findings: Sequence[Finding]) 
     if gate in waivers:
         return GateResult("waived", cases, waivers[gate])
     if reason := statistics.inapplicable.get(gate):
-        return GateResult("not applicable", 0, reason)
+        return GateResult("not tested" if reason == NO_REFERENCE else "not applicable", 0, reason)
     if not statistics.mostly_judged:
         return GateResult("not tested", cases, "most cases could not be judged")
     if gate == "RES-02" and not statistics.arch_tested:

@@ -13,6 +13,7 @@ from fuzzkern.cli import common
 from fuzzkern.cli.common import say, say_json
 from fuzzkern.errors import HarnessError
 from fuzzkern.harness.sources import Source, bundled, entry_points, resolve
+from fuzzkern.model.severity import Severity, reaches
 from fuzzkern.model.status import FAILING, STATUSES
 from fuzzkern.report import documents, text
 from fuzzkern.store.workdir import Workdir
@@ -30,12 +31,18 @@ _unreached_option = click.option(
     "--status", type=click.Choice(STATUSES), multiple=True, help="Only these. Repeatable."
 )
 @click.option("--news", "only_news", is_flag=True, help="Only what the latest run changed.")
+@common.min_severity_option("Leave out those below it.")
 @common.json_option
 @common.workdir_option
 def findings(
-    target: str | None, status: tuple[str, ...], only_news: bool, as_json: bool, workdir: Workdir
+    target: str | None,
+    status: tuple[str, ...],
+    only_news: bool,
+    min_severity: Severity,
+    as_json: bool,
+    workdir: Workdir,
 ) -> None:
-    """List findings, tolerance-free ones first."""
+    """List findings, the worst first."""
     gc.disable()  # It would take as long as all the rest, on thousands of findings.
     with contextlib.closing(workdir.database()) as database:
         found, news = database.summaries(), database.history.news()
@@ -43,19 +50,21 @@ def findings(
         row["news"] = news.get(row["id"])
     if target:
         path = os.path.realpath(target)
-        found = [row for row in found if _is_from(row["target"], row["source"], target, path)]
+        found = [row for row in found if is_from(row["target"], row["source"], target, path)]
     found = [row for row in found if row["status"] in (status or STATUSES)]
     found = [row for row in found if row["news"] or not only_news]
+    found = [row for row in found if reaches(row["severity"], row["amplified"], min_severity)]
     if as_json:
         say_json(found)
     elif found:
         say(text.findings_table(found))
     else:
         scope = f"for {target} in {workdir.path}" if target else f"in {workdir.path}"
-        say(f"no {'such ' * bool(status or only_news)}findings {scope}")
+        is_filtered = bool(status or only_news or min_severity > Severity.MINOR)
+        say(f"no {'such ' * is_filtered}findings {scope}")
 
 
-def _is_from(name: str, source: str, typed: str, path: str) -> bool:
+def is_from(name: str, source: str, typed: str, path: str) -> bool:
     """Returns whether `--target` names this finding's target. The harness need not exist."""
     location = Source.parse(source, name).location
     return typed in (name, location) or path in (location, source)
@@ -72,10 +81,14 @@ def show(finding_id: str, unreached: bool, as_json: bool, workdir: Workdir) -> N
         finding = database.finding(finding_id)
         statistics = database.statistics().get(finding.target)
         events = database.history.events(finding.id)
+        values = database.evidence(finding.id).get("values", {})
     if as_json:
-        say_json(documents.finding_json(finding) | {"history": [asdict(event) for event in events]})
+        history = [asdict(event) for event in events]
+        say_json(
+            documents.finding_json(finding) | {"cause": finding.cause.to_json(), "history": history}
+        )
         return
-    say(text.explanation(finding))
+    say(text.explanation(finding, values))
     for key, reason in statistics.waivers.items() if statistics else ():
         say(f"  {'waived':<10}  {key}: {reason}")
     say("\n".join(["history", *text.history(events)]))

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from fuzzkern.model import severity
 from fuzzkern.model.architectures import architectures
 from fuzzkern.report.text import safe
 from fuzzkern.store.workdir import Workdir
@@ -54,6 +55,19 @@ fail_on_option = click.option(
     show_default=True,
     help="Which findings make the exit code 1: any that fails, or one that is new or back.",
 )
+
+
+def min_severity_option(purpose: str = "Findings below it leave the exit code alone.") -> Any:
+    return click.option(
+        "--min-severity",
+        type=click.Choice(severity.NAMES),
+        default="minor",
+        show_default=True,
+        callback=lambda context, option, given: severity.Severity(given),
+        help=purpose,
+    )
+
+
 device_option = click.option(
     "--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N."
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,9 +12,13 @@ import click
 
 from fuzzkern.campaign.recheck import Rechecked, recheck_all
 from fuzzkern.cli import common
+from fuzzkern.cli.browse import is_from
 from fuzzkern.cli.common import say
 from fuzzkern.errors import UsageError
 from fuzzkern.harness.sources import resolve
+from fuzzkern.model import severity
+from fuzzkern.model.finding import Finding
+from fuzzkern.model.gates import GATES
 from fuzzkern.model.names import unknown
 from fuzzkern.model.status import FAILING, MARKS
 from fuzzkern.report import documents, text
@@ -33,18 +38,57 @@ def _writing(workdir: Workdir) -> Iterator[Database]:
 
 
 @click.command()
-@click.argument("finding_id", metavar="ID")
+@click.argument("finding_ids", metavar="[ID]...", nargs=-1)
 @click.argument("status", metavar=f"{{{'|'.join(MARKS)}}}")
+@click.option("--target", "typed", help="Those of this target: a name, FILE.py or FILE.py:NAME.")
+@click.option("--gate", "gates", multiple=True, help="Those of this GATE or GATE:kind. Repeatable.")
+@click.option(
+    "--severity",
+    "severities",
+    type=click.Choice(severity.NAMES),
+    multiple=True,
+    help="Those of this severity. Repeatable.",
+)
 @click.option("--note", "--reason", "-m", default="", help="Why; shown in `show` and in reports.")
 @common.workdir_option
-def triage(finding_id: str, status: str, note: str, workdir: Workdir) -> None:
-    """Mark a finding. It works while a run is going."""
+def triage(
+    finding_ids: tuple[str, ...],
+    status: str,
+    typed: str | None,
+    gates: tuple[str, ...],
+    severities: tuple[str, ...],
+    note: str,
+    workdir: Workdir,
+) -> None:
+    """Mark findings, by id or by a filter. It works while a run is going."""
     if status not in MARKS:
         raise UsageError(unknown("status", status, MARKS))
-    with _writing(workdir) as database:
-        finding = database.finding(finding_id)
-        database.mark(finding.id, status, note)
-    say(f"{finding.id} was {finding.status}, and is now {status}")
+    if not (finding_ids or typed or gates or severities):
+        raise UsageError("give an ID before the status, or --target, --gate or --severity")
+    kinds = [f"{name}:{kind}" for name, gate in GATES.items() for kind in gate.kinds]
+    if mistyped := next((gate for gate in gates if gate not in (*GATES, *kinds)), None):
+        raise UsageError(unknown("gate", mistyped, [*GATES, *kinds * (":" in mistyped)]))
+    path = os.path.realpath(typed) if typed else ""
+
+    def matches(finding: Finding) -> bool:
+        is_of_gate = not gates or not {finding.gate, f"{finding.gate}:{finding.kind}"}.isdisjoint(
+            gates
+        )
+        # One that may yet prove worse must not be swept away with the minor ones.
+        is_rated = finding.amplified or finding.severity is severity.Severity.CRITICAL
+        is_as_severe = not severities or (is_rated and finding.severity in severities)
+        is_of_target = not typed or is_from(finding.target, finding.source, typed, path)
+        return is_of_gate and is_as_severe and is_of_target
+
+    with _writing(workdir) as database, database.transaction():
+        named = {finding.id: finding for finding in map(database.finding, finding_ids)}
+        unfixed = () if named else (f for f in database.findings() if f.status != "fixed")
+        if not (chosen := [*filter(matches, [*named.values(), *unfixed])]):
+            raise UsageError(f"no finding in {workdir.path} fits that filter")
+        for finding in chosen:
+            database.mark(finding.id, status, note)
+    for finding in chosen:
+        say(f"{finding.id} was {finding.status}, and is now {status}")
     if status == "ignored" and not note.strip():
         common.warn('no reason is on record; give one with --note "..."')
 
@@ -59,6 +103,7 @@ def triage(finding_id: str, status: str, note: str, workdir: Workdir) -> None:
 )
 @common.device_option
 @common.fail_on_option
+@common.min_severity_option()
 @common.json_option
 @common.workdir_option
 def recheck(
@@ -66,6 +111,7 @@ def recheck(
     typed: tuple[str, ...],
     device: str,
     fail_on: str,
+    min_severity: severity.Severity,
     as_json: bool,
     workdir: Workdir,
 ) -> None:
@@ -84,14 +130,15 @@ def recheck(
         common.say_json([documents.recheck_json(seen) for seen in results])
     elif not results:
         say(f"no findings{' of those targets' * bool(typed)} in {workdir.path}")
-    sys.exit(_exit_code(results, fail_on))
+    sys.exit(_exit_code(results, fail_on, min_severity))
 
 
-def _exit_code(results: Sequence[Rechecked], fail_on: str) -> int:
+def _exit_code(results: Sequence[Rechecked], fail_on: str, least: severity.Severity) -> int:
     failing = [seen for seen in results if seen.finding.status in FAILING]
     if any(
         seen.result == "fails" and (fail_on == "any" or seen.was != seen.finding.status)
         for seen in failing
+        if seen.finding.reaches(least)
     ):
         return common.FOUND
     if any(seen.result == "broken" for seen in failing):

@@ -12,6 +12,7 @@ import click
 
 from fuzzkern.cli import common
 from fuzzkern.errors import UsageError
+from fuzzkern.model.severity import Severity
 from fuzzkern.report.bars import Bars
 from fuzzkern.store.workdir import Workdir
 
@@ -54,12 +55,14 @@ def _moment(context: click.Context, option: click.Parameter, given: str | None) 
     callback=_moment,
     help="News starts here: 24h, 7d, a date or a time.  [default: each target's latest run]",
 )
+@common.min_severity_option("In JUnit, findings below it are skipped tests, and not failures.")
 @common.workdir_option
 def report(
     finding_id: str | None,
     output: Path | None,
     kind: str | None,
     since: str | None,
+    min_severity: Severity,
     workdir: Workdir,
 ) -> None:
     """Write the morning's report, or one finding as an issue. It needs no GPU and no harness."""
@@ -77,7 +80,7 @@ def report(
     if kind == "markdown":
         document = markdown.issue(found.entries[0]) if finding_id else markdown.summary(found)
     else:
-        document = page.html(found, bars) if kind == "html" else junit.junit(found)
+        document = page.html(found, bars) if kind == "html" else junit.junit(found, min_severity)
     if output is None and kind == "html":
         output = workdir.path / (
             f"report_{found.entries[0].finding.id}.html" if finding_id else "report.html"

@@ -22,6 +22,7 @@ from fuzzkern.cli import common, config
 from fuzzkern.cli.common import Positive, say
 from fuzzkern.errors import HarnessError, UsageError
 from fuzzkern.harness.sources import Source, resolve
+from fuzzkern.model.severity import Severity
 from fuzzkern.report import text
 from fuzzkern.store.workdir import Workdir
 from fuzzkern.workers.catalogue import TargetInfo, describe_all
@@ -51,6 +52,7 @@ class _Options:
     no_guidance: bool
     keep_going: bool
     fail_on: str
+    min_severity: Severity
     workdir: Workdir
 
 
@@ -86,6 +88,7 @@ def _size_option(flag: str, default: float, what: str) -> Any:
 @click.option("--no-guidance", is_flag=True, help="Fresh cases only: no corpus, no constants.")
 @click.option("--keep-going", is_flag=True, help="Fuzz the others if a harness does not load.")
 @common.fail_on_option
+@common.min_severity_option()
 @common.workdir_option
 def run(**given: Any) -> None:
     """Fuzz, until a limit is reached or the run is stopped."""
@@ -106,10 +109,10 @@ def run(**given: Any) -> None:
         try:
             progress = _run_with_display(campaign, settings)
         finally:
-            say(text.run_summary(campaign.progress, options.workdir.path))
+            say(text.run_summary(campaign.progress, options.workdir.path, options.min_severity))
     if broken:
         raise broken[0]
-    sys.exit(_exit_code(progress, options.fail_on))
+    sys.exit(_exit_code(progress, options.fail_on, options.min_severity))
 
 
 def _time_limit(given: dict[str, float | None]) -> float | None:
@@ -150,6 +153,7 @@ def _settings(options: _Options, seconds: float | None, fleet: Fleet) -> Setting
         # Handing cases on depends on timing, and a run of so many cases has to repeat.
         compilers=0 if options.cases else fleet.compilers,
         max_findings=options.max_findings,
+        min_severity=options.min_severity,
         guided=not options.no_guidance,
         limits=Limits(options.timeout, int(options.memory_gb * _GB), options.arch),
         caps=Caps(
@@ -197,8 +201,8 @@ def _run_with_display(campaign: Campaign, settings: Settings) -> Progress:
             notifier.stopping()
 
 
-def _exit_code(progress: Progress, fail_on: str) -> int:
-    if progress.new or (progress.findings and fail_on == "any"):
+def _exit_code(progress: Progress, fail_on: str, least: Severity) -> int:
+    if any(fail_on == "any" or finding.id in progress.new for finding in progress.counting(least)):
         return common.FOUND
     tested = all(statistics.tested and statistics.arch_tested for statistics in progress.targets)
     unchecked = fail_on == "any" and any(s.counts["unchecked"] for s in progress.targets)

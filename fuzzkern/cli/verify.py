@@ -12,6 +12,7 @@ from fuzzkern.campaign.verification import DRAWN_CASES, Verification, run_batter
 from fuzzkern.cli import common
 from fuzzkern.cli.common import say
 from fuzzkern.harness.sources import resolve
+from fuzzkern.model.severity import Severity
 from fuzzkern.report import documents, text
 from fuzzkern.store.workdir import Workdir
 from fuzzkern.workers.catalogue import describe_all
@@ -33,6 +34,7 @@ _LINE_EVERY_SECONDS = 20.0
 )
 @common.timeout_option
 @common.arch_option
+@common.min_severity_option()
 @common.json_option
 @common.workdir_option
 def verify(
@@ -41,6 +43,7 @@ def verify(
     cases: int,
     timeout: float,
     arch: str,
+    min_severity: Severity,
     as_json: bool,
     workdir: Workdir,
 ) -> None:
@@ -50,13 +53,14 @@ def verify(
     with start_zygote(device) as zygote:
         for target in describe_all(zygote, sources):
             gap = "\n" * bool(results)
-            results[target.name] = run_battery(target, cases, limits, _counter(target.name))
+            watch = _counter(target.name)
+            results[target.name] = run_battery(target, cases, limits, watch, min_severity)
             if not as_json:
                 say(gap + text.verification_table(results[target.name]))
     if as_json:
         by_name = {name: documents.verification_json(result) for name, result in results.items()}
         common.say_json({"targets": by_name})
-    if any(result.findings for result in results.values()):
+    if any(result.failing for result in results.values()):
         sys.exit(common.FOUND)
     sys.exit(common.CLEAN if all(result.passed for result in results.values()) else common.UNJUDGED)
 

@@ -81,7 +81,10 @@ class CaseSources:
         (source,) = state.rng.choices(self._weighted, [row.weight() for row in self._weighted])
         draw = source.draw(parent, other) if state.job["guided"] else None
         self._is_fresh = draw is None
-        case = state.costs.choose(draw or partial(mutate.fresh, state.context), state.rng)
+        draw = draw or partial(mutate.fresh, state.context)
+        if state.job["guided"]:
+            draw = partial(state.avoidance.steered, draw, state.rng)
+        case = state.costs.choose(draw, state.rng)
         self._drawn = case.dumps().encode(), case
         return self._drawn[0]
 

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from fuzzkern.fuzzer import declared, mutate
+from fuzzkern.fuzzer.avoidance import Avoidance
 from fuzzkern.fuzzer.cost_model import CostModel
 from fuzzkern.fuzzer.feedback import Feedback
 from fuzzkern.fuzzer.frontier import Entry, Frontier
+from fuzzkern.fuzzer.nominal import completed, misfit
 from fuzzkern.model.case import Case
 from fuzzkern.model.executor import Effort, ExecRequest, When
 from fuzzkern.model.verdict import Verdict
@@ -67,7 +69,10 @@ class SearchState:
         far_cost = 0 if device == "cpu" else _FAR_COST_ON_A_GPU
         self.costs = CostModel(self.domain, learned.get("history", ()), far_cost)
         self.costs.takes_long_shots = job["may_cut_calls"]
-        self.frontier = Frontier()
+        self.frontier, self.avoidance = Frontier(), Avoidance(self.domain)
+        if fatal := job.get("fatal"):
+            survivors = list(job["corpus"])[-2 * len(fatal) :]
+            self.avoidance.recall(self._fitting(survivors), self._fitting(fatal))
         self.checklist = declared.Checklist(self.domain, job["exercised"])
         self.cases = 0
 
@@ -107,6 +112,8 @@ class SearchState:
         if verdict is None:
             return
         self.cases += 1
+        if run.fits:
+            self.avoidance.record(case, bool(verdict.violations))
         if verdict.output_shapes and all(all(shape) for shape in verdict.output_shapes):
             context.output_shapes = verdict.output_shapes
         context.config_count = max(context.config_count, verdict.config_count)
@@ -115,6 +122,10 @@ class SearchState:
         if self.cases.bit_count() == 1:  # For the worker that follows this one.
             known = {"output_shapes": context.output_shapes, "config_count": context.config_count}
             self.reporter.send("learned", history=list(self.costs.history), **known)
+
+    def _fitting(self, texts: Iterable[str]) -> list[Case]:
+        cases = (completed(Case.loads(text), self.domain) for text in texts)
+        return [case for case in cases if not misfit(case, self.domain)]
 
     def _check_off(self, case: Case, verdict: Verdict) -> None:
         """Reports which declared dtypes, sizes and gradients the case exercised, or failed to."""

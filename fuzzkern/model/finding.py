@@ -8,9 +8,12 @@ from dataclasses import dataclass, field, replace
 from fuzzkern.model.case import Case
 from fuzzkern.model.cause import Cause
 from fuzzkern.model.gates import is_tolerance_free
-from fuzzkern.model.severity import WORST_FIRST, Severity
+from fuzzkern.model.severity import WORST_FIRST, Severity, reaches
 from fuzzkern.model.symptoms import family
 from fuzzkern.model.verdict import Violation
+
+RATING = ("severity", "impact", "worst", "worst_violation", "amplified", "covers")
+"""The fields of a `Finding` that amplifying it sets."""
 
 
 @dataclass(frozen=True)
@@ -49,11 +52,11 @@ class Finding:
     amplified: bool = False
     """Whether the search for the worst case has finished. Until then the severity may change."""
     covers: tuple[str, ...] = ()
-    """Other traits of a case that bring the same bug out; see triage/traits.py."""
+    """Other traits of a case that bring the same bug out; see triage/absorption.py."""
 
     def reaches(self, least: Severity) -> bool:
         """Whether it counts under `--min-severity`. One that may yet prove worse always does."""
-        return self.severity is None or not self.amplified or self.severity >= least
+        return reaches(self.severity, self.amplified, least)
 
     @property
     def rank(self) -> tuple[int, bool]:

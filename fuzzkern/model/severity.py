@@ -38,3 +38,8 @@ class Severity(StrEnum):
 NAMES = tuple(severity.value for severity in Severity)
 WORST_FIRST = (Severity.CRITICAL, Severity.MAJOR, None, Severity.MINOR)
 """The order of every listing. None stands for a stored finding that has not been rated yet."""
+
+
+def reaches(severity: str | None, is_final: bool, least: Severity) -> bool:
+    """Whether a finding counts under `--min-severity`. One that may yet prove worse always does."""
+    return severity is None or not is_final or least <= severity

@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 from fuzzkern.model.gates import GATES, INPUT_CHANGED, WRONG_RESULT, kind_of
+from fuzzkern.model.rating import Circumstances, rate
+from fuzzkern.model.severity import Severity
 from fuzzkern.model.verdict import Verdict, Violation
+
+_UNRELATED = 300
+"""An error this many times larger than another is not taken for its consequence."""
 
 
 def family(violation: Violation) -> str:
@@ -25,11 +30,20 @@ def is_family(name: str) -> bool:
 
 
 def leading(verdict: Verdict) -> list[Violation]:
-    """One violation for each family: the one furthest upstream."""
+    """One violation for each family: the one furthest upstream, unless that is only noise."""
     chosen: dict[str, Violation] = {}
-    for violation in sorted(verdict.violations, key=lambda v: v.backward):
+    for violation in sorted(verdict.violations, key=lambda v: (_is_noise(v, verdict), v.backward)):
         chosen.setdefault(family(violation), violation)
     return list(chosen.values())
+
+
+def _is_noise(violation: Violation, verdict: Verdict) -> bool:
+    """Whether it is minor in any case, and too small to have caused the verdict's worst error."""
+    if len(verdict.violations) == 1:
+        return False
+    if rate(violation, Circumstances()).severity is not Severity.MINOR:
+        return False
+    return violation.kind != "value" or violation.drift * _UNRELATED < verdict.drift
 
 
 def of_family(verdict: Verdict, name: str) -> Violation | None:
@@ -71,6 +85,8 @@ def recurs(stored: Violation, verdict: Verdict) -> Violation | None:
             return seen
         elif (seen.gate, seen.kind) == (stored.gate, stored.kind):
             # The line moved to another file or was reworded; an exception's text must still match.
+            if seen.gate == "PRP-01":
+                continue  # Another property.
             if seen.kind != "exception" or seen.message == stored.message:
                 return seen
     return None

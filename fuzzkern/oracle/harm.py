@@ -24,8 +24,8 @@ _LARGEST = 2.0**32
 """Its fourth power overflows float32, and gradients of norms and activations form such powers."""
 _SMALLEST_TENSOR, _SMALLEST_ELEMENT = 2.0**-41, 2.0**-63
 """The cube of the first underflows, and the square of the second."""
-_MOST_OCTAVES = 80
-"""Of the inputs' sizes, multiplied together. float32 spans 127 each way."""
+_MOST_OCTAVES = 120
+"""Of the square of one input's size times two others'. float32 spans 127 each way."""
 _WELL_OUTSIDE, _WELL_OUTSIDE_IF_NARROW = 16.0, 1.5
 """Budgets. A narrow format's budget is mostly its ulp, which is exact; a witness only estimates."""
 _SENTINEL = -1e4
@@ -195,8 +195,8 @@ def _spans(inputs: Sequence[torch.Tensor]) -> list[list[float]]:
 def _is_extreme(spans: Sequence[Sequence[float]]) -> bool:
     if any(low < _SMALLEST_ELEMENT or not _SMALLEST_TENSOR < top < _LARGEST for low, top in spans):
         return True
-    octaves = (abs(math.log2(top)) for _, top in spans)
-    return sum(count for count in octaves if count > 8) > _MOST_OCTAVES
+    octaves = sorted((abs(math.log2(top)) for _, top in spans), reverse=True)
+    return sum([*octaves[:1], *octaves[:3]]) > _MOST_OCTAVES
 
 
 def _is_refusal(error: BaseException) -> bool:

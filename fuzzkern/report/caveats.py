@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from fuzzkern.model.gates import NO_REFERENCE
 from fuzzkern.model.statistics import PREVENTED, REMARK, UNEXERCISED, UNEXPLAINED, Statistics
 from fuzzkern.model.verdict import OUTCOMES
 
@@ -33,6 +34,11 @@ def _obstacles(run: Statistics) -> Iterator[str]:
     if run.mostly_judged:
         for reason, names in _by_reason(run.noted(PREVENTED)).items():
             yield f"{names} cannot be exercised: {reason}"
+    if run.is_mostly_refused:
+        yield (
+            f"the launcher's own checks refused {counts['refused']} of {counts['cases']} cases;"
+            " declare what they ask for"
+        )
     if run.has_loose_suspects:
         yield "cases looked wrong, and triage could neither confirm nor clear them"
     if counts["unchecked"]:
@@ -44,6 +50,8 @@ def _gaps(run: Statistics) -> Iterator[str]:
     if run.mostly_judged:
         for reason, names in _by_reason(run.noted(UNEXERCISED)).items():
             yield f"never exercised: {names} ({reason or 'the run was too short'})"
+    if gates := [gate for gate, why in run.inapplicable.items() if why == NO_REFERENCE]:
+        yield f"values were not tested, as {NO_REFERENCE}: {', '.join(gates)}"
     for kernel, feedback in run.kernels.items():
         if feedback.startswith("launch only"):
             yield f"no coverage or bounds checks inside {kernel} ({feedback})"

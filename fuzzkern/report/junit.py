@@ -6,6 +6,7 @@ from collections import defaultdict
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
+from fuzzkern.model.severity import Severity
 from fuzzkern.model.status import FAILING
 from fuzzkern.report import text
 from fuzzkern.report.digest import Digest, Entry, TargetReport
@@ -13,7 +14,8 @@ from fuzzkern.report.digest import Digest, Entry, TargetReport
 _TOTALS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
-def junit(digest: Digest) -> str:
+def junit(digest: Digest, least: Severity = Severity.MINOR) -> str:
+    """A finding below `least` is a skipped test, and not a failure."""
     root = Element("testsuites", name="fuzzkern")
     reports = {report.statistics.target: report for report in digest.targets}
     entries = defaultdict(list)
@@ -21,8 +23,11 @@ def junit(digest: Digest) -> str:
         entries[entry.finding.target].append(entry)
     for target in sorted({*reports, *entries}):
         suite = _add(root, "testsuite", name=target, time="0")
+        properties = _add(suite, "properties")
         for entry in entries[target]:
-            _add_finding(suite, entry, digest)
+            name, severity = f"severity.{entry.finding.id}", entry.finding.severity
+            _add(properties, "property", name=name, value=severity or "unrated")
+            _add_finding(suite, entry, digest, least)
         if target in reports:
             _add_gates(suite, reports[target])
         _count(suite, *_TOTALS)
@@ -37,12 +42,15 @@ def junit(digest: Digest) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{document}\n'
 
 
-def _add_finding(suite: Element, entry: Entry, digest: Digest) -> None:
+def _add_finding(suite: Element, entry: Entry, digest: Digest, least: Severity) -> None:
     finding = entry.finding
     gate = f"{finding.gate}:{finding.kind}"
     test = _add_test(suite, f"{finding.id} {gate}")
-    if finding.status in FAILING:
-        message = f"{digest.title(entry.group)}: {finding.violation.message}"
+    severity = text.severity(finding)
+    if finding.status in FAILING and not finding.reaches(least):
+        _add(test, "skipped", message=f"{severity}, which is below {least}: {finding.impact}")
+    elif finding.status in FAILING:
+        message = f"{digest.title(entry.group)}, {severity}: {finding.violation.message}"
         body = f"{text.explanation(finding)}\n\n{digest.command('repro', finding.id)}"
         _add(test, "failure", body, message=message, type=gate)
     elif finding.status != "fixed":

@@ -48,8 +48,10 @@ def _issue(entry: Entry) -> Iterator[str]:
         " beside a float64 PyTorch reference."
     )
     yield _fence(finding.violation.message)
-    fields = {"Case": facts["case"], "At": _short(finding.violation.location)}
-    fields |= {"Depends on": facts["depends on"] * finding.minimised, "Note": finding.note}
+    fields = {"Severity": text.severity(finding), "Impact": finding.impact, "Case": facts["case"]}
+    fields |= {"Worst case": facts["worst"], "At": _short(finding.violation.location)}
+    fields |= {"Depends on": facts["depends on"] * finding.minimised, "Line": facts["line"]}
+    fields |= {"Hint": finding.cause.hint, "Note": finding.note}
     yield _list(fields | {"Fails": "{} of {} replays".format(*finding.reproduced)})
     for code in evidence.get("code", ())[:1]:
         yield from ("## Source", _span(_short(code["file"])), _fence(_numbered(code)))

@@ -49,7 +49,9 @@ class Outcome:
         return f"<Outcome {text.safe(headlines or verdict)}>"
 
     def __str__(self) -> str:
-        parts = [text.explanation(finding) + "\n" for finding in self.findings]
+        parts = [text.explanation(finding) + "\n" for finding in self.failing]
+        lesser = (finding for finding in self.findings if not finding.reaches(self.min_severity))
+        parts += [f"below {self.min_severity}: {text.headline(finding)}" for finding in lesser]
         parts += [*text.caveats(self.statistics), *self.warnings]
         parts.append(f"{text.counts_line(self.statistics)}; seed {self.seed}")
         if self.findings:

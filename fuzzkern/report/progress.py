@@ -11,6 +11,7 @@ from rich.text import Text
 
 from fuzzkern.campaign.progress import Progress
 from fuzzkern.model.finding import Finding
+from fuzzkern.model.severity import Severity
 from fuzzkern.model.verdict import OUTCOMES
 from fuzzkern.report.text import counts_line, headline, safe
 
@@ -58,15 +59,16 @@ class Display:
                 first = "found" if finding.id in progress.new else "still fails:"
                 verb = "minimised" if finding.id in self._announced else first
                 self._announced[finding.id] = finding.minimised
-                self._print(f"[{clock}] {verb} {headline(finding)}", "red")
+                style = "yellow" if finding.severity is Severity.MINOR else "red"
+                self._print(f"[{clock}] {verb} {headline(finding)}", style)
 
     def _is_news(self, finding: Finding, progress: Progress) -> bool:
-        """Returns whether to print it. One of a known family is held back until it is shrunk."""
+        """Returns whether to print it. One that may be a known bug waits until it is shrunk."""
         if finding.id in self._announced:
             return self._announced[finding.id] != finding.minimised
         known = (progress.findings[name] for name in self._announced)
-        is_related = any((f.target, f.family) == (finding.target, finding.family) for f in known)
-        return finding.minimised or not is_related
+        related = (f for f in known if (f.target, f.family) == (finding.target, finding.family))
+        return finding.minimised or all(finding.rank[0] < f.rank[0] for f in related)
 
     def _table(self, progress: Progress) -> Table:
         title = _clock(progress.seconds) + (f" of {_clock(self._limit)}" if self._limit else "")

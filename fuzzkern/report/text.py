@@ -12,6 +12,7 @@ from fuzzkern.campaign.recheck import Rechecked
 from fuzzkern.campaign.verification import Verification
 from fuzzkern.model.finding import Finding
 from fuzzkern.model.gates import GATES
+from fuzzkern.model.severity import Severity
 from fuzzkern.model.statistics import Statistics
 from fuzzkern.model.status import Event
 from fuzzkern.model.verdict import OUTCOMES
@@ -45,7 +46,16 @@ def _shape(dims: Mapping[str, int], dtype: str) -> str:
 
 def headline(finding: Finding) -> str:
     gate = f"{finding.gate}:{finding.kind}"
-    return f"{finding.id}  {finding.target}  {gate}  {shape_of(finding)}"
+    return f"{finding.id}  {severity(finding)}  {finding.target}  {gate}  {shape_of(finding)}"
+
+
+def severity(finding: Finding) -> str:
+    return _severity(finding.severity, finding.amplified)
+
+
+def _severity(name: str | None, amplified: bool) -> str:
+    """A question mark says that it may yet prove worse."""
+    return f"{name}{'?' * (not amplified and name != Severity.CRITICAL)}" if name else "unrated"
 
 
 def findings_table(summaries: Iterable[Mapping[str, Any]]) -> str:
@@ -56,18 +66,19 @@ def findings_table(summaries: Iterable[Mapping[str, Any]]) -> str:
         if summary["flaky"]:
             notes.append("flaky {failed}/{runs}".format(**summary["reproduced"]))
         return (
-            *(summary["id"], summary["target"], f"{summary['gate']}:{summary['kind']}"),
+            *(summary["id"], _severity(summary["severity"], summary["amplified"])),
+            *(summary["target"], f"{summary['gate']}:{summary['kind']}"),
             ", ".join(dict.fromkeys(notes)),
             summary["hits"],
             _shape(summary["dims"], summary["dtype"]),
             _cause(summary["id"], summary["minimised"], summary["depends_on"])[:70],
         )
 
-    header = ("ID", "TARGET", "GATE", "STATUS", "HITS", "CASE", "DEPENDS ON")
+    header = ("ID", "SEVERITY", "TARGET", "GATE", "STATUS", "HITS", "CASE", "DEPENDS ON")
     return table(header, map(row, summaries))
 
 
-def run_summary(progress: Progress, workdir: Path) -> str:
+def run_summary(progress: Progress, workdir: Path, least: Severity = Severity.MINOR) -> str:
     caseless = (stats for stats in progress.targets if not stats.counts["cases"])
     idle = [stats.target for stats in caseless if stats.worker_seconds <= _A_FAIR_TURN]
     idle = idle if len(idle) > 1 else []
@@ -87,10 +98,12 @@ def run_summary(progress: Progress, workdir: Path) -> str:
         is_lost = any("could not be stored" in warning for warning in progress.warnings)
         return "\n".join([*lines, "no findings could be stored" if is_lost else "no findings"])
     findings, new = progress.findings.values(), progress.new
-    ranked = sorted(findings, key=lambda f: (f.id not in new, not f.tolerance_free))
+    ranked = sorted(findings, key=lambda f: (f.rank[0], f.id not in new, f.rank))
     news = {f.id: "back" if f.status == "regressed" else "new" for f in ranked if f.id in new}
     listing = findings_table(finding_json(f) | {"news": news.get(f.id)} for f in ranked)
     option = "" if str(workdir) == "crashes" else f" --workdir {shlex.quote(str(workdir))}"
+    if below := len(ranked) - len(progress.counting(least)):
+        listing += f"\n{below} below --min-severity {least}, which leaves the exit code alone"
     return "\n".join([*lines, "", listing, "", f"next: fuzzkern show {ranked[0].id}{option}"])
 
 
@@ -99,6 +112,7 @@ def recheck_line(seen: Rechecked) -> str:
     if seen.result in ("unknown", "broken"):
         return f"{name}  stays {finding.status}, unchecked: {seen.detail}"
     change = f"stays {seen.was}" if finding.status == seen.was else f"is now {finding.status}"
+    change += f" ({severity(finding)})" if seen.result == "fails" else ""
     return f"{name}  {seen.result}, and {change}" + (f": {seen.detail}" if seen.detail else "")
 
 
@@ -112,18 +126,27 @@ def history(events: Iterable[Event]) -> Iterator[str]:
         yield f"  {when} UTC  {event.status:<9}  {', '.join(filter(None, parts))}".rstrip()
 
 
-def facts(finding: Finding) -> dict[str, str]:
-    """Returns the labelled lines that explain a finding. Some values are empty."""
+def facts(finding: Finding, values: Mapping[str, str] | None = None) -> dict[str, str]:
+    """Returns the labelled lines that explain a finding, some of them empty.
+
+    `values` has the text of its lengths, tables and derived inputs, from its stored evidence.
+    """
     free = ", tolerance-free" if finding.tolerance_free else ""
-    env, scalars = finding.environment, finding.case.scalars.items()
+    env = finding.environment
     times = "once" if finding.hits == 1 else f"{finding.hits} times"
+    cause, worst = finding.cause, finding.at_worst()
     return {
+        "impact": finding.impact or "not rated yet; `fuzzkern recheck` rates it",
         "contract": f"{finding.gate}: {GATES[finding.gate].contract}{free}",
         "broke": finding.violation.message,
         "at": finding.violation.location,
-        "case": " ".join([shape_of(finding), *(f"{name}={value!r}" for name, value in scalars)]),
+        "case": _case(finding),
+        "inputs": "\n".join(f"{name} = {value}" for name, value in (values or {}).items()),
+        "worst": f"{_case(worst)}: {worst.violation.message}" * (worst.case != finding.case),
         "depends on": _depends(finding),
-        "hint": _hint(finding),
+        "line": "\n".join(cause.lines),
+        "hint": cause.hint or _hint(finding),
+        "declare": cause.declaration,
         "seen": f"{times}, first at case {finding.found_at_case};"
         " fails {} of {} replays".format(*finding.reproduced),
         "on": f"{env.get('gpu', 'CPU')}, torch {env.get('torch')}, Triton {env.get('triton')}",
@@ -132,8 +155,13 @@ def facts(finding: Finding) -> dict[str, str]:
     }
 
 
-def explanation(finding: Finding) -> str:
-    rows = facts(finding)
+def _case(finding: Finding) -> str:
+    scalars = (f"{name}={value!r}" for name, value in finding.case.scalars.items())
+    return " ".join([shape_of(finding), *scalars])
+
+
+def explanation(finding: Finding, values: Mapping[str, str] | None = None) -> str:
+    rows = facts(finding, values)
     lines = (
         f"  {k:<10}  {text}".replace("\n", "\n" + " " * 14) for k, text in rows.items() if text
     )
@@ -184,7 +212,10 @@ def verification_table(result: Verification) -> str:
         for gate, check in result.gates.items()
     )
     parts = [counts_line(result.statistics), table(("GATE", "RESULT", "CASES", ""), rows)]
-    parts += [f"{f.gate} fails at {shape_of(f)}; depends on {_depends(f)}" for f in result.findings]
+    parts += [
+        f"{severity(f)}: {f.gate} fails at {shape_of(f)}; depends on {_depends(f)}"
+        for f in result.findings
+    ]
     return "\n".join([*parts, *caveats(result.statistics)])
 
 

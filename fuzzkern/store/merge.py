@@ -8,8 +8,9 @@ import json
 from collections import Counter
 from dataclasses import replace
 
-from fuzzkern.model.finding import Finding
+from fuzzkern.model.finding import RATING, Finding
 from fuzzkern.model.gates import WRONG_RESULT
+from fuzzkern.model.severity import Severity
 from fuzzkern.model.status import HIDDEN, Event, outcome
 from fuzzkern.store import rows
 from fuzzkern.store.connection import transaction
@@ -122,6 +123,10 @@ class _FindingMerger:
         for name in self._by_family.get((finding.target, finding.family), ()):
             known = self._by_id[name]
             comparable = known.minimised and finding.minimised
+            if known.severity != finding.severity and (
+                Severity.MINOR in (known.severity, finding.severity) or known.status == "ignored"
+            ):
+                continue  # A minor or an ignored finding must not hide a worse one.
             if (comparable or known.family != WRONG_RESULT) and identity.same_bug(
                 known, finding.cause, finding.case, finding.violation
             ):
@@ -144,6 +149,8 @@ class _FindingMerger:
             kept = replace(
                 finding, hits=kept.hits, first_seen=kept.first_seen, last_seen=kept.last_seen
             )
+        if finding.severity and finding.severity > (kept.severity or Severity.MINOR):
+            kept = replace(kept, **{name: getattr(finding, name) for name in RATING})
         for event in self._theirs.history.events(their_id):
             if event.status != "duplicate":
                 self._ours.history.add(replace(event, finding=kept.id))

@@ -11,6 +11,7 @@ from fuzzkern.model import symptoms
 from fuzzkern.model.case import Case
 from fuzzkern.model.finding import Finding
 from fuzzkern.model.gates import WRONG_RESULT
+from fuzzkern.model.severity import Severity
 from fuzzkern.model.verdict import Violation
 from fuzzkern.triage import identity
 from fuzzkern.triage.analysis import FailureAnalysis
@@ -60,15 +61,24 @@ def proven_duplicate(findings: Iterable[Finding], finding: Finding) -> Finding |
 
 
 def merged(known: Finding, duplicate: Finding) -> Finding:
-    """Returns `known` with the duplicate's hits, and with its case if that is the simpler."""
+    """Returns `known` with the duplicate's hits, and with its case if that is worse or simpler."""
     both = replace(known, hits=known.hits + duplicate.hits)
-    if not known.minimised or len(duplicate.cause.aspects) < len(known.cause.aspects):
-        kept = ("id", "hits", "status", "found_at_case", "original", "first_seen")
+    is_worse = _severity(duplicate) > _severity(known)
+    is_simpler = not known.minimised or len(duplicate.cause.aspects) < len(known.cause.aspects)
+    is_noise = _severity(duplicate) is Severity.MINOR < _severity(known)
+    if is_worse or (is_simpler and not is_noise):
+        kept = ["id", "hits", "status", "found_at_case", "original", "first_seen", "covers"]
+        if _severity(duplicate) < _severity(known):
+            kept += ["severity", "impact", "worst", "worst_violation"]
         return replace(duplicate, **{name: getattr(both, name) for name in kept})
     rule = known.cause.rule
     if rule and duplicate.cause.primary == "plain" and not rule.holds(duplicate.case.dims):
         return replace(both, cause=replace(known.cause, rule=None))  # It missed a failing shape.
     return both
+
+
+def _severity(finding: Finding) -> Severity:
+    return finding.severity or Severity.MINOR
 
 
 def distinct_findings(

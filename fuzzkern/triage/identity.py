@@ -4,7 +4,8 @@ running again brings out the second, whereas a duplicate wastes the reader's tim
 from __future__ import annotations
 
 from fuzzkern.model.case import Case
-from fuzzkern.model.finding import Cause, Finding
+from fuzzkern.model.cause import Cause
+from fuzzkern.model.finding import Finding
 from fuzzkern.model.gates import GATES, WRONG_RESULT
 from fuzzkern.model.symptoms import family
 from fuzzkern.model.verdict import Violation
@@ -24,7 +25,7 @@ def accounts_for(known: Finding, case: Case, violation: Violation) -> bool:
         return False
     if cause.rule is None or not cause.rule.holds(case.dims):
         return False
-    return not (cause.slight and not cause.by_shape) and _reaches(known, violation)
+    return not (cause.slight and not cause.by_shape) and reaches(known, violation)
 
 
 def same_site(known: Finding, violation: Violation) -> bool:
@@ -36,14 +37,14 @@ def is_echo(known: Finding, violation: Violation) -> bool:
     """Whether this is just the known bug's small error, which would mask a worse failure."""
     if not (known.cause.slight and known.cause.primary == "plain" and violation.kind == "value"):
         return False
-    return _reaches(known, violation) and not is_far_worse(violation, known.violation)
+    return reaches(known, violation) and not is_far_worse(violation, known.violation)
 
 
 def might_account_for(
     known: Finding, aspects: tuple[str, ...], case: Case, violation: Violation
 ) -> bool:
     """Whether the case has what the known bug needs."""
-    if known.family != family(violation) or not _reaches(known, violation):
+    if known.family != family(violation) or not reaches(known, violation):
         return False
     if known.cause.rule and not known.cause.rule.holds(case.dims):
         return False
@@ -114,7 +115,7 @@ def _same_plain_bug(known: Finding, cause: Cause, case: Case, violation: Violati
     return theirs.rule.holds(case.dims) or cause.rule.holds(known.case.dims)
 
 
-def _reaches(known: Finding, violation: Violation) -> bool:
+def reaches(known: Finding, violation: Violation) -> bool:
     """A bug in the forward pass can spoil any gradient, but not the other way round."""
     if known.violation.backward != violation.backward:
         return violation.backward

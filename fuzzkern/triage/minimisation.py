@@ -1,4 +1,4 @@
-"""Shrinks a confirmed finding, and gives it its gate and its cause in words."""
+"""Takes a confirmed finding to its smallest and its worst case, and gives it its gate and cause."""
 
 from __future__ import annotations
 
@@ -6,33 +6,61 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fuzzkern.model.case import Case
+from fuzzkern.model.cause import Cause
 from fuzzkern.model.executor import OutOfTime
-from fuzzkern.model.finding import Cause, Finding
+from fuzzkern.model.finding import Finding
 from fuzzkern.model.gates import WRONG_RESULT
-from fuzzkern.triage import attribution, history, words
+from fuzzkern.triage import absorption, attribution, history, words
+from fuzzkern.triage.amplification import Amplifier
 from fuzzkern.triage.analysis import FailureAnalysis
+from fuzzkern.triage.guarded_analysis import GuardedAnalysis
+from fuzzkern.triage.impact import with_worst
 
 Save = Callable[[Finding], object]
 _DRIFT_OF_A_ZERO = 1e3
 """Past this the result is about zero, so that any error dwarfs it."""
 
 
-def minimised(finding: Finding, analysis: FailureAnalysis, save_progress: Save) -> Finding:
+def minimised(
+    finding: Finding, analysis: GuardedAnalysis, amplifier: Amplifier, save_progress: Save
+) -> Finding:
     """Returns the finding at its simplest case. Raises OutOfTime, having saved how far it got."""
+    domain = analysis.domain
     if finding.case.history:
-        return _with_shortest_history(finding, analysis, save_progress)
+        finding = _with_shortest_history(finding, analysis, save_progress)
+        worst = replace(amplifier.worst, case=finding.case, violation=finding.violation)
+        return replace(with_worst(finding, worst, domain), amplified=True)
+
+    def rated() -> Finding:
+        return replace(with_worst(finding, amplifier.worst, domain), amplified=amplifier.is_over)
+
     analysis.allow_for(finding.reproduced)
     try:
         # Runs the case once more, for what the stored violation does not hold.
         if finding.violation.gate != "RUN-02":
             analysis.attempt(finding.case, same_symptom=False)
-        if finding.family == WRONG_RESULT:
+        if amplifier.worst.is_minor:  # First, since it decides whether the finding counts.
+            amplifier.run()
+            save_progress(rated())
+        if not (analysis.is_serious or amplifier.worst.is_minor):
+            analysis.move_to(amplifier.worst)
+        _shrink(analysis)
+        amplifier.consider(analysis.case, analysis.violation, is_simpler=True)
+        amplifier.run()
+        finding = _concluded(rated(), analysis)
+    except OutOfTime:
+        save_progress(_partly_shrunk(rated(), analysis))
+        raise
+    return with_worst(finding, amplifier.worst, domain)  # Its gate may say that it is precision.
+
+
+def _shrink(analysis: GuardedAnalysis) -> None:
+    def shrink() -> None:
+        if analysis.family == WRONG_RESULT:
             analysis.try_nominal_shape()
         analysis.shrinker().run()
-        return _concluded(finding, analysis)
-    except OutOfTime:
-        save_progress(_partly_shrunk(finding, analysis))
-        raise
+
+    analysis.with_short_cuts(shrink)
 
 
 def _partly_shrunk(finding: Finding, analysis: FailureAnalysis) -> Finding:
@@ -43,8 +71,11 @@ def _partly_shrunk(finding: Finding, analysis: FailureAnalysis) -> Finding:
     return replace(finding, gate=gate, kind=kind, violation=violation, case=case, cause=cause)
 
 
-def _concluded(finding: Finding, analysis: FailureAnalysis) -> Finding:
-    finding = attribution.with_gate(finding, analysis, analysis.cause())
+def _concluded(finding: Finding, analysis: GuardedAnalysis) -> Finding:
+    with analysis.sparing_witnesses():
+        cause = analysis.cause()
+        covers = tuple(sorted({*finding.covers, *absorption.other_stridings(analysis)}))
+    finding = attribution.with_gate(finding, analysis, cause)
     cause, smallest, violation = finding.cause, analysis.case, analysis.violation
     said = words.depends_on(smallest, analysis.domain, cause, analysis.verdict.configs)
     if not cause.slight or cause.by_shape:
@@ -62,7 +93,7 @@ def _concluded(finding: Finding, analysis: FailureAnalysis) -> Finding:
     is_gross = attribution.GROSS_DRIFT < finding.violation.drift < _DRIFT_OF_A_ZERO
     if finding.gate == "CMP-03" and is_gross:
         cause = replace(cause, slight=False)
-    return replace(finding, cause=cause, depends_on=said, minimised=True)
+    return replace(finding, cause=cause, depends_on=said, minimised=True, covers=covers)
 
 
 def _with_shortest_history(finding: Finding, analysis: FailureAnalysis, save: Save) -> Finding:

@@ -15,10 +15,15 @@ from fuzzkern.model.case import Case, EarlierCall
 from fuzzkern.model.executor import Effort, Executor
 from fuzzkern.model.finding import Finding
 from fuzzkern.model.gates import HISTORY, WRONG_RESULT
+from fuzzkern.model.severity import Severity
 from fuzzkern.model.verdict import Verdict, Violation
-from fuzzkern.triage import deduplication, history
+from fuzzkern.triage import absorption, deduplication, history
 from fuzzkern.triage.analysis import STEADY, FailureAnalysis
+from fuzzkern.triage.assessment import Failure, checked, estimated
+from fuzzkern.triage.guarded_analysis import GuardedAnalysis, ProbeExecutor
+from fuzzkern.triage.impact import with_worst
 from fuzzkern.triage.minimisation import minimised
+from fuzzkern.triage.rater import Rater
 
 _SLOW_PROOF = 3e6
 """Estimated microseconds. Confirming takes far longer, so a smaller case is sought first."""
@@ -47,6 +52,8 @@ class Suspect:
     digest: str = ""
     outputs: str = ""
     """These two are as in its `Verdict`."""
+    cost: float = 0.0
+    """Estimated microseconds for one replay."""
 
     @property
     def is_from_spoiled_worker(self) -> bool:
@@ -78,78 +85,144 @@ class Triager:
         """Suspects whose results the full judgement accepted."""
         self.skipped: Callable[[Suspect], None] = lambda suspect: None
         """Is given each suspect that is like no known bug, and for which the allowance ran out."""
+        self.probes = ProbeExecutor(self.executor)
+        """What every experiment runs through."""
         self._fruitless: Counter[tuple] = Counter()
+        self._unrationed = self._spent_on_minor = 0
+        """Requests that `_can_afford` leaves out: always, and for a suspect that looks serious."""
+        self._rater = Rater(self.domain, self.probes, self.findings)
+        self._made: set[str] = set()
+        """Ids of the findings that are new in this run."""
 
-    def likely_cause(self, suspect: Suspect) -> tuple[Finding | None, bool]:
+    def likely_cause(
+        self, suspect: Suspect, failure: Failure | None = None
+    ) -> tuple[Finding | None, bool]:
         """Returns the finding that the suspect probably duplicates, and whether that is certain."""
+        failure = failure or estimated(suspect.case, suspect.violation, self.domain)
+        absorbers = self._absorbers(failure)
         likely, certain = deduplication.likely_duplicate(
-            self.findings.values(), self.domain, suspect.case, suspect.violation
+            absorbers, self.domain, suspect.case, suspect.violation
         )
         if certain:
             return likely, True
         if suspect.is_from_spoiled_worker and (by_history := self._of_family(HISTORY)):
             return by_history, True
-        return likely, False
+        return likely or next(filter(absorption.is_shelved, absorbers), None), False
 
     def take(self, suspect: Suspect, hurried: bool = False) -> Finding | None:
         """Counts a hit, or returns a new finding, stored but not yet minimised."""
-        case, violation = suspect.case, suspect.violation
-        wrong_result = symptoms.family(violation) == WRONG_RESULT
-        likely, certain = self.likely_cause(suspect)
-        key = (symptoms.family(violation), violation.kind, violation.backward, likely is None)
-        worthwhile = suspect.novel or self._can_afford(key, suspect.number, likely)
+        failure = estimated(suspect.case, suspect.violation, self.domain)
+        violation, before = suspect.violation, self.executor.count
+        likely, certain = self.likely_cause(suspect, failure)
+        symptom = symptoms.family(violation), violation.kind, violation.backward
+        key = (*symptom, failure.severity, likely is None)
+        worthwhile = suspect.novel or self._can_afford(key, suspect.number, likely, failure)
         if likely and (certain or hurried or not worthwhile):
-            self._hit(likely)
+            self._hit(likely, failure)
             return None
         if not worthwhile:
             self.skipped(suspect)
             return None
         self._fruitless[key] += 1
-        analysis = self._analysis(case, violation)
-        if wrong_result and suspect.proof_cost > _SLOW_PROOF:
-            analysis.try_smaller_shapes()
-        if wrong_result and self._of_family(WRONG_RESULT):
-            analysis.shrinker().ablate()
-            if known := deduplication.evident_duplicate(self.findings.values(), analysis):
-                self._hit(known)
-                return None
-        if analysis.case != case and (reproduced := analysis.reproduce())[0]:
-            if not analysis.passed_alone:
-                return self._new_finding(analysis, suspect, reproduced)
-        return self._confirm(suspect)
+        try:
+            return self._examine(suspect, failure)
+        finally:
+            self._spent_on_minor += (self.executor.count - before) * failure.is_minor
 
     def adopt(self, finding: Finding) -> None:
         """Takes on a finding of an earlier run that still fails."""
         self._record(finding)
 
     def minimise(self, finding: Finding) -> Finding:
-        """Returns it minimised, or the finding that it has been merged into.
+        """Returns it minimised and amplified, or the finding that it has been merged into.
 
         Raises OutOfTime, having stored how far it got.
         """
-        analysis = self._analysis(finding.case, finding.violation, finding.id)
-        finding = minimised(finding, analysis, self._record)
+        before = self.executor.count
+        analysis, amplifier = self._rater.tools_for(finding)
+        try:
+            finding = minimised(finding, analysis, amplifier, self._record)
+        finally:
+            unrationed = amplifier.probes + getattr(analysis, "probes", 0)
+            self._unrationed += unrationed
+            if amplifier.worst.is_minor:
+                self._spent_on_minor += max(self.executor.count - before - unrationed, 0)
         if finding.waiver(self.waive):
             finding = replace(finding, status="waived")
-        if known := deduplication.proven_duplicate(self.findings.values(), finding):
-            self.findings.pop(finding.id, None)
+        smallest = estimated(finding.case, finding.violation, self.domain)
+        partners = (k for k in self.findings.values() if self._may_merge(k, finding, smallest))
+        if known := deduplication.proven_duplicate(partners, finding):
+            finding = replace(finding, hits=self.findings.pop(finding.id, finding).hits)
             self.save(replace(finding, status="duplicate", merged_into=known.id))
-            finding = deduplication.merged(known, finding)
+            covers = absorption.covering(known, smallest, self.domain, finding.cause.primary)
+            covers = tuple(sorted({*covers, *finding.covers}))
+            finding = deduplication.merged(replace(known, covers=covers), finding)
         return self._record(finding)
 
-    def _analysis(self, case: Case, violation: Violation, finding_id: str = "") -> FailureAnalysis:
-        others = (known for known in self.findings.values() if known.id != finding_id)
-        distinct = deduplication.distinct_findings(others, self.domain, case, violation)
-        return FailureAnalysis(self.domain, self.executor, case, violation, distinct)
+    def rate(self, finding: Finding, violation: Violation) -> Finding:
+        """`Rater.rate`, which costs new suspects nothing of their allowance."""
+        before = self.executor.count
+        try:
+            return self._rater.rate(finding, violation)
+        finally:
+            self._unrationed += self.executor.count - before
 
-    def _can_afford(self, key: tuple, number: int, likely: Finding | None) -> bool:
+    def _examine(self, suspect: Suspect, failure: Failure) -> Finding | None:
+        case, violation = suspect.case, suspect.violation
+        family = symptoms.family(violation)
+        related = [known for known in self.findings.values() if known.family == family]
+        if any(known.severity is Severity.MINOR for known in related) and not failure.is_minor:
+            # It may be that minor finding, looking worse than it is.
+            failure = checked(failure, self.domain, self.probes)
+            if failure.is_minor and (likely := self.likely_cause(suspect, failure)[0]):
+                self._hit(likely, failure)
+                return None
+        analysis = self._rater.analysis(failure)
+        if family == WRONG_RESULT and suspect.proof_cost > _SLOW_PROOF:
+            with analysis.sparing_witnesses(lenient=True):
+                analysis.try_smaller_shapes()
+        if family == WRONG_RESULT and related:
+            with analysis.sparing_witnesses(lenient=True):
+                analysis.shrinker().ablate()
+            plainest = estimated(analysis.case, analysis.violation, self.domain)
+            absorbers = self._absorbers(plainest if analysis.case != case else failure)
+            if known := deduplication.evident_duplicate(absorbers, analysis):
+                self._hit(known, plainest, analysis.outline().primary)
+                return None
+        if analysis.case != case and (reproduced := analysis.reproduce())[0]:
+            if not analysis.passed_alone:
+                return self._new_finding(analysis, suspect, reproduced)
+        return self._confirm(suspect)
+
+    def _absorbers(self, failure: Failure) -> list[Finding]:
+        return [k for k in self.findings.values() if absorption.may_absorb(k, failure, self.domain)]
+
+    def _may_merge(self, known: Finding, finding: Finding, smallest: Failure) -> bool:
+        """A worse finding may take over a lesser one's id, but not that of a minor one that is of
+        another kind or that the user has seen."""
+        is_worse = bool(known.severity and finding.severity and finding.severity > known.severity)
+        if absorption.is_shelved(known):
+            return not is_worse and absorption.explains(known, smallest, self.domain)
+        if not is_worse or known.severity is not Severity.MINOR:
+            return True
+        is_by_value = known.violation.kind == "value" and known.family == WRONG_RESULT
+        return is_by_value and known.id in self._made
+
+    def _analysis_of(self, case: Case, violation: Violation) -> GuardedAnalysis:
+        return self._rater.analysis(estimated(case, violation, self.domain))
+
+    def _can_afford(
+        self, key: tuple, number: int, likely: Finding | None, failure: Failure
+    ) -> bool:
         """Whether to examine another suspect. A shallow bug yields more than triage can take.
 
         The allowance grows with the search, counted in cases, so that a seed repeats.
         """
         if likely is None and self._fruitless[key] < 3:
             return True
-        return self.executor.count < (200 + 30 * math.sqrt(number)) * (1 if likely else 4)
+        spent = self.executor.count - self._unrationed
+        spent -= 0 if failure.is_minor else self._spent_on_minor
+        return spent < (200 + 30 * math.sqrt(number)) * (1 if likely else 4)
 
     def _confirm(self, suspect: Suspect) -> Finding | None:
         """Replays the suspect alone, and if it passes, after other calls."""
@@ -158,7 +231,7 @@ class Triager:
             if history.passes_alone(self.executor, suspect.case, Effort.CONFIRM):
                 self._leave_unexplained(suspect, Verdict("judged"), 1)
                 return None
-        analysis = self._analysis(suspect.case, suspect.violation)
+        analysis = self._analysis_of(suspect.case, suspect.violation)
         is_repeatable = not {"ORD-02", "ORD-02:repeat"} & self.waive.keys()
         reproduced = analysis.reproduce(suspect.digest if is_repeatable else "")
         if analysis.is_cleared:
@@ -167,7 +240,7 @@ class Triager:
         passed_alone, tried = analysis.passed_alone, {analysis.family}
         # A fresh worker may show the same bug for what it is: a stale cache, or a race.
         while not reproduced[0] and (other := self._new_symptom(analysis, tried)):
-            analysis = self._analysis(suspect.case, other)
+            analysis = self._analysis_of(suspect.case, other)
             tried.add(analysis.family)
             reproduced = analysis.reproduce()
         if passed_alone and (found := self._with_history(suspect, reproduced)):
@@ -178,7 +251,11 @@ class Triager:
             return self._new_finding(found, suspect, (STEADY, STEADY))
         if reproduced[0]:
             return self._new_finding(analysis, suspect, reproduced)
-        shown = [*map(symptoms.family, analysis.verdict.violations), HISTORY]
+        # What the replay showed instead explains the suspect only if it is as bad.
+        looks_minor = estimated(suspect.case, suspect.violation, self.domain).is_minor
+        instead = (estimated(suspect.case, v, self.domain) for v in analysis.verdict.violations)
+        shown = [symptoms.family(f.violation) for f in instead if looks_minor or not f.is_minor]
+        shown.append(HISTORY)
         if known := next(filter(None, map(self._of_family, shown)), None):
             self._hit(known)
         else:
@@ -188,9 +265,11 @@ class Triager:
         return None
 
     def _new_symptom(self, analysis: FailureAnalysis, tried: set[str]) -> Violation | None:
-        seen = tried | {known.family for known in self.findings.values()}
-        violations = symptoms.leading(analysis.verdict)
-        return next((v for v in violations if symptoms.family(v) not in seen), None)
+        for violation in symptoms.leading(analysis.verdict):
+            absorbers = self._absorbers(estimated(analysis.case, violation, self.domain))
+            if symptoms.family(violation) not in tried | {known.family for known in absorbers}:
+                return violation
+        return None
 
     def _with_history(
         self, suspect: Suspect, reproduced: tuple[int, int]
@@ -209,7 +288,7 @@ class Triager:
             if found := history.needs_history(
                 self.executor, trial, _STEADIER if failed else STEADY
             ):
-                return self._analysis(trial, found)
+                return self._analysis_of(trial, found)
         return None
 
     def _is_worth_a_history(self, suspect: Suspect) -> bool:
@@ -255,12 +334,20 @@ class Triager:
             cause=analysis.outline(),
             environment=self.environment,
         )
-        return self._record(finding)
+        self._made.add(finding.id)
+        worst = self._rater.assessed(analysis.case, analysis.violation)
+        return self._record(with_worst(finding, worst, self.domain))
 
-    def _hit(self, known: Finding) -> None:
-        self._record(replace(known, hits=known.hits + 1))
+    def _hit(self, known: Finding, failure: Failure | None = None, needs: str = "") -> None:
+        """`needs` is the aspect that the failure was shown to need, if it was examined."""
+        covers = (
+            absorption.covering(known, failure, self.domain, needs) if failure else known.covers
+        )
+        self._record(replace(known, hits=known.hits + 1, covers=covers))
 
     def _record(self, finding: Finding) -> Finding:
+        if known := self.findings.get(finding.id):  # It may have had hits while it was shrunk.
+            finding = replace(finding, hits=max(finding.hits, known.hits))
         self.save(finding)  # It raises if the machine turns out to be at fault.
         self.findings[finding.id] = finding
         return finding

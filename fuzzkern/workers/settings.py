@@ -70,3 +70,10 @@ class Settings:
     caps: Caps = Caps()
     min_severity: Severity = Severity.MINOR
     """Findings below it are stored and listed, but do not make the run fail."""
+    cases_past_minor: int = 1000
+    """How long the search goes on for a worse finding, if minor ones make up `max_findings`."""
+
+    @property
+    def must_repeat(self) -> bool:
+        """Whether the seed alone has to decide the findings, and not the timing."""
+        return bool(self.cases) and self.seconds is None and self.workers == 1

@@ -10,7 +10,7 @@ from tests.quality.catalogue import BLIND, CONTROLS, FAULTS
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda entry: entry.name)
 def test_a_planted_fault_is_found_under_its_gate(fuzz, fault):
     limits = Limits(timeout=1.0 if fault.gate == "RUN-02" else 10.0)
-    progress = fuzz(fault.path, cases=5000, max_findings=1, limits=limits)
+    progress = fuzz(fault.path, cases=5000, max_findings=1, cases_past_minor=0, limits=limits)
     assert [finding.gate for finding in progress.findings.values()] == [fault.gate]
 
 

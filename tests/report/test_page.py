@@ -2,6 +2,7 @@
 
 import pytest
 
+from fuzzkern.model.severity import Severity
 from fuzzkern.report.page import SHOWN
 from tests.report.browser import CHROMIUM, chromium
 from tests.report.nights import EVIDENCE, finding, night, report, two_nights
@@ -56,6 +57,21 @@ def test_the_page_opens_on_the_news(browser, tmp_path, width):
     assert browser("$('.chart polyline').getBBox().width") == 300
 
 
+def test_the_page_leads_with_the_worst_and_folds_minor_findings_away(browser, tmp_path):
+    with night(tmp_path, sum=(1, 1)) as database:
+        for number, severity in enumerate(Severity, 1):
+            database.save(finding(number, severity=severity, amplified=True, impact=HOSTILE))
+    report(tmp_path)
+    browser.open(tmp_path / "report.html")
+    assert browser("$('header nav').innerText").replace("\n", " ") == "1 Critical 1 Major 1 Minor"
+    assert browser("$('#worst li').textContent") == f"critical sum {HOSTILE}"
+    assert browser(VISIBLE) == ["00000003", "00000002"]
+    type_filter(browser, "minor")
+    assert browser(VISIBLE) == ["00000001"]
+    browser.open(tmp_path / "report.html", fragment="#f-00000001")
+    assert "00000001" in browser(VISIBLE)
+
+
 def test_findings_past_the_first_screens_are_found_opened_and_escaped(browser, tmp_path):
     count = 6 * SHOWN
     with night(tmp_path, **{HOSTILE: (1, 1)}) as database:
@@ -77,5 +93,5 @@ def test_findings_past_the_first_screens_are_found_opened_and_escaped(browser, t
     browser.wait_for(f"#f-{287:08x} .heat")
     for number in (1, 287):
         assert browser(f"$('#f-{number:08x} .source').textContent") == f"{HOSTILE}\n"
-        assert browser(f"$$('#f-{number:08x} dd')[1].textContent") == HOSTILE
+        assert browser(f"$$('#f-{number:08x} dd')[2].textContent") == HOSTILE
     assert browser("$$('img, #made').length") == 0

@@ -5,6 +5,7 @@ const groups = [...document.querySelectorAll(".group")].map((section) => ({
   step: Number(section.dataset.step),
   limit: Number(section.dataset.step),
   count: section.querySelector(".count"),
+  fold: section.querySelector(".fold"),
   more: section.querySelector(".more"),
   rows: [...section.querySelectorAll(".finding")].map((row) => [
     row,
@@ -21,6 +22,7 @@ function list(group) {
   }
   const [some, all] = [matches, group.rows.length].map((number) => number.toLocaleString("en"));
   group.count.textContent = !group.rows.length ? "none" : some === all ? all : `${some} of ${all}`;
+  if (group.fold && matches && words.some(Boolean)) group.fold.open = true;
   group.more.hidden = matches <= group.limit;
   group.more.textContent = `Show more (${(matches - group.limit).toLocaleString("en")} left)`;
 }
@@ -54,6 +56,8 @@ async function opened({ target }) {
 
 function follow() {
   const row = document.getElementById(location.hash.slice(1));
+  const fold = row?.closest(".group")?.querySelector(".fold");
+  if (fold) fold.open = true;
   if (!row?.matches(".finding")) return;
   Object.assign(row, { hidden: false, open: true }).scrollIntoView();
 }

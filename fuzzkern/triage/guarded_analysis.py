@@ -1,0 +1,151 @@
+"""Keeps a shrinking failure as harmful as it was, and makes its probes cheap."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from fuzzkern.harness.domain import Domain
+from fuzzkern.model.case import Case
+from fuzzkern.model.dtypes import is_narrow
+from fuzzkern.model.executor import Effort, ExecRequest, ExecResult, Executor, OutOfTime, When
+from fuzzkern.model.finding import Finding
+from fuzzkern.model.rating import VISIBLE, Reason
+from fuzzkern.model.verdict import Violation
+from fuzzkern.triage import absorption
+from fuzzkern.triage.analysis import FailureAnalysis
+from fuzzkern.triage.assessment import Failure, estimated, has_odd_values
+
+_GROSS, _GROSS_IF_NARROW = 2.0**-5, 2.0**-3
+"""Shares of a result's scale that no declared precision explains on ordinary values."""
+_ANY_ERROR = 1e-30
+_STILL_TELLING = VISIBLE / 8
+"""A visible error may shrink to this share, since rounding as tf32 does lies near the line."""
+
+
+class ProbeExecutor:
+    """Passes triage's requests on, with the short cuts that cannot change what it concludes."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self.adjust: Callable[[ExecRequest], ExecRequest] = lambda request: request
+        self.before_each: Callable[[], None] = lambda: None
+        """Is called before each probe, but never between the replays of a confirmation."""
+        self._proven: tuple[ExecRequest, ExecResult] | None = None
+
+    @property
+    def count(self) -> int:
+        return self._executor.count
+
+    def run(self, requests: Sequence[ExecRequest]) -> list[ExecResult]:
+        return [self._run(request) for request in requests]
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Sets `adjust` and `before_each` aside, for work on another failure."""
+        usual = self.adjust, self.before_each
+        self.adjust, self.before_each = (lambda request: request), (lambda: None)
+        try:
+            yield
+        finally:
+            self.adjust, self.before_each = usual
+
+    def _run(self, request: ExecRequest) -> ExecResult:
+        if request.effort is Effort.SEARCH:
+            self.before_each()
+        proven, self._proven = self._proven, None
+        if proven and proven[0] == request and self._is_repeated(*proven):
+            self._proven = proven
+            return proven[1]
+        (result,) = self._executor.run([self.adjust(request)])
+        violations = result.verdict.violations
+        if request.effort is Effort.CONFIRM and violations and result.verdict.digest:
+            if all(violation.kind == "value" for violation in violations):
+                self._proven = replace(request, fresh_process=False), result
+        return result
+
+    def _is_repeated(self, request: ExecRequest, proven: ExecResult) -> bool:
+        """Whether the kernel gives the very bits that were just proved wrong, with no new proof."""
+        quick = replace(request, effort=Effort.SEARCH, repeats=When.NEVER, gross=_ANY_ERROR)
+        return self._executor.run([quick])[0].verdict.digest == proven.verdict.digest
+
+
+class GuardedAnalysis(FailureAnalysis):
+    """An analysis that does not shrink a failure into a harmless one, nor into an ignored one."""
+
+    def __init__(
+        self,
+        domain: Domain,
+        executor: ProbeExecutor,
+        failure: Failure,
+        distinct: Sequence[Finding],
+        shelved: Sequence[Finding],
+    ) -> None:
+        """`distinct` is as for the base class. The `shelved` are ignored, waived or minor."""
+        super().__init__(domain, executor, failure.case, failure.violation, distinct)
+        self.is_serious = not failure.is_minor
+        self._probes, self._may_spare, self._took_short_cut = executor, True, False
+        self._shelved = [k for k in shelved if not absorption.may_absorb(k, failure, domain)]
+
+    def attempt(self, case: Case, same_symptom: bool) -> bool:
+        before = self.case, self.violation, self.verdict
+        has_moved = super().attempt(case, same_symptom)
+        if has_moved and case != before[0] and not self._keeps_harm(case, self.violation):
+            self.case, self.violation, self.verdict = before
+            return False
+        return has_moved
+
+    def move_to(self, failure: Failure) -> None:
+        """Goes on from a worse case of the same failure."""
+        self.case, self.violation = failure.case, failure.violation
+        self.is_serious = not failure.is_minor
+        self.attempt(failure.case, same_symptom=False)
+
+    def with_short_cuts(self, shrink: Callable[[], None]) -> None:
+        """Shrinks without witnesses where it can. If the result does not stand up to them, as
+        can happen at a discontinuity, it starts again with them."""
+        start = self.case, self.violation, self.verdict
+        try:
+            with self.sparing_witnesses(lenient=True):
+                shrink()
+        except OutOfTime:
+            if self._took_short_cut:  # Its case is unproven, so it must not be stored.
+                self.case, self.violation, self.verdict = start
+            raise
+        if self._took_short_cut and not self.attempt(self.case, same_symptom=False):
+            self.case, self.violation, self.verdict = start
+            self._may_spare = False
+            shrink()
+
+    @contextlib.contextmanager
+    def sparing_witnesses(self, lenient: bool = False) -> Iterator[None]:
+        """While the failure is a gross error, a gross error on ordinary values needs no witness.
+        If `lenient`, neither does a result that is roughly right."""
+
+        def cheaper(request: ExecRequest) -> ExecRequest:
+            gross = _GROSS_IF_NARROW if is_narrow(request.case.dtype) else _GROSS
+            is_gross = self.violation.kind == "value" and self.violation.drift > gross
+            is_probe = request.effort is Effort.SEARCH and request.precision is None
+            if not (self._may_spare and self.is_serious and is_gross and is_probe):
+                return request
+            if self.tries > 1 or has_odd_values(request.case, self.domain):
+                return request
+            self._took_short_cut = True
+            return replace(request, gross=gross, witnesses=When.NEVER if lenient else When.ALWAYS)
+
+        usual, self._probes.adjust = self._probes.adjust, cheaper
+        try:
+            yield
+        finally:
+            self._probes.adjust = usual
+
+    def _keeps_harm(self, case: Case, violation: Violation) -> bool:
+        failure = estimated(case, violation, self.domain)
+        for known in self._shelved:
+            if absorption.may_absorb(known, failure, self.domain):
+                if absorption.explains(known, failure, self.domain):
+                    return False
+        if failure.reason is Reason.SLIGHT:
+            return not self.is_serious or violation.drift >= _STILL_TELLING
+        return not (self.is_serious and failure.is_minor)

@@ -1,0 +1,140 @@
+"""Amplifying a finding, and what a minor or an ignored one may absorb."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+import fuzzkern as fk
+from fuzzkern.campaign.suspect_queue import SuspectQueue
+from fuzzkern.executors.in_process import InProcessExecutor
+from fuzzkern.model.case import Layout, Mark, Values
+from fuzzkern.model.executor import Effort
+from fuzzkern.model.symptoms import leading
+from fuzzkern.triage.triager import Suspect, Triager
+from tests.support import case_of, verdict_on, write_harness
+
+
+class Executor(InProcessExecutor):
+    """Has no worker to replace, and keeps each request with its verdict."""
+
+    def run(self, requests):
+        results = super().run([request.in_process(request.case) for request in requests])
+        self.log += zip(requests, (result.verdict for result in results), strict=True)
+        return results
+
+
+class Triage:
+    def __init__(self, reference, kernel, shape="N"):
+        dims = dict.fromkeys(shape.split(), (1, 8))
+        spec = {"inputs": {"x": fk.tensor(shape)}, "dims": dims, "dtypes": ["float32"]}
+        self.target = fk.target(reference=reference, name="t", **spec)(kernel)
+        self.executor, self.case = Executor(self.target, "cpu"), case_of(self.target)
+        self.executor.log, ids = [], set()
+        save = lambda finding: ids.add(finding.id)  # noqa: E731
+        domain = self.target.domain
+        self.triager = Triager("t", "", domain, {}, {}, self.executor, save, ids.__contains__)
+
+    def suspect(self, case, **fields):
+        return Suspect(case, leading(verdict_on(self.target, case))[0], 1, **fields)
+
+    def __call__(self, case):
+        """The finding that the case ends as, or None if it is a known one's hit."""
+        finding = self.triager.take(self.suspect(case))
+        return finding and self.triager.minimise(finding)
+
+    def holding(self, value, at):
+        return self.case.with_values("x", Values(marks=(Mark(repr(value), ((at, 1),)),)))
+
+
+def test_a_misplaced_epsilon_is_amplified_from_slight_to_major():
+    triage = Triage(
+        lambda x: x / (x.square().mean() + 1e-4).sqrt(),
+        lambda x: x / (x.square().mean().sqrt() + 1e-4),
+    )
+    first = triage.triager.take(triage.suspect(triage.case))
+    assert (first.severity, first.amplified, first.reaches("critical")) == ("minor", False, True)
+    finding = triage.triager.minimise(first)
+    assert (finding.severity, finding.amplified) == ("major", True)
+    assert verdict_on(triage.target, finding.worst).drift > 0.3
+    assert finding.impact.startswith("A caller with x of size") and "output 0" in finding.impact
+
+
+def test_an_error_that_cannot_be_made_to_show_stays_minor():
+    triage = Triage(lambda x: x.sigmoid(), lambda x: 1 - (-x).sigmoid())
+    finding = triage(triage.case.with_values("x", Values(shift=-20.0)))
+    assert (finding.severity, finding.amplified) == ("minor", True)
+    assert not finding.reaches("major")
+
+
+def test_noise_of_the_same_family_and_aspect_does_not_absorb_a_real_bug():
+    def kernel(x):  # It turns Inf into NaN, and it lets the unused last element in.
+        return (x[:-1] * 3 - x[:-1]) + 0 * x[-1]
+
+    triage = Triage(lambda x: x[:-1] * 2, kernel)
+    noise = triage.triager.take(triage.suspect(triage.holding(math.inf, 0)))
+    triage.triager.adopt(replace(noise, amplified=True, minimised=True))
+    real = triage(triage.holding(math.nan, -1))
+    assert (noise.severity, real.severity, real.kind) == ("minor", "major", "spread")
+    assert triage(triage.holding(math.inf, 1)) is None
+    assert len(triage.triager.findings) == 2
+
+
+def test_an_ignored_finding_takes_its_own_layouts_and_not_one_that_used_to_work():
+    is_worse = False
+
+    def kernel(x):
+        is_wrong = x.stride(1) != 1 or (is_worse and x.stride(0) > x.shape[1])
+        return x * 2 + is_wrong
+
+    triage = Triage(lambda x: x * 2, kernel, "M N")
+    known = triage(triage.case.with_layout("x", Layout(order=(1,))))
+    triage.triager.adopt(replace(known, status="ignored"))
+    is_worse = True
+    assert triage(triage.case.with_layout("x", Layout(step=(3,)))) is None
+    new = triage(triage.case.with_layout("x", Layout(pad=(5,))))
+    assert new.id != known.id and new.status == "open"
+    assert new.case.tensors["x"].layout.pad
+
+
+def test_an_ignored_finding_keeps_the_layouts_that_always_failed():
+    triage = Triage(lambda x: x * 2, lambda x: x * 2 + (not x.is_contiguous()), "M N")
+    known = triage(triage.case.with_layout("x", Layout(order=(1,))))
+    triage.triager.adopt(replace(known, status="ignored"))
+    assert triage(triage.case.with_layout("x", Layout(pad=(5,)))) is None
+
+
+def test_a_gross_error_is_proved_twice_and_shrunk_without_witnesses():
+    triage = Triage(lambda x: x.sum(0), lambda x: x[:3].sum(0), "M N")
+    assert triage(triage.case).case.dims == {"M": 4, "N": 1}
+    failing = [(request, verdict) for request, verdict in triage.executor.log if verdict.violations]
+    assert sum(request.effort is Effort.CONFIRM for request, _ in failing) == 2
+    assert sum(verdict.witnesses > 0 for _, verdict in failing) * 2 < len(failing)
+
+
+def test_the_likely_worst_and_cheapest_suspects_come_first_unless_the_run_must_repeat():
+    triage = Triage(lambda x: x * 2, lambda x: torch.where(x.isinf(), math.nan, x * 3))
+    only_inf = triage.case.with_values("x", Values(marks=(Mark("inf"),)))
+    cases = [only_inf, triage.holding(0.0, 0), triage.case, triage.case]
+    suspects = [triage.suspect(case, cost=9 - at) for at, case in enumerate(cases)]
+    for in_order, wanted in ((False, suspects[::-1]), (True, suspects)):
+        queue = SuspectQueue(triage.target.domain, in_order)
+        for suspect in suspects:
+            queue.put(suspect)
+        assert [queue.get()[1] for _ in suspects] == wanted and queue.get() is None
+
+
+NOISY = """
+    @fk.target(reference=lambda x: x * 2, inputs={"x": fk.tensor("N", finite=True)},
+               dims={"N": (1, 64)}, dtypes=["float32"], nominal={"N": 7})
+    def noisy(x):
+        assert len(x) % 8 == 0, "N must be a multiple of 8"
+        return x * 2 + (len(x) == 24)
+"""
+
+
+def test_a_minor_finding_does_not_end_the_run_ahead_of_a_worse_one(fuzz, tmp_path):
+    progress = fuzz(write_harness(tmp_path, NOISY), cases=1000, max_findings=1)
+    worst, minor = progress.ranked()
+    assert (worst.severity, minor.severity) == ("critical", "minor")
+    assert minor.found_at_case < worst.found_at_case
