@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from fuzzkern.fuzzer import sizes
 from fuzzkern.fuzzer.nominal import nominal_case
+from fuzzkern.fuzzer.scalars import within_where
 from fuzzkern.harness.domain import Domain
 from fuzzkern.inputs import garbage
 from fuzzkern.inputs.base import DrawContext, input_name
-from fuzzkern.inputs.draw_size import draw_size
 from fuzzkern.model.case import Case, Layout, Recipe, Values
 from fuzzkern.model.layouts import vary_layout
 
@@ -128,7 +128,7 @@ def change_other_input(case: Case, at: Context) -> Case:
         changed = case.with_recipe(name, specs[name].generate(at.drawing(case)))
     else:
         changed = case.with_recipe(name, specs[name].mutate(recipe, at.drawing(case)))
-    return _within_where(changed, at) or case
+    return within_where(at.domain, at.drawing(changed)) or case
 
 
 def change_cuts(case: Case, at: Context) -> Case:
@@ -208,7 +208,7 @@ def fresh(at: Context) -> Case:
     case = replace(nominal, dims=sizes.fresh_dims(at.any_scalars, at.integers, at.rng))
     drawing = at.drawing(case)
     scalars = {name: spec.generate(drawing) for name, spec in at.domain.scalars.items()}
-    case = _within_where(replace(case, scalars=scalars), at) or nominal
+    case = within_where(at.domain, at.drawing(replace(case, scalars=scalars))) or nominal
     drawing = at.drawing(case)
     extras = {name: spec.generate(drawing) for name, spec in at.domain.extras.items()}
     tensors = {
@@ -263,23 +263,4 @@ def crossover(first: Case, second: Case, at: Context) -> Case:
         scalars=mixed(first.scalars, second.scalars),
         extras=mixed(first.extras, second.extras),
     )
-    return _within_where(child, at) or first
-
-
-def _within_where(case: Case, at: Context) -> Case | None:
-    """Redraws the dims and scalars that `where` ties together until it holds. None if it fails."""
-    domain, rng = at.domain, at.rng
-    if not domain.where_scalars:
-        return case
-    names = [name for name in domain.where_names if name in domain.free_dims] + domain.where_scalars
-    for _ in range(sizes.ATTEMPTS):
-        if sizes.fits(domain, case.dims, case.scalars):
-            return case
-        if (name := rng.choice(names)) in domain.dims:
-            given = [*case.dims.values(), *case.scalars.values()]
-            others = [abs(number) for number in given if type(number) is int]
-            case = case.with_dims({name: draw_size(domain.dims[name], others, at.integers, rng)})
-        else:
-            recipe = domain.scalars[name].mutate(case.scalars[name], at.drawing(case))
-            case = case.with_recipe(name, recipe)
-    return None
+    return within_where(at.domain, at.drawing(child)) or first

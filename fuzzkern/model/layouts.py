@@ -27,9 +27,10 @@ def strides(
     for axis in order:
         if axis != far and axis not in layout.broadcast:
             found[axis] = extent * max(_at(layout.step, axis), 1)
-            if (dense := dense - 1) < 0:
-                found[axis] = rounded_up(found[axis], multiple)
-            extent = found[axis] * (max(sizes[axis], 1) + _at(layout.pad, axis))
+            dense -= 1
+            # Rounded apart, or the rounding would swallow a small pad.
+            parts = (max(sizes[axis], 1), _at(layout.pad, axis))
+            extent = sum(rounded_up(found[axis] * n, 1 if dense > 0 else multiple) for n in parts)
     if far is not None:
         # The stride itself stays below 2^31: Triton passes a larger one as int64, which would
         # hide the overflow of stride times index.
