@@ -80,6 +80,8 @@ def change_dtype(case: Case, at: Context) -> Case:
 def change_layout(case: Case, at: Context) -> Case:
     if (name := at.some_tensor(case)) is None:
         return case
+    if (lender := at.domain.array(name).strides_of) in case.recipes() and at.rng.random() < 0.8:
+        name = str(lender)  # Only the offset is its own.
     spec, rank = at.domain.array(name), len(at.shape(name, case))
     layout = vary_layout(case.recipes()[name].layout, rank, at.rng, len(spec.dense))
     layout = spec.allowed_layout(layout)
