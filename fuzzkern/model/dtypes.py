@@ -80,7 +80,8 @@ def dtype_name(dtype: object) -> str:
     if name.startswith(("float8", "fp8", "float4")) and name not in FLOATS:
         raise HarnessError(
             f"the dtype {name} is not supported: of the floats under 16 bits, only float8_e4m3fn"
-            " and float8_e5m2 are. Pass others as uint8, and decode them in the reference"
+            " and float8_e5m2 are. Declare MX and NVFP4 tensors with fk.quantised, and pass"
+            " others as uint8"
         )
     if name not in FLOATS and name not in INTEGERS:
         raise HarnessError(f"unknown dtype {dtype!r}; use one of {', '.join([*FLOATS, *INTEGERS])}")
