@@ -62,6 +62,8 @@ def _value_facts(operand: Operand, name: str, is_offsets: bool) -> dict[str, Any
     live = (operand.logical or operand).values.cpu()
     if live.is_floating_point():
         facts = _float_facts(live.double(), name, torch.finfo(live.dtype).smallest_normal)
+    elif live.dtype == torch.bool:
+        facts = {f"{name} holds {value}": bool((live == value).any()) for value in (True, False)}
     else:
         facts = _integer_facts(live.long().flatten(), name, is_offsets)
     if operand.dead is not None:

@@ -23,6 +23,7 @@ EACH = "[i]"
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "*": lambda *factors: math.prod(factors),
+    "+": operator.add,
     "-": operator.sub,
     "%": lambda a, b: a % b if b else a,
 }
@@ -102,8 +103,12 @@ class Clause:
             return f"{what} {'other than ' * (test == '!=')}{value}"
         if isinstance(value, bool) and " " in text:
             return text if value == (test == "=") else _negated(text)
-        if test in (">", "<=") or type(value) is int:
-            return f"{text} {test} {value:g}" if type(value) is float else f"{text} {test} {value}"
+        if type(value) is int:
+            if test in (">", "<=") and value > 1 and value % 8 == 7:  # K >= 256 is in the source.
+                test, value = ">=" if test == ">" else "<", value + 1
+            return f"{text} {test} {value}"
+        if test in (">", "<="):
+            return f"{text} {test} {value:g}"
         return f"{text}={value!r}" if test == "=" else f"{text} is not {value!r}"
 
 

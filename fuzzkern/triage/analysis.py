@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fuzzkern.fuzzer.aspects import aspects
@@ -12,14 +12,18 @@ from fuzzkern.fuzzer.shrink import Shrinker
 from fuzzkern.fuzzer.sizes import fits
 from fuzzkern.harness.domain import Domain
 from fuzzkern.model import symptoms
-from fuzzkern.model.case import Case
+from fuzzkern.model.case import Case, Values
+from fuzzkern.model.cause import Cause
 from fuzzkern.model.executor import Effort, ExecRequest, Executor, When, verdict_of
-from fuzzkern.model.finding import Cause, Finding
+from fuzzkern.model.finding import Finding
 from fuzzkern.model.gates import GATES, STATEFUL, WRONG_RESULT
 from fuzzkern.model.shapes import Dims
 from fuzzkern.model.verdict import Verdict, Violation
 from fuzzkern.triage import identity
-from fuzzkern.triage.shape_rules import learn_rule
+from fuzzkern.triage.facts import recipe_facts
+from fuzzkern.triage.investigation import Investigation, investigate
+from fuzzkern.triage.probing import Prober
+from fuzzkern.triage.shape_rules import shape_rule
 
 REPLAYS = 30
 """How often a failure that does not come back at once is tried."""
@@ -35,6 +39,7 @@ _ROUNDING_DRIFT = 1e-5
 """An error below this share of the result is taken for ordinary rounding."""
 _CAPS = (9, 35, 70, 140, 270, 530, 1050, 4200)
 _OTHER_SEEDS = (101, 102, 103)
+_OTHER_SCALES = (2.0**-10, 2.0**-20, 2.0**7)
 _SEEN_IN_REPEATS = ("MEM-01", "MEM-02", "OPS-01")
 _VARIANT_ALLOWANCE, _LAUNCH_ALLOWANCE = 3e5, 1e4
 """Estimated microseconds. A launch that does not fit fails before it runs."""
@@ -68,6 +73,10 @@ class FailureAnalysis:
         """`reproduce` found nothing wrong in its first replay, which had the worker to itself."""
         self.is_cleared = False
         """`reproduce` found that the search's quicker judgement had blamed a right result."""
+        self.probes = 0
+        """Requests that went into learning the failure's predicate."""
+        self.failing: list[Case] = []
+        """Other small cases that showed the failure meanwhile."""
         self._known = known
         self._usual_drift = math.inf
         """What the first clear pass showed rounding to be."""
@@ -125,7 +134,7 @@ class FailureAnalysis:
         self.tries = 1 if failed == runs else min(math.ceil(3 * runs / max(failed, 1)), REPLAYS)
 
     def shrinker(self) -> Shrinker:
-        by_luck = self.family == WRONG_RESULT
+        by_luck = self.family == WRONG_RESULT or self.violation.gate == "PRP-01"
         return Shrinker(self.domain, self.case, self.attempt, by_luck)
 
     def attempt(self, case: Case, same_symptom: bool) -> bool:
@@ -159,19 +168,7 @@ class FailureAnalysis:
 
     def run(self, case: Case, precision: str | None = None) -> Verdict:
         """Returns a quick verdict on a variant of the case."""
-        stateful = self.family == STATEFUL
-        # A wrong result is repeated whenever it is wrong; nothing else needs a repeat to show.
-        repeat = stateful or self.violation.gate in _SEEN_IN_REPEATS or self.tries > 1
-        request = ExecRequest(
-            case,
-            effort=Effort.SEARCH,
-            repeats=When.ALWAYS if repeat else When.NEVER,
-            precision=precision,
-            cost_limit=self._cost_limit(case),
-            fresh_process=stateful,
-            arch=self._is_about_resources,
-        )
-        return verdict_of(self.executor, request)
+        return verdict_of(self.executor, self._request(case, precision))
 
     def fails(self, case: Case, precision: str | None = None) -> bool:
         return symptoms.of_family(self.run(case, precision), self.family) is not None
@@ -187,26 +184,88 @@ class FailureAnalysis:
         return Cause(self.aspects(), tuple(dict.fromkeys(places)))
 
     def cause(self, with_rule: bool = True) -> Cause:
-        """Call this once the case is minimal. A rule for its sizes takes dozens of cases."""
-        cause, drifts = self.outline(), [self.verdict.drift]
-        answers: dict[str, bool | None] = {}
-
-        def fails_at(dims: Dims) -> bool | None:
-            case = self.case.with_dims(dims)
-            if (key := case.dumps()) not in answers:
-                answers[key] = self._fails_at(case, drifts)
-            return answers[key]
-
-        by_shape = any(fails_at(dims) is False for dims in self._ordinary_shapes())
-        # Trying many sizes is for plain failures: marks and cuts do not follow a changing size.
-        wanted = not (cause.aspects or self._is_slow or self.family == STATEFUL)
+        """Call this once the case is minimal. Its predicate takes about a hundred small cases."""
+        drifts = [self.verdict.drift]
+        by_shape = self._is_gone_at_an_ordinary_shape(drifts)
         by_value = self.violation.kind == "value"
         lucky = by_value and not all(map(self._fails_with_seed, _OTHER_SEEDS))
-        wanted &= with_rule and self.tries == 1 and not lucky
-        rule = learn_rule(self.domain, self.case.dims, fails_at) if wanted else None
+        is_faint = by_value and (lucky or drifts[0] < identity.SLIGHT_DRIFT)
+        is_rare = by_shape or len(drifts) == 1 or lucky
+        if is_rare and is_faint and not self.aspects() and self._move_to_other_magnitudes():
+            by_shape = False
+        cause = self.outline()
+        wanted = with_rule and self.tries == 1 and not self._is_slow
+        when, lines, samples = self._investigate() if wanted else Investigation()
+        self.failing = [
+            s.case for s in samples[1:] if s.fails and (not when or when.holds(s.facts))
+        ]
+        rule = None
+        if not (cause.aspects or lucky or self.family == STATEFUL):
+            rule = shape_rule(when, self.domain, recipe_facts(self.case, self.domain))
+            drifts += [s.drift for s in samples if s.fails and s.case.dtype == self.case.dtype]
+            if when and when.is_exact:  # The ordinary shapes may all fail, as L > W - 1 does.
+                by_shape |= any(c.names & self.domain.dims.keys() for c in when.clauses)
         upper_quartile = sorted(drifts)[len(drifts) * 3 // 4]
         slight = by_value and (lucky or upper_quartile < identity.SLIGHT_DRIFT)
-        return replace(cause, rule=rule, by_shape=by_shape, slight=slight)
+        return replace(cause, rule=rule, by_shape=by_shape, slight=slight, when=when, lines=lines)
+
+    def rescaled(self, case: Case) -> Iterator[Case]:
+        """The case with all its float inputs much smaller, and much larger."""
+        names = [name for name in case.recipes() if self.domain.array(name).floating]
+        for scale in _OTHER_SCALES if names else ():
+            scaled = case
+            for name in names:
+                scaled = scaled.with_values(name, Values(scale=scale))
+            yield scaled
+
+    def _move_to_other_magnitudes(self) -> bool:
+        """A tiny shape can give small values by chance. If those are what the failure needs, it
+        shows at the nominal shape too, and the case is given them."""
+        smallest = self.case, self.violation, self.verdict
+        for case in self.rescaled(self.case.with_dims(self.domain.nominal)):
+            if self.attempt(case, same_symptom=True):
+                self.shrinker().ablate()
+                small = self.case.with_dims(smallest[0].dims)
+                if self.aspects() and self.attempt(small, same_symptom=True):
+                    return True
+                self.case, self.violation, self.verdict = smallest
+        return False
+
+    def _is_gone_at_an_ordinary_shape(self, drifts: list[float]) -> bool:
+        shapes = {tuple(dims.items()): dims for dims in self._ordinary_shapes()}.values()
+        return any(self._fails_at(self.case.with_dims(dims), drifts) is False for dims in shapes)
+
+    def _investigate(self) -> Investigation:
+        before, cost = self.executor.count, self.verdict.cost
+        prober = Prober(self.domain, self.executor, self._request, self._outcome, cost)
+        try:
+            return investigate(self.domain, self.case, self.verdict, prober)
+        finally:
+            self.probes += self.executor.count - before
+
+    def _outcome(self, case: Case, verdict: Verdict) -> bool | None:
+        """True for this failure and False for a pass. None if another bug may be in the way."""
+        if any(identity.accounts_for(known, case, self.violation) for known in self._known):
+            return None
+        found = symptoms.of_family(verdict, self.family)
+        if found and self._is_same_failure(case, found, verdict, same_symptom=False):
+            return True
+        is_hidden = symptoms.hidden_by(self.violation, verdict) is not None
+        return None if is_hidden or verdict.outcome != "judged" else False
+
+    def _request(self, case: Case, precision: str | None = None) -> ExecRequest:
+        stateful = self.family == STATEFUL
+        # A wrong result is repeated whenever it is wrong; nothing else needs a repeat to show.
+        repeat = stateful or self.violation.gate in _SEEN_IN_REPEATS or self.tries > 1
+        return ExecRequest(
+            case,
+            effort=Effort.SEARCH,
+            repeats=When.ALWAYS if repeat else When.NEVER,
+            precision=precision,
+            cost_limit=self._cost_limit(case),
+            fresh_process=stateful,
+            arch=self._is_about_resources,
+        )
 
     def _cost_limit(self, case: Case) -> float:
         """A variant that runs far longer than the failing case has got past the failure."""
@@ -235,7 +294,7 @@ class FailureAnalysis:
         return any(identity.is_echo(known, found) for known in self._known)
 
     def _fails_at(self, case: Case, drifts: list[float]) -> bool | None:
-        if not fits(self.domain, case.dims):
+        if not fits(self.domain, case.dims, case.scalars):
             return None
         if any(identity.accounts_for(known, case, self.violation) for known in self._known):
             return None

@@ -9,12 +9,14 @@ from fuzzkern.harness.domain import Domain
 from fuzzkern.inputs.array import LAYOUT_ASPECTS
 from fuzzkern.model import symptoms
 from fuzzkern.model.case import Case, Mark, Values
+from fuzzkern.model.cause import Cause
 from fuzzkern.model.dtypes import FLOAT8_ACCUMULATION, FLOATS, is_float8, is_narrow
 from fuzzkern.model.executor import Executor
-from fuzzkern.model.finding import Cause, Finding
+from fuzzkern.model.finding import Finding
 from fuzzkern.model.gates import WRONG_RESULT
 from fuzzkern.model.verdict import Violation
 from fuzzkern.oracle.exercised import LONG_REDUCTION, has_long_axis
+from fuzzkern.triage import advice
 from fuzzkern.triage.analysis import FailureAnalysis
 
 _LOST_PRECISION = ("accumulator", "operands", "rounding", "float8")
@@ -37,10 +39,10 @@ def provisional(violation: Violation, cause: Cause) -> tuple[str, str]:
 
 
 def with_gate(finding: Finding, analysis: FailureAnalysis, cause: Cause) -> Finding:
-    """Returns the finding with this cause, and with the gate and kind that follow from it."""
-    gate, kind = _gate_and_kind(analysis, cause)
-    slight = cause.slight or kind in _LOST_PRECISION  # However large beside a small result.
-    return replace(finding, gate=gate, kind=kind, cause=replace(cause, slight=slight))
+    """Returns the finding with this cause, the gate and kind that follow, and tried advice."""
+    finding = _classified(finding, analysis, cause)
+    hint, line = advice.hint(analysis, finding.kind), advice.declaration(analysis, finding)
+    return replace(finding, cause=replace(finding.cause, hint=hint, declaration=line))
 
 
 def attributed(finding: Finding, domain: Domain, executor: Executor, slight: bool) -> Finding:
@@ -50,7 +52,13 @@ def attributed(finding: Finding, domain: Domain, executor: Executor, slight: boo
     analysis.attempt(finding.case, same_symptom=False)  # For the verdict that goes with it.
     analysis.shrinker().ablate()
     cause = analysis.cause(with_rule=False)
-    return with_gate(finding, analysis, replace(cause, slight=cause.slight or slight))
+    return _classified(finding, analysis, replace(cause, slight=cause.slight or slight))
+
+
+def _classified(finding: Finding, analysis: FailureAnalysis, cause: Cause) -> Finding:
+    gate, kind = _gate_and_kind(analysis, cause)
+    slight = cause.slight or kind in _LOST_PRECISION  # However large beside a small result.
+    return replace(finding, gate=gate, kind=kind, cause=replace(cause, slight=slight))
 
 
 def _gate_and_kind(analysis: FailureAnalysis, cause: Cause) -> tuple[str, str]:
@@ -63,14 +71,14 @@ def _gate_and_kind(analysis: FailureAnalysis, cause: Cause) -> tuple[str, str]:
     narrow = is_narrow(analysis.case.dtype)
     # Intermediates of 3 or 4 bits would explain nearly any error, a wrong scale too.
     half = narrow and not is_float8(analysis.case.dtype)
-    if half and not analysis.fails(analysis.case, "accumulator"):
+    if half and advice.is_covered(analysis, "accumulator"):
         return ("PRC-02", "accumulator") if _accumulates(analysis) else ("PRC-01", "rounding")
     if "dtype" in cause.aspects:
         return "PRC-01", "value"
     if cause.primary in ("plain", "values") and (cause.slight or cause.aspects):
         if _cancels(analysis):
             return "ORD-03", "value"
-        if not narrow and rounds_operands(analysis):
+        if not narrow and rounds_operands(analysis) and advice.is_covered(analysis, "bfloat16"):
             return "PRC-02", "operands"
         if _only_when_many_add_up(analysis):
             return "ORD-01", "value"

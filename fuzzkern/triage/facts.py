@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from fuzzkern.harness.domain import Domain
 from fuzzkern.model.case import Case
 from fuzzkern.model.cause import Cause
 from fuzzkern.model.layout_facts import View, layout_facts
-from fuzzkern.model.layouts import strides
-from fuzzkern.model.predicate import CONFIG, DTYPE
+from fuzzkern.model.predicate import CONFIG, DTYPE, Facts
 
 GIVEN = "given"
 """The value of the fact that is named after an optional input, when that is not None."""
@@ -31,6 +31,14 @@ def recipe_facts(case: Case, domain: Domain) -> dict[str, Any]:
     return facts | layout_facts(_views(case, domain)) | dict(case.dims)
 
 
+def without_float_values(facts: Facts, domain: Domain) -> dict[str, Any]:
+    """Leaves out the facts of live floats. Where those are random, they only echo the shape."""
+    names = [name for name in domain.arrays if domain.arrays[name].floating]
+    subject = "|".join([*map(re.escape, names), r"upstream\.\d+"])
+    pattern = re.compile(rf"(?!.*dead)({subject}) (holds|has a row|has unequal) |(max|min)\(")
+    return {name: value for name, value in facts.items() if not pattern.match(name)}
+
+
 def explains(cause: Cause, case: Case, domain: Domain) -> bool | None:
     """Whether the cause says that this case fails. None if it cannot tell from the recipe."""
     if cause.when is None or (holds := cause.when.holds(recipe_facts(case, domain))) is None:
@@ -43,9 +51,9 @@ def _views(case: Case, domain: Domain) -> dict[str, View]:
     views = {}
     for name, spec in domain.arrays.items():
         if recipe := case.tensors.get(case.same.get(name, name)):
-            shape, layout = spec.shape_at(case.dims), recipe.layout
-            size = _itemsize(spec.dtype or case.dtype)
-            views[name] = View(shape, strides(layout, shape), layout.offset, size)
+            shape, dtype = spec.shape_at(case.dims), spec.dtype or case.dtype
+            placement = spec.placement(recipe.layout, shape, case.dtype)
+            views[name] = View(shape, *placement, _itemsize(dtype))
     return views
 
 

@@ -7,21 +7,57 @@ from collections.abc import Iterator, Mapping
 from fuzzkern.fuzzer.aspects import aspects
 from fuzzkern.harness.domain import Domain
 from fuzzkern.model.case import Case
-from fuzzkern.model.finding import Cause
+from fuzzkern.model.cause import Cause
+from fuzzkern.model.predicate import CONFIG, Predicate
+
+_SAID_BY_CLAUSES = ("config", "same", "absent", "unused", "grad", "dtype", "scalar")
+"""Aspects of which a clause says all that there is to say."""
 
 
 def depends_on(
     case: Case, domain: Domain, cause: Cause, configs: Mapping[str, str]
 ) -> tuple[str, ...]:
-    found = []
-    if cause.rule and cause.rule.conditions:
-        found.append(str(cause.rule))
-    elif cause.by_shape:
-        found.append(", at which ".join(["the shape", *_forced(case, domain)]))
-    for aspect, names in aspects(case, domain).items():
-        for name in names[:1] if aspect == "grad" else names:
-            found.append(_aspect(aspect, name, case, domain, configs))
+    """The exact predicate if there is one, and else what the smallest case cannot do without."""
+    needed = [
+        (aspect, _aspect(aspect, name, case, domain, configs))
+        for aspect, names in aspects(case, domain).items()
+        for name in (names[:1] if aspect == "grad" else names)
+    ]
+    when = cause.when
+    if when and when.is_exact:
+        example = [words for aspect, words in needed if aspect not in _SAID_BY_CLAUSES]
+        smallest = [f"in the smallest case, {' and '.join(example)}"] if example else []
+        return (*_clauses(when, domain, case, configs), *smallest)
+    found = [words for _, words in needed]
+    if when and when.clauses:
+        return (*found, f"{'always' if when.sufficient else 'only'} when {when}")
+    if cause.by_shape:
+        found.insert(0, ", at which ".join(["the shape, by no rule found", *_forced(case, domain)]))
     return tuple(found)
+
+
+def evidence(cause: Cause) -> str:
+    """How the cause's predicate did on fresh cases."""
+    if (when := cause.when) is None:
+        return "no rule was found that holds on fresh cases; this describes the smallest case only"
+    fresh = "fresh cases" + " with normal random values" * when.ordinary_values
+    counts = "fails on {} of {} ".format(*when.inside) + fresh
+    if not when.clauses:
+        return counts
+    counts += " where the rule holds, and on {} of {} others".format(*when.outside)
+    return counts if when.is_exact else f"no exact rule was found; it {counts}"
+
+
+def _clauses(when: Predicate, domain: Domain, case: Case, configs: Mapping[str, str]) -> list[str]:
+    """One entry for all that is said of the dims, and one for each other clause."""
+    of_dims = tuple(clause for clause in when.clauses if clause.names <= domain.dims.keys())
+    found = [str(Predicate(of_dims))] if of_dims else []
+    for clause in when.clauses:
+        if clause.names == {CONFIG} and clause.test == "=":
+            found.append(_aspect("config", str(case.config), case, domain, configs))
+        elif clause not in of_dims:
+            found.append(str(clause))
+    return found
 
 
 def _forced(case: Case, domain: Domain) -> Iterator[str]:
