@@ -12,6 +12,7 @@ from fuzzkern.errors import UsageError
 from fuzzkern.harness.target import Target
 from fuzzkern.inputs.array import ArrayInput
 from fuzzkern.inputs.base import BuildContext, input_name
+from fuzzkern.inputs.size import SizeInput
 from fuzzkern.model.case import Case
 from fuzzkern.model.dtypes import dtype_name
 from fuzzkern.model.trace import Unrunnable
@@ -29,7 +30,11 @@ class SavedCall:
 
 def call_of(target: Target, saved: SavedCall, device: str) -> Call:
     """Returns the call with its tensors on the device. They keep their strides and offsets."""
-    if not target.inputs.keys() <= saved.inputs.keys() <= {*target.inputs, *target.domain.dims}:
+    # `ensures` and `steps` make inputs of the dims that they use, which the shapes may show.
+    sizes = {name for name, spec in target.inputs.items() if spec == SizeInput(name)}
+    unstated = sizes - saved.inputs.keys()
+    given_names = {*saved.inputs, *unstated}
+    if not target.inputs.keys() <= given_names <= {*target.inputs, *target.domain.dims}:
         raise UsageError(f"{target.name} takes {', '.join(target.inputs)}")
     operands: dict[int, Operand] = {}
     with_grad: set[Operand] = set()
@@ -49,9 +54,14 @@ def call_of(target: Target, saved: SavedCall, device: str) -> Call:
 
     arguments = {}
     for name, spec in target.inputs.items():
-        given = argument(saved.inputs[name])
+        given = argument(saved.inputs.get(name))
         has_tensors = any(operands_in(name, given))
         arguments[name] = given if has_tensors else spec.from_literal(given)
+    shown = shown_dims(target.domain, arguments, {}) if unstated else {}
+    for name in unstated:
+        if name not in shown:
+            raise UsageError(f"the shapes do not settle {name}: add it and its size to the inputs")
+        arguments[name] = shown[name]
     call = Call(arguments, _working_dtype(target, arguments), device, (), lambda *_: None)
     grad = [name for name, made in call.operands() if made in with_grad]
     if not grad and any(given is not None for given in saved.upstream):
