@@ -35,7 +35,7 @@ from fuzzkern.runtime.memory import POISONS
 from fuzzkern.runtime.modes import ELEMENT_COST
 from fuzzkern.runtime.outputs import Masks, zeroed
 from fuzzkern.runtime.reference.expected import Expected, run_reference
-from fuzzkern.runtime.repeats import repeat
+from fuzzkern.runtime.repeats import repeat, repeat_often
 
 _REFERENCE_ALLOWANCE = 3e5
 """The reference's least cost limit, or a case tried on a small one would never reach the kernel."""
@@ -260,10 +260,14 @@ def _observe(
             return seen, comparison
         return replace(seen, run=repeats.other, mismatches=()), comparison
     # Atomics make repeats differ, which must not hide a stale cache.
-    unsteady = repeats.differing and repeats.cause not in ("chance", "reverse")
-    if comparison.mismatches or unsteady:
+    # With no reference there is no budget by which to tell the two apart.
+    has_budget = runner.target.has_reference
+    by_atomics = has_budget and repeats.cause in ("chance", "reverse")
+    if comparison.mismatches or (repeats.differing and not by_atomics):
         return replace(seen, repeats=repeats), comparison
     stale = stale_output(runner, repeats.other, compare)
+    if stale and not has_budget and (unsteady := repeat_often(runner, run)):
+        repeats, stale = unsteady, None
     return replace(seen, repeats=repeats, stale=stale), comparison
 
 

@@ -18,8 +18,8 @@ from fuzzkern.runtime.modes import DrawWatch
 from fuzzkern.runtime.randomness import Draw
 from fuzzkern.runtime.reference.expected import Expected, run_reference
 
-MINTS_NAN = "the reference makes NaN from finite inputs, so a kernel that does too passes"
-MINTS_INF = "the reference makes Inf from finite inputs, so a kernel that does too passes"
+_PASSES = "from finite inputs, so a kernel that does too passes unless ensures= forbids it"
+MINTS_NAN, MINTS_INF = f"the reference makes NaN {_PASSES}", f"the reference makes Inf {_PASSES}"
 IS_RANDOM = (
     "the reference draws random numbers that the kernel does not share, so values cannot be"
     " compared; declare reference=None, and say with ensures= what the result must satisfy"

@@ -12,6 +12,8 @@ from fuzzkern.runtime.memory import POISONS, bits, overlap
 
 Cause = Literal["chance", "reverse", "fresh_poison", "guard_poison"]
 _CHEAP = 1e5
+_MANY = 8
+"""Calls that it takes to see a difference in a result of a few random elements."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,16 @@ def repeat(runner: Runner, first: Run, thorough: bool) -> Repeats:
                 other, changed, _cause(runner, first, opposite, times), _reused(first, other)
             )
     return Repeats(other, reused=_reused(first, other))
+
+
+def repeat_often(runner: Runner, first: Run) -> Repeats | None:
+    """Repeats the call unchanged until its answer differs. None if it never does."""
+    runs = []  # They are kept, so that each has other addresses.
+    for _ in range(_MANY if first.cost < _CHEAP else 1):
+        runs.append(other := runner.run(first.conditions))
+        if other.error is None and (changed := differing(first, other)):
+            return Repeats(other, changed, "chance")
+    return None
 
 
 def differing(first: Run, second: Run) -> tuple[str, ...]:
