@@ -13,6 +13,8 @@ from _source_folder import SourceFolder
 
 VERSION = "0.36.0"
 VARIABLE = "FUZZKERN_VLLM_SOURCE"
+VALUES = (-1e4, 1e4)
+"""Beyond a model's weights and activations, and too small for their products to overflow."""
 
 
 class _Platform:

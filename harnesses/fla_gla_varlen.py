@@ -28,9 +28,9 @@ def reference(
     reference=reference,
     witness=partial(_cumulative.chunked, b=None, w=None),
     inputs={
-        **dict.fromkeys("qkv", fk.tensor("1 T H D", finite=True, align=16)),
+        **dict.fromkeys("qkv", fk.tensor("1 T H D", range=(-1e4, 1e4), align=16)),
         "g": fk.tensor("1 T H D", range=(-1e4, 0), transform=log_decay, align=16),
-        "initial_state": fk.tensor("N H D D", "float32", finite=True, align=16),
+        "initial_state": fk.tensor("N H D D", "float32", range=(-1e4, 1e4), align=16),
         "cu_seqlens": fk.offsets("T", segments="N"),
     },
     dims={"T": (33, 300), "N": (1, 6), "H": [2], "D": [40]},

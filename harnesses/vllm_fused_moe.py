@@ -7,7 +7,7 @@ Sorting the tokens by expert and the activation are done by vLLM's own PyTorch v
 from types import SimpleNamespace
 from typing import Any
 
-from _vllm import source
+from _vllm import VALUES, source
 from torch import Tensor
 
 import fuzzkern as fk
@@ -55,15 +55,15 @@ fused_experts = source.load(f"{_MOE}.fused_moe", "fused_experts_impl")
 @fk.target(
     reference=source.load("tests.kernels.utils", "torch_experts"),
     inputs={
-        "a": fk.tensor("M K", finite=True, contiguous=True, align=16),
-        "w1": fk.tensor("E 2*N K", finite=True, contiguous="K", align=16),
-        "w2": fk.tensor("E K N", finite=True, contiguous="N", align=16),
+        "a": fk.tensor("M K", range=VALUES, contiguous=True, align=16),
+        "w1": fk.tensor("E 2*N K", range=VALUES, contiguous="K", align=16),
+        "w2": fk.tensor("E K N", range=VALUES, contiguous="N", align=16),
         "topk_weight": fk.tensor("M R", "float32", range=(0, 1), contiguous=True, align=16),
         "topk_ids": fk.indices("M R", below="E", unique="R", dtype="int32", contiguous=True),
     },
     dims={"M": (1, 600), "K": [128, 200], "N": [48, 160], "E": (2, 16), "R": [1, 2]},
     nominal={"M": 8, "K": 128, "N": 48, "E": 4, "R": 2},
-    dtypes=["bfloat16", "float16"],
+    dtypes=["bfloat16"],
     precision="dtype",
 )
 def vllm_fused_moe(

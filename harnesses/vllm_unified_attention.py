@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import triton
-from _vllm import source
+from _vllm import VALUES, source
 from torch import Tensor
 
 import fuzzkern as fk
@@ -41,9 +41,9 @@ def unused(block_tables: Tensor, kv_lens: Tensor, P: int, S: int) -> Tensor:
 @fk.target(
     reference=reference, dtypes=["bfloat16", "float16"], where=lambda T, L, S: T <= 8 * L * S,
     inputs={
-        "query": fk.tensor("T H*G D", finite=True, contiguous="D", align=16),
-        "key_cache": fk.tensor("P S H D", finite=True, contiguous="D", align=16, dead=unused),
-        "value_cache": fk.tensor("P S H D", finite=True, strides_of="key_cache", dead=unused),
+        "query": fk.tensor("T H*G D", range=VALUES, contiguous="D", align=16),
+        "key_cache": fk.tensor("P S H D", range=VALUES, contiguous="D", align=16, dead=unused),
+        "value_cache": fk.tensor("P S H D", range=VALUES, strides_of="key_cache", dead=unused),
         "block_tables": fk.indices("B 8*L", below="P", dtype="int32", contiguous=True),
         "cu_seqlens_q": fk.offsets("T", segments="B"), "scale": fk.derived(lambda D: D**-0.5),
         "query_lens": fk.derived(lambda cu_seqlens_q: cu_seqlens_q.diff().tolist()),
