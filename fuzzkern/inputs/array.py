@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from fuzzkern.errors import HarnessError
 from fuzzkern.inputs.base import DrawContext, InputType
+from fuzzkern.inputs.recipe_words import layout_words, values_words
 from fuzzkern.model import layouts
 from fuzzkern.model.case import Case, Layout, Mark, Recipe, Values
-from fuzzkern.model.dtypes import FLOATS, INTEGERS, is_float8, storable
+from fuzzkern.model.dtypes import FLOATS, storable
 from fuzzkern.model.layouts import FAR, strides
 from fuzzkern.model.shapes import Dims, evaluate, split_shape
 
@@ -20,7 +20,11 @@ LAYOUT_ASPECTS = frozenset(("strides", "offset", "far"))
 _NOMINAL = Recipe()
 _ALIGNMENTS = tuple(2**bits for bits in range(10))
 """Up to the 512 bytes to which torch aligns CUDA memory."""
-_ITEM_SIZES = {name: int(re.findall(r"\d+|$", name)[0] or 8) // 8 for name in (*FLOATS, *INTEGERS)}
+_ITEM_SIZES = {
+    **dict.fromkeys(("bool", "uint8", "int8", "float8_e4m3fn", "float8_e5m2"), 1),
+    **dict.fromkeys(("int16", "float16", "bfloat16"), 2),
+    **{"int32": 4, "float32": 4, "int64": 8, "float64": 8},
+}
 _LARGE = 1e4
 """What an Inf shrinks to, in case the failure only needs a large value."""
 
@@ -74,6 +78,8 @@ class ArrayInput(InputType[Recipe]):
 
     def row_multiple(self, working_dtype: str) -> int:
         """`align` in elements."""
+        if self.align == 1:
+            return 1
         return max(self.align // _ITEM_SIZES[self.dtype or working_dtype], 1)
 
     def allowed_layout(self, layout: Layout) -> Layout:
@@ -104,8 +110,6 @@ class ArrayInput(InputType[Recipe]):
         self, layout: Layout, shape: tuple[int, ...], dtype: str
     ) -> tuple[tuple[int, ...], int]:
         """The strides and the storage offset, in elements, with the declared alignment."""
-        if self.align == 1:
-            return layouts.strides(layout, shape), layout.offset
         multiple, dense = self.row_multiple(dtype), max(len(self.dense), 1)
         strides = layouts.strides(layout, shape, 1 if self.contiguous else multiple, dense)
         return strides, layouts.rounded_up(layout.offset, multiple)
@@ -122,7 +126,7 @@ class ArrayInput(InputType[Recipe]):
 
     def misfit(self, name: str, recipe: Any) -> str | None:
         if isinstance(recipe, Recipe) and self.allowed_layout(recipe.layout) != recipe.layout:
-            words = _layout_words(replace(recipe.layout, offset=0))
+            words = layout_words(replace(recipe.layout, offset=0))
             return f"the harness does not allow {name} {' and '.join(words)}"
         return super().misfit(name, recipe)
 
@@ -183,9 +187,9 @@ class ArrayInput(InputType[Recipe]):
     def describe(self, name: str, recipe: Recipe, aspect: str, case: Case) -> str:
         if aspect in LAYOUT_ASPECTS:
             offset = layouts.rounded_up(recipe.layout.offset, self.row_multiple(case.dtype))
-            return f"{name} {' and '.join(_layout_words(replace(recipe.layout, offset=offset)))}"
+            return f"{name} {' and '.join(layout_words(replace(recipe.layout, offset=offset)))}"
         reach = max(map(abs, self.range)) if self.range else math.inf
-        return f"{name} {', '.join(_values_words(recipe.values, reach, self.dtype or case.dtype))}"
+        return f"{name} {', '.join(values_words(recipe.values, reach, self.dtype or case.dtype))}"
 
 
 def layout_fields(shape: tuple[str, ...], contiguous: object, align: object) -> dict[str, Any]:
@@ -265,42 +269,3 @@ def _smaller_boxes(mark: Mark) -> Iterator[tuple]:
             shorter += [(0, -1)] if span[0] == 0 and span[1] > 1 else []
             for simpler in ((0, 1), (-1, 1), *shorter):
                 yield (*mark.box[:at], simpler, *mark.box[at + 1 :])
-
-
-def _layout_words(layout: Layout) -> Iterator[str]:
-    for present, text in (
-        (layout.order, "transposed"),
-        (layout.pad, "sliced from a wider tensor"),
-        (layout.step, "taken with a step"),
-        (layout.broadcast, "broadcast (stride 0)"),
-        (layout.far is not None, "strided past element 2^31"),
-        (layout.offset, f"at storage offset {layout.offset}"),
-    ):
-        if present:
-            yield text
-
-
-def _values_words(values: Values, reach: float, dtype: str) -> Iterator[str]:
-    """Values beyond `reach` are folded back into the range."""
-    if values.pattern != "normal":
-        yield f"in the {values.pattern!r} pattern"
-    if values.tied:
-        yield "repeating along an axis"
-    if values.bits:
-        yield "with many equal values"
-    if values.scale != 1:
-        yield f"of size {values.scale:.3g}" if abs(values.scale) <= reach else "all over its range"
-    if values.shift:
-        folded = abs(values.shift) > reach
-        yield "shifted within its range" if folded else f"with a mean of {values.shift:.3g}"
-    yield from (_mark_words(mark, dtype) for mark in values.marks)
-
-
-def _mark_words(mark: Mark, dtype: str) -> str:
-    value = storable(float(mark.value), dtype)
-    if is_float8(dtype) and math.isfinite(value):  # Most marks are past what it holds.
-        value = math.copysign(min(abs(value), FLOATS[dtype].largest), value)
-    if not mark.box:
-        return f"all {value:.6g}"
-    run = any(span is None or span[1] != 1 for span in mark.box)
-    return f"holding {'a run of ' if run else ''}{value:.6g}"
