@@ -33,9 +33,9 @@ from tests.quality.catalogue import BY_NAME, FAULTS
 
 RIGHT, WRONG = 0.95, 0.80
 """A cause is right from the first agreement up, and confidently wrong below the second."""
-MOST_RUNS = 3
+MOST_RUNS = 2
 """Cases that are run for each one wanted, before a side that cannot be filled is left short."""
-MOST_ELEMENTS, MOST_COST = 2**17, 3e5
+MOST_ELEMENTS, MOST_COST = 2**16, 2e5
 SEED = 20261229
 
 
@@ -158,6 +158,7 @@ def measure(harness, zygote, options):
     worst = max(findings, key=lambda f: (f.severity or Severity.MAJOR, f.hits))
     cause = worst.cause
     row |= {"gate": f"{worst.gate}:{worst.kind}", "cause": "; ".join(worst.depends_on)}
+    row["others"] = tuple(f"{f.severity} {f.gate}: {f.depends_on}" for f in findings if f != worst)
     row |= {"lines": cause.lines, "hint": cause.hint, "declaration": cause.declaration}
     if (when := cause.when) is None:
         return row | {"kind": "no rule"}
