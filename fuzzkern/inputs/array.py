@@ -33,7 +33,8 @@ _LARGE = 1e4
 class ArrayInput(InputType[Recipe]):
     """A subclass mutates and builds the values. The fuzzer itself varies and shrinks the layout."""
 
-    stored_in, local = "tensors", ("transform", "derive", "dead")
+    stored_in = "tensors"
+    local: ClassVar[tuple[str, ...]] = ("transform", "derive", "dead")
     numeric: ClassVar[bool] = False
     """Whether the values are quantities, which may be scaled and shifted, as indices may not."""
     shape: tuple[str, ...]

@@ -10,7 +10,14 @@ from typing import Any
 from fuzzkern.errors import HarnessError
 from fuzzkern.inputs import garbage
 from fuzzkern.inputs.array import ArrayInput, holds, layout_fields
-from fuzzkern.inputs.base import BuildContext, Declaration, DrawContext, Operand, interval
+from fuzzkern.inputs.base import (
+    BuildContext,
+    Declaration,
+    DrawContext,
+    InputType,
+    Operand,
+    interval,
+)
 from fuzzkern.inputs.draw import masked, vary_values
 from fuzzkern.inputs.function import needs_of
 from fuzzkern.model.case import Case, Layout, Recipe, Values
@@ -27,7 +34,7 @@ Range = tuple[float | None, float | None]
 class TensorInput(ArrayInput):
     tag, numeric = "tensor", True
 
-    def linked(self, name: str, declaration: Declaration) -> TensorInput:
+    def linked(self, name: str, declaration: Declaration) -> InputType:
         inputs = declaration.inputs
         if self.strides_of is not None:
             self._check_lender(name, declaration)
