@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 import torch
@@ -62,7 +61,7 @@ def with_garbage(
         number = storable(number, dtype_name(like.dtype))
         garbage = torch.tensor(number, dtype=like.dtype).to(like.device)
     operand = replace(operand, values=where(dead, garbage, like))
-    if 0 in operand.strides and math.prod(like.shape):  # Dead and live elements would coincide.
+    if 0 in operand.strides and like.numel():  # Dead and live elements would coincide.
         strides, _ = spec.placement(Layout(), tuple(like.shape), context.case.dtype)
         operand = replace(operand, strides=strides)
     return operand

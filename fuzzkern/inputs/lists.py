@@ -12,6 +12,7 @@ from fuzzkern.inputs.array import ArrayInput
 from fuzzkern.inputs.base import BuildContext, Declaration, DrawContext, InputType, item_name
 from fuzzkern.inputs.coded import CodedInput
 from fuzzkern.inputs.draw_size import draw_size
+from fuzzkern.inputs.ragged import Holder
 from fuzzkern.model.case import Case, Layout, Recipe
 from fuzzkern.model.layouts import vary_layout
 from fuzzkern.model.names import unknown
@@ -41,7 +42,7 @@ class ListInput(InputType[tuple]):
     length: tuple[int, int] | str
     ragged: tuple[str, ...] = ()
     """The dims in which items differ."""
-    holders: tuple[ragged.Holder, ...] = ()
+    holders: tuple[Holder, ...] = ()
 
     @property
     def floating(self) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fuzzkern.errors import HarnessError
 from fuzzkern.inputs.array import layout_fields
-from fuzzkern.inputs.base import BuildContext, Declaration, InputType, Operand
+from fuzzkern.inputs.base import BuildContext, Declaration, Operand
 from fuzzkern.inputs.code_formats import FORMATS, packing
 from fuzzkern.inputs.coded import CodedInput
 from fuzzkern.inputs.function import needs_of
@@ -32,7 +32,7 @@ class PartInput(CodedInput):
 @dataclass(frozen=True, kw_only=True)
 class QuantisedInput(CodedInput):
     tag = "quantised"
-    local = (*CodedInput.local, "parts")
+    local = (*CodedInput.local, "parts")  # type: ignore[assignment]
 
     format: str
     blocks: tuple[str | None, ...]
@@ -55,7 +55,7 @@ class QuantisedInput(CodedInput):
         blocks = (evaluate(block, dims) for block in self.blocks if block)
         return super().admits_dims(dims) and min(blocks, default=1) >= 1
 
-    def linked(self, name: str, declaration: Declaration) -> InputType:
+    def linked(self, name: str, declaration: Declaration) -> QuantisedInput:
         parts = parts_of(name, declaration)
         if SCALES not in parts:
             raise HarnessError(f"input {name!r} has no scales: add an input fk.scales({name!r})")

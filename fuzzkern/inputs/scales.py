@@ -9,7 +9,7 @@ from typing import Any
 
 from fuzzkern.errors import HarnessError
 from fuzzkern.inputs.array import layout_fields
-from fuzzkern.inputs.base import BuildContext, Declaration, InputType, Operand, interval
+from fuzzkern.inputs.base import BuildContext, Declaration, Operand, interval
 from fuzzkern.inputs.code_formats import E8M0, FORMATS
 from fuzzkern.inputs.function import needs_of
 from fuzzkern.inputs.quantised import (
@@ -68,7 +68,7 @@ class ScalesInput(_BlockInput):
 
     given_range: tuple[float, float] | None = None
 
-    def linked(self, name: str, declaration: Declaration) -> InputType:
+    def linked(self, name: str, declaration: Declaration) -> PartInput:
         owner = self.owner(name, declaration)
         codes = FORMATS[owner.format]
         stored = "uint8" if codes.scale == E8M0 else codes.scale
@@ -100,7 +100,7 @@ class ScalesInput(_BlockInput):
 class GlobalScaleInput(ScalesInput):
     tag = GLOBAL_SCALE
 
-    def linked(self, name: str, declaration: Declaration) -> InputType:
+    def linked(self, name: str, declaration: Declaration) -> PartInput:
         codes = FORMATS[self.owner(name, declaration).format]
         usual = 1 / (codes.spread * _UNDER_GLOBAL_SCALE) if codes.scale in FLOATS else 1.0
         return self.shaped((), per_tensor=True).sized(usual)
@@ -112,7 +112,7 @@ class ZeroPointsInput(_BlockInput):
 
     pack_axis: int | None = None
 
-    def linked(self, name: str, declaration: Declaration) -> InputType:
+    def linked(self, name: str, declaration: Declaration) -> PartInput:
         owner = self.owner(name, declaration)
         codes = FORMATS[owner.format]
         if not codes.is_integer:
