@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from fuzzkern.executors import remarks
+from fuzzkern.executors import reference_doubts, remarks
 from fuzzkern.executors.autotuning import with_tuning
 from fuzzkern.executors.operators import check_operators
 from fuzzkern.executors.staleness import Compare, stale_output
@@ -20,9 +19,8 @@ from fuzzkern.model import places
 from fuzzkern.model.blame import ReferenceRaised
 from fuzzkern.model.clock import Clock, Phase
 from fuzzkern.model.executor import Effort, ExecOptions, ExecRequest, When
-from fuzzkern.model.gates import GATES
 from fuzzkern.model.trace import NeedsCompile, TooCostly, Trace, Unrunnable
-from fuzzkern.model.verdict import Outcome, Verdict, Violation
+from fuzzkern.model.verdict import Outcome, Verdict
 from fuzzkern.oracle import gates, gross, harm, outputs, properties
 from fuzzkern.oracle.compare import Comparison, ValueOracle
 from fuzzkern.oracle.exercised import LONG_REDUCTION
@@ -42,8 +40,6 @@ _REFERENCE_ALLOWANCE = 3e5
 _OVERHEAD = 1500.0
 _PASSES_PER_ELEMENT = 12
 """What building, guarding and comparing add to a case's cost."""
-_RANDOM_REFERENCES: weakref.WeakSet[Target] = weakref.WeakSet()
-"""The targets whose reference has been seen to be random, on some cases at least."""
 
 
 class Hooks(NamedTuple):
@@ -148,16 +144,9 @@ def examine(target: Target, call: Call, options: ExecOptions, hooks: Hooks) -> V
         for v in gates.violations(seen)
     ]
     remark = ""
-    if not options.gross and _needs_a_steady_reference(seen, comparison, violations):
-        if remarks.is_random(target, call, expected, run.draws):
-            _RANDOM_REFERENCES.add(target)
-            remark, comparison = remarks.IS_RANDOM, Comparison(undecidable=remarks.IS_RANDOM)
-            violations = [v for v in violations if not _may_be_chance(v)]
-    if comparison.mismatches and not any(v.gate == "PRP-01" for v in violations):
-        if broken := properties.broken_by_reference(seen):  # The contract outranks the reference.
-            remark = f"the reference's own result breaks {broken}, so values are not compared there"
-            comparison = Comparison(undecidable=remark)
-            violations = [v for v in violations if not _is_a_mismatch(v)]
+    if doubt := reference_doubts.doubt(seen, comparison, violations, quick=bool(options.gross)):
+        remark, violations = doubt
+        comparison = Comparison(undecidable=remark)
     # On a GPU this waits for the device, so it shares the cases that get the costly checks.
     if options.remarks and not remark and (call.device == "cpu" or seen.repeats):
         remark = remarks.minted(call.logical, expected)
@@ -201,25 +190,6 @@ def _gradients_seen(target: Target, call: Call, run: Run) -> tuple[str, ...]:
     """The inputs whose gradients were checked. Only a reference can say that None is right."""
     seen = {p for p, got in run.results.items() if got is not None or target.has_reference}
     return tuple(dict.fromkeys(input_name(n) for n in call.grad if places.gradient(n) in seen))
-
-
-def _needs_a_steady_reference(
-    seen: gates.Observation, comparison: Comparison, violations: list[Violation]
-) -> bool:
-    """A random reference would blame a sound kernel, or give any kernel a huge budget."""
-    if seen.run.device_lost or not seen.target.has_reference:
-        return False
-    sampled = seen.repeats is not None or seen.target in _RANDOM_REFERENCES
-    doubted = comparison.witnesses > 0 or bool(comparison.unsettled)
-    return any(map(_may_be_chance, violations)) or (sampled and doubted)
-
-
-def _may_be_chance(violation: Violation) -> bool:
-    return _is_a_mismatch(violation) or violation.kind in ("repeat", "order", "stale")
-
-
-def _is_a_mismatch(violation: Violation) -> bool:
-    return violation.kind == "value" or GATES[violation.gate].about_special_values
 
 
 def _kept_outputs(seen: gates.Observation, is_wrong: bool, final: bool) -> dict[str, Any]:

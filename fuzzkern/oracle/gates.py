@@ -13,10 +13,10 @@ from fuzzkern.oracle import call_checks
 from fuzzkern.oracle.call_checks import Observation, Violations
 from fuzzkern.oracle.elements import Mismatch
 from fuzzkern.oracle.properties import prp_01_properties
-from fuzzkern.runtime.kernel import has_same_structure, is_plain
 from fuzzkern.runtime.outputs import is_scalar
 from fuzzkern.runtime.reference.dispatch import is_out_of_memory
 from fuzzkern.runtime.reference.expected import declared_dtypes
+from fuzzkern.runtime.run import has_same_structure, is_plain
 
 __all__ = ["Observation", "is_out_of_memory", "violations"]
 _EXC_01 = {

@@ -19,10 +19,10 @@ from fuzzkern.model.verdict import Violation
 from fuzzkern.oracle import call_checks
 from fuzzkern.oracle.call_checks import Observation, Violations
 from fuzzkern.runtime.call import Operand
-from fuzzkern.runtime.kernel import has_same_structure
 from fuzzkern.runtime.outputs import is_scalar
 from fuzzkern.runtime.randomness import seeded
 from fuzzkern.runtime.reference.dispatch import is_machine_error
+from fuzzkern.runtime.run import has_same_structure
 
 Results = Mapping[str, torch.Tensor | None]
 

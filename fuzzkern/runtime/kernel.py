@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from fuzzkern.harness.masked import Masked, unmasked
 from fuzzkern.harness.steps import MissingCarry
 from fuzzkern.harness.target import Target
 from fuzzkern.inputs.base import input_name
@@ -18,57 +17,19 @@ from fuzzkern.model import places
 from fuzzkern.model.blame import OwnFailure
 from fuzzkern.model.clock import Clock, Phase
 from fuzzkern.model.trace import AdapterFailed, Trace, Unrunnable, Withheld
-from fuzzkern.model.tuning import Tuning, recent_choices
+from fuzzkern.model.tuning import recent_choices
 from fuzzkern.runtime import backend, torch_compile
 from fuzzkern.runtime.backward import as_in_training
 from fuzzkern.runtime.call import Call, Operand
 from fuzzkern.runtime.device_checks import gap_job
 from fuzzkern.runtime.failures import causes, raise_unless_the_kernels
-from fuzzkern.runtime.memory import POISONS, Buffer, Damage, overlap
+from fuzzkern.runtime.memory import Buffer
 from fuzzkern.runtime.modes import STEP_COST, GuardedAllocations
-from fuzzkern.runtime.operator_calls import OperatorCall
-from fuzzkern.runtime.outputs import is_scalar, mask_of, scalar_tensor, upstream_of, zeroed
-from fuzzkern.runtime.randomness import Draw, seeded
+from fuzzkern.runtime.randomness import seeded
 from fuzzkern.runtime.reference.expected import Expected
+from fuzzkern.runtime.run import Conditions, Run, collect, is_plain, kept, with_upstream
 
-
-@dataclass(frozen=True)
-class Conditions:
-    """Settings of a run that must not change a correct kernel's answer."""
-
-    guard_poison: int = POISONS[0]
-    fresh_poison: int = POISONS[0]
-    reverse: bool = False
-    tuning: Tuning = field(default_factory=Tuning)
-
-
-@dataclass
-class Run:
-    """What one call of the kernel showed."""
-
-    conditions: Conditions
-    trace: Trace
-    inputs: dict[str, Buffer]
-    returned: Any = None
-    outputs: dict[str, Any] = field(default_factory=dict)
-    """The leaves of `returned`, by place."""
-    results: dict[str, torch.Tensor | None] = field(default_factory=dict)
-    """By place: copies of the outputs that can be compared, and the gradients. They are zero
-    outside their masks."""
-    masks: dict[str, torch.Tensor] = field(default_factory=dict)
-    gaps: dict[str, float] = field(default_factory=dict)
-    """From the device checker: a result's largest error, in ulps plus the runner's margin."""
-    error: BaseException | None = None
-    device_lost: bool = False
-    forward_sound: bool = False
-    """The forward pass raised nothing and stayed in bounds."""
-    damage: list[Damage] = field(default_factory=list)
-    aliases: dict[str, str] = field(default_factory=dict)
-    """Output to the input whose memory it shares."""
-    cost: float = 0.0
-    draws: list[Draw] = field(default_factory=list)
-    """What it drew from torch's generators."""
-    operator_calls: list[OperatorCall] = field(default_factory=list)
+__all__ = ["CallHooks", "Conditions", "Run", "Runner", "is_lost", "is_plain"]
 
 
 class CallHooks(NamedTuple):
@@ -181,7 +142,7 @@ class Runner:
                 run.returned = self.target.kernel(**arguments)
             with self._then_check(run, allocations):
                 if run.error is None:
-                    self._collect(run)
+                    collect(run, self.target, self.call, self.expected)
             if run.error is None:
                 run.forward_sound = trace.bad_access is None
                 self._backward(run, leaves, allocations)
@@ -267,64 +228,11 @@ class Runner:
         found = (damage for buffer in buffers for damage in buffer.damage())
         run.damage += [damage for damage in found if (damage.tensor, damage.inside) not in known]
 
-    def _collect(self, run: Run) -> None:
-        """Copies the results, since the backward pass or the next call may overwrite them."""
-        leaves, expected, device = places.leaves(run.returned), self.expected, self.call.device
-        run.outputs = {place: unmasked(leaf) for place, leaf in leaves.items()}
-        compared = self.target.has_reference
-        if compared and not has_same_structure(run, expected):
-            return
-        run.masks = dict(expected.masks) if compared else self._own_masks(run, leaves)
-        for place, output in run.outputs.items():
-            wanted = expected.results.get(place)
-            if compared and (wanted is None or is_scalar(output) != (place in expected.scalars)):
-                continue
-            if is_scalar(output):
-                run.results[place] = scalar_tensor(output, device)
-            elif is_plain(output, device):
-                if wanted is None or output.shape == wanted.shape:
-                    run.results[place] = _kept(run, place, output)
-                for name, buffer in run.inputs.items():
-                    if overlap(output, buffer.tensor):
-                        run.aliases[place] = name
-        named = {name for each in self.target.ensures for name in each.updated.values()}
-        for name, buffer in run.inputs.items():
-            place = places.updated(name)
-            is_read = input_name(name) in (named if compared else self.target.inplace)
-            if place in expected.results or is_read:
-                run.results[place] = _kept(run, place, buffer.tensor)
-
-    def _own_masks(self, run: Run, leaves: dict[str, Any]) -> dict[str, torch.Tensor]:
-        """With no reference, the decorated function says which elements count."""
-        masks = {}
-        for place, leaf in leaves.items():
-            if isinstance(leaf, Masked):
-                masks[place] = mask_of(leaf, place, self.target, self.call.device)
-                for name, buffer in run.inputs.items():
-                    if leaf.tensor is buffer.tensor:
-                        masks[places.updated(name)] = masks[place]
-        return masks
-
-    def _upstream(self, run: Run) -> dict[int, str]:
-        """The outputs that have an upstream gradient, by position. Empty if one is unusable."""
-        if self.target.has_reference:
-            order = list(self.expected.outputs)
-        else:
-            order = list(run.outputs)
-            for position, (place, output) in enumerate(run.outputs.items()):
-                if is_plain(output, self.call.device) and output.requires_grad:
-                    mask = run.masks.get(place)
-                    upstream_of(self.call, position, output.shape, output.dtype, mask)
-        for position, operand in self.call.gradients.items():
-            output, like = run.results.get(order[position]), operand.values
-            if output is None or (output.dtype, output.shape) != (like.dtype, like.shape):
-                return {}
-        return {position: order[position] for position in self.call.gradients}
-
     def _backward(
         self, run: Run, leaves: dict[str, torch.Tensor], allocations: GuardedAllocations
     ) -> None:
-        if not leaves or not (wanted := self._upstream(run)) or self.forward_only:
+        wanted = with_upstream(run, self.target, self.call, self.expected) if leaves else {}
+        if not wanted or self.forward_only:
             return
         upstream = self.call.gradients
         used = [position for position, place in wanted.items() if run.outputs[place].requires_grad]
@@ -346,25 +254,8 @@ class Runner:
                 for name, gradient in zip(leaves, found, strict=True):
                     place = places.gradient(name)
                     run.results[place] = (
-                        None if gradient is None else _kept(run, place, gradient.to_dense())
+                        None if gradient is None else kept(run, place, gradient.to_dense())
                     )
-
-
-def has_same_structure(run: Run, expected: Expected) -> bool:
-    """Whether the kernel returned something, or None, in just the places that the reference did."""
-
-    def structure(outputs: dict[str, Any]) -> dict[str, bool]:
-        return {p: out is None for p, out in outputs.items() if p not in expected.optional}
-
-    return structure(run.outputs) == structure(expected.outputs)
-
-
-def is_plain(output: Any, device: str) -> bool:
-    return (
-        type(output) in (torch.Tensor, torch.nn.Parameter)
-        and output.layout is torch.strided
-        and output.device == torch.device(device)
-    )
 
 
 def _place(run: Run, name: str, operand: Operand) -> torch.Tensor:
@@ -378,11 +269,6 @@ def _place(run: Run, name: str, operand: Operand) -> torch.Tensor:
     buffer.fill(operand.values)
     run.trace.regions.append(buffer.region)
     return buffer.tensor
-
-
-def _kept(run: Run, place: str, result: torch.Tensor) -> torch.Tensor:
-    copy = result.detach().clone(memory_format=torch.contiguous_format)
-    return zeroed(copy, run.masks.get(place))
 
 
 def is_lost(device: str) -> bool:

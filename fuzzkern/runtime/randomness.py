@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-Draw = tuple[Any, ...]
-"""A random operator with the layout of its result, which decides where each number goes."""
 RANDOM_OPERATORS = frozenset(
     """rand randn randint rand_like randn_like randint_like randperm random_ uniform uniform_ normal
     normal_ bernoulli bernoulli_ native_dropout _fused_dropout multinomial exponential_ cauchy_
     geometric_ log_normal_ poisson binomial _standard_gamma _sample_dirichlet
     rrelu_with_noise""".split()  # noqa: SIM905
 )
+
+
+class Draw(NamedTuple):
+    """A random operator with the layout of its result, which decides where each number goes."""
+
+    operator: str
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
 
 
 @contextlib.contextmanager
@@ -38,4 +46,4 @@ def seeded(device: str, seed: int) -> Iterator[None]:
 
 def draw_of(operator: Any, result: Any) -> Draw:
     drawn = result[0] if isinstance(result, tuple) else result
-    return operator._opname, drawn.shape, drawn.stride(), drawn.dtype, drawn.device
+    return Draw(operator._opname, drawn.shape, drawn.stride(), drawn.dtype, drawn.device)

@@ -1,16 +1,19 @@
 """`ensures=` and `reference=None`, and kernels that draw random numbers."""
 
 import random
+import runpy
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fuzzkern as fk
-from fuzzkern.executors import remarks
+from fuzzkern.campaign.verification import gate_result
+from fuzzkern.executors.reference_doubts import IS_RANDOM
 from fuzzkern.harness.contract import contract_of, removed_check
 from fuzzkern.model.verdict import Violation
-from tests.support import broken, case_of, verdict_on
+from fuzzkern.report.caveats import caveats
+from tests.support import broken, case_of, verdict_on, write_harness
 
 
 def declare(kernel, reference=None, **options):
@@ -141,7 +144,9 @@ def test_random_numbers_follow_the_case_s_seed_and_leave_the_caller_s_alone(devi
 
 
 def self_seeded(x):
-    return x * 2 * (torch.rand(x.shape, generator=torch.Generator().manual_seed(3)) < 2).to(x)
+    return (
+        x * 2 * (torch.rand(x.shape, generator=torch.Generator().manual_seed(3)) < 0.999999).to(x)
+    )
 
 
 @pytest.mark.parametrize(
@@ -152,7 +157,7 @@ def test_a_reference_with_other_random_numbers_is_never_the_ground_of_a_finding(
     """Each of these gives the same result twice, as a dropout of one element mostly does."""
     verdict = verdict_on(declare(lambda x: x * 0, reference), device=device)
     assert (verdict.outcome, verdict.violations) == ("undecidable", ())
-    assert verdict.remark == remarks.IS_RANDOM and "reference=None" in verdict.remark
+    assert verdict.remark == IS_RANDOM and "reference=None" in verdict.remark
 
 
 def test_a_reference_that_shares_the_kernel_s_random_numbers_is_compared(device):
@@ -162,6 +167,24 @@ def test_a_reference_that_shares_the_kernel_s_random_numbers_is_compared(device)
     verdict = verdict_on(declare(scaled(2), scaled(2)), device=device)
     assert (verdict.outcome, verdict.violations) == ("judged", ())
     assert broken(declare(scaled(2.01), scaled(2)), device=device) == ["CMP-01:value"]
+
+
+def test_random_numbers_that_a_reference_throws_away_excuse_nothing(device):
+    def reference(x):
+        layer = torch.nn.Linear(1, 1, bias=False).to(x)
+        layer.weight.data.fill_(2)
+        return layer(x[:, None])[:, 0]
+
+    assert broken(declare(lambda x: x * 3, reference), device=device) == ["CMP-01:value"]
+
+
+def test_a_result_that_follows_an_address_is_unrepeatable_and_not_stale(device):
+    calls = {}
+
+    def kernel(x):
+        return x * (calls.setdefault(x.data_ptr(), (x, len(calls)))[1] % 5 != 1)
+
+    assert broken(declare(kernel), device=device) == ["ORD-02:repeat"]
 
 
 def test_removing_the_check_that_made_a_finding_is_noticed():
@@ -180,3 +203,37 @@ def test_removing_the_check_that_made_a_finding_is_noticed():
         "a reference",
     ]
     assert not removed_check(Violation("MEM-02", "unwritten", "", ""), bare)
+
+
+REDRAWN = """
+class Dropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * (torch.rand(x.shape) < 0.9)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (torch.rand(gradient.shape) < 0.9)
+
+@fk.target(reference=None, inputs={"x": fk.tensor("N", range=(1, 2))}, dims={"N": (1, 64)},
+           grad=["x"], ensures=lambda out, grad_out, grad_x, N: grad_x == grad_out * (out[:N] != 0))
+def dropout(x):
+    return Dropout.apply(x)
+"""
+
+
+def test_a_false_property_is_shrunk_and_exported_and_the_run_says_what_it_left_out(
+    fuzz, cli, tmp_path
+):
+    harness = write_harness(tmp_path, REDRAWN)
+    progress = fuzz(harness, workdir="work dir", cases=12, seed=1)
+    (finding,), (statistics,) = progress.findings.values(), progress.targets
+    assert (finding.gate, finding.violation.backward) == ("PRP-01", True)
+    assert finding.case.dims["N"] <= 16
+    statuses = {g: gate_result(g, statistics, []).status for g in ("CMP-02", "EXC-01", "MEM-03")}
+    assert statuses == {"CMP-02": "not tested", "EXC-01": "not tested", "MEM-03": "pass"}
+    assert "values were not tested, as there is no reference" in "".join(caveats(statistics))
+    script = tmp_path / "script.py"
+    script.write_text(cli("export", finding.id))
+    with pytest.raises(AssertionError, match="PRP-01:false"):
+        runpy.run_path(str(script))

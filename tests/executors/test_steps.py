@@ -90,6 +90,18 @@ def test_an_output_that_is_the_state_is_kept_as_it_was_at_its_step(device):
     assert not verdict.violations and "properties" in verdict.exercised
 
 
+def test_a_mask_on_state_needs_no_output_from_the_kernel(device):
+    def reference(cache, x, step):
+        cache[step] = x
+        return fk.masked(cache, torch.arange(len(cache), device=x.device)[:, None] <= step)
+
+    def kernel(cache, x, step):
+        cache[step:] = x
+
+    inputs = {"cache": fk.tensor("T+2 N"), "x": PER_STEP}
+    assert broken(declare(kernel, reference, inputs, inplace="cache"), device=device) == []
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

@@ -108,7 +108,8 @@ class Evaluation:
             for place in [p for p in self.masks if unmasked(leaves.get(p)) is tensor]:
                 self.masks[places.updated(name)] = self.masks[place]
                 if input_name(name) not in self._target.grad:
-                    self.optional.add(place)
+                    earlier = (p for p in leaves if p.startswith(f"{place} of step "))
+                    self.optional.update([place, *earlier])
             if tensor._version > versions[name] or places.updated(name) in self.masks:
                 results[places.updated(name)] = tensor
         for place, live in call.live_results.items():
