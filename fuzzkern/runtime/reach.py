@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import math
 import sys
@@ -83,8 +84,10 @@ def reach(kernel: Any) -> Reach:
 def _used_by(function: FunctionType) -> Iterator[tuple[Any, frozenset[str]]]:
     codes = list(nested_code(function.__code__))
     names = frozenset(name for code in codes for name in code.co_names)
+    steps = (step for code in codes for step in dis.get_instructions(code))
+    loaded = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     used = [constant for code in codes for constant in code.co_consts]
-    used += [function.__globals__[name] for name in sorted(names & function.__globals__.keys())]
+    used += [function.__globals__[name] for name in sorted(loaded & function.__globals__.keys())]
     used += [function.__defaults__, function.__kwdefaults__, *_cells(function)]
     yield from ((thing, names) for thing in used)
 
