@@ -233,7 +233,7 @@ def test_a_false_property_is_shrunk_and_exported_and_the_run_says_what_it_left_o
     statuses = {g: gate_result(g, statistics, []).status for g in ("CMP-02", "EXC-01", "MEM-03")}
     assert statuses == {"CMP-02": "not tested", "EXC-01": "not tested", "MEM-03": "pass"}
     assert "values were not tested, as there is no reference" in "".join(caveats(statistics))
-    script = tmp_path / "script.py"
-    script.write_text(cli("export", finding.id))
+    cli("export", finding.id)
+    (script,) = (tmp_path / "work dir").glob("repro_*.py")
     with pytest.raises(AssertionError, match="PRP-01:false"):
         runpy.run_path(str(script))
