@@ -35,14 +35,14 @@ TESTS = (
     (LIGER, "poly_norm", "correctness", "ref_output", "triton_output"),
     (LIGER, "sparsemax", "liger_sparsemax_correctness", "out_t", "out_l"),
     (LIGER, "swiglu", "correctness_functional", "y1", "y2"),
-    (LIGER, "rope", "correctness", "hf_q", "tt_q"),
     (LIGER, "attn_res", "correctness", "ref", "out"),
     (LIGER, "modulated_rms_norm", "correctness", "ref_out", "triton_out"),
     (LIGER, "multi_token_attention", "multi_token_attention_correctness", "out2", "out1"),
-    (LIGER, "kl_div", "correctness", "output", "output2"),
     (FLA, "modules/activation", "sigmoid", "y_ref", "y_tri"),
     (FLA, "modules/activation", "swiglu", "y_ref", "y_tri"),
     (FLA, "modules/l2norm", "l2norm", "ref", "tri"),
+    (FLA, "ops/simple_gla", "fused_recurrent", "ref", "tri"),
+    (FLA, "ops/gla", "fused_recurrent", "ref", "tri"),
     (FLA, "ops/hgrn", "fused_recurrent", "ref", "tri"),
 )
 
@@ -81,8 +81,9 @@ def substituted(function, expected, actual):
     wanted, call = first.value, second.value
     call = call.body if isinstance(call, ast.IfExp) else call
     arguments = ", ".join(map(ast.unparse, [*call.args, *call.keywords]))
-    is_alike = isinstance(wanted, ast.Call) and len(wanted.args) == len(call.args)
-    if is_alike and len(wanted.keywords) == len(call.keywords):
+    count = len(call.args + call.keywords)
+    is_alike = isinstance(wanted, ast.Call) and len(wanted.args + wanted.keywords) == count
+    if is_alike:
         reference = ast.unparse(wanted.func)
     elif isinstance(wanted, ast.Call) and not names_in(wanted, ast.Load) & names_in(
         call, ast.Load
@@ -121,6 +122,8 @@ def run(path, name, expected, actual, options):
         with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
             getattr(module, name)(**parameters)
     except AssertionError as error:
+        if not hasattr(error, "comparison"):
+            raise
         results.append(error.comparison)
     return results[0]
 
@@ -135,7 +138,7 @@ def main():
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
     os.environ["TRITON_INTERPRET"] = "1"
-    sys.path += map(str, (options.liger, options.liger / "src", options.fla))
+    sys.path[:0] = map(str, (options.liger, options.liger / "src", options.fla))
     tests = [row for row in TESTS if not options.names or ":".join(row[1:3]) in options.names]
     print("| test | result | judged inside | failures outside | seconds |\n" + "| --- " * 5 + "|")
     good = 0

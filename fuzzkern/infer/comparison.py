@@ -59,8 +59,8 @@ class Comparison:
     """Why the run shows nothing about the kernel, if so."""
     by_example: set[str] = field(default_factory=set)
     """The ids of the findings whose case is the example call itself."""
-    is_narrow: bool = False
-    """Of all the calls inside the contract, only the example could be judged."""
+    gaps: list[str] = field(default_factory=list)
+    """What could not be tested, though something else was."""
 
     @property
     def failing(self) -> list[Finding]:
@@ -87,7 +87,7 @@ class Comparison:
             f"fk.compare inferred for {self.name}:",
             textwrap.indent("\n".join(self.declaration.lines()), "    "),
             *self._layouts(),
-            *(f"note: {note}" for note in self.notes),
+            *(f"note: {note}" for note in (*self.notes, *self.gaps)),
             f"{self.counts['cases']} cases round the example{', ' * bool(counts)}{counts};"
             f" {self.counts['inside']} judged inside the observed contract; seed {self.seed}",
         ]
@@ -100,12 +100,9 @@ class Comparison:
             vars(error := AssertionError(str(self)))["comparison"] = self
             raise error
         print(self)
-        if self.outside:
-            warnings.warn(self.outside_text(), ContractWarning, stacklevel=3)
-        if self.is_narrow:
-            warnings.warn(
-                f"{self.name}: {text.safe(self.notes[-1])}", ContractWarning, stacklevel=3
-            )
+        doubts = [self.outside_text()] * bool(self.outside)
+        for doubt in (*doubts, *(text.safe(f"{self.name}: {gap}") for gap in self.gaps)):
+            warnings.warn(doubt, ContractWarning, stacklevel=3)
 
     def outside_text(self) -> str:
         title = f"{self.name} fails OUTSIDE THE OBSERVED CONTRACT, which may be no bug, given"
@@ -117,9 +114,16 @@ class Comparison:
 
     def _explained(self, finding: Finding) -> str:
         facts = {k: v for k, v in text.facts(finding).items() if v and k not in _NOT_SHOWN}
+        facts["impact"] = finding.impact
         if finding.id in self.by_example:
-            facts |= {"case": "the example call", "depends on": ""}
+            facts |= {"case": "the example call", "depends on": "", "worst": ""}
         elif not finding.minimised:
             facts["depends on"] = "not known: the time for shrinking ran out"
         lines = (f"  {k:<10}  {v}".replace("\n", "\n" + " " * 14) for k, v in facts.items() if v)
-        return "\n".join([f"{self.name} breaks {finding.gate}:{finding.kind}", *lines, ""])
+        return "\n".join(
+            [
+                f"{text.severity(finding)}: {self.name} breaks {finding.gate}:{finding.kind}",
+                *lines,
+                "",
+            ]
+        )

@@ -17,7 +17,7 @@ from fuzzkern.inputs.offsets import OffsetsInput
 from fuzzkern.model.case import Case, Layout, Recipe, Values
 from fuzzkern.model.verdict import Violation
 
-_REFUSALS = {("RUN-01", "exception"), ("RUN-01", "exit"), ("RUN-01", "assert")}
+_REFUSALS = {("RUN-01", kind) for kind in ("exception", "exit", "assert", "memory")}
 
 
 class Departure(NamedTuple):

@@ -23,6 +23,7 @@ import numpy as np
 import torch
 
 from fuzzkern.backends import devices
+from fuzzkern.backends.triton.aliases import updating_aliases
 from fuzzkern.errors import HarnessError, InternalError, UsageError
 from fuzzkern.harness.sources import Source
 from fuzzkern.harness.target import Target
@@ -202,7 +203,8 @@ def _new_zygote(device: str) -> Zygote:
 def _in_own_process(pair: Pair, stack: contextlib.ExitStack) -> Host:
     """Until the stack closes, the settings are a worker's. Then they and the generators return."""
     if pair.device == "cpu":
-        devices.prepare("cpu")
+        with updating_aliases():
+            devices.prepare("cpu")
     else:
         backend.install(pair.device)
         stack.enter_context(torch.cuda.device(pair.device))
@@ -219,8 +221,11 @@ def _without_strict_determinism() -> Iterator[None]:
     """A kernel still takes its deterministic path, but our own operators are not refused."""
     enabled = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    fills = torch._C._get_deterministic_fill_uninitialized_memory()
     torch._C._set_deterministic_algorithms(enabled, warn_only=True)
+    torch._C._set_deterministic_fill_uninitialized_memory(False)
     try:
         yield
     finally:
         torch._C._set_deterministic_algorithms(enabled, warn_only=warn_only)
+        torch._C._set_deterministic_fill_uninitialized_memory(fills)

@@ -92,7 +92,9 @@ def infer(evidence: Evidence, prober: Prober | None = None) -> Declaration:
     for name in (*evidence.held, *evidence.parameters):
         seen = first.tensors[name]
         fixed |= {*seen.shape, *(() if seen.floating else (int(seen.high), seen.elements - 1))}
-    sizes = infer_sizes(shapes, fixed, trial.used, accepts, taken)
+    sizes = infer_sizes(
+        shapes, fixed, trial.used, accepts, taken, () if evidence.held else evidence.parameters
+    )
     return _declaration(evidence, replace(trial, sizes=sizes, where=[]), sizes)
 
 

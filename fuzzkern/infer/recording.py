@@ -119,7 +119,7 @@ def _tried(name: str, recorder: Recorder, form: Form) -> Recorded:
     if not verdict.is_conclusive:
         notes.append(f"Its nominal case is {verdict.outcome}: {verdict.note}")
     notes += (f"Its nominal case breaks {v.gate}: {v.message}" for v in symptoms.leading(verdict))
-    for note in notes:
+    for note in (*notes, *pair.notes):
         warnings.warn(safe(f"{name}: {note}"), ContractWarning, stacklevel=6)
     notes += dict.fromkeys(f"{term.name}: {term.violation.message}" for term in survey.taken)
     domain = observed_domain(target_of(pair, declaration), declaration)

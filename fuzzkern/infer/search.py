@@ -58,10 +58,16 @@ class Search:
         if "reference" in self._pair.sides:
             survey.meet_reference(self._example)
         case, self._verdict = survey.settle(self._example)
+        if "float64 form" in self._verdict.note or "(in the reference)" in self._verdict.note:
+            survey.has_peer = True  # It has just run in its own dtypes.
+            case, self._verdict = survey.settle(self._example)
         self._gradients.update(self._verdict.gradients)
         is_lost = self._verdict.device_lost and not self._host.is_isolated
-        self._declare(self._example if is_lost else survey.inferred())
-        for violation in symptoms.leading(self._verdict)[:1]:
+        declaration = self._example if is_lost else survey.inferred()
+        if self._verdict.outcome == "invalid" and not is_lost:
+            survey.settle(declaration)  # A smaller case has to show the kernel's conventions.
+        self._declare(survey.with_terms(declaration))
+        for violation in symptoms.leading(self._verdict):
             self._example_failed(case, violation)
         self._end = time.monotonic() + (self._settings.seconds or math.inf)
         with contextlib.suppress(OutOfTime):
@@ -79,11 +85,20 @@ class Search:
             save=lambda finding: self._findings.update({finding.id: finding}),
             taken=self._findings.__contains__,
         )
+        for finding in list(self._findings.values()):
+            if finding.status == "open" and finding.id not in self.result.by_example:
+                if finding.case.dims.keys() == declaration.dims.keys():
+                    self._triager.adopt(finding)
+
+    @property
+    def _has_failed(self) -> bool:
+        """After a minor finding the search goes on, since it may hide a worse one."""
+        self.result.findings = [f for f in self._findings.values() if f.status == "open"]
+        return any(finding.reaches(Severity.MAJOR) for finding in self.result.failing)
 
     @property
     def _is_over(self) -> bool:
-        self.result.findings = [f for f in self._findings.values() if f.status == "open"]
-        if any(finding.reaches(Severity.MAJOR) for finding in self.result.failing):
+        if self._has_failed:
             return True
         cases = self._settings.cases or math.inf
         is_late = time.monotonic() > self._end and self._attempts >= _FEWEST_CASES
@@ -119,7 +134,9 @@ class Search:
             self._unjudged = verdict.note
             if verdict.outcome == "invalid":
                 self._calibrate(None)
-        for violation in symptoms.leading(verdict)[:1]:
+        for violation in symptoms.leading(verdict):
+            if self._has_failed:
+                return
             if is_inside and not is_refusal(violation):
                 self._inside(case, violation, verdict)
             elif not self._outside.is_known(contract, case, violation):
@@ -185,19 +202,22 @@ class Search:
 
     def _example_failed(self, example: Case, violation: Violation) -> None:
         """Shrinks the failure if values like the example's show it too."""
+        if self._has_failed:
+            return
         declaration, family = self._contract.declaration, symptoms.family(violation)
-        case = self._contract.ordinary.with_dims(declaration.sizes[0])
+        case, earlier = self._contract.ordinary.with_dims(declaration.sizes[0]), {*self._findings}
         with contextlib.suppress(OutOfTime):
             if again := symptoms.of_family(verdict_of(self._host, ExecRequest(case)), family):
                 self._triage(Suspect(case, again, 0))
-            if not self._findings:
+            if self._findings.keys() == earlier:
                 self._declare(self._survey.with_terms(self._example))
                 self._triage(Suspect(example, violation, 0))
-                self.result.by_example = set(self._findings)
-        if not self._findings and not self._triager.cleared:  # It was judged in full already.
+                self.result.by_example |= self._findings.keys() - earlier
+        if self._findings.keys() == earlier:  # It was judged in full, so it stands unconfirmed.
             name, gate, kind = self._pair.name, violation.gate, violation.kind
-            finding = Finding("", name, "", gate, kind, violation, example, example, 0, (1, 1))
-            self._findings[""], self.result.by_example = finding, {""}
+            finding = Finding(family, name, "", gate, kind, violation, example, example, 0, (1, 1))
+            self._findings[family] = finding
+            self.result.by_example.add(family)
         if self._contract.declaration is not declaration:
             self._declare(declaration)
 
@@ -212,11 +232,13 @@ class Search:
         result.outside[:0] = taken
         if self._survey.has_peer:
             result.notes.append(
-                "the reference launches a kernel, so it has no float64 form: only errors above"
+                "the reference, a kernel perhaps, has no float64 form: only errors above"
                 f" {peer.TOLERANCE:.0%} of a result's scale are found"
             )
         if not example.is_conclusive:
-            result.notes.append(f"the example call was {example.outcome}: {example.note}")
+            result.gaps.append(
+                f"the example call was not judged, being {example.outcome}: {example.note}"
+            )
         if result.failing:
             return
         grad = self._example.grad
@@ -228,5 +250,4 @@ class Search:
         elif grad and not self._gradients:
             result.untested = f"the reference gives no gradient of {missed}; detach, or mend it"
         elif not counts["inside"]:
-            result.is_narrow = True
-            result.notes.append(f"ONLY THE EXAMPLE was judged inside the contract {self._unjudged}")
+            result.gaps.append(f"only the example was judged inside the contract. {self._unjudged}")

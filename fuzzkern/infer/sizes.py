@@ -69,8 +69,12 @@ def infer_sizes(
     whole: Collection[Size],
     accepts: Accepts | None,
     taken: Collection[str],
+    parameters: Collection[str] = (),
 ) -> Sizes:
-    """`fixed` sizes never vary, `whole` ones are never split in two, and names avoid `taken`."""
+    """`fixed` sizes never vary, `whole` ones are never split in two, and names avoid `taken`.
+
+    A size that is fixed as a width of the `parameters` may vary on an axis that is no such width.
+    """
     classes: dict[Size, list[Axis]] = {}
     for axis, size in _axes(shapes):
         classes.setdefault(size, []).append(axis)
@@ -78,7 +82,12 @@ def infer_sizes(
     for size, axes in classes.items():
         is_constant = len(set(size)) == 1
         if is_constant and (size[0] <= 1 or size[0] in fixed):
-            groups.append(_Group(axes, size))
+            parts = [_Group(axes, size)]
+            if accepts and size[0] > 1 and size not in whole and parts[0].tensors & {*parameters}:
+                parts = _split(parts[0], shapes, accepts)
+            for part in parts:
+                is_free = len(parts) > 1 and part.tensors.isdisjoint(parameters)
+                (open_groups if is_free else groups).append(part)
         elif accepts and is_constant and size not in whole:
             open_groups += _split(_Group(axes, size), shapes, accepts)
         else:

@@ -20,6 +20,8 @@ from fuzzkern.model.verdict import Verdict, Violation
 _REDRAWS = (1, 2, 3)
 """Seeds. A failure that all of them show, and the example does not, needs what the example has."""
 _MOST_TERMS = 12
+_MOST_COST = 6e7
+"""Estimated microseconds. An example that was sized for a GPU may take hours to interpret."""
 
 
 class Survey:
@@ -50,7 +52,9 @@ class Survey:
         return self.with_terms(as_observed(replace(self.evidence, held=list(names))))
 
     def inferred(self) -> Declaration:
-        return self.with_terms(infer(self.evidence, self if self._has_reference else None))
+        # A kernel checks few sizes, so that it would accept ties that do not hold.
+        can_ask = self._has_reference and not self.has_peer
+        return self.with_terms(infer(self.evidence, self if can_ask else None))
 
     def with_terms(self, declaration: Declaration) -> Declaration:
         has_reference, known = self._has_reference and not self.has_peer, dict(self._terms)
@@ -63,14 +67,16 @@ class Survey:
         for _ in range(_MOST_TERMS):
             declaration = self.with_terms(declaration)
             case = self._ordinary(declaration)
-            quick = ExecRequest(case, effort=Effort.SEARCH, repeats=When.NEVER)
+            quick = ExecRequest(
+                case, effort=Effort.SEARCH, repeats=When.NEVER, cost_limit=_MOST_COST
+            )
             verdict = verdict_of(self.host, quick)
             dtypes = self.host.dtypes
             if term := next(terms.conventions(declaration, verdict, dtypes, self._stated), None):
                 self._take(term)
             elif not any(self.loosen(declaration, case, v) for v in symptoms.leading(verdict)):
                 break
-        is_clear = verdict.outcome == "judged" and not verdict.violations
+        is_clear = verdict.outcome in ("judged", "invalid") and not verdict.violations
         return case, verdict if is_clear else verdict_of(self.host, ExecRequest(case))
 
     def loosen(self, declaration: Declaration, case: Case, violation: Violation) -> bool:

@@ -78,6 +78,7 @@ def _set_switches(precision: str, cudnn_tf32: bool, deterministic: bool) -> None
     torch.set_float32_matmul_precision(precision)
     torch.backends.cudnn.allow_tf32 = cudnn_tf32
     torch._C._set_deterministic_algorithms(deterministic, warn_only=True)
+    torch._C._set_deterministic_fill_uninitialized_memory(False)
 
 
 def _modules(pair: Pair) -> list[ModuleType]:
@@ -112,6 +113,9 @@ class _Pickler(pickle.Pickler):
             if not _is_importable(thing.__name__):
                 raise pickle.PicklingError(f"the module {thing.__name__} cannot be imported again")
             return _module, (thing.__name__, vars(thing).get("__file__"))
+        if type(thing) in (torch.Tensor, torch.nn.Parameter):  # Plain pickling loses float8.
+            torch.save(thing, saved := io.BytesIO())
+            return _tensor, (saved.getvalue(),)
         if isinstance(thing, CodeType):
             return marshal.loads, (marshal.dumps(thing),)
         if isinstance(thing, CellType):
@@ -133,6 +137,10 @@ class _Pickler(pickle.Pickler):
         if source:
             return _kernel_by_value(thing)
         return _function_by_value(thing) if isinstance(thing, FunctionType) else _class(thing)
+
+
+def _tensor(saved: bytes) -> torch.Tensor:
+    return torch.load(io.BytesIO(saved), weights_only=True)
 
 
 def _is_importable(name: str) -> bool:

@@ -29,6 +29,7 @@ from fuzzkern.backends.devices import (
     prepare,
     use_one_thread,
 )
+from fuzzkern.backends.triton.aliases import updating_aliases
 from fuzzkern.errors import UsageError
 from fuzzkern.harness.sources import Source
 from fuzzkern.harness.target import Target
@@ -71,7 +72,8 @@ def in_a_fork(control: socket.socket, loaded: list[Target]) -> NoReturn:
             signal.signal(number, signal.SIG_DFL)
         warnings.resetwarnings()
         use_one_thread()  # The threads of torch's pool were not copied.
-        prepare("cpu")
+        with updating_aliases():
+            prepare("cpu")
         from fuzzkern.workers import serve
 
         serve.warm_up()

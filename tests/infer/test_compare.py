@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 
 import fuzzkern as fk
-from fuzzkern.api import compare
 from fuzzkern.infer import hosts
 from fuzzkern.infer.comparison import ContractWarning
 
@@ -31,7 +30,7 @@ def run(*args, cases=4, options=(), **kwargs):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ContractWarning)
         try:
-            return compare(*args, **kwargs, fuzzkern=options)
+            return fk.compare(*args, **kwargs, fuzzkern=options)
         except AssertionError as error:
             assert not error.comparison.passed
             return error.comparison
@@ -47,7 +46,7 @@ def drops_tail(x):
 
 def test_a_wrong_result_at_another_size_raises_with_the_smallest_case(x):
     with pytest.raises(AssertionError) as raised:
-        compare(drops_tail, row_sum, x, cases=4, seed=1, fuzzkern={"isolate": False})
+        fk.compare(drops_tail, row_sum, x, cases=4, seed=1, fuzzkern={"isolate": False})
     assert "M=1 N=1 float32" in str(raised.value) and "N % 8" in str(raised.value)
 
 
@@ -77,7 +76,7 @@ def test_a_failure_that_needs_a_layout_is_a_warning_unless_strict(x):
 
     options = {"isolate": False, "cases": 60, "seed": 1}
     with pytest.warns(ContractWarning, match="OUTSIDE THE OBSERVED CONTRACT.*\n  x "):
-        found = compare(ignores_strides, torch.clone, x, fuzzkern=options)
+        found = fk.compare(ignores_strides, torch.clone, x, fuzzkern=options)
     assert found.outside and not found.findings
     found.strict = True
     with pytest.raises(AssertionError, match="OUTSIDE"):
@@ -145,6 +144,11 @@ def test_rounded_intermediates_are_reported_unless_a_precision_is_stated(x):
     assert not run(rounds, rounds, x.bfloat16(), options={"precision": "float32"}).passed
 
 
+def test_min_severity_lets_a_slight_error_pass(x):
+    found = run(lambda x: x * 1.00001, torch.clone, x, cases=1, options={"min_severity": "major"})
+    assert found.passed and [finding.severity for finding in found.findings] == ["minor"]
+
+
 def test_it_is_never_silent_if_nothing_was_tested(x):
     found = run(lambda x: x.detach() + 1, lambda x: x.detach() + 1, x.requires_grad_())
     assert not found.passed and "NOT TESTED" in str(found)
@@ -164,7 +168,7 @@ def test_it_is_never_silent_if_nothing_was_tested(x):
 )
 def test_wrong_usage_names_its_cause(arguments, keywords, cause):
     with pytest.raises(fk.UsageError, match=cause):
-        compare(*arguments, **keywords)
+        fk.compare(*arguments, **keywords)
 
 
 def test_a_crash_at_another_size_is_a_finding_and_the_caller_lives(x):
@@ -216,4 +220,4 @@ def test_a_reference_that_is_a_kernel_shows_gross_errors(x):
 
     same = run(launch, launch, x)
     assert same.passed and "no float64 form" in str(same)
-    assert not run(lambda x: launch(x, short=x.shape[1] % 2 * 3), launch, x).passed
+    assert not run(lambda x: launch(x, short=x.shape[0] % 2 * 3), launch, x).passed

@@ -68,6 +68,10 @@ def test_a_size_that_the_kernel_has_captured_stays_fixed_but_a_tile_size_does_no
     assert shapes(inferred(lambda x: x, torch.zeros(4, 8), kernel=kernel)) == ["M 8"]
 
 
+def test_a_modules_width_stays_fixed_but_not_a_batch_of_the_same_size():
+    assert shapes(inferred(torch.nn.LayerNorm(8), torch.zeros(8, 8))) == ["M 8", "8", "8"]
+
+
 def test_numbers_follow_the_sizes_that_they_equal():
     def reference(x, n, count, dim, BLOCK):
         return x

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import fuzzkern as fk
-from fuzzkern.api import record
 from fuzzkern.fuzzer.nominal import completed
 from fuzzkern.fuzzer.seeds import seed_cases
 from fuzzkern.harness.loading import load
@@ -88,7 +87,7 @@ def test_it_sees_calls_through_any_alias_and_writes_targets_that_pass(library, p
     gather, module, code = library.gather, library.Scale().to(device), library.gather.__code__
     x = torch.randn(6, 5, device=device).T.requires_grad_()
     references = {library.Square: lambda x: torch.pow(x, 2)}
-    with record(gather, library.Square, module, library.twice, write=path, reference=references):
+    with fk.record(gather, library.Square, module, library.twice, write=path, reference=references):
         for count, scale in ((7, 0.5), (10, 0.25)):
             ids = torch.randint(13, (count,), device=device)
             cu_seqlens = torch.tensor([0, 2, 3, count], device=device)
@@ -107,7 +106,7 @@ def test_it_sees_calls_through_any_alias_and_writes_targets_that_pass(library, p
 
 
 def test_it_holds_no_tensor_alive(library, path):
-    with record(library.Scale, write=path):
+    with fk.record(library.Scale, write=path):
         module, x = library.Scale(), torch.randn(3, 6)
         alive = [weakref.ref(each) for each in (x, module.weight, module(x))]
         del module, x
@@ -131,19 +130,19 @@ def test_a_scripts_definitions_load_without_its_program(tmp_path):
 def test_it_refuses_before_the_program_runs_what_it_could_not_write(library, path):
     weight = torch.ones(3)
     with pytest.raises(fk.UsageError, match="cannot import a Tensor"):
-        record(library.gather, write=path, reference=lambda x: x * weight).__enter__()
+        fk.record(library.gather, write=path, reference=lambda x: x * weight).__enter__()
     with pytest.raises(fk.UsageError, match="cannot watch"):
-        record(partial(library.gather), write=path).__enter__()
+        fk.record(partial(library.gather), write=path).__enter__()
     path.write_text("mine")
     with pytest.raises(fk.UsageError, match="did not write it"):
-        record(library.gather, write=path).__enter__()
+        fk.record(library.gather, write=path).__enter__()
     assert path.read_text() == "mine" and library.gather.__code__.co_name == "gather"
 
 
 def test_no_call_is_an_error_and_no_file(library, path):
     with (
         pytest.raises(fk.UsageError, match="gather was never called"),
-        record(library.gather, path),
+        fk.record(library.gather, path),
     ):
         pass
     assert not path.exists()
