@@ -109,6 +109,7 @@ def run(path, name, expected, actual, options):
     from fuzzkern.api import compare
 
     module, results = loaded(path), []
+    module.device = "cpu"  # flash-linear-attention says "cuda" where there is none.
     parameters = smallest_parameters(getattr(module, name))
     functions = {f.name: f for f in ast.parse(path.read_text()).body if hasattr(f, "name")}
     helpers = sorted(names_in(functions[name], ast.Load) & functions.keys())
