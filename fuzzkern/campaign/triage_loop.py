@@ -29,6 +29,8 @@ from fuzzkern.workers.settings import Settings
 
 _MOST_UNEXAMINED = 10
 _MOST_HURRIED = 3
+_COMPILING_SECONDS = 10.0
+"""On a GPU a new shape can take seconds to compile. `minimize` has no such limit."""
 _IDLE_SECONDS = 20.0
 """An idle worker is ended after this, to free its memory on the device."""
 
@@ -101,6 +103,8 @@ class TriageLoop:
 
     def work(self, stored: Sequence[Finding], suspects: SuspectQueue) -> None:
         """Rechecks the stored findings, then takes suspects until the search or time ends."""
+        if not suspects.in_order and "gpu" in self._target.environment:
+            self.triager.probes.compiling_seconds = _COMPILING_SECONDS
         self.unchecked = {finding.id for finding in stored if finding.status in FAILING}
         try:
             for finding in stored:

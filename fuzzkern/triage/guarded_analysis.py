@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -19,6 +21,8 @@ from fuzzkern.triage.assessment import Failure, estimated, has_odd_values
 
 _GROSS, _GROSS_IF_NARROW = 2.0**-5, 2.0**-3
 """Shares of a result's scale that no declared precision explains on ordinary values."""
+_COSTLY_PROOF = 2e5
+"""Estimated microseconds, for the witnesses of one failing probe."""
 _ANY_ERROR = 1e-30
 _STILL_TELLING = VISIBLE / 8
 """A visible error may shrink to this share, since rounding as tf32 does lies near the line."""
@@ -29,9 +33,11 @@ class ProbeExecutor:
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
-        self.adjust: Callable[[ExecRequest], ExecRequest] = lambda request: request
+        self._adjust: Callable[[ExecRequest], ExecRequest] = lambda request: request
         self.before_each: Callable[[], None] = lambda: None
         """Is called before each probe, but never between the replays of a confirmation."""
+        self.compiling_seconds = math.inf
+        """For how long each stage of triage may try shapes whose kernels are not compiled yet."""
         self._proven: tuple[ExecRequest, ExecResult] | None = None
 
     @property
@@ -42,14 +48,24 @@ class ProbeExecutor:
         return [self._run(request) for request in requests]
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Sets `adjust` and `before_each` aside, for work on another failure."""
-        usual = self.adjust, self.before_each
-        self.adjust, self.before_each = (lambda request: request), (lambda: None)
+    def adjusting(self, change: Callable[[ExecRequest], ExecRequest]) -> Iterator[None]:
+        """Applies `change` to each request meanwhile, after any that is in force."""
+        usual = self._adjust
+        self._adjust = lambda request: change(usual(request))
         try:
             yield
         finally:
-            self.adjust, self.before_each = usual
+            self._adjust = usual
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Sets the adjustments and `before_each` aside, for work on another failure."""
+        usual = self._adjust, self.before_each
+        self._adjust, self.before_each = (lambda request: request), (lambda: None)
+        try:
+            yield
+        finally:
+            self._adjust, self.before_each = usual
 
     def _run(self, request: ExecRequest) -> ExecResult:
         if request.effort is Effort.SEARCH:
@@ -58,7 +74,7 @@ class ProbeExecutor:
         if proven and proven[0] == request and self._is_repeated(*proven):
             self._proven = proven
             return proven[1]
-        (result,) = self._executor.run([self.adjust(request)])
+        (result,) = self._executor.run([self._adjust(request)])
         violations = result.verdict.violations
         if request.effort is Effort.CONFIRM and violations and result.verdict.digest:
             if all(violation.kind == "value" for violation in violations):
@@ -107,7 +123,7 @@ class GuardedAnalysis(FailureAnalysis):
         can happen at a discontinuity, it starts again with them."""
         start = self.case, self.violation, self.verdict
         try:
-            with self.sparing_witnesses(lenient=True):
+            with self.sparing_witnesses(), self.sparing_the_compiler(only_dims=True):
                 shrink()
         except OutOfTime:
             if self._took_short_cut:  # Its case is unproven, so it must not be stored.
@@ -119,7 +135,7 @@ class GuardedAnalysis(FailureAnalysis):
             shrink()
 
     @contextlib.contextmanager
-    def sparing_witnesses(self, lenient: bool = False) -> Iterator[None]:
+    def sparing_witnesses(self, lenient: bool = True) -> Iterator[None]:
         """While the failure is a gross error, a gross error on ordinary values needs no witness.
         If `lenient`, neither does a result that is roughly right."""
 
@@ -134,11 +150,30 @@ class GuardedAnalysis(FailureAnalysis):
             self._took_short_cut = True
             return replace(request, gross=gross, witnesses=When.NEVER if lenient else When.ALWAYS)
 
-        usual, self._probes.adjust = self._probes.adjust, cheaper
-        try:
+        with self._probes.adjusting(cheaper):
             yield
-        finally:
-            self._probes.adjust = usual
+
+    @contextlib.contextmanager
+    def sparing_the_compiler(self, only_dims: bool = False, share: float = 1) -> Iterator[None]:
+        """After this share of `compiling_seconds`, a probe that needs the compiler says nothing.
+
+        With `only_dims` that holds for a change of shape alone, so that aspects are still removed.
+        """
+        seconds = self._probes.compiling_seconds
+        deadline = math.inf if seconds == math.inf else time.monotonic() + share * seconds
+
+        def warm(request: ExecRequest) -> ExecRequest:
+            is_resized = request.case.dims != self.case.dims
+            is_spared = request.effort is Effort.SEARCH and (is_resized or not only_dims)
+            is_late = time.monotonic() >= deadline
+            return replace(request, may_compile=False) if is_spared and is_late else request
+
+        with self._probes.adjusting(warm):
+            yield
+
+    @property
+    def has_costly_proofs(self) -> bool:
+        return self.verdict.proof_cost > _COSTLY_PROOF
 
     def _keeps_harm(self, case: Case, violation: Violation) -> bool:
         failure = estimated(case, violation, self.domain)

@@ -72,13 +72,15 @@ def _partly_shrunk(finding: Finding, analysis: FailureAnalysis) -> Finding:
 
 
 def _concluded(finding: Finding, analysis: GuardedAnalysis) -> Finding:
-    with analysis.sparing_witnesses():
-        cause = analysis.cause()
+    is_costly = analysis.has_costly_proofs
+    with analysis.sparing_witnesses(lenient=is_costly):
+        with analysis.sparing_the_compiler(share=0.5):
+            cause = analysis.cause()
         covers = tuple(sorted({*finding.covers, *absorption.other_stridings(analysis)}))
     finding = attribution.with_gate(finding, analysis, cause)
     cause, smallest, violation = finding.cause, analysis.case, analysis.violation
     said = words.depends_on(smallest, analysis.domain, cause, analysis.verdict.configs)
-    if not cause.slight or cause.by_shape:
+    if (not cause.slight or cause.by_shape) and not is_costly:
         analysis.shrinker().make_readable()
     # Shrinking takes short cuts, and the worker has a history by now: check afresh.
     for text in dict.fromkeys(case.dumps() for case in (analysis.case, smallest)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from fuzzkern.harness.contract import changed_terms
+from fuzzkern.harness.contract import changed_terms, removed_check
 from fuzzkern.model import symptoms
 from fuzzkern.model.executor import ExecRequest, Executor, verdict_of
 from fuzzkern.model.finding import Finding
@@ -36,6 +36,12 @@ def why_unproven(
         return "the harness has changed: " * changed + verdict.note
     if other := symptoms.hidden_by(finding.violation, verdict):
         return f"its case now breaks {other.gate} first: {other.message}"
+    removed = removed_check(finding.violation, environment.get("contract", ""))
+    if removed and finding.status in FAILING:
+        return (
+            f"the harness no longer has {removed}, by which it was found;"
+            f" if that is meant, say `fuzzkern triage {finding.id} ignored --note WHY`"
+        )
     terms = changed_terms(then.get("contract", ""), environment.get("contract", ""))
     if terms and finding.status in FAILING and replay(finding, executor, then["contract"])[0]:
         return (

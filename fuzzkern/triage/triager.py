@@ -25,7 +25,7 @@ from fuzzkern.triage.impact import with_worst
 from fuzzkern.triage.minimisation import minimised
 from fuzzkern.triage.rater import Rater
 
-_SLOW_PROOF = 3e6
+_SLOW_PROOF = 1e6
 """Estimated microseconds. Confirming takes far longer, so a smaller case is sought first."""
 _STEADIER = 5
 """Replays that confirm a history, if the failure has also been seen without it."""
@@ -179,10 +179,10 @@ class Triager:
                 return None
         analysis = self._rater.analysis(failure)
         if family == WRONG_RESULT and suspect.proof_cost > _SLOW_PROOF:
-            with analysis.sparing_witnesses(lenient=True):
+            with analysis.sparing_witnesses(), analysis.sparing_the_compiler(share=0):
                 analysis.try_smaller_shapes()
         if family == WRONG_RESULT and related:
-            with analysis.sparing_witnesses(lenient=True):
+            with analysis.sparing_witnesses():
                 analysis.shrinker().ablate()
             plainest = estimated(analysis.case, analysis.violation, self.domain)
             absorbers = self._absorbers(plainest if analysis.case != case else failure)
