@@ -52,7 +52,7 @@ class Finding:
     amplified: bool = False
     """Whether the search for the worst case has finished. Until then the severity may change."""
     covers: tuple[str, ...] = ()
-    """Other traits of a case that bring the same bug out; see triage/absorption.py."""
+    """The traits of a case that are known to bring it out; see triage/absorption.py."""
 
     def reaches(self, least: Severity) -> bool:
         """Whether it counts under `--min-severity`. One that may yet prove worse always does."""

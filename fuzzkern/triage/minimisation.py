@@ -76,7 +76,7 @@ def _concluded(finding: Finding, analysis: GuardedAnalysis) -> Finding:
     with analysis.sparing_witnesses(lenient=is_costly):
         with analysis.sparing_the_compiler(share=0.5):
             cause = analysis.cause()
-        covers = tuple(sorted({*finding.covers, *absorption.other_stridings(analysis)}))
+        covers = tuple(sorted({*finding.covers, *absorption.covered_by(analysis, cause.primary)}))
     finding = attribution.with_gate(finding, analysis, cause)
     cause, smallest, violation = finding.cause, analysis.case, analysis.violation
     said = words.depends_on(smallest, analysis.domain, cause, analysis.verdict.configs)

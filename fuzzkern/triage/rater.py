@@ -65,8 +65,8 @@ class Rater:
         analysis.allow_for(finding.reproduced)
         amplifier.run()
         covers = finding.covers
-        if finding.severity is None and "strides" in finding.cause.aspects:
-            covers = tuple(sorted(absorption.other_stridings(analysis)))
+        if finding.severity is None:
+            covers = tuple(sorted(absorption.covered_by(analysis, finding.cause.primary)))
         measured = replace(finding.violation, harm=violation.harm)
         rated = replace(finding, violation=measured, amplified=True, covers=covers)
         return with_worst(rated, amplifier.worst, self._domain)

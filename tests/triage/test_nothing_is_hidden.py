@@ -104,6 +104,14 @@ def test_an_ignored_finding_keeps_the_layouts_that_always_failed():
     assert triage(triage.case.with_layout("x", Layout(pad=(5,)))) is None
 
 
+def test_an_ignored_finding_for_zeros_does_not_take_one_for_large_values():
+    triage = Triage(lambda x: x * 2, lambda x: x * 2 + (x == 0) - x * (x > 50))
+    known = triage(triage.case.with_values("x", Values(scale=0.0)))
+    triage.triager.adopt(replace(known, status="ignored"))
+    assert triage(triage.holding(0.0, 2)) is None
+    assert triage(triage.case.with_values("x", Values(shift=100.0))).status == "open"
+
+
 def test_a_gross_error_is_proved_twice_and_shrunk_without_witnesses():
     triage = Triage(lambda x: x.sum(0), lambda x: x[:3].sum(0), "M N")
     assert triage(triage.case).case.dims == {"M": 4, "N": 1}
