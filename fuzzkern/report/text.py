@@ -18,6 +18,7 @@ from fuzzkern.model.status import Event
 from fuzzkern.model.verdict import OUTCOMES
 from fuzzkern.report.caveats import caveats
 from fuzzkern.report.documents import finding_json
+from fuzzkern.triage import words
 
 _A_FAIR_TURN = 20.0
 """Seconds. A target that finishes no case in that time is slow, and not merely short of time."""
@@ -144,8 +145,9 @@ def facts(finding: Finding, values: Mapping[str, str] | None = None) -> dict[str
         "inputs": "\n".join(f"{name} = {value}" for name, value in (values or {}).items()),
         "worst": f"{_case(worst)}: {worst.violation.message}" * (worst.case != finding.case),
         "depends on": _depends(finding),
+        "tested": words.evidence(cause) if finding.minimised and finding.severity else "",
         "line": "\n".join(cause.lines),
-        "hint": cause.hint or _hint(finding),
+        "hint": cause.hint or _HINTS.get(f"{finding.gate}:{finding.kind}", ""),
         "declare": cause.declaration,
         "seen": f"{times}, first at case {finding.found_at_case};"
         " fails {} of {} replays".format(*finding.reproduced),
@@ -170,20 +172,10 @@ def explanation(finding: Finding, values: Mapping[str, str] | None = None) -> st
 
 _HINTS = {
     "PRC-01:dtype": "the reference sets the expected dtype; to expect another, say out_dtype",
-    "PRC-01:rounding": 'intermediates seem rounded to the dtype; if meant, say precision="dtype"',
-    "PRC-02:operands": 'operands seem rounded, as tf32 does; if meant, say precision="tf32"',
-    "PRC-02:float8": "Hopper sums float8 products in 14 bits; add each tile's dot to a float32"
-    ' accumulator or, if meant, say precision="float8 accumulation"',
     "EXC-02:flushed": 'GPU atomics and fast math flush; if meant, say waive={"EXC-02": "why"}',
     "ORD-02:history": "it passes in a fresh process; look for state that outlives a call",
     "ORD-02:repeat": 'if atomic additions are meant, say waive={"ORD-02:repeat": "the reason"}',
 }
-
-
-def _hint(finding: Finding) -> str:
-    slight = finding.cause.slight and finding.kind == "value" and finding.gate != "LAY-01"
-    other = "it may be lost precision; if the kernel's formula is meant, give that as the witness"
-    return _HINTS.get(f"{finding.gate}:{finding.kind}", other if slight else "")
 
 
 def counts_line(statistics: Statistics) -> str:

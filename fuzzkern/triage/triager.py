@@ -143,7 +143,7 @@ class Triager:
         try:
             finding = minimised(finding, analysis, amplifier, self._record)
         finally:
-            unrationed = amplifier.probes + getattr(analysis, "probes", 0)
+            unrationed = amplifier.probes + analysis.probes
             self._unrationed += unrationed
             if amplifier.worst.is_minor:
                 self._spent_on_minor += max(self.executor.count - before - unrationed, 0)
