@@ -37,7 +37,7 @@ class ProbeExecutor:
         self.before_each: Callable[[], None] = lambda: None
         """Is called before each probe, but never between the replays of a confirmation."""
         self.compiling_seconds = math.inf
-        """For how long each stage of triage may try shapes whose kernels are not compiled yet."""
+        """For how long shrinking may try shapes whose kernels are not compiled yet."""
         self._proven: tuple[ExecRequest, ExecResult] | None = None
 
     @property
@@ -123,7 +123,7 @@ class GuardedAnalysis(FailureAnalysis):
         can happen at a discontinuity, it starts again with them."""
         start = self.case, self.violation, self.verdict
         try:
-            with self.sparing_witnesses(), self.sparing_the_compiler(only_dims=True):
+            with self.sparing_witnesses(), self.sparing_the_compiler():
                 shrink()
         except OutOfTime:
             if self._took_short_cut:  # Its case is unproven, so it must not be stored.
@@ -145,7 +145,8 @@ class GuardedAnalysis(FailureAnalysis):
             is_probe = request.effort is Effort.SEARCH and request.precision is None
             if not (self._may_spare and self.is_serious and is_gross and is_probe):
                 return request
-            if self.tries > 1 or has_odd_values(request.case, self.domain):
+            # The lines that a case reaches come from its instrumented run.
+            if self.tries > 1 or request.branches or has_odd_values(request.case, self.domain):
                 return request
             self._took_short_cut = True
             return replace(request, gross=gross, witnesses=When.NEVER if lenient else When.ALWAYS)
@@ -154,19 +155,18 @@ class GuardedAnalysis(FailureAnalysis):
             yield
 
     @contextlib.contextmanager
-    def sparing_the_compiler(self, only_dims: bool = False, share: float = 1) -> Iterator[None]:
-        """After this share of `compiling_seconds`, a probe that needs the compiler says nothing.
+    def sparing_the_compiler(self, at_once: bool = False) -> Iterator[None]:
+        """Once `compiling_seconds` have passed, a new shape that needs the compiler is not tried.
 
-        With `only_dims` that holds for a change of shape alone, so that aspects are still removed.
+        Other changes always are, so that no aspect is kept for want of time.
         """
         seconds = self._probes.compiling_seconds
-        deadline = math.inf if seconds == math.inf else time.monotonic() + share * seconds
+        deadline = time.monotonic() + (0 if at_once and seconds < math.inf else seconds)
 
         def warm(request: ExecRequest) -> ExecRequest:
-            is_resized = request.case.dims != self.case.dims
-            is_spared = request.effort is Effort.SEARCH and (is_resized or not only_dims)
+            is_resized = request.effort is Effort.SEARCH and request.case.dims != self.case.dims
             is_late = time.monotonic() >= deadline
-            return replace(request, may_compile=False) if is_spared and is_late else request
+            return replace(request, may_compile=False) if is_resized and is_late else request
 
         with self._probes.adjusting(warm):
             yield

@@ -74,8 +74,7 @@ def _partly_shrunk(finding: Finding, analysis: FailureAnalysis) -> Finding:
 def _concluded(finding: Finding, analysis: GuardedAnalysis) -> Finding:
     is_costly = analysis.has_costly_proofs
     with analysis.sparing_witnesses(lenient=is_costly):
-        with analysis.sparing_the_compiler(share=0.5):
-            cause = analysis.cause()
+        cause = analysis.cause()
         covers = tuple(sorted({*finding.covers, *absorption.covered_by(analysis, cause.primary)}))
     finding = attribution.with_gate(finding, analysis, cause)
     cause, smallest, violation = finding.cause, analysis.case, analysis.violation

@@ -179,7 +179,7 @@ class Triager:
                 return None
         analysis = self._rater.analysis(failure)
         if family == WRONG_RESULT and suspect.proof_cost > _SLOW_PROOF:
-            with analysis.sparing_witnesses(), analysis.sparing_the_compiler(share=0):
+            with analysis.sparing_witnesses(), analysis.sparing_the_compiler(at_once=True):
                 analysis.try_smaller_shapes()
         if family == WRONG_RESULT and related:
             with analysis.sparing_witnesses():
