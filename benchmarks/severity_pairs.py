@@ -25,9 +25,13 @@ from fuzzkern.workers.zygotes import start_zygote
 FAULTY = "_bug"
 
 
-def targets_in(folder):
+def targets_in(folder, names):
+    """Loads only the files that are needed, if each is called after its sound target."""
+    files = {folder / f"{name.removesuffix(FAULTY)}.py" for name in names}
+    paths = files if files and all(file.exists() for file in files) else [folder]
+    sources = [source for path in paths for source in resolve(str(path))]
     with start_zygote("cpu") as zygote:
-        return {t.name: str(t.source) for t in describe_all(zygote, resolve(str(folder)), [])}
+        return {target.name: str(target.source) for target in describe_all(zygote, sources, [])}
 
 
 def search(name, source, options):
@@ -40,8 +44,13 @@ def search(name, source, options):
         grace=options.grace,
     )
     started = time.monotonic()
+
+    def watch(campaign, progress):
+        if options.first and name.endswith(FAULTY) and serious(progress.findings.values()):
+            campaign.interrupt(grace=0)
+
     try:
-        progress = fuzz(source, settings, options.device)
+        progress = fuzz(source, settings, options.device, watch)
     except Exception:
         traceback.print_exc()
         return name, 0, None, time.monotonic() - started
@@ -72,9 +81,10 @@ def main():
     parser.add_argument("--seconds", type=float, default=60, help="for each target")
     parser.add_argument("--grace", type=float, default=Settings.grace, help="for triage after that")
     parser.add_argument("--cases", type=int, help="for each target, instead of --seconds")
+    parser.add_argument("--first", action="store_true", help="stop a faulty one once it is caught")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
-    sources = targets_in(options.folder)
+    sources = targets_in(options.folder, options.names)
     if unknown := set(options.names) - sources.keys():
         parser.error(f"no such target: {', '.join(sorted(unknown))}")
     names, right, only_one = options.names or sorted(sources), [], 0
@@ -96,7 +106,8 @@ def main():
     found = sum(name in faulty for name in right)
     print(f"\n{len(right) - found} of {len(names) - len(faulty)} sound kernels stay at minor")
     print(f"{found} of {len(faulty)} faulty ones have a finding above minor")
-    print(f"{only_one} of them have exactly one, lost NaNs aside")
+    if not options.first:
+        print(f"{only_one} of them have exactly one, lost NaNs aside")
     sys.exit(len(right) != len(names))
 
 

@@ -74,6 +74,13 @@ class Amplifier:
                         return
                     self._try(case)
 
+    def simplify(self) -> None:
+        """Drops from `worst` what the shrunk case does without, if the harm stays as large."""
+        smallest = self._analysis.case
+        self.consider(smallest, self._analysis.violation, is_simpler=True)
+        if self.worst.case != smallest and not self.is_over:
+            self._try(smallest.with_dims(self.worst.case.dims), is_simpler=True)
+
     def consider(self, case: Case, violation: Violation, is_simpler: bool = False) -> None:
         """Takes a failure that is known already, if it is worse, or simpler and about as bad."""
         failure, domain = estimated(case, violation, self._domain), self._domain
@@ -105,13 +112,13 @@ class Amplifier:
         is_at_ceiling = worst.severity is Severity.CRITICAL and worst.share > _GROSS
         return is_at_ceiling or len(self._tried) > _PROBES[worst.severity]
 
-    def _try(self, case: Case) -> None:
+    def _try(self, case: Case, is_simpler: bool = False) -> None:
         if (key := case.dumps()) in self._tried or misfit(case, self._domain):
             return
         self._tried.add(key)
         for violation in self._analysis.run(case).violations:
             if _is_same_symptom(violation, self.worst.violation):
-                self.consider(case, violation)
+                self.consider(case, violation, is_simpler)
 
 
 def _is_worse(failure: Failure, other: Failure) -> bool:

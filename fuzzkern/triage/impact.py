@@ -13,7 +13,7 @@ from fuzzkern.triage import words
 from fuzzkern.triage.assessment import Failure
 
 _LOST_PRECISION = ("accumulator", "operands", "rounding", "float8")
-_LONGEST_MESSAGE = 160
+_LONGEST_MESSAGE, _MOST_ASPECTS = 160, 4
 _NOT_FINITE = {
     "minted": "NaN or Inf in {elements} of {place}",
     "spread": "NaN or Inf in {elements} of {place}",
@@ -43,7 +43,8 @@ def _who(worst: Failure, domain: Domain) -> str:
     case = worst.case
     sizes = " ".join(f"{name}={size}" for name, size in case.dims.items())
     unusual = words.depends_on(case, domain, Cause(), {})
-    inputs = " and ".join(unusual) if unusual else "ordinary inputs"
+    inputs = " and ".join(unusual[:_MOST_ASPECTS]) or "ordinary inputs"
+    inputs += ", among other things," * (len(unusual) > _MOST_ASPECTS)
     earlier = f", after {case.earlier_calls} earlier call{'s' * (case.earlier_calls > 1)},"
     return f"A caller with {inputs}" + f" at {sizes}" * bool(sizes) + earlier * bool(case.history)
 

@@ -45,7 +45,7 @@ def minimised(
         if not (analysis.is_serious or amplifier.worst.is_minor):
             analysis.move_to(amplifier.worst)
         _shrink(analysis)
-        amplifier.consider(analysis.case, analysis.violation, is_simpler=True)
+        amplifier.simplify()
         amplifier.run()
         finding = _concluded(rated(), analysis)
     except OutOfTime:
