@@ -21,6 +21,8 @@ def reproducer(finding: Finding, statements: str, timeout: float) -> str:
     options: dict[str, object] = {"only": finding.family}
     if finding.case.config:
         options["config"] = finding.case.config
+    if finding.case.seed:  # A kernel that draws from torch may fail only on some numbers.
+        options["seed"] = finding.case.seed
     if replays_needed(finding) > 1 and not finding.case.history:
         options["tries"] = replays_needed(finding)
     if finding.gate == "RUN-02":

@@ -61,7 +61,7 @@ def _with_header(finding: Finding, draft: Draft) -> str:
         "A bug report. This script fails while the bug is there, and passes once it is gone.",
         "",
     ]
-    known = {"impact": finding.impact} | facts(finding)
+    known = facts(finding) | {"impact": finding.impact}
     known["at"] = known["at"].rpartition("/")[2]
     for label in filter(known.get, _UPSTREAM_FACTS):
         header += (

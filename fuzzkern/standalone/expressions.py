@@ -6,6 +6,7 @@ import ast
 import enum
 import functools
 import math
+import re
 import sys
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -22,8 +23,10 @@ from fuzzkern.standalone.source import (
     FUNCTIONS,
     CannotStandAlone,
     SourceFile,
-    outer_names,
 )
+from fuzzkern.synth.module_call import call_module
+
+_WIDEST = 84
 
 
 class Expressions:
@@ -35,7 +38,7 @@ class Expressions:
 
     def of(self, value: Any, label: str = "function") -> str:
         """An expression for the value. `label` names it if it has no name of its own."""
-        for way in (self._literal, self._global, self._composite, self._imported, self._declared):
+        for way in (self._literal, self._global, self._declared, self._composite, self._imported):
             if (text := self._made.get(id(value)) or way(value, label)) is not None:
                 return text
         raise CannotStandAlone(
@@ -84,7 +87,7 @@ class Expressions:
         if isinstance(value, functools.partial):
             arguments = [self.of(item, f"{label}_part") for item in (value.func, *value.args)]
             arguments += [f"{key}={self.of(item, key)}" for key, item in value.keywords.items()]
-            return f"{self._bundle.library('functools')}.partial({', '.join(arguments)})"
+            return call_text(f"{self._bundle.library('functools')}.partial", arguments)
         if isinstance(value, MethodType):
             return f"{self.of(value.__self__, label)}.{value.__name__}"
         if isinstance(value, enum.Enum):
@@ -106,15 +109,23 @@ class Expressions:
             return None
         if self._bundle.is_copied(vars(module)):
             return self._bundle.name(vars(module), name)
-        return self._bundle.library(home, name)
+        new = self._bundle.claim(name, f"{home}.{name}")
+        self._bundle.libraries.add(home.partition(".")[0])
+        # After the harness's code, which may be what makes the module importable.
+        self.definitions.append(f"from {home} import {name}" + f" as {new}" * (new != name))
+        self._made[id(value)] = new
+        return new
 
     def _declared(self, value: Any, label: str) -> str | None:
         """As the declaration writes it, such as `reference=nn.GELU()`."""
         source = self._bundle.harness.source
+        is_as_written = label == "reference" and value is declared(self._target.reference)
+        if not is_as_written or getattr(value, "func", None) is call_module:
+            return None
         for call in ast.walk(source.tree):
             if isinstance(call, ast.Call) and call.lineno == self._target.line:
                 for keyword in (each for each in call.keywords if each.arg == label):
-                    if all(name.id in source.binders for name in outer_names(keyword.value)):
+                    if _is_at_top_level(source, call):
                         text = self._bundle.copy(source, keyword.value, {}, {})
                         self._made[id(value)] = name = self._bundle.claim(label)
                         self.definitions.append(f"{name} = {text}")
@@ -129,7 +140,7 @@ class Expressions:
         is_lambda = isinstance(node, ast.Lambda)
         self._made[id(function)] = name = self._bundle.claim(label if is_lambda else node.name)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        captured = {key: self._named(cell.cell_contents, key) for key, cell in cells}
+        captured = {key: self.named(cell.cell_contents, key) for key, cell in cells}
         edits = {source.span(at): self.of(value) for at, value in _defaults(node, function)}
         if not is_lambda:
             edits[source.name_span(node)] = name
@@ -144,12 +155,28 @@ class Expressions:
         )
         return name
 
-    def _named(self, value: Any, label: str) -> str:
-        if (text := self.of(value, label)).isidentifier():
+    def named(self, value: Any, label: str) -> str:
+        """As `of`, but a longer expression gets a definition of its own."""
+        if re.fullmatch(r"[^\W\d][\w.]*", text := self.of(value, label)):
             return text
         self._made[id(value)] = name = self._bundle.claim(label)
         self.definitions.append(f"{name} = {text}")
         return name
+
+
+def call_text(function: str, arguments: list[str]) -> str:
+    """A call, with a line for each argument if it is long."""
+    if len(text := f"{function}({', '.join(arguments)})") <= _WIDEST:
+        return text
+    return "\n    ".join([f"{function}(", *(f"{each}," for each in arguments)]) + "\n)"
+
+
+def _is_at_top_level(source: SourceFile, node: ast.AST) -> bool:
+    """Whether the node runs once, outside any function or loop."""
+    while not isinstance(node, ast.stmt):
+        if isinstance(node := source.parents[node], ast.Lambda | ast.ListComp | ast.GeneratorExp):
+            return False
+    return source.parents[node] is source.tree
 
 
 def _defaults(node: Any, function: FunctionType) -> Iterator[tuple[ast.expr, Any]]:

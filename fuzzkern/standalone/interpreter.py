@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
+import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.interpreter import InterpreterBuilder
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from fuzzkern.standalone.parts import BUFFERS, bytes_of
 
@@ -24,6 +27,51 @@ def pin_autotuner(chosen: dict[str, str]) -> None:
         return run(tuner, *args, **kwargs)
 
     Autotuner.run = pinned
+
+
+def complete_interpreter() -> None:
+    """Gives Triton's interpreter float arguments, libdevice and bfloat16, as a GPU has them."""
+    convert, cast = interpreter._implicit_cvt, InterpreterBuilder.cast_impl
+    binary = InterpreterBuilder.binary_op
+
+    def read(handle: Any) -> Any:
+        x = torch.tensor(handle.data.view("int16") if handle.dtype.is_bf16() else handle.data)
+        return x.view(torch.bfloat16).float() if handle.dtype.is_bf16() else x
+
+    def made(x: Any, dtype: Any) -> Any:
+        if dtype.is_bf16():
+            return TensorHandle(x.bfloat16().view(torch.int16).numpy().view("uint16"), dtype)
+        return TensorHandle(x.numpy().astype(interpreter._get_np_dtype(dtype)), dtype)
+
+    def argument(value: Any) -> Any:
+        if not isinstance(value, float):
+            return convert(value)
+        return tl.tensor(made(torch.tensor([value]), tl.float32), tl.float32)
+
+    def cast_impl(builder: Any, x: Any, to: Any) -> Any:
+        is_bfloat16 = x.dtype.is_bf16() or to.scalar.is_bf16()
+        return made(read(x), to.scalar) if is_bfloat16 else cast(builder, x, to)
+
+    def binary_op(builder: Any, x: Any, y: Any, op: Any) -> Any:
+        if not x.dtype.is_bf16():
+            return binary(builder, x, y, op)
+        result = torch.tensor(op(read(x).numpy(), read(y).numpy()))
+        return made(result, tl.int1 if result.dtype is torch.bool else x.dtype)
+
+    def from_torch(function: Any) -> Any:
+        def call(x: Any, *others: Any) -> Any:
+            rest = (read(y.handle) if isinstance(y, tl.tensor) else y for y in others)
+            return tl.tensor(made(function(read(x.handle), *rest), x.dtype), x.type)
+
+        return call
+
+    interpreter._implicit_cvt = argument
+    InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op = cast_impl, binary_op
+    for names in [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]:
+        for name, value in list(names.items()):
+            if type(value) is type(read) and str(value.__module__).endswith(".libdevice"):
+                if function := getattr(torch, value.__name__, None):
+                    names[name] = from_torch(function)
 
 
 def check_interpreted_loads() -> None:

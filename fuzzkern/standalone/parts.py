@@ -103,9 +103,10 @@ class StayInFloat64(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16):
             return args[0].double()
-        wide = {torch.float32, torch.float16, torch.bfloat16}
         args, kwargs = tree_map_only(
-            torch.dtype, lambda dtype: torch.float64 if dtype in wide else dtype, (args, kwargs)
+            torch.dtype,
+            lambda dtype: torch.float64 if dtype.is_floating_point else dtype,
+            (args, kwargs),
         )
         return func(*args, **(kwargs or {}))
 

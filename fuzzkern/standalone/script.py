@@ -28,7 +28,7 @@ from fuzzkern.runtime.script import input_statements
 from fuzzkern.standalone import interpreter, parts
 from fuzzkern.standalone.bundle import Bundle
 from fuzzkern.standalone.check import Check, Failure
-from fuzzkern.standalone.expressions import Expressions
+from fuzzkern.standalone.expressions import Expressions, call_text
 from fuzzkern.standalone.gate_checks import checks_for
 from fuzzkern.standalone.source import CannotStandAlone
 
@@ -61,7 +61,15 @@ def drafts(
     try:
         failure = _failure(target, stored, device, clock, Violation(**violation), tries, timeout)
         clock.enter(Phase.OURS)
-        return {"drafts": [_Script(failure, check).draft() for check in checks_for(failure)]}
+        checks = checks_for(failure)
+        checks += [  # The longer scripts, for a kernel that Triton's own interpreter cannot run.
+            replace(
+                check, lines=["if DEVICE == 'cpu':", "    complete_interpreter()", *check.lines]
+            )
+            for check in checks
+            if failure.is_interpreted or check.on_cpu
+        ]
+        return {"drafts": [_Script(failure, check).draft() for check in checks]}
     except CannotStandAlone as refusal:
         return {"refused": str(refusal)}
     finally:
@@ -209,8 +217,8 @@ class _Script:
         arguments += [f"{key}={sources[key]}" for key in names if key not in positional]
         if not all(key.isidentifier() for key in names):
             arguments = [f"**{{{', '.join(f'{key!r}: {sources[key]}' for key in names)}}}"]
-        call = f"{self._expressions.of(declared(function), role)}({', '.join(arguments)})"
-        lines = self._steps(call) if target.steps else [f"return {call}"]
+        call = call_text(self._expressions.named(declared(function), role), arguments)
+        lines = self._steps(call) if target.steps else f"return {call}".split("\n")
         written = {input_name(key) for key in failure.call.grad} & target.inplace
         if written:
             changed = ", ".join(f"{key!r}: writable(inputs[{key!r}])" for key in sorted(written))
@@ -228,7 +236,7 @@ class _Script:
         steps = self._target.steps
         assert steps is not None
         lines = ["inputs, results = dict(inputs), []", f"for step in range(inputs[{steps.dim!r}]):"]
-        lines += [f"    out = {call}"]
+        lines += textwrap.indent(f"out = {call}", "    ").split("\n")
         lines += [f"    results.append({'snapshot(out)' if steps.inplace else 'out'})"]
         for name, keys in steps.carry.items():
             lines += [f"    inputs[{name!r}] = selected(out, {', '.join(map(repr, keys))})"]

@@ -17,6 +17,7 @@ _LAUNCHER = (
     " sys.modules['fuzzkern'] = None; runpy.run_path(sys.argv[1], run_name='__main__')"
 )
 _SECONDS = 600
+_UNFAITHFUL = "Triton's own interpreter gives other values than a GPU would; export it on a GPU"
 _WRONG_VALUE = re.compile(r"AssertionError: BUG: .* got (\S+), expected")
 
 
@@ -62,6 +63,8 @@ def why_not_shown(source: str, draft: Draft) -> str:
             done = run_script(script, draft)
         except subprocess.TimeoutExpired:
             return f"the script had not ended after {_SECONDS} seconds"
+    if done.returncode == 0 and draft.values:
+        return _UNFAITHFUL
     if done.returncode == 0:
         return "the script passes, so only fuzzkern's own checks see it"
     if done.returncode < 0:
@@ -72,7 +75,7 @@ def why_not_shown(source: str, draft: Draft) -> str:
         errors = re.findall(r"(?m)^[\w.]+(?:Error|Exception)\b.*", said) or [said.strip()[-300:]]
         return f"the script fails for another reason: {errors[-1][:300]}"
     if draft.values and not _is_known(_WRONG_VALUE.search(said), draft.values):
-        return "Triton's own interpreter gives other values than a GPU would; export it on a GPU"
+        return _UNFAITHFUL
     return ""
 
 

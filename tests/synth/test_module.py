@@ -8,7 +8,7 @@ from torch import nn
 import fuzzkern as fk
 from fuzzkern.synth.formulas import formula_for
 from fuzzkern.synth.module_target import module
-from tests.support import case_of, verdict_on
+from tests.support import case_of, verdict_on, write_harness
 
 ROWS = {"inputs": {"x": fk.tensor("M N")}, "dims": {"M": (2, 16), "N": (1, 48)}, "grad": ["x"]}
 
@@ -210,3 +210,18 @@ def test_a_declaration_that_cannot_hold_names_its_mistake(make, reference, optio
 def test_a_formula_is_found_from_examples(formula):
     examples = [{"N": 12 * n + n % 5, "H": 2 + n % 3, "D": 3 + n * n % 7} for n in range(1, 12)]
     assert formula_for([(dims, eval(formula, dict(dims))) for dims in examples]) == formula
+
+
+def test_a_harness_of_one_module_works_with_the_commands(cli, tmp_path):
+    write_harness(
+        tmp_path,
+        """
+        t = fk.module(lambda N: torch.nn.BatchNorm1d(N, momentum=0.2),
+                      reference=lambda N: torch.nn.BatchNorm1d(N), dtypes=["float32"],
+                      inputs={"x": fk.tensor("M N")}, dims={"M": (2, 4), "N": (1, 4)})
+        """,
+    )
+    cli("run", "--target", tmp_path, "--cases", 2, "--workers", 1, "--device", "cpu", code=1)
+    (finding,) = cli.json("findings")
+    assert "updated running_" in cli("show", finding["id"])
+    assert "still fails" in cli("repro", finding["id"], "--device", "cpu", code=1)
