@@ -1,8 +1,8 @@
 """Is the cause that triage states for a bug right, on cases that had no part in finding it?
 
-python -m benchmarks.causes [NAME | FILE.py:TARGET | FOLDER ...]
+python -m benchmarks.causes [NAME | FILE.py[:TARGET] | FOLDER ...]
 
-With no argument it takes the planted faults. From a folder it takes each target NAME_bug. Every
+With no argument it takes the planted faults. From a file or folder it takes each NAME_bug. Every
 bug is fuzzed as `fuzzkern run` would, and the cause of its worst finding is then compared with
 the real outcome of fresh cases, half of them failing. docs/causes.md defines the figures.
 """
@@ -24,6 +24,7 @@ from fuzzkern.model.case import Values
 from fuzzkern.model.executor import Effort, ExecRequest, When
 from fuzzkern.model.severity import Severity
 from fuzzkern.store.workdir import Workdir
+from fuzzkern.triage.analysis import may_be_hidden
 from fuzzkern.triage.facts import recipe_facts
 from fuzzkern.workers.catalogue import describe_all
 from fuzzkern.workers.executor import WorkerExecutor
@@ -88,7 +89,7 @@ class Population:
         self.at.config_count = max(self.at.config_count, verdict.config_count)
         self.at.output_shapes = verdict.output_shapes or self.at.output_shapes
         fails = symptoms.of_family(verdict, self.finding.family) is not None
-        if not fails and (verdict.outcome != "judged" or symptoms.hidden_by(violation, verdict)):
+        if not fails and (verdict.outcome != "judged" or may_be_hidden(violation, verdict)):
             return None
         return fails, recipe_facts(case, self.domain) | dict(result.facts)
 
@@ -180,8 +181,8 @@ def harnesses(names):
     for name in names or [fault.name for fault in FAULTS]:
         if name in BY_NAME:
             yield str(BY_NAME[name].path)
-        elif Path(name).is_dir():
-            for file in sorted(Path(name).glob("[!_]*.py")):
+        elif (path := Path(name)).exists():
+            for file in sorted(path.glob("[!_]*.py")) if path.is_dir() else [path]:
                 bugs = re.findall(r"^def (\w+_bug)\(", file.read_text(), re.MULTILINE)
                 yield from (f"{file}:{bug}" for bug in bugs)
         else:

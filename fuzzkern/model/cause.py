@@ -37,6 +37,13 @@ class Cause:
     def primary(self) -> str:
         return self.aspects[0] if self.aspects else "plain"
 
+    def has_rule_of(self, other: Cause) -> bool:
+        """Whether both failures were shown to need the very same conditions, and some at all."""
+        ours, theirs = self.when, other.when
+        if not (ours and theirs and ours.necessary and theirs.necessary):
+            return False
+        return bool(ours.clauses) and {*ours.clauses} == {*theirs.clauses}
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 

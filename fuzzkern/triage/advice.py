@@ -10,7 +10,7 @@ from fuzzkern.model import symptoms
 from fuzzkern.model.case import Case, Mark, Values
 from fuzzkern.model.dtypes import FLOAT8_ACCUMULATION
 from fuzzkern.model.finding import Finding
-from fuzzkern.triage.analysis import FailureAnalysis
+from fuzzkern.triage.analysis import FailureAnalysis, may_be_hidden
 from fuzzkern.triage.declarations import excluding_declaration
 
 _PRECISIONS = {
@@ -85,5 +85,5 @@ def _still_fails(
     verdict = analysis.run(case, precision)
     if symptoms.of_family(verdict, analysis.family):
         return True
-    is_hidden = symptoms.hidden_by(analysis.violation, verdict) is not None
+    is_hidden = may_be_hidden(analysis.violation, verdict)
     return False if verdict.is_conclusive and not is_hidden else None

@@ -51,6 +51,15 @@ def replays_needed(finding: Finding) -> int:
     return REPLAYS if by_chance and finding.gate != "RUN-02" else finding.reproduced[1]
 
 
+def may_be_hidden(violation: Violation, verdict: Verdict) -> bool:
+    """Whether the verdict has another violation because of which this one would go unreported."""
+    if symptoms.hidden_by(violation, verdict):
+        return True
+    # The gates put a wrong value down to a race or a stray write that they see in the same call.
+    has_cause = any(v.kind == "order" or v.gate == "MEM-01" for v in verdict.violations)
+    return has_cause and symptoms.family(violation) == WRONG_RESULT
+
+
 class FailureAnalysis:
     """Holds the simplest case so far that shows the failure."""
 
@@ -250,8 +259,9 @@ class FailureAnalysis:
         found = symptoms.of_family(verdict, self.family)
         if found and self._is_same_failure(case, found, verdict, same_symptom=False):
             return True
-        is_hidden = symptoms.hidden_by(self.violation, verdict) is not None
-        return None if is_hidden or verdict.outcome != "judged" else False
+        return (
+            None if may_be_hidden(self.violation, verdict) or verdict.outcome != "judged" else False
+        )
 
     def _request(self, case: Case, precision: str | None = None) -> ExecRequest:
         stateful = self.family == STATEFUL

@@ -138,6 +138,14 @@ def test_a_cause_explains_a_case_only_as_far_as_it_was_shown_to():
     assert answers(measured) == answers(None) == [None, None]
 
 
+def test_two_causes_share_a_rule_only_if_both_need_it():
+    needed = Cause(when=replace(STRIDED, necessary=True))
+    always = Cause(when=Predicate(sufficient=True, necessary=True))
+    assert needed.has_rule_of(Cause(when=replace(needed.when, sufficient=True)))
+    assert not needed.has_rule_of(Cause(when=replace(STRIDED, sufficient=True)))
+    assert not always.has_rule_of(always)
+
+
 def test_only_conditions_on_single_dims_make_a_shape_rule():
     def rule(*clauses):
         when = Predicate(clauses, sufficient=True)
