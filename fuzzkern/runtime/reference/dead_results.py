@@ -6,9 +6,9 @@ depends on what it held is not. A second run of the reference, with garbage, tel
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 
@@ -21,14 +21,21 @@ from fuzzkern.runtime.call import Call
 from fuzzkern.runtime.memory import bits
 from fuzzkern.runtime.reference.dispatch import is_machine_error
 
-if TYPE_CHECKING:
-    from fuzzkern.runtime.reference.expected import Expected
-
 _NOT_ZERO = 416.0
 """Stands in for garbage that is zeros. Every floating dtype holds it."""
 
 
-def note_live_results(target: Target, call: Call, run: Callable[[Call], Expected]) -> None:
+class _Results(Protocol):
+    """The part of `Expected` that is needed here."""
+
+    @property
+    def results(self) -> Mapping[str, torch.Tensor]: ...
+
+    @property
+    def returned_inputs(self) -> Mapping[str, list[str]]: ...
+
+
+def note_live_results(target: Target, call: Call, run: Callable[[Call], _Results]) -> None:
     """Fills `call.live_results`, unless that has been done. `run` runs the reference."""
     overwritten = {
         name: x for name, x in call.operands() if x.dead is not None and target.may_overwrite(name)
@@ -36,7 +43,7 @@ def note_live_results(target: Target, call: Call, run: Callable[[Call], Expected
     if call.live_results or not any(x.logical for x in overwritten.values()):
         return
 
-    def run_with(fill: Callable[[Operand], torch.Tensor]) -> Expected:
+    def run_with(fill: Callable[[Operand], torch.Tensor]) -> _Results:
         def operand(name: str, given: Operand) -> Operand:
             plain = replace(given.logical or given, dead=None)
             return replace(plain, values=fill(given)) if name in overwritten else plain
