@@ -79,8 +79,13 @@ def _numeric(target: Target) -> dict[str, ArrayInput]:
 
 
 def _limits(spec: ArrayInput) -> dict[str, Any]:
-    limits = {"range": spec.range, "finite": spec.finite, "transform": bool(spec.transform)}
-    limits |= {"special": spec.special, "dead": spec.has_dead}
+    limits = {
+        "range": spec.range,
+        "finite": spec.finite,
+        "transform": bool(spec.transform),
+        "special": spec.special,
+        "dead": spec.has_dead,
+    }
     return {name: value for name, value in limits.items() if value}
 
 

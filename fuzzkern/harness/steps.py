@@ -82,7 +82,7 @@ def steps_of(
 
 def _selected(returned: Any, name: str, keys: tuple[int | str, ...]) -> Any:
     alone = keys == (0,) and not isinstance(returned, tuple | list | Mapping)
-    node = (returned,) if alone else returned
+    node: Any = (returned,) if alone else returned
     try:
         for key in keys:
             indexed = isinstance(node, Mapping if isinstance(key, str) else tuple | list | Mapping)

@@ -57,7 +57,7 @@ def inapplicable_gates(domain: Domain) -> dict[str, str]:
     if not domain.has_reference:
         compared = (name for name, gate in GATES.items() if gate.needs_reference)
         reasons |= {name: reasons.get(name) or NO_REFERENCE for name in compared}
-    return {gate: reason for gate, reason in reasons.items() if reason}
+    return {gate: reason for gate in GATES if (reason := reasons.get(gate))}
 
 
 def _admits_subnormals(domain: Domain) -> bool:

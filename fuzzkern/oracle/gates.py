@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 
@@ -131,7 +132,7 @@ def violations(seen: Observation) -> list[Violation]:
     return [violation for check in (*CHECKS, *registered) for violation in check(seen)]
 
 
-def _outputs(seen: Observation) -> Iterator[tuple[str, object]]:
+def _outputs(seen: Observation) -> Iterator[tuple[str, Any]]:
     """The kernel's outputs other than None, unless their structure is not the reference's."""
     if not seen.target.has_reference or has_same_structure(seen.run, seen.expected):
         yield from ((place, out) for place, out in seen.run.outputs.items() if out is not None)

@@ -207,7 +207,8 @@ def declared_dtypes(target: Target, call: Call, count: int) -> list[torch.dtype 
             f"{target.file}:{target.line}: out_dtype lists {len(stated) // steps} dtypes, but the"
             f" {'reference' if target.has_reference else 'kernel'} returns {count // steps} outputs"
         )
-    return [name and getattr(torch, call.dtype if name == "dtype" else name) for name in stated]
+    names = (call.dtype if name == "dtype" else name for name in stated)
+    return [getattr(torch, name) if name else None for name in names]
 
 
 def _output_dtypes(target: Target, call: Call, evaluation: Evaluation) -> list[torch.dtype | None]:
