@@ -54,6 +54,8 @@ class Evaluation:
         """By place. A result is zero outside its mask."""
         self.optional: set[str] = set()
         """Outputs that are there only to give an `inplace` input a mask."""
+        self.is_idle = False
+        """Whether the function returned no tensor and updated no input."""
         self.round_state: Callable[[torch.Tensor, torch.dtype], torch.Tensor] | None = None
         """For a witness with `steps`: adds to float64 values the error of storing them."""
 
@@ -112,6 +114,9 @@ class Evaluation:
                     self.optional.update([place, *earlier])
             if tensor._version > versions[name] or places.updated(name) in self.masks:
                 results[places.updated(name)] = tensor
+        self.is_idle = not results
+        if self.is_idle:  # As on a batch of padding. Then the kernel may change nothing either.
+            results = {places.updated(name): tensor for name, tensor in overwritable.items()}
         for place, live in call.live_results.items():
             self.masks[place] = live & self.masks.get(place, True)
         return {place: self._result(place, tensor) for place, tensor in results.items()}

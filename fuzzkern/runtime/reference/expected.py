@@ -53,6 +53,8 @@ class Expected:
     """By place: true at the elements that are judged. Elsewhere `results` are zero."""
     scalars: frozenset[str] = frozenset()
     """Outputs that are Python numbers."""
+    is_idle: bool = False
+    """It returned no tensor and updated no input, so `results` are those inputs as they were."""
     optional: frozenset[str] = frozenset()
     """Outputs that the kernel need not return: they only give an `inplace` input a mask."""
     returned_inputs: Mapping[str, list[str]] = field(default_factory=dict)
@@ -188,6 +190,7 @@ def _attempt(
         widened=way == "widened",
         longest_sum=longest_sum,
         masks=evaluation.masks,
+        is_idle=evaluation.is_idle,
         scalars=frozenset(evaluation.scalars),
         optional=frozenset(evaluation.optional),
         returned_inputs={
