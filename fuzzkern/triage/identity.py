@@ -69,10 +69,13 @@ def same_bug(known: Finding, cause: Cause, case: Case, violation: Violation) -> 
     """Whether a failure, with its needless aspects removed, is the known bug."""
     theirs = known.cause
     if known.family != family(violation):
-        return False
+        # Programs that write to the wrong place race when they collide, and are just wrong if not.
+        is_race = "order" in (known.violation.kind, violation.kind)
+        is_wrong = WRONG_RESULT in (known.family, family(violation))
+        return is_race and is_wrong and cause.has_rule_of(theirs)
     if known.family != WRONG_RESULT:
         return True
-    if same_site(known, violation):
+    if same_site(known, violation) or cause.has_rule_of(theirs):
         return True
     if known.violation.backward != violation.backward:
         return False
