@@ -122,7 +122,7 @@ class Learner:
 
     def learn(self) -> Predicate | None:
         """An exact predicate; failing that, one that is only sufficient or only necessary."""
-        test = None
+        test: _Test | None = None
         with contextlib.suppress(Spent):
             for case in self._sampler.neighbours():
                 self._run(case)
@@ -142,8 +142,19 @@ class Learner:
                     break
                 if is_stuck and best_clauses(self._table) == clauses:
                     break
-        found = test and test.result(not self._sampler.odd_values)
-        return found if found and (found.sufficient or found.necessary) else None
+            if test and not self._claim(test) and (needed := self._common_to_all(test.clauses)):
+                self._test(test := _Test(needed), to_the_end=True)
+        return self._claim(test) if test else None
+
+    def _claim(self, test: _Test) -> Predicate | None:
+        found = test.result(not self._sampler.odd_values)
+        return found if found.sufficient or found.necessary else None
+
+    def _common_to_all(self, clauses: tuple[Clause, ...]) -> tuple[Clause, ...]:
+        """The strongest of the clauses that no failure has broken, limits aside; or none."""
+        failing = [each.facts for each in self.samples if each.fails]
+        kept = [c for c in clauses if c.test not in (">", "<=") and all(map(c.holds, failing))]
+        return (max(kept, key=lambda clause: self._failure_rate((clause,))),) if kept else ()
 
     def _failure_rate(self, clauses: tuple[Clause, ...]) -> float:
         inside = [each.fails for each in self.samples if Predicate(clauses).holds(each.facts)]
@@ -160,6 +171,7 @@ class Learner:
         if sample := self._probe(case):
             self.samples.append(sample)
             self._table.add(sample.facts, sample.fails)
+        self._sampler.wasted = 1 - len(self.samples) / len(self._tried)
         return sample
 
     def _test(self, test: _Test, to_the_end: bool) -> None:

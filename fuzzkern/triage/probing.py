@@ -21,7 +21,8 @@ _INVALID_COST, _DEATH_COST = 5e3, 1e5
 _LONGEST = 2e5
 """A probe may cost this much more than twice the failing case."""
 _COMPILE_SECONDS = 5.0
-"""After this much compiling, only cases whose kernels are in the cache are run."""
+"""Once another compilation would pass this, only cases whose kernels are in the cache are run."""
+_SECONDS_A_KERNEL = 1.0
 
 
 class Prober:
@@ -37,7 +38,9 @@ class Prober:
         self._domain, self._executor = domain, executor
         self._request, self._outcome = request, outcome
         self._limit = _LONGEST + 2 * usual_cost
-        self._spent = self._compiling = 0.0
+        self._usual_cost, self._spent, self._compiling = usual_cost, 0.0, 0.0
+        self._kernels = 1
+        """The most that one case has launched."""
 
     def __call__(self, case: Case) -> Sample | None:
         """Raises Spent, and runs nothing, once the allowance is used up."""
@@ -55,6 +58,8 @@ class Prober:
         verdict = result.verdict
         if verdict.violations and not verdict.cost:  # Its worker died, and another has to start.
             self._spent += _DEATH_COST
+        elif result.needs_compile:  # Its reference has run.
+            self._spent += max(self._usual_cost, _LEAST_COST)
         else:
             least = _INVALID_COST if verdict.outcome == "invalid" else _LEAST_COST
             self._spent += max(verdict.cost + verdict.proof_cost, least)
@@ -65,7 +70,9 @@ class Prober:
 
     def _run(self, request: ExecRequest) -> ExecResult:
         (result,) = self._executor.run([replace(request, may_compile=False)])
-        if result.needs_compile and self._compiling < _COMPILE_SECONDS:
+        self._kernels = max(self._kernels, len({launch.kernel.name for launch in result.launches}))
+        expected = self._compiling + self._kernels * _SECONDS_A_KERNEL
+        if result.needs_compile and expected < _COMPILE_SECONDS:
             start = monotonic()
             (result,) = self._executor.run([request])
             self._compiling += monotonic() - start

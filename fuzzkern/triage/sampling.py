@@ -34,6 +34,9 @@ class Sampler:
         self._rng = random.Random(zlib.crc32(smallest.dumps().encode()))
         self._at = mutate.Context(domain, self._rng, (), (), outputs or ((64, 64),), config_count)
         self._most = max(_SMALL, 8 * domain.elements(smallest.dims))
+        self.wasted = 0.0
+        """The share of cases that could not be judged, as when `where` refuses them or they would
+        have to be compiled. The higher it is, the more stay near the dims of one that could."""
         present = aspects(smallest, domain)
         self._has_layout = bool({*LAYOUT_ASPECTS, "same"} & present.keys())
         self.odd_values = {
@@ -118,9 +121,7 @@ class Sampler:
     def _fresh(self, odd_layouts: bool, donor: Case) -> Case:
         case, rng = mutate.fresh(self._at), self._rng
         is_large = self._domain.elements(case.dims) > self._most
-        if (
-            is_large or rng.random() < 0.2
-        ):  # Only a worker knows `where`, which these dims mostly satisfy.
+        if is_large or rng.random() < 0.2 + 0.7 * self.wasted:
             case = mutate.resize(case.with_dims(donor.dims), self._at)
         if self._has_layout and rng.random() < 0.5:
             case = mutate.change_layout(case, self._at)

@@ -32,7 +32,12 @@ def depends_on(
     if when and when.clauses:
         return (*found, f"{'always' if when.sufficient else 'only'} when {when}")
     if cause.by_shape:
-        found.insert(0, ", at which ".join(["the shape, by no rule found", *_forced(case, domain)]))
+        large = [
+            name for name in domain.free_dims if case.dims[name] > max(domain.dims[name].low, 1)
+        ]
+        sizes = " ".join(f"{name}={case.dims[name]}" for name in large or domain.free_dims)
+        shape = ", at which ".join([f"sizes such as {sizes}", *_forced(case, domain)])
+        found.insert(0, f"{shape} (no rule found)")
     return tuple(found)
 
 
