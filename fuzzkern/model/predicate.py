@@ -153,4 +153,5 @@ class Predicate:
     def from_json(cls, data: Mapping[str, Any]) -> Predicate:
         fields = {key: tuples(value) for key, value in data.items()}
         clauses = ({key: tuples(value) for key, value in c.items()} for c in data["clauses"])
-        return cls(**fields | {"clauses": tuple(Clause(**clause) for clause in clauses)})
+        fields["clauses"] = tuple(Clause(**clause) for clause in clauses)
+        return cls(**fields)

@@ -49,7 +49,8 @@ def recording_branches(codes: Iterable[CodeType]) -> Iterator[dict[Branch, None]
 @functools.lru_cache(maxsize=1024)
 def _jumps(code: CodeType) -> dict[int, tuple[int, int]]:
     """The offset and line of each conditional jump, by its own offset and those of its prefixes."""
-    found, offsets = {}, []
+    found: dict[int, tuple[int, int]] = {}
+    offsets = []
     for instruction in dis.get_instructions(code):
         offsets.append(instruction.offset)
         if instruction.opcode != dis.EXTENDED_ARG:

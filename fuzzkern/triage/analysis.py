@@ -22,6 +22,7 @@ from fuzzkern.model.verdict import Verdict, Violation
 from fuzzkern.triage import identity
 from fuzzkern.triage.facts import recipe_facts
 from fuzzkern.triage.investigation import Investigation, investigate
+from fuzzkern.triage.lines import without_masks
 from fuzzkern.triage.probing import Prober
 from fuzzkern.triage.shape_rules import shape_rule
 
@@ -208,6 +209,8 @@ class FailureAnalysis:
         self.failing = [
             s.case for s in samples[1:] if s.fails and (not when or when.holds(s.facts))
         ]
+        if self.violation.location:  # The access at fault is known, and others share its mask.
+            lines = without_masks(lines)
         rule = None
         if not (cause.aspects or lucky or self.family == STATEFUL):
             rule = shape_rule(when, self.domain, recipe_facts(self.case, self.domain))

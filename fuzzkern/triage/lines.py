@@ -54,6 +54,11 @@ def separating_lines(samples: Iterable[Sample], fewest: int = 6) -> tuple[str, .
     )
 
 
+def without_masks(lines: Iterable[str]) -> tuple[str, ...]:
+    """Leaves out those of `separating_lines` that are about a mask."""
+    return tuple(line for line in lines if "only failing cases mask off" not in line)
+
+
 def _by_line(lines: Iterable[Sequence]) -> dict[Line, set[str]]:
     states: dict[Line, set[str]] = defaultdict(set)
     for file, number, state, source in lines:
