@@ -31,10 +31,19 @@ def reference(query: Tensor, kv_lens: Tensor, **inputs: Any) -> Tensor:
         return ref_paged_attn(query, kv_lens=kv_lens.tolist(), **inputs)
 
 
-def unused(block_tables: Tensor, kv_lens: Tensor, P: int, S: int) -> Tensor:
-    """The cache's slots that hold no sequence's token."""
+def unused(
+    block_tables: Tensor,
+    query_lens: list[int],
+    kv_lens: Tensor,
+    sliding_window: int | None,
+    P: int,
+    S: int,
+) -> Tensor:
+    """The cache's slots that no query may see: past a sequence's end, or before its window."""
     slots = (block_tables[..., None] * S + torch.arange(S)).flatten(1)
-    used = slots[torch.arange(slots.shape[1]) < kv_lens[:, None]]
+    token = torch.arange(slots.shape[1])
+    first = kv_lens - torch.tensor(query_lens) - (sliding_window or len(token)) + 1
+    used = slots[(token >= first[:, None]) & (token < kv_lens[:, None])]
     return ~torch.isin(torch.arange(P * S), used).view(P, S, 1, 1)
 
 

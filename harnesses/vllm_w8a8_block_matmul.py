@@ -16,8 +16,8 @@ block_scaled_mm = source.load(
     inputs={
         "A": fk.quantised("M K", "float8_e4m3fn", block=128, contiguous=True),
         "B": fk.quantised("N K", "float8_e4m3fn", block=(128, 128), contiguous=True),
-        "As": fk.scales("A"),
-        "Bs": fk.scales("B"),
+        "As": fk.scales("A", contiguous=True),
+        "Bs": fk.scales("B", contiguous=True),
         "block_size": fk.derived(lambda: [128, 128]),
         "output_dtype": fk.derived(lambda: torch.bfloat16),
     },
