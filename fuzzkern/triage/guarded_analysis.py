@@ -32,17 +32,13 @@ class ProbeExecutor:
     """Passes triage's requests on, with the short cuts that cannot change what it concludes."""
 
     def __init__(self, executor: Executor) -> None:
-        self._executor = executor
+        self._executor, self.count = executor, 0
         self._adjust: Callable[[ExecRequest], ExecRequest] = lambda request: request
         self.before_each: Callable[[], None] = lambda: None
         """Is called before each probe, but never between the replays of a confirmation."""
         self.compiling_seconds = math.inf
         """For how long shrinking may try shapes whose kernels are not compiled yet."""
         self._proven: tuple[ExecRequest, ExecResult] | None = None
-
-    @property
-    def count(self) -> int:
-        return self._executor.count
 
     def run(self, requests: Sequence[ExecRequest]) -> list[ExecResult]:
         return [self._run(request) for request in requests]
@@ -70,6 +66,7 @@ class ProbeExecutor:
     def _run(self, request: ExecRequest) -> ExecResult:
         if request.effort is Effort.SEARCH:
             self.before_each()
+        self.count += 1
         proven, self._proven = self._proven, None
         if proven and proven[0] == request and self._is_repeated(*proven):
             self._proven = proven

@@ -173,6 +173,9 @@ def _check_reference(target: Target, device: str, status: SharedStatus) -> None:
             if target.domain.elements(case.dims) < 2**20:
                 call, built = build_call(target, case, device), True
                 expected = run_reference(target, call, _REFERENCE_ALLOWANCE)
+                if expected.is_idle:
+                    problem = "it returns no tensor and updates no input that `inplace` lists"
+                    raise ReferenceRaised(f"{target.file}:{target.line}: {problem}")
                 if is_checking_model := target.witness is not None:
                     Witnesses(target, call, expected, Arithmetic(), status).check_model()
                 return
