@@ -26,7 +26,7 @@ from fuzzkern.backends.triton.instrument.kernel import entry_of
 from fuzzkern.backends.triton.offline import launches as offline
 from fuzzkern.backends.triton.offline.builds import Build
 from fuzzkern.crossarch.compile_only import compile_call
-from fuzzkern.fuzzer.nominal import nominal_case
+from fuzzkern.fuzzer.nominal import completed, nominal_case
 from fuzzkern.fuzzer.seeds import seed_cases
 from fuzzkern.harness.loading import load
 from fuzzkern.harness.sources import resolve
@@ -54,7 +54,8 @@ def first_entries(typed, configs):
         with fake_cuda.faking_cuda():
             targets = load(source)
         for target in targets:
-            cases = [nominal_case(target.domain), *seed_cases(source, target.domain)]
+            seeds = (completed(seed, target.domain) for seed in seed_cases(source, target.domain))
+            cases = [nominal_case(target.domain), *seeds]
             for case in (replace(c, config=config) for config in range(configs) for c in cases):
                 for build in builds_of(target, case):
                     probed = entry_of(build.src, gpu, build.options)[0]
