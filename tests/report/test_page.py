@@ -64,7 +64,7 @@ def test_the_page_leads_with_the_worst_and_folds_minor_findings_away(browser, tm
     report(tmp_path)
     browser.open(tmp_path / "report.html")
     assert browser("$('header nav').innerText").replace("\n", " ") == "1 Critical 1 Major 1 Minor"
-    assert browser("$('#worst li').textContent") == f"critical sum {HOSTILE}"
+    assert browser("$('#worst li').textContent") == f"critical sum: {HOSTILE}"
     assert browser(VISIBLE) == ["00000003", "00000002"]
     type_filter(browser, "minor")
     assert browser(VISIBLE) == ["00000001"]
