@@ -44,10 +44,10 @@ class OperatorCalls:
         key = self._key(operator, (args, kwargs))
         if key is None:
             return operator(*args, **kwargs)
-        copies = tree_map_only(torch.Tensor, copy_of, (args, kwargs))
+        first, named = tree_map_only(torch.Tensor, copy_of, (args, kwargs))
         result = operator(*args, **kwargs)
         outputs = [*map(metadata, tree_leaves(result))]
-        self.calls[key] = OperatorCall(operator, *copies, torch.is_grad_enabled(), outputs)
+        self.calls[key] = OperatorCall(operator, first, named, torch.is_grad_enabled(), outputs)
         return result
 
     def _key(self, operator: Any, arguments: Any) -> str | None:

@@ -32,8 +32,13 @@ from fuzzkern.standalone.source import (
     outer_names,
 )
 
-_HELPERS = ("standalone.parts", "standalone.interpreter", "synth.module_call")
-_HELPERS += ("runtime.opcheck", "runtime.operator_calls")
+_HELPERS = (
+    "standalone.parts",
+    "standalone.interpreter",
+    "synth.module_call",
+    "runtime.opcheck",
+    "runtime.operator_calls",
+)
 _COPIED = ("glr", *_HELPERS)
 """The parts of fuzzkern that need only torch and Triton."""
 _HOISTED = {*sys.stdlib_module_names, "torch", "triton", "numpy"}

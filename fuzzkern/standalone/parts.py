@@ -151,7 +151,7 @@ def assert_none(wrong: torch.Tensor, got: torch.Tensor, want: torch.Tensor, what
 
 
 def as_float64(x: Any) -> torch.Tensor:
-    return (x.detach().cpu() if torch.is_tensor(x) else torch.tensor(x, dtype=float)).double()
+    return torch.as_tensor(x, dtype=torch.float64).detach().to("cpu", copy=True)
 
 
 def assert_same(got: Any, want: Any, what: str, judged: Any = True) -> None:

@@ -39,7 +39,7 @@ def value_checks(failure: Failure) -> Iterator[Check]:
 class _Comparison:
     def __init__(self, failure: Failure, wrong: Mismatch) -> None:
         seen = failure.seen
-        got = seen and seen.run.results[wrong.place]
+        got = seen.run.results[wrong.place] if seen else None
         assert seen is not None and got is not None
         self._failure, self._seen, self._wrong = failure, seen, wrong
         self._got, self._want = (

@@ -171,7 +171,8 @@ def state_input(
     tensor = at.tensors[path]
     floating = tensor.is_floating_point()
     stated = dtype if floating else tensor.dtype
-    spec = TensorInput(shape, stated and dtype_name(stated), contiguous=True, parameter=True)
+    name = None if stated is None else dtype_name(stated)
+    spec = TensorInput(shape, name, contiguous=True, parameter=True)
     if varies and floating:
         is_variance = not isinstance(tensor, nn.Parameter) and bool((tensor > 0).all())
         transform = positive if is_variance else scaled_by_fan_in
