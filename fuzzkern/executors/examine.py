@@ -253,7 +253,8 @@ def _exercised(seen: gates.Observation) -> tuple[str, ...]:
     """Returns the optional checks that ran on this case."""
 
     def is_judged(place: str) -> bool:
-        result, mask = seen.run.results[place], seen.run.masks.get(place)
+        result = seen.run.results[place]
+        mask = None if seen.run.device_lost else seen.run.masks.get(place)
         return result is not None and result.numel() > 0 and (mask is None or bool(mask.any()))
 
     checks = {

@@ -41,7 +41,9 @@ def seeded(device: str, seed: int) -> Iterator[None]:
         yield
     finally:
         for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+            # A CUDA generator asks about its stream, which raises once the device has faulted.
+            with contextlib.suppress(RuntimeError):
+                generator.set_state(state)
 
 
 def draw_of(operator: Any, result: Any) -> Draw:
