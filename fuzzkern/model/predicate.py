@@ -18,6 +18,8 @@ Term: TypeAlias = tuple[str, ...]
 """A fact's name, as in ("N",), or an operator and its facts' names, as in ("*", "M", "N")."""
 DTYPE, CONFIG = "(dtype)", "(config)"
 """The names of two facts, which no dim or input can have."""
+GIVEN = "(given)"
+"""The value of the fact that is named after an optional input, when that is not None."""
 EACH = "[i]"
 """Marks the name of a fact that is a sequence."""
 
@@ -101,6 +103,8 @@ class Clause:
         if text in (DTYPE, CONFIG):
             what = "dtype" if text == DTYPE else "autotune config"
             return f"{what} {'other than ' * (test == '!=')}{value}"
+        if value == GIVEN:
+            return f"{text} is not None" if test == "=" else f"{text}=None"
         if isinstance(value, bool) and " " in text:
             return text if value == (test == "=") else _negated(text)
         if type(value) is int:

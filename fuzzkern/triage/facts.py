@@ -9,10 +9,7 @@ from fuzzkern.harness.domain import Domain
 from fuzzkern.model.case import Case
 from fuzzkern.model.cause import Cause
 from fuzzkern.model.layout_facts import View, layout_facts
-from fuzzkern.model.predicate import CONFIG, DTYPE, Facts
-
-GIVEN = "given"
-"""The value of the fact that is named after an optional input, when that is not None."""
+from fuzzkern.model.predicate import CONFIG, DTYPE, GIVEN, Facts
 
 
 def recipe_facts(case: Case, domain: Domain) -> dict[str, Any]:

@@ -77,9 +77,9 @@ RULES = {
         at(1, 256, mode="none"),
         lambda N, mode, **_: N >= 256 and mode == "none",
     ),
-    "M > 1 and bias=None": (
-        at(2, 1).with_recipe("bias", None),
-        lambda M, case, **_: M > 1 and case.tensors["bias"] is None,
+    "M > 1 and bias is not None": (
+        at(2, 1),
+        lambda M, case, **_: M > 1 and case.tensors["bias"] is not None,
     ),
     "dtype other than float32 and N % 8 != 0": (
         replace(at(1, 1), dtype="float16"),
