@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from fuzzkern.model.case import tuples
-from fuzzkern.model.predicate import Predicate
+from fuzzkern.model.predicate import DTYPE, Predicate
 from fuzzkern.model.rules import Condition, ShapeRule
 
 
@@ -38,11 +38,16 @@ class Cause:
         return self.aspects[0] if self.aspects else "plain"
 
     def has_rule_of(self, other: Cause) -> bool:
-        """Whether both failures were shown to need the very same conditions, and some at all."""
+        """Whether both failures were shown to need the same conditions, or one of them to occur
+        only where the other always does. A dtype alone is too little to go by."""
         ours, theirs = self.when, other.when
         if not (ours and theirs and ours.necessary and theirs.necessary):
             return False
-        return bool(ours.clauses) and {*ours.clauses} == {*theirs.clauses}
+        wider, narrower = sorted((ours, theirs), key=lambda when: len(when.clauses))
+        if all(clause.names == {DTYPE} for clause in wider.clauses):
+            return False
+        is_within = {*wider.clauses} <= {*narrower.clauses}
+        return is_within and (wider.sufficient or len(wider.clauses) == len(narrower.clauses))
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

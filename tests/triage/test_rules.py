@@ -144,6 +144,9 @@ def test_two_causes_share_a_rule_only_if_both_need_it():
     assert needed.has_rule_of(Cause(when=replace(needed.when, sufficient=True)))
     assert not needed.has_rule_of(Cause(when=replace(STRIDED, sufficient=True)))
     assert not always.has_rule_of(always)
+    both = Cause(when=Predicate((*STRIDED.clauses, Clause((("N",),), ">", 8)), necessary=True))
+    assert both.has_rule_of(Cause(when=replace(needed.when, sufficient=True)))
+    assert not both.has_rule_of(needed)
 
 
 def test_only_conditions_on_single_dims_make_a_shape_rule():
