@@ -112,13 +112,13 @@ def test_a_scalar_may_be_held_in_float32_unless_that_loses_the_result(beta, expe
 
 
 @pytest.mark.parametrize("zero_point", [0, 3])
-@pytest.mark.parametrize(("scale", "expected"), [(0.25, ["CMP-01:value"]), (0.3, [])])
-def test_a_quantisers_ties_are_judged_where_the_scaling_is_exact(zero_point, scale, expected):
+@pytest.mark.parametrize("scale", [0.25, 0.3])
+def test_a_quantiser_may_round_ties_up_whether_or_not_the_scaling_is_exact(zero_point, scale):
     def quantiser(rounding):
         return lambda x: (rounding(x / scale) + zero_point).clamp(-128, 127).to(torch.int8)
 
     target = on_rows(quantiser(lambda x: (x + 0.5).floor()), quantiser(torch.round))
-    assert broken(target, with_values(target, x={"bits": 3})) == expected
+    assert broken(target, with_values(target, x={"bits": 3})) == []
 
 
 def test_a_zero_point_hides_no_wrong_integer():
