@@ -169,7 +169,8 @@ def _as_stored(seen: Observation, place: str) -> torch.Tensor:
 def _nonfinite(tensors: Iterable[torch.Tensor]) -> NonFinite:
     each = (tensor.double() for tensor in tensors)
     held = [torch.stack([x.isneginf().any(), x.isposinf().any(), x.isnan().any()]) for x in each]
-    flags = torch.stack(held).any(0).tolist() if held else []
+    # A reference may leave a result on the host.
+    flags = torch.stack([x.to(held[0].device) for x in held]).any(0).tolist() if held else []
     return _ORDER[max((at for at, flag in enumerate(flags, 1) if flag), default=0)]
 
 

@@ -68,7 +68,7 @@ class Amplifier:
         before = None
         while self._best_lead is not before:
             before = self._best_lead
-            for variants in _VARIANTS:
+            for variants in _OF_A_REPEAT if self.worst.reason is Reason.REPEAT else _VARIANTS:
                 for case in variants(self._best_lead.case, self._domain):
                     if self._is_done():
                         return
@@ -232,3 +232,5 @@ _VARIANTS: tuple[Variants, ...] = (
     *(_other_shapes, _settings, _each_value),
 )
 """In the order in which they are tried. Those that keep the shape need no new compilation."""
+_OF_A_REPEAT: tuple[Variants, ...] = (_plainer, _other_shapes)
+"""A race grows with the number of programs, and not with the values."""

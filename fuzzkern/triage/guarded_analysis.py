@@ -14,7 +14,7 @@ from fuzzkern.model.dtypes import is_narrow
 from fuzzkern.model.executor import Effort, ExecRequest, ExecResult, Executor, OutOfTime, When
 from fuzzkern.model.finding import Finding
 from fuzzkern.model.rating import VISIBLE, Reason
-from fuzzkern.model.verdict import Violation
+from fuzzkern.model.verdict import Verdict, Violation
 from fuzzkern.triage import absorption
 from fuzzkern.triage.analysis import FailureAnalysis
 from fuzzkern.triage.assessment import Failure, estimated, has_odd_values
@@ -108,6 +108,13 @@ class GuardedAnalysis(FailureAnalysis):
             self.case, self.violation, self.verdict = before
             return False
         return has_moved
+
+    def run(self, case: Case, precision: str | None = None) -> Verdict:
+        """Harmless jitter shows in any worker, and on a GPU a fresh one for each takes seconds."""
+        if self.is_serious or self.violation.kind not in ("repeat", "order"):
+            return super().run(case, precision)
+        with self._probes.adjusting(lambda request: replace(request, fresh_process=False)):
+            return super().run(case, precision)
 
     def move_to(self, failure: Failure) -> None:
         """Goes on from a worse case of the same failure."""

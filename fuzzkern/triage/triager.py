@@ -152,6 +152,9 @@ class Triager:
         smallest = estimated(finding.case, finding.violation, self.domain)
         partners = (k for k in self.findings.values() if self._may_merge(k, finding, smallest))
         if known := deduplication.proven_duplicate(partners, finding):
+            # Only a new bug's worst case and cause are free: duplicates must use up the allowance.
+            self._unrationed -= unrationed
+            self._spent_on_minor += unrationed * amplifier.worst.is_minor
             finding = replace(finding, hits=self.findings.pop(finding.id, finding).hits)
             self.save(replace(finding, status="duplicate", merged_into=known.id))
             covers = absorption.covering(known, smallest, self.domain, finding.cause.primary)

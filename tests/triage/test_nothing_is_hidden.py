@@ -146,3 +146,12 @@ def test_a_minor_finding_does_not_end_the_run_ahead_of_a_worse_one(fuzz, tmp_pat
     worst, minor = progress.ranked()
     assert (worst.severity, minor.severity) == ("critical", "minor")
     assert minor.found_at_case < worst.found_at_case
+
+
+def test_jitter_is_amplified_and_shrunk_without_a_fresh_worker_for_each_probe():
+    calls = iter(range(10**6))
+    triage = Triage(lambda x: x * 2, lambda x: x * 2 * (1 + 2.0**-23 * (next(calls) % 2)))
+    finding = triage(triage.case)
+    assert (finding.kind, finding.severity, finding.amplified) == ("repeat", "minor", True)
+    probes = [request for request, _ in triage.executor.log if request.effort is Effort.SEARCH]
+    assert probes and not any(request.fresh_process for request in probes)
