@@ -6,7 +6,7 @@ what was inferred, so that one target serves the search inside the contract and 
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from fuzzkern.inputs.base import BuildContext, InputType, Operand
 from fuzzkern.inputs.indices import IndexInput
 from fuzzkern.inputs.tensor import TensorInput
 from fuzzkern.model.case import Layout, Recipe, Values
-from fuzzkern.model.dtypes import DEFAULT_DTYPES, is_narrow
+from fuzzkern.model.dtypes import DEFAULT_DTYPES
 from fuzzkern.model.shapes import Dim, Dims
 
 _GRID_SIZE = 2**17
@@ -33,8 +33,8 @@ _ORDINARY_ELEMENTS = 2**16
 class ObservedTensor(TensorInput):
     tag = "observed tensor"
 
-    ordinary: TensorInput
-    observed: Input
+    ordinary: TensorInput = field(compare=False)
+    observed: Input = field(compare=False)
     example: Operand | None = None
     """If set, it is the only value."""
 
@@ -75,12 +75,6 @@ def target_of(pair: Pair, declaration: Declaration) -> Target:
     is_fixed = any(spec.held for spec in declaration.inputs.values())
     others = () if is_fixed or declaration.dtype == "float64" else DEFAULT_DTYPES
     terms = dict(declaration.terms)
-    if not isinstance(precision := terms.get("precision"), dict):
-        # In a dtype that was not seen, a rounded intermediate is not worth a report.
-        rounded = dict.fromkeys(filter(is_narrow, others), "dtype")
-        terms["precision"] = (
-            dict.fromkeys(others, precision) | rounded | {declaration.dtype: precision}
-        )
     if isinstance(terms.get("out_dtype"), list):
         terms["out_dtype"] = tuple(terms["out_dtype"])
     declare = fk.target(
