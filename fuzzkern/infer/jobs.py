@@ -67,7 +67,7 @@ class Jobs:
         return {"result": result.to_json(), "dtypes": dtypes, "multiplies": multiplies}
 
     def try_reference(self, clock: Clock, declaration: str, on_host: bool) -> dict[str, Any]:
-        """Calls the reference, in its own dtypes, on the ordinary case at the observed sizes."""
+        """Calls the reference, in its own dtypes, on ordinary values at the observed sizes."""
         device, trace = "cpu" if on_host else self._pair.device, Trace()
         clock.enter(Phase.OURS)
         try:

@@ -42,7 +42,7 @@ class OutsideFailures:
         """Returns the failure if it turns out to be inside the contract, and else records it."""
         analysis = FailureAnalysis(contract.wider, executor, case, violation)
         projected = contract.projected(case)
-        if projected not in (None, case) and projected:
+        if projected and projected != case:
             analysis.attempt(projected, same_symptom=False)
         tried: set[tuple[str, str]] = set()
         while left := [d for d in contract.departures(analysis.case) if d[:2] not in tried]:

@@ -135,40 +135,40 @@ class Search:
             if verdict.outcome == "invalid":
                 self._calibrate(None)
         for violation in symptoms.leading(verdict):
-            if self._has_failed:
-                return
-            if is_inside and not is_refusal(violation):
-                self._inside(case, violation, verdict)
-            elif not self._outside.is_known(contract, case, violation):
-                if not self._triager.likely_cause(Suspect(case, violation, 0))[1]:
-                    if is_inside:
-                        self._calibrate(violation)
-                    if inside := self._outside.examine(contract, self._host, case, violation):
-                        self._inside(*inside, Verdict("judged"))
+            try:
+                if not self._has_failed:
+                    self._examine(case, violation, verdict, is_inside)
+            except OutOfTime:
+                failure = f"{violation.message}, at {dict(case.dims)}"
+                if is_inside and not is_refused:
+                    self._unexplained = failure
+                else:
+                    self.result.gaps.append(f"no time was left to examine this failure: {failure}")
+                raise
+
+    def _examine(self, case: Case, violation: Violation, verdict: Verdict, inside: bool) -> None:
+        if inside and not is_refusal(violation):
+            return self._inside(case, violation, verdict)
+        is_known = self._outside.is_known(self._contract, case, violation)
+        if is_known or self._triager.likely_cause(Suspect(case, violation, 0))[1]:
+            return
+        if inside:
+            self._calibrate(violation)
+        if ordinary := self._outside.examine(self._contract, self._host, case, violation):
+            self._inside(*ordinary, Verdict("judged"))
 
     def _inside(self, case: Case, violation: Violation, verdict: Verdict) -> None:
         suspect = Suspect(case, violation, self.result.counts["cases"], digest=verdict.digest)
-        earlier, self._unexplained = self._unexplained, f"{violation.message}, at {dict(case.dims)}"
         if not self._triager.likely_cause(suspect)[1]:
             self._allow(self._settings.shrink_seconds)
             if self._survey.loosen(self._contract.declaration, case, violation):
-                self._unexplained = earlier
                 self._declare(self._survey.with_terms(self._contract.declaration))
                 raise _Redeclared
-            with self._restoring(earlier):
-                self._calibrate(violation)
+            self._calibrate(violation)
         unconfirmed = self._triager.unconfirmed
         self._triage(suspect)
-        if self._triager.unconfirmed == unconfirmed:
-            self._unexplained = earlier
-
-    @contextlib.contextmanager
-    def _restoring(self, unexplained: str) -> Iterator[None]:
-        try:
-            yield
-        except _Redeclared:
-            self._unexplained = unexplained
-            raise
+        if self._triager.unconfirmed > unconfirmed:
+            self._unexplained = f"{violation.message}, at {dict(case.dims)}"
 
     def _triage(self, suspect: Suspect) -> None:
         self._allow(self._settings.shrink_seconds)
@@ -249,5 +249,7 @@ class Search:
             result.untested = f"no case could be judged: {self._unjudged or example.note}"
         elif grad and not self._gradients:
             result.untested = f"the reference gives no gradient of {missed}; detach, or mend it"
+        elif missed:
+            result.gaps.append(f"the gradient of {missed} was never compared")
         elif not counts["inside"]:
             result.gaps.append(f"only the example was judged inside the contract. {self._unjudged}")
