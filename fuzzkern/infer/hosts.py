@@ -35,6 +35,7 @@ from fuzzkern.model.blame import OwnFailure
 from fuzzkern.model.clock import Clock
 from fuzzkern.model.executor import Effort, ExecRequest, ExecResult, OutOfTime
 from fuzzkern.runtime import backend
+from fuzzkern.runtime.randomness import seeded
 from fuzzkern.runtime.reach import reach
 from fuzzkern.workers.catalogue import TargetInfo
 from fuzzkern.workers.deaths import Death
@@ -208,7 +209,7 @@ def _in_own_process(pair: Pair, stack: contextlib.ExitStack) -> Host:
     else:
         backend.install(pair.device)
         stack.enter_context(torch.cuda.device(pair.device))
-    stack.enter_context(torch.random.fork_rng([] if pair.device == "cpu" else [pair.device]))
+    stack.enter_context(seeded(pair.device, 0))
     stack.callback(random.setstate, random.getstate())
     stack.callback(np.random.set_state, np.random.get_state())
     stack.enter_context(torch.autograd.set_multithreading_enabled(False))
