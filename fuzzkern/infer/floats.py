@@ -32,7 +32,7 @@ def float_input(calls: Sequence[Seen], leading: Sequence[str], is_parameter: boo
     low, high = min(seen.low for seen in calls), max(seen.high for seen in calls)
     scale = statistics.median(seen.deviation for seen in calls) or (high - low) / 2
     shift = statistics.median(seen.mean for seen in calls)
-    if low == high and is_parameter:
+    if low == high and (is_parameter or calls[0].grad):
         low, high, scale = low - _TRAINED, high + _TRAINED, _TRAINED / 2
     bounds = (low, high) if low == high else _widened(low, high)
     special = sorted({name for seen in calls for name in seen.special})

@@ -7,7 +7,6 @@ import itertools
 import math
 import random
 import time
-from collections.abc import Iterator
 
 from fuzzkern.infer import peer
 from fuzzkern.infer.comparison import Comparison, Outside
