@@ -37,6 +37,7 @@ RIGHT, WRONG = 0.95, 0.80
 MOST_RUNS = 2
 """Cases that are run for each one wanted, before a side that cannot be filled is left short."""
 MOST_ELEMENTS, MOST_COST = 2**16, 2e5
+SEEN_IN_REPEATS = ("ORD-02", "MEM-01", "MEM-02", "OPS-01")
 SEED = 20261229
 
 
@@ -80,7 +81,7 @@ class Population:
     def run(self, case):
         """Whether it shows a failure of the finding's family, and its facts. None if unjudged."""
         violation = self.finding.violation
-        repeats = When.ALWAYS if violation.gate in ("ORD-02", "MEM-01", "MEM-02") else When.NEVER
+        repeats = When.ALWAYS if violation.gate in SEEN_IN_REPEATS else When.NEVER
         request = ExecRequest(
             case, effort=Effort.SEARCH, repeats=repeats, cost_limit=MOST_COST, facts=True
         )

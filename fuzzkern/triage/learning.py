@@ -27,6 +27,8 @@ _SLIPS = 0.05
 """The share of a side that may disagree: a dropped element can be too small to see."""
 _NEAR_MISSES = 5
 """Each clause has to decide this many fresh cases by itself."""
+_TELLING = 8
+"""Passes outside prove something only if so many of them would have failed at the rate inside."""
 _ONE_WAY_CLAUSES = 2
 """A longer predicate that is not even exact has probably been fitted to chance."""
 _MOSTLY = 0.8
@@ -102,7 +104,8 @@ class _Test:
         necessary = sufficient
         if self.clauses:
             is_thorough = self.near_misses[self.least_tested] >= _NEAR_MISSES
-            necessary = is_thorough and self.is_shown(False)
+            expected = inside[0] / max(inside[1], 1) * outside[1]
+            necessary = is_thorough and self.is_shown(False) and expected >= _TELLING
         if sufficient != necessary and (
             len(self.clauses) > _ONE_WAY_CLAUSES or self.errors(sufficient)
         ):

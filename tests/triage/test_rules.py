@@ -115,6 +115,14 @@ def test_a_rule_that_holds_one_way_only_says_so():
     assert (when.necessary, when.sufficient) == (True, False)
 
 
+def test_passes_prove_nothing_where_failures_are_rare_anyway():
+    def rarely(case, **_):
+        is_unlucky = case.seed == 0 or random.Random(case.seed).random() < 0.1
+        return case.dtype == "float32" and is_unlucky
+
+    assert learned(at(1, 1), Executor(rarely)) is None
+
+
 def test_compiling_stops_at_its_allowance(monkeypatch):
     ticks = iter(range(0, 10**6, 3))
     monkeypatch.setattr("fuzzkern.triage.probing.monotonic", lambda: next(ticks))
