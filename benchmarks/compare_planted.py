@@ -61,7 +61,7 @@ def main():
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
     print(f"\nfaults: {dict(faults)}\ncontrols: {dict(controls)}")
     is_short = faults["raises"] + faults["outside"] < LEAST_FOUND * faults.total()
-    sys.exit(is_short or controls["quiet"] < controls.total())
+    sys.exit(is_short or controls["raises"] + controls["not tested"] > 0)
 
 
 if __name__ == "__main__":
