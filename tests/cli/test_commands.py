@@ -79,7 +79,8 @@ def test_verify_from_python(zygote, tmp_path):
     with reusing(zygote):
         result = fk.verify(harness, device="cpu", cases=50)
     statuses = {gate: r.status for gate, r in result.gates.items() if r.status != "pass"}
-    assert statuses == {"EXC-01": "fail", "CMP-02": "not applicable", "RES-02": "not applicable"}
+    inapplicable = dict.fromkeys(["CMP-02", "RES-02", "OPS-01", "PRP-01"], "not applicable")
+    assert statuses == {"EXC-01": "fail"} | inapplicable
     assert not result.passed
 
 
