@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType
 from typing import TYPE_CHECKING, Protocol
 
-from fuzzkern.model.trace import Launch, SourceLine, Trace
+from fuzzkern.model.trace import Launch, SourceLine, Trace, is_device_trouble
 
 if TYPE_CHECKING:
     from fuzzkern.runtime.device_checks import DeviceChecker
@@ -150,16 +150,15 @@ def kernel_source(kernel: object) -> tuple[FunctionType, Iterable[float]] | None
 @functools.cache
 def device_checker(device: str) -> DeviceChecker | None:
     """Returns None where torch operators make the checks: on a CPU, or if no checker builds."""
-    import torch
-
     if device == "cpu":
         return None
     try:
         checkers = (backend.device_checker(device) for backend in _backends.values())
         return next(filter(None, checkers), None)
-    except torch.OutOfMemoryError:
-        raise  # There may be room at the next case, and an answer of None would be kept for good.
-    except Exception:  # No check is lost: the same ones are made with several waits for the device.
+    except Exception as error:
+        if is_device_trouble(error):
+            raise  # There may be room at the next case, and None would be kept for good.
+        # No check is lost: the same ones are made with several waits for the device.
         traceback.print_exc()
         print(f"fuzzkern: checking {device} with torch operators, which is slower", file=sys.stderr)
         return None

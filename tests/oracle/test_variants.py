@@ -39,6 +39,16 @@ def test_a_refusal_of_the_new_values_skips_the_check_and_a_full_device_does_not(
     assert (verdict.outcome, verdict.violations) == (outcome, ())
 
 
+def test_a_device_too_full_to_load_our_own_kernels_makes_the_case_invalid(monkeypatch):
+    def full(*_):
+        raise torch.AcceleratorError("CUDA error: out of memory")
+
+    monkeypatch.setattr("fuzzkern.inputs.build.tensor_values", full)
+    target = flushing(lambda x: x * 1)
+    verdict = verdict_on(target, case_of(target))
+    assert (verdict.outcome, verdict.note) == ("invalid", "out of memory")
+
+
 def test_flushing_is_found_against_a_reference_with_fixed_dtypes():
     target = flushing(lambda x: x @ torch.eye(8, dtype=torch.float32))
     assert broken(target, case_of(target).with_values("x", TINY)) == ["EXC-02:flushed"]

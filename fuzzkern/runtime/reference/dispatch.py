@@ -61,9 +61,11 @@ def is_machine_error(error: BaseException) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    )
+    """Whether an allocator found no room, or CUDA found none for a kernel's code."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    texts = "can't allocate memory", "CUDA error: out of memory", "[CUDA]: out of memory"
+    return isinstance(error, RuntimeError) and any(text in str(error) for text in texts)
 
 
 def users_line() -> str:
