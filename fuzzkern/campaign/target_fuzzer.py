@@ -186,6 +186,8 @@ class TargetFuzzer:
             self._counts.update(tally(case, self.target.domain, verdict))
         if verdict.outcome == "judged":
             self.caveats.add(used_by(case, self.target.domain, verdict.gradients))
+        else:
+            self.notes.setdefault(verdict.outcome, verdict.note[:500])
         self.report(turn, case, verdict, self.cases_run())
 
     def cases_run(self, excluding: AnyWorker | None = None) -> int:
