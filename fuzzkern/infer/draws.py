@@ -14,7 +14,7 @@ from fuzzkern.fuzzer.battery import battery
 from fuzzkern.fuzzer.cost_model import CostModel
 from fuzzkern.fuzzer.sizes import fits
 from fuzzkern.infer.contract import Contract
-from fuzzkern.model.case import Case
+from fuzzkern.model.case import Case, Layout
 from fuzzkern.model.executor import Effort, ExecRequest, ExecResult, When
 from fuzzkern.model.shapes import Dims
 from fuzzkern.runtime.reach import Reach
@@ -84,7 +84,8 @@ class Draws:
         fixed = list(battery(replace(self._contexts[1].domain, dtypes=(ordinary.dtype,))))
         fixed = [case for case in fixed if any(self._contract.departures(case))]
         self._rng.shuffle(fixed)
-        fixed += reversed([*self._other_calls(), *self._extreme_sizes()])  # These come first.
+        early = [*self._transposed(), *self._other_calls(), *self._extreme_sizes()]
+        fixed += reversed(early)
         while True:
             yield next(inside)
             yield self._chosen(False)
@@ -126,6 +127,15 @@ class Draws:
         yield ordinary.with_dims({name: max(ordinary.dims[name] - 1, 1) for name in names})
         for resized in (lambda size: size + 1, lambda size: 1, lambda size: 2 * size + 3):
             yield from (ordinary.with_dims({n: resized(ordinary.dims[n])}) for n in names[::-1])
+
+    def _transposed(self) -> Iterator[Case]:
+        """One case with every array transposed, so that ignored strides show early."""
+        case = ordinary = self._contract.ordinary
+        for name in ordinary.recipes():
+            layout = self._contract.wider.array(name).allowed_layout(Layout(order=(1,)))
+            case = case.with_layout(name, layout)
+        if case != ordinary:
+            yield case
 
     def _other_calls(self) -> Iterator[Case]:
         ordinary, wider = self._contract.ordinary, self._contract.wider

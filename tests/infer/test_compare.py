@@ -74,7 +74,7 @@ def test_a_failure_that_needs_a_layout_is_a_warning_unless_strict(x):
         dense = x.permute(sorted(range(2), key=x.stride, reverse=True))
         return dense.reshape(x.shape) + 0
 
-    options = {"isolate": False, "cases": 60, "seed": 1}
+    options = {"isolate": False, "cases": 10, "seed": 1}
     with pytest.warns(ContractWarning, match="OUTSIDE THE OBSERVED CONTRACT.*\n  x "):
         found = fk.compare(ignores_strides, torch.clone, x, fuzzkern=options)
     assert found.outside and not found.findings
