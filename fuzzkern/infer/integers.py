@@ -69,7 +69,7 @@ class Structure:
         low, high = min(seen.low for seen in calls), max(seen.high for seen in calls)
         data = Input("tensor", (shape, dtype, f"range=({low}, {high})"))
         if is_offsets(name, self.calls):
-            total = self.size_equal_to(tuple(seen.high for seen in calls), name)
+            total = self.size_equal_to(tuple(int(seen.high) for seen in calls), name)
             arguments = (f'"{total}"', f'segments="{axes[0]}"', dtype)
             return Input("offsets", arguments, may_be_empty="no empty segment" not in traits)
         if first.dtype in ("bool", "int8", "uint8") or not axes or len(calls) < len(self.calls):
@@ -138,7 +138,7 @@ class Structure:
                     pages = zip(self.shapes[table][-1], self.shapes[cache][at], strict=True)
                     text = product([self.shape(table)[-1], self.shape(cache)[at]])
                     options.setdefault(tuple(a * b for a, b in pages), text)
-        highest = [seen.high for seen in calls]
+        highest = [int(seen.high) for seen in calls]
         bounds = {size: text for size, text in options.items() if _above(size, highest, 0)}
         if (exact := tuple(highest)) in bounds:
             bounds = {exact: bounds[exact]}
@@ -219,5 +219,5 @@ def _common(calls: Sequence[Seen]) -> frozenset[str]:
     return frozenset.intersection(*(seen.traits for seen in calls))
 
 
-def _above(size: Size, values: Sequence[int], margin: int) -> bool:
+def _above(size: Size, values: Sequence[float], margin: int) -> bool:
     return all(limit >= value + margin for limit, value in zip(size, values, strict=True))

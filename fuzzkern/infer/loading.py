@@ -39,7 +39,8 @@ def definitions(script: str | os.PathLike[str], *names: str) -> ModuleType:
         needed.update(name for statement in more for name in globals_used(codes[statement]))
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))
-    module = sys.modules[name] = ModuleType(name := f"fuzzkern_script_{path.stem}")
+    name = f"fuzzkern_script_{path.stem}"
+    module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
     body = [statement for statement in statements if statement in kept]
     exec(compile(ast.Module(body, []), str(path), "exec", dont_inherit=True), vars(module))

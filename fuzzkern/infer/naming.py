@@ -151,8 +151,9 @@ class Namespace:
             alias, names = self._scripts.get(file) or (self.unique("script"), [])
             self._scripts[file] = alias, [*names, first]
             return f"{alias}.{path}"
-        if not (alias := self._names.get(key := id(getattr(module, first)))):
-            alias = self._names[key] = self.unique(first)
+        if (key := id(getattr(module, first))) not in self._names:
+            self._names[key] = self.unique(first)
+        alias = self._names[key]
         renamed = f" as {alias}" * (alias != first)
         self._imports[f"from {module.__name__} import {first}{renamed}"] = None
         return alias + dot + rest

@@ -78,7 +78,8 @@ def infer_sizes(
     classes: dict[Size, list[Axis]] = {}
     for axis, size in _axes(shapes):
         classes.setdefault(size, []).append(axis)
-    groups, open_groups = [], []
+    groups: list[_Group] = []
+    open_groups: list[_Group] = []
     for size, axes in classes.items():
         is_constant = len(set(size)) == 1
         if is_constant and (size[0] <= 1 or size[0] in fixed):

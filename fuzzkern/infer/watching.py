@@ -44,13 +44,14 @@ def watching(function: Any, owner: Any, on_call: OnCall) -> contextlib.AbstractC
     if not isinstance(function, FunctionType | MethodType):
         return _OperatorWatch(function, on_call)
     is_bound = isinstance(function, MethodType)
-    first = function.__self__ if is_bound else owner
+    first = getattr(function, "__self__", owner)
 
     def filtered(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if first is None or (args and args[0] is first):
             on_call(args[is_bound:], kwargs)
 
-    return _diverted(function.__func__ if is_bound else function, filtered)
+    plain: Any = getattr(function, "__func__", function)
+    return _diverted(plain, filtered)
 
 
 @contextlib.contextmanager

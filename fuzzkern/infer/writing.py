@@ -36,7 +36,8 @@ class Recorded:
 
     def source(self, namespace: Namespace) -> str:
         declaration, calls = self.declaration, self.form.calls
-        inputs, slots = {}, {}
+        inputs: dict[str, Input] = {}
+        slots = {}
         for name, spec in declaration.inputs.items():
             seen = [call.tensors[name] for call in calls if name in call.tensors]
             inputs |= _as_seen(name, spec, seen)

@@ -32,7 +32,7 @@ class PartInput(CodedInput):
 @dataclass(frozen=True, kw_only=True)
 class QuantisedInput(CodedInput):
     tag = "quantised"
-    local = (*CodedInput.local, "parts")  # type: ignore[assignment]
+    local = (*CodedInput.local, "parts")
 
     format: str
     blocks: tuple[str | None, ...]

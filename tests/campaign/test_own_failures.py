@@ -37,7 +37,7 @@ JUDGING = [
     "fuzzkern.runtime.reference.expected.overlap",
     "fuzzkern.runtime.memory.Buffer.fill",
     "fuzzkern.runtime.modes.GuardedAllocations._is_ordinary",
-    "fuzzkern.runtime.kernel.Runner._collect",
+    "fuzzkern.runtime.kernel.collect",
     "fuzzkern.runtime.kernel.Runner._backward",
     "fuzzkern.runtime.memory.Buffer.damage",
     "fuzzkern.oracle.elements.Pair.__init__",

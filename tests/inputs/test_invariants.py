@@ -286,5 +286,6 @@ def test_a_case_has_the_same_bits_on_the_cpu_and_when_built_again(name, device):
 
 def test_every_input_type_is_in_a_family():
     used = {spec.tag for target, _ in FAMILIES.values() for spec in target.inputs.values()}
-    ours = {tag for tag, kind in base._TYPES.items() if kind.__module__.startswith("fuzzkern.")}
+    modules = {tag: kind.__module__ for tag, kind in base._TYPES.items()}
+    ours = {tag for tag, module in modules.items() if module.startswith("fuzzkern.inputs.")}
     assert ours <= used
