@@ -4,6 +4,7 @@ python -m benchmarks.compare_planted [--cases N] [NAME ...]
 
 The example is the customary test's: contiguous float32 `randn` at the harness's nominal shape.
 Each fault's harness finds it (benchmarks/planted_faults.py), so the share is of all the faults.
+A report counts only if it has the fault's gate, or is a wrong result where the fault gives one.
 """
 
 import argparse
@@ -14,9 +15,12 @@ import warnings
 from collections import Counter
 
 from fuzzkern.backends.devices import prepare
+from fuzzkern.model.gates import WRONG_RESULT
+from fuzzkern.model.symptoms import family
 from tests.quality.catalogue import BY_NAME, CONTROLS, FAULTS, ordinary_inputs
 
 LEAST_FOUND = 0.8
+WRONG_RESULT_GATES = ("CMP", "ORD-01", "ORD-03", "PRC", "EXC", "LAY", "MEM-01", "MEM-02")
 
 
 def compared(entry, options):
@@ -36,6 +40,23 @@ def compared(entry, options):
         return error.comparison
 
 
+def outcome(found, gate):
+    """For a control, whose gate is None, any report counts."""
+
+    def counts(violation):
+        if gate in (None, violation.gate):
+            return True
+        return family(violation) == WRONG_RESULT and gate.startswith(WRONG_RESULT_GATES)
+
+    if found.untested:
+        return "not tested"
+    if any(counts(finding.violation) for finding in found.failing):
+        return "raises"
+    if any(counts(failure.violation) for failure in found.outside):
+        return "outside"
+    return "something else" if found.failing or found.outside else "quiet"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help='or "faults", or "controls"')
@@ -52,8 +73,7 @@ def main():
     faults, controls = Counter(), Counter()
     for entry in (e for e in entries if options.device == "cpu" or not e.cpu_only):
         found = compared(entry, options)
-        result = "raises" if found.failing else "outside" if found.outside else "quiet"
-        result = "not tested" if found.untested else result
+        result = outcome(found, entry.gate or None)
         (faults if entry.gate else controls)[result] += 1
         said = [f"{f.gate}:{f.kind}" for f in found.failing]
         said += [f"{o.violation.gate}:{o.violation.kind} given {o.needs[0]}" for o in found.outside]
