@@ -38,6 +38,8 @@ _ALONE = (
 )
 _REALISTIC_OCTAVES = (30, 20, 12, 6)
 _LONG = 4096
+_MOST_ELEMENTS = 2**20
+"""Unless the failing case has more. Each step may lengthen another dim, and probes get slow."""
 
 Variants = Callable[[Case, Domain], Iterator[Case]]
 
@@ -51,6 +53,7 @@ class Amplifier:
         self.worst, self._best_lead = start, start
         self._analysis, self._domain, self._is_other_bug = analysis, analysis.domain, is_other_bug
         self._tried = {start.case.dumps()}
+        self._most_elements = max(_MOST_ELEMENTS, self._domain.elements(start.case.dims))
         self.is_over = False
         self.probes = 0
 
@@ -114,6 +117,8 @@ class Amplifier:
 
     def _try(self, case: Case, is_simpler: bool = False) -> None:
         if (key := case.dumps()) in self._tried or misfit(case, self._domain):
+            return
+        if self._domain.elements(case.dims) > self._most_elements:
             return
         self._tried.add(key)
         for violation in self._analysis.run(case).violations:

@@ -11,6 +11,9 @@ from fuzzkern.executors.in_process import InProcessExecutor
 from fuzzkern.model.case import Layout, Mark, Values
 from fuzzkern.model.executor import Effort
 from fuzzkern.model.symptoms import leading
+from fuzzkern.triage.amplification import Amplifier
+from fuzzkern.triage.analysis import FailureAnalysis
+from fuzzkern.triage.assessment import estimated
 from fuzzkern.triage.triager import Suspect, Triager
 from tests.support import case_of, verdict_on, write_harness
 
@@ -25,8 +28,8 @@ class Executor(InProcessExecutor):
 
 
 class Triage:
-    def __init__(self, reference, kernel, shape="N"):
-        dims = dict.fromkeys(shape.split(), (1, 8))
+    def __init__(self, reference, kernel, shape="N", longest=8):
+        dims = dict.fromkeys(shape.split(), (1, longest))
         spec = {"inputs": {"x": fk.tensor(shape)}, "dims": dims, "dtypes": ["float32"]}
         self.target = fk.target(reference=reference, name="t", **spec)(kernel)
         self.executor, self.case = Executor(self.target, "cpu"), case_of(self.target)
@@ -155,3 +158,16 @@ def test_jitter_is_amplified_and_shrunk_without_a_fresh_worker_for_each_probe():
     assert (finding.kind, finding.severity, finding.amplified) == ("repeat", "minor", True)
     probes = [request for request, _ in triage.executor.log if request.effort is Effort.SEARCH]
     assert probes and not any(request.fresh_process for request in probes)
+
+
+def test_amplifying_does_not_lengthen_one_dim_after_another(monkeypatch):
+    monkeypatch.setattr("fuzzkern.triage.amplification._MOST_ELEMENTS", 2**12)
+    triage = Triage(lambda x: x * 1, lambda x: x * (1 + 1e-5 * x.numel() ** 0.3), "M N", 512)
+    start = triage.case.with_dims({"M": 4, "N": 4})
+    analysis = FailureAnalysis(
+        triage.target.domain, triage.executor, start, triage.suspect(start).violation
+    )
+    failure = estimated(start, analysis.violation, triage.target.domain)
+    Amplifier(analysis, failure, lambda _: False).run()
+    sizes = [math.prod(request.case.dims.values()) for request, _ in triage.executor.log]
+    assert 2**11 <= max(sizes) <= 2**12
