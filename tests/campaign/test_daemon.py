@@ -97,7 +97,11 @@ def test_a_sick_device_gives_no_finding_and_is_used_again_once_well(tmp_path, mo
 
 
 def test_a_harness_that_breaks_on_the_way_costs_only_itself(zygote, tmp_path):
-    write_row_sum(tmp_path, "open(__file__, 'w').write('syntax error'); os._exit(0)")
+    harness = write_row_sum(tmp_path, "open(__file__, 'w').write('syntax error'); os._exit(0)")
+    # With a thread, each worker imports it anew, even if a busy machine makes the import slow.
+    with open(harness, "a") as file:
+        file.write("\nimport threading\n")
+        file.write("threading.Thread(target=threading.Event().wait, daemon=True).start()\n")
     write_harness(tmp_path, NEGATE, "other.py")
     targets = describe_all(zygote, resolve(str(tmp_path)))
     run = Campaign(targets, Settings(cases=20), Workdir(tmp_path))
