@@ -22,6 +22,8 @@ from fuzzkern.triage.analysis import FailureAnalysis
 _LOST_PRECISION = ("accumulator", "operands", "rounding", "float8")
 """Kinds of finding that a narrower format has been shown to explain."""
 _LONGEST_PROBE = 4096
+WRONG_VALUE = "CMP-01", "value"
+"""The gate and kind that further experiments may replace with more telling ones."""
 GROSS_DRIFT = 0.3
 """An error above this share of the result is about as large as the result."""
 
@@ -64,7 +66,7 @@ def _classified(finding: Finding, analysis: FailureAnalysis, cause: Cause) -> Fi
 def _gate_and_kind(analysis: FailureAnalysis, cause: Cause) -> tuple[str, str]:
     """Runs a few more cases where the cause alone does not settle it."""
     gate, kind = provisional(analysis.violation, cause)
-    if (gate, kind) != ("CMP-01", "value"):
+    if (gate, kind) != WRONG_VALUE:
         return gate, kind
     if _accumulates_in_float8(analysis):
         return "PRC-02", "float8"

@@ -68,6 +68,11 @@ def _partly_shrunk(finding: Finding, analysis: FailureAnalysis) -> Finding:
         return finding
     case, violation, cause = analysis.case, analysis.violation, analysis.outline()
     gate, kind = attribution.provisional(violation, cause)
+    before = attribution.provisional(finding.violation, finding.cause)
+    if (gate, kind) == before == attribution.WRONG_VALUE:
+        # An audit's experiments may have told more than the case alone does, and that stands.
+        gate, kind = finding.gate, finding.kind
+        cause = replace(finding.cause, aspects=cause.aspects, places=cause.places)
     return replace(finding, gate=gate, kind=kind, violation=violation, case=case, cause=cause)
 
 

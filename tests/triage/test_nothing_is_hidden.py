@@ -3,17 +3,19 @@
 import math
 from dataclasses import replace
 
+import pytest
 import torch
 
 import fuzzkern as fk
 from fuzzkern.campaign.suspect_queue import SuspectQueue
 from fuzzkern.executors.in_process import InProcessExecutor
 from fuzzkern.model.case import Layout, Mark, Values
-from fuzzkern.model.executor import Effort
+from fuzzkern.model.executor import Effort, OutOfTime
 from fuzzkern.model.symptoms import leading
 from fuzzkern.triage.amplification import Amplifier
 from fuzzkern.triage.analysis import FailureAnalysis
 from fuzzkern.triage.assessment import estimated
+from fuzzkern.triage.attribution import attributed
 from fuzzkern.triage.triager import Suspect, Triager
 from tests.support import case_of, verdict_on, write_harness
 
@@ -61,6 +63,25 @@ def test_a_misplaced_epsilon_is_amplified_from_slight_to_major():
     assert (finding.severity, finding.amplified) == ("major", True)
     assert verdict_on(triage.target, finding.worst).drift > 0.3
     assert finding.impact.startswith("A caller with x of size") and "output 0" in finding.impact
+
+
+@pytest.mark.parametrize("probes", [3, 10, 20, 40])
+def test_a_shrinking_that_is_cut_short_keeps_the_gate_that_an_audit_gave(probes):
+    triage = Triage(lambda x: x.clone(), lambda x: x + (x.shape[1] == 200), "M N", longest=300)
+    triager, executor = triage.triager, triage.executor
+    finding = triager.take(triage.suspect(triage.case.with_dims({"N": 200})))
+    finding = attributed(finding, triage.target.domain, executor, slight=False)
+    last = len(executor.log) + probes
+
+    def check_deadline():
+        if len(executor.log) >= last:
+            raise OutOfTime
+
+    triager.probes.before_each = check_deadline
+    with pytest.raises(OutOfTime):
+        triager.minimise(finding)
+    stored = triager.findings[finding.id]
+    assert (stored.gate, stored.cause.by_shape, stored.minimised) == ("CMP-03", True, False)
 
 
 def test_an_error_that_cannot_be_made_to_show_stays_minor():
