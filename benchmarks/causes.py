@@ -150,9 +150,9 @@ def measure(harness, zygote, options):
     limits = Limits(timeout=options.timeout)
     settings = Settings(seed=options.seed, cases=options.cases, limits=limits, workers=1)
     findings = findings_of(target, settings)
-    if not findings:
-        longer = replace(settings, cases=10 * options.cases, max_findings=1)
-        findings = findings_of(target, longer)
+    if all(finding.severity is Severity.MINOR for finding in findings):
+        longer = replace(settings, cases=20 * options.cases, max_findings=1)
+        findings = findings_of(target, replace(longer, min_severity=Severity.MAJOR))
     row = {"bug": re.split("[/:]", harness)[-1].removesuffix(".py"), "findings": len(findings)}
     row["above_minor"] = sum(f.severity != Severity.MINOR for f in findings)
     if not findings:

@@ -32,6 +32,8 @@ class Cause:
     """Advice that was tried, and made the failing cases pass."""
     declaration: str = ""
     """A line of harness that would put the failing cases outside the contract."""
+    has_races: bool = False
+    """For a wrong result: some of the cases that `when` picks out race, and no others did."""
 
     @property
     def primary(self) -> str:

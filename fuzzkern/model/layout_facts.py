@@ -10,6 +10,7 @@ from fuzzkern.model.case import Layout
 from fuzzkern.model.layouts import FAR, strides
 
 _VECTOR_BYTES = 16
+_MOST_AXES = 16
 
 
 class View(NamedTuple):
@@ -38,6 +39,12 @@ def layout_facts(views: Mapping[str, View]) -> dict[str, bool]:
             outer = is_alike and len(a.shape) > 1 and ours.get(0) != theirs.get(0)
             facts[f"{first} and {second} have different row strides"] = outer
     return facts
+
+
+def is_about_layout(fact: str) -> bool:
+    """Whether `layout_facts` gives a fact of this name."""
+    sentences = _facts_of(View((1,) * _MOST_AXES, (1,) * _MOST_AXES, 0, 1))
+    return "{} " + fact.partition(" ")[2] in sentences or " have different " in fact
 
 
 def _facts_of(view: View) -> dict[str, bool]:

@@ -37,6 +37,7 @@ _TESTS: dict[str, Callable[[Any, Any], bool]] = {
     "power": lambda a, wanted: type(a) is int and (a.bit_count() == 1) == wanted,
 }
 _NEGATIONS = (
+    (" stride other than 1", " stride of 1"),
     *((" is not ", " is "), (" is ", " is not "), (" are ", " are not ")),
     *((" holds ", " does not hold "), (" has ", " does not have "), (" have ", " do not have ")),
     (" requires ", " does not require "),

@@ -30,7 +30,7 @@ class Reason(Enum):
     NOT_FINITE = Severity.MAJOR, "NaN or Inf appears where the reference's results are finite"
     MASK = Severity.MAJOR, "a mask of -inf spoils results that the reference keeps finite"
     NAN_LOST = Severity.MAJOR, "no output shows a trace of a NaN input"
-    IMPRECISE = Severity.MAJOR, "lost precision shows at the tensor's scale"
+    IMPRECISE = Severity.MAJOR, "a small error shows at the tensor's scale"
     SIDE_EFFECT = Severity.MAJOR, "the values are right, but callers or compilers are misled"
     REPEAT = Severity.MINOR, "repeats differ too little to matter, as with atomics"
     SUBNORMAL = Severity.MINOR, "only subnormals are affected"
@@ -59,6 +59,8 @@ class Circumstances(NamedTuple):
     """The result's scale for random inputs of the same size, which cancel no more than usual."""
     lost_precision: bool = False
     """A narrower format has been shown to explain the error."""
+    needs_shape: bool = False
+    """The error is gone at an ordinary shape, and neither a format nor a long sum explains it."""
 
 
 _BY_KIND = {
@@ -123,7 +125,7 @@ def _shows(harm: Harm, case: Circumstances) -> bool:
 
 def _is_gross(harm: Harm, case: Circumstances) -> bool:
     least = _NO_PRECISION_EXPLAINS if case.lost_precision else gross_share(harm.roundoff)
-    return not harm.roundoff or share(harm, case) >= least
+    return not harm.roundoff or case.needs_shape or share(harm, case) >= least
 
 
 def _wrong(case: Circumstances) -> Reason:

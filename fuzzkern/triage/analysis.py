@@ -205,7 +205,7 @@ class FailureAnalysis:
             by_shape = False
         cause = self.outline()
         wanted = with_rule and self.tries == 1 and not self._is_slow
-        when, lines, samples = self._investigate() if wanted else Investigation()
+        when, lines, samples, has_races = self._investigate() if wanted else Investigation()
         self.failing = [
             s.case for s in samples[1:] if s.fails and (not when or when.holds(s.facts))
         ]
@@ -219,7 +219,9 @@ class FailureAnalysis:
                 by_shape |= any(c.names & self.domain.dims.keys() for c in when.clauses)
         upper_quartile = sorted(drifts)[len(drifts) * 3 // 4]
         slight = by_value and (lucky or upper_quartile < identity.SLIGHT_DRIFT)
-        return replace(cause, rule=rule, by_shape=by_shape, slight=slight, when=when, lines=lines)
+        has_races &= self.family == WRONG_RESULT
+        cause = replace(cause, when=when, lines=lines, has_races=has_races)
+        return replace(cause, rule=rule, by_shape=by_shape, slight=slight)
 
     def rescaled(self, case: Case) -> Iterator[Case]:
         """The case with all its float inputs much smaller, and much larger."""

@@ -13,8 +13,11 @@ from fuzzkern.model.finding import Finding
 from fuzzkern.model.gates import WRONG_RESULT
 from fuzzkern.model.severity import Severity
 from fuzzkern.model.verdict import Violation
-from fuzzkern.triage import identity
+from fuzzkern.triage import facts, identity
 from fuzzkern.triage.analysis import FailureAnalysis
+
+_IDENTITY = ("id", "hits", "status", "found_at_case", "original", "first_seen", "covers")
+_HARM = ("severity", "impact", "worst", "worst_violation")
 
 
 def likely_duplicate(
@@ -34,6 +37,8 @@ def likely_duplicate(
             return known, True
         if identity.might_account_for(known, present, case, violation):
             likely = known
+        elif known.cause.has_races and violation.kind == "order":
+            likely = likely if facts.explains(known.cause, case, domain) is False else known
     return likely, False
 
 
@@ -66,15 +71,24 @@ def merged(known: Finding, duplicate: Finding) -> Finding:
     is_worse = _severity(duplicate) > _severity(known)
     is_simpler = not known.minimised or len(duplicate.cause.aspects) < len(known.cause.aspects)
     is_noise = _severity(duplicate) is Severity.MINOR < _severity(known)
+    if known.family != duplicate.family and (known.cause.has_races or duplicate.cause.has_races):
+        # A wrong result has the plainer case and rule, where a race needs programs to collide.
+        wrong, worse = (
+            known if known.cause.has_races else duplicate,
+            duplicate if is_worse else known,
+        )
+        return _with(_with(wrong, worse, _HARM), both, _IDENTITY)
     if is_worse or (is_simpler and not is_noise):
-        kept = ["id", "hits", "status", "found_at_case", "original", "first_seen", "covers"]
-        if _severity(duplicate) < _severity(known):
-            kept += ["severity", "impact", "worst", "worst_violation"]
-        return replace(duplicate, **{name: getattr(both, name) for name in kept})
+        is_lesser = _severity(duplicate) < _severity(known)
+        return _with(duplicate, both, _IDENTITY + _HARM * is_lesser)
     rule = known.cause.rule
     if rule and duplicate.cause.primary == "plain" and not rule.holds(duplicate.case.dims):
         return replace(both, cause=replace(known.cause, rule=None))  # It missed a failing shape.
     return both
+
+
+def _with(finding: Finding, donor: Finding, fields: Iterable[str]) -> Finding:
+    return replace(finding, **{name: getattr(donor, name) for name in fields})
 
 
 def _severity(finding: Finding) -> Severity:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from fuzzkern.harness.domain import Domain
+from fuzzkern.model import symptoms
 from fuzzkern.model.case import Case
 from fuzzkern.model.dtypes import is_narrow
 from fuzzkern.model.executor import Effort, ExecRequest, ExecResult, Executor, OutOfTime, When
@@ -178,6 +179,14 @@ class GuardedAnalysis(FailureAnalysis):
     @property
     def has_costly_proofs(self) -> bool:
         return self.verdict.proof_cost > _COSTLY_PROOF
+
+    def _outcome(self, case: Case, verdict: Verdict) -> bool | None:
+        """Harmless noise of another kind, as an Inf often brings, says nothing of a serious bug."""
+        fails = super()._outcome(case, verdict)
+        alike = [v for v in verdict.violations if symptoms.family(v) == self.family]
+        if fails and self.is_serious and all(v.kind != self.violation.kind for v in alike):
+            return None if all(estimated(case, v, self.domain).is_minor for v in alike) else True
+        return fails
 
     def _keeps_harm(self, case: Case, violation: Violation) -> bool:
         failure = estimated(case, violation, self.domain)

@@ -72,7 +72,9 @@ def same_bug(known: Finding, cause: Cause, case: Case, violation: Violation) -> 
         # Programs that write to the wrong place race when they collide, and are just wrong if not.
         is_race = "order" in (known.violation.kind, violation.kind)
         is_wrong = WRONG_RESULT in (known.family, family(violation))
-        return is_race and is_wrong and cause.has_rule_of(theirs)
+        wrong, race = (theirs, cause) if known.family == WRONG_RESULT else (cause, theirs)
+        is_within = wrong.has_races and not (race.when and race.when.is_exact)
+        return is_race and is_wrong and (is_within or cause.has_rule_of(theirs))
     if known.family != WRONG_RESULT:
         return True
     if same_site(known, violation) or cause.has_rule_of(theirs):

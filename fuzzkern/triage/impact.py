@@ -14,6 +14,7 @@ from fuzzkern.triage.assessment import Failure
 
 _LOST_PRECISION = ("accumulator", "operands", "rounding", "float8")
 _LONGEST_MESSAGE, _MOST_ASPECTS = 160, 4
+_NEGLIGIBLE = 1e-5
 _NOT_FINITE = {
     "minted": "NaN or Inf in {elements} of {place}",
     "spread": "NaN or Inf in {elements} of {place}",
@@ -25,7 +26,8 @@ _NOT_FINITE = {
 
 def with_worst(finding: Finding, worst: Failure, domain: Domain) -> Finding:
     """Returns the finding with this as its worst case, and the severity that follows."""
-    worst = worst.given(lost_precision=finding.kind in _LOST_PRECISION)
+    needs_shape = finding.gate == "CMP-03"
+    worst = worst.given(lost_precision=finding.kind in _LOST_PRECISION, needs_shape=needs_shape)
     return replace(
         finding,
         severity=worst.severity,
@@ -61,9 +63,13 @@ def _what(worst: Failure) -> str:
             moved = f"by up to {_percent(worst.share)} its scale" if harm.error else "within budget"
             return f"{_elements(harm)} of {place} changing from call to call, {moved}"
     message = (violation.message.strip().splitlines() or [kind])[0].rstrip(".:")
-    message = message[:_LONGEST_MESSAGE] + "..." * (len(message) > _LONGEST_MESSAGE)
-    outcome = "no result" if GATES[violation.gate].aborts_call else "a faulty call"
-    return f"{outcome} ({message})"
+    if GATES[violation.gate].aborts_call:
+        return f"no result ({_shortened(message)})"
+    return f"a call in which {_shortened(message.partition(': ')[0])}"
+
+
+def _shortened(message: str) -> str:
+    return message[:_LONGEST_MESSAGE] + "..." * (len(message) > _LONGEST_MESSAGE)
 
 
 def _elements(harm: Harm) -> str:
@@ -78,6 +84,8 @@ def _size(worst: Failure, harm: Harm) -> str:
         return f"whole numbers that are off by up to {harm.error:.0f}"
     if not harm.error:
         return f"an error of {worst.violation.ratio or 1:.2g} budgets"
+    if worst.share < _NEGLIGIBLE:
+        return f"an error below {_percent(_NEGLIGIBLE)} the result's scale"
     return f"an error of up to {_percent(worst.share)} the result's scale"
 
 

@@ -7,21 +7,25 @@ from typing import NamedTuple
 
 from fuzzkern.harness.domain import Domain
 from fuzzkern.model.case import Case
-from fuzzkern.model.predicate import Predicate
+from fuzzkern.model.predicate import DTYPE, Facts, Predicate
 from fuzzkern.model.verdict import Verdict
-from fuzzkern.triage.learning import Learner, Sample
+from fuzzkern.triage.learning import Learner
 from fuzzkern.triage.lines import separating_lines
 from fuzzkern.triage.probing import Prober
 from fuzzkern.triage.sampling import Sampler
+from fuzzkern.triage.trial import Sample
 
 _TRACED = 8
 """Cases of each outcome that are run again to record the launcher's branches."""
+_FEWEST_RACES = 5
 
 
 class Investigation(NamedTuple):
     when: Predicate | None = None
     lines: tuple[str, ...] = ()
     samples: Sequence[Sample] = ()
+    has_races: bool = False
+    """As in `Cause`."""
 
 
 def investigate(domain: Domain, case: Case, verdict: Verdict, prober: Prober) -> Investigation:
@@ -40,7 +44,14 @@ def investigate(domain: Domain, case: Case, verdict: Verdict, prober: Prober) ->
     lines = separating_lines(telling)
     if is_exact:
         lines = (*_launcher_lines(telling, prober), *lines)
-    return Investigation(when, lines, learner.samples)
+    has_races = when is not None and _confines(when, prober.raced)
+    return Investigation(when, lines, learner.samples, has_races)
+
+
+def _confines(when: Predicate, raced: Sequence[Facts]) -> bool:
+    """Whether races are common where the predicate holds, and were seen nowhere else."""
+    is_telling = when.necessary and any(clause.names != {DTYPE} for clause in when.clauses)
+    return is_telling and len(raced) >= _FEWEST_RACES and all(map(when.holds, raced))
 
 
 def _launcher_lines(samples: Sequence[Sample], prober: Prober) -> tuple[str, ...]:

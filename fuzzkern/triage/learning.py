@@ -7,51 +7,32 @@ others and the next best is tested, until one holds or the allowance is spent.
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
+import math
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
 
+from fuzzkern.fuzzer.nominal import misfit
 from fuzzkern.harness.domain import Domain
 from fuzzkern.model.case import Case
-from fuzzkern.model.predicate import Clause, Facts, Predicate
+from fuzzkern.model.predicate import Clause, Predicate
 from fuzzkern.triage.candidates import Table
+from fuzzkern.triage.challenges import challenges, rescaled
 from fuzzkern.triage.facts import without_float_values
 from fuzzkern.triage.fitting import best_clauses
 from fuzzkern.triage.sampling import Sampler
+from fuzzkern.triage.trial import EACH_SIDE, MOSTLY, Sample, Trial, is_limit
 
-_EACH_SIDE = 20
-"""Fresh cases on which a predicate holds, and as many on which it does not."""
-_FEWEST = 10
-"""With fewer than this on one side, nothing is claimed about that side."""
-_SLIPS = 0.05
-"""The share of a side that may disagree: a dropped element can be too small to see."""
-_NEAR_MISSES = 5
-"""Each clause has to decide this many fresh cases by itself."""
-_TELLING = 8
-"""Passes outside prove something only if so many of them would have failed at the rate inside."""
-_ONE_WAY_CLAUSES = 2
-"""A longer predicate that is not even exact has probably been fitted to chance."""
-_MOSTLY = 0.8
-"""Where fewer of the cases inside fail, a limit only marks where failures become rare."""
 _FIRST_DRAWS = 12
 _ROUNDS, _ENOUGH = 8, 120
 """Predicates that are tested, and the cases after which the next one is the last."""
+_LAST_TRIES = 2
+"""If no predicate holds, so many single clauses are tested for whether the failure needs them."""
 _BISECTIONS = 10
-
-
-@dataclass(frozen=True)
-class Sample:
-    """A case that was run, and that either showed the failure or passed."""
-
-    case: Case
-    fails: bool
-    facts: Facts
-    lines: Sequence[Sequence] = ()
-    drift: float = 0.0
-
-    def only_python(self) -> Sample:
-        """The sample without the lines inside kernels."""
-        return replace(self, lines=[line for line in self.lines if line[2].startswith("branch")])
+_CLOSE = 1.01
+"""A limit on a tensor's values is sought until a failing and a passing case are this near."""
+_MAGNITUDE = re.compile(r"(?:max|min)\((?:abs\(|-)?([\w.]+)\)")
+_SURPRISES = 3
+"""A challenge that disagrees with a rule is made this often. It counts if it does so again."""
 
 
 class Spent(Exception):
@@ -60,57 +41,6 @@ class Spent(Exception):
 
 Probe = Callable[[Case], Sample | None]
 """Runs a case. None if it says nothing of this failure. Raises Spent."""
-
-
-@dataclass
-class _Test:
-    clauses: tuple[Clause, ...]
-    outcomes: dict[bool, list[bool]] = field(default_factory=lambda: {True: [], False: []})
-    """Whether each fresh case failed, by whether the clauses hold on it."""
-    near_misses: Counter[Clause] = field(default_factory=Counter)
-    """For each clause, the fresh cases that broke no other and passed."""
-
-    def add(self, sample: Sample) -> None:
-        answers = {clause: clause.holds(sample.facts) for clause in self.clauses}
-        broken = [clause for clause, holds in answers.items() if holds is False]
-        if broken or None not in answers.values():
-            self.outcomes[not broken].append(sample.fails)
-        if len(broken) == 1 and not sample.fails:
-            self.near_misses.update(broken)
-
-    @property
-    def least_tested(self) -> Clause:
-        return min(self.clauses, key=self.near_misses.__getitem__)
-
-    def needs_more(self, holds: bool) -> bool:
-        if self.is_refuted(holds):  # Only its rate is still wanted.
-            return len(self.outcomes[holds]) < _FEWEST
-        is_thin = not holds and self.near_misses[self.least_tested] < _NEAR_MISSES
-        return is_thin or len(self.outcomes[holds]) < _EACH_SIDE
-
-    def errors(self, holds: bool) -> int:
-        return self.outcomes[holds].count(not holds)
-
-    def is_refuted(self, holds: bool) -> bool:
-        return self.errors(holds) > _SLIPS * max(len(self.outcomes[holds]), _EACH_SIDE)
-
-    def is_shown(self, holds: bool) -> bool:
-        runs = len(self.outcomes[holds])
-        return runs >= _FEWEST and self.errors(holds) <= _SLIPS * runs
-
-    def result(self, ordinary_values: bool) -> Predicate:
-        inside, outside = ((sum(each), len(each)) for each in self.outcomes.values())
-        sufficient = self.is_shown(True)
-        necessary = sufficient
-        if self.clauses:
-            is_thorough = self.near_misses[self.least_tested] >= _NEAR_MISSES
-            expected = inside[0] / max(inside[1], 1) * outside[1]
-            necessary = is_thorough and self.is_shown(False) and expected >= _TELLING
-        if sufficient != necessary and (
-            len(self.clauses) > _ONE_WAY_CLAUSES or self.errors(sufficient)
-        ):
-            sufficient = necessary = False
-        return Predicate(self.clauses, inside, outside, sufficient, necessary, ordinary_values)
 
 
 class Learner:
@@ -125,7 +55,8 @@ class Learner:
 
     def learn(self) -> Predicate | None:
         """An exact predicate; failing that, one that is only sufficient or only necessary."""
-        test: _Test | None = None
+        test: Trial | None = None
+        tested: dict[Clause, None] = {}
         with contextlib.suppress(Spent):
             for case in self._sampler.neighbours():
                 self._run(case)
@@ -136,27 +67,30 @@ class Learner:
                 # One that is still the best after its own refutation may hold in one direction.
                 is_stuck = test is not None and test.clauses == clauses
                 is_last = number == _ROUNDS or len(self.samples) > _ENOUGH
-                if (is_stuck or is_last) and self._failure_rate(clauses) < _MOSTLY:
-                    clauses, is_last = tuple(c for c in clauses if c.test not in (">", "<=")), True
+                if (is_stuck or is_last) and self._failure_rate(clauses) < MOSTLY:
+                    clauses, is_last = tuple(c for c in clauses if not is_limit(c)), True
                 if test is None or test.clauses != clauses:
-                    test = _Test(clauses)
+                    test = Trial(clauses)
+                tested |= dict.fromkeys(clauses)
                 self._test(test, to_the_end=is_stuck or is_last)
                 if is_last or not (test.is_refuted(True) or test.is_refuted(False)):
                     break
                 if is_stuck and best_clauses(self._table) == clauses:
                     break
-            if test and not self._claim(test) and (needed := self._common_to_all(test.clauses)):
-                self._test(test := _Test(needed), to_the_end=True)
+            for _ in range(_LAST_TRIES):
+                if test and not self._claim(test) and (needed := self._common_to_all([*tested])):
+                    del tested[needed[0]]
+                    self._test(test := Trial(needed), to_the_end=True)
         return self._claim(test) if test else None
 
-    def _claim(self, test: _Test) -> Predicate | None:
+    def _claim(self, test: Trial) -> Predicate | None:
         found = test.result(not self._sampler.odd_values)
         return found if found.sufficient or found.necessary else None
 
-    def _common_to_all(self, clauses: tuple[Clause, ...]) -> tuple[Clause, ...]:
+    def _common_to_all(self, clauses: Sequence[Clause]) -> tuple[Clause, ...]:
         """The strongest of the clauses that no failure has broken, limits aside; or none."""
         failing = [each.facts for each in self.samples if each.fails]
-        kept = [c for c in clauses if c.test not in (">", "<=") and all(map(c.holds, failing))]
+        kept = [c for c in clauses if not is_limit(c) and all(map(c.holds, failing))]
         return (max(kept, key=lambda clause: self._failure_rate((clause,))),) if kept else ()
 
     def _failure_rate(self, clauses: tuple[Clause, ...]) -> float:
@@ -177,10 +111,14 @@ class Learner:
         self._sampler.wasted = 1 - len(self.samples) / len(self._tried)
         return sample
 
-    def _test(self, test: _Test, to_the_end: bool) -> None:
+    def _test(self, test: Trial, to_the_end: bool) -> None:
         clauses, donors = test.clauses, self._failing(test.clauses)
         sides = (True, False) if clauses else (True,)
-        for turn in range(3 * _EACH_SIDE):
+        if not test.is_challenged:
+            test.is_challenged = True
+            self._challenge(test, donors)
+        missed = 0
+        for turn in range(3 * EACH_SIDE):
             refuted = [side for side in sides if test.is_refuted(side)]
             wanted = [side for side in sides if test.needs_more(side)]
             if not wanted or (refuted and not to_the_end):
@@ -188,8 +126,40 @@ class Learner:
             if wanted[turn % len(wanted)]:
                 sample = self._run(self._sampler.inside(clauses, donors))
             else:
-                sample = self._run(self._sampler.outside(clauses, test.least_tested, donors))
+                broken, is_rare = test.least_tested, 2 * missed > len(test.outcomes[False])
+                sample = self._run(self._outside(clauses, broken, donors, is_rare, turn))
+                missed += bool(sample and broken.holds(sample.facts))
             if sample:
+                test.add(sample)
+
+    def _outside(
+        self, clauses: tuple[Clause, ...], broken: Clause, donors: list[Case], copy: bool, turn: int
+    ) -> Case | None:
+        """With `copy`, the inputs that `broken` names come from a case that did break it."""
+        models = [each.case for each in self.samples if copy and broken.holds(each.facts) is False]
+        if models:
+            return self._sampler.outside_like(clauses, broken, donors, models[turn % len(models)])
+        return self._sampler.outside(clauses, broken, donors)
+
+    def _challenge(self, test: Trial, donors: list[Case]) -> None:
+        """Adds to the test each change that keeps disagreeing with its clauses."""
+        sampler, clauses = self._sampler, test.clauses
+        for change, from_inside in challenges(
+            self._domain, self.samples[0].case, sampler.odd_values
+        ):
+            surprises: list[Sample] = []
+            for _ in range(_SURPRISES if from_inside or clauses else 0):
+                if from_inside:
+                    start: Case | None = sampler.inside(clauses, donors)
+                else:
+                    start = sampler.outside(clauses, test.least_tested, donors)
+                if not start or (case := change(start)) == start or misfit(case, self._domain):
+                    continue
+                if (sample := self._run(case)) and test.disagrees(sample):
+                    surprises.append(sample)
+                elif not surprises:
+                    break
+            for sample in surprises if len(surprises) > 1 else ():
                 test.add(sample)
 
     def _sharpened(self, again: bool = True) -> tuple[Clause, ...]:
@@ -198,13 +168,16 @@ class Learner:
         for clause in clauses:
             name, smallest = clause.terms[0][0], self.samples[0].case
             if name in smallest.dims or type(smallest.scalars.get(name)) is int:
-                if clause.test in (">", "<="):
+                if is_limit(clause):
                     others = tuple(each for each in clauses if each is not clause)
                     self._bisect(name, clause, Predicate(others))
                 elif clause.modulus:
                     size, half = self.samples[0].facts[name], max(clause.modulus // 2, 1)
                     for multiple in range(size // half + 1, size // half + 5):
                         self._run(self._resized(smallest, name, multiple * half))
+            elif is_limit(clause) and (tensor := _MAGNITUDE.match(name)):
+                others = tuple(each for each in clauses if each is not clause)
+                self._bisect_values(tensor[1], clause, Predicate(others))
         if len(self.samples) == count:
             return clauses
         return self._sharpened(again=False) if again else best_clauses(self._table)
@@ -225,6 +198,26 @@ class Learner:
                     break
             else:
                 return
+
+    def _bisect_values(self, tensor: str, clause: Clause, others: Predicate) -> None:
+        """Scales the tensor of the failing case that is nearest to the limit."""
+        ((name,),), limit = clause.terms, clause.value
+        assert isinstance(limit, int | float)
+
+        def nearest(fails: bool) -> Sample | None:
+            alike = (s for s in self.samples if s.fails == fails == clause.holds(s.facts))
+            usable = [s for s in alike if s.facts[name] > 0 and others.holds(s.facts)]
+            return min(usable, key=lambda s: abs(math.log(s.facts[name] / limit)), default=None)
+
+        if limit <= 0 or not (failing := nearest(True)) or not (passing := nearest(False)):
+            return
+        bad, good = failing.facts[name], passing.facts[name]
+        for _ in range(_BISECTIONS):
+            middle = math.sqrt(bad) * math.sqrt(good)
+            case = rescaled([tensor], middle / failing.facts[name], failing.case)
+            if max(bad / good, good / bad) < _CLOSE or not (sample := self._run(case)):
+                return
+            bad, good = (middle, good) if sample.fails else (bad, middle)
 
     def _resized(self, case: Case, name: str, size: int) -> Case | None:
         """With another value for a dim or an integer input, if the harness allows that."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from fuzzkern.triage.learning import Sample
+from fuzzkern.triage.trial import Sample
 
 _MOST_LINES = 3
 _STATES = {

@@ -9,9 +9,11 @@ from time import monotonic
 from fuzzkern.harness.domain import Domain
 from fuzzkern.model.case import Case
 from fuzzkern.model.executor import ExecRequest, ExecResult, Executor
+from fuzzkern.model.predicate import Facts
 from fuzzkern.model.verdict import Verdict
 from fuzzkern.triage.facts import recipe_facts
-from fuzzkern.triage.learning import Sample, Spent
+from fuzzkern.triage.learning import Spent
+from fuzzkern.triage.trial import Sample
 
 _ALLOWANCE = 8e6
 """Estimated microseconds for all probes. It is counted and not timed, so that a seed repeats."""
@@ -41,6 +43,8 @@ class Prober:
         self._usual_cost, self._spent, self._compiling = usual_cost, 0.0, 0.0
         self._kernels = 1
         """The most that one case has launched."""
+        self.raced: list[Facts] = []
+        """The facts of each case whose result depended on the order of its programs."""
 
     def __call__(self, case: Case) -> Sample | None:
         """Raises Spent, and runs nothing, once the allowance is used up."""
@@ -63,9 +67,11 @@ class Prober:
         else:
             least = _INVALID_COST if verdict.outcome == "invalid" else _LEAST_COST
             self._spent += max(verdict.cost + verdict.proof_cost, least)
+        facts = recipe_facts(case, self._domain) | dict(result.facts) | dict(case.dims)
+        if any(violation.kind == "order" for violation in verdict.violations):
+            self.raced.append(facts)
         if (fails := self._outcome(case, verdict)) is None:
             return None
-        facts = recipe_facts(case, self._domain) | dict(result.facts) | dict(case.dims)
         return Sample(case, fails, facts, result.lines, verdict.drift)
 
     def _run(self, request: ExecRequest) -> ExecResult:

@@ -14,7 +14,10 @@ from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.harness.domain import Domain
 from fuzzkern.inputs.array import LAYOUT_ASPECTS
 from fuzzkern.model.case import Case, Layout, Values
+from fuzzkern.model.layout_facts import is_about_layout
+from fuzzkern.model.layouts import vary_layout
 from fuzzkern.model.predicate import CONFIG, DTYPE, Clause, Predicate
+from fuzzkern.model.shapes import names_in
 from fuzzkern.triage.facts import recipe_facts
 
 _SMALL = 2**15
@@ -84,6 +87,20 @@ class Sampler:
                     return case
         return None
 
+    def outside_like(
+        self, clauses: Sequence[Clause], broken: Clause, failing: Sequence[Case], model: Case
+    ) -> Case | None:
+        """Like `outside`, for a clause on values that draws seldom break. The inputs that it names
+        are those of `model`, a case that broke it, with their shapes and often their seed."""
+        case = self._borrowed(self.inside(clauses, failing), model, broken.names, vary=False)
+        inputs = (self._domain.inputs.get(n) for f in broken.names for n in self._inputs_in(f))
+        names = {n for spec in inputs if spec for size in spec.sizes() for n in names_in(size)}
+        case = replace(case, seed=self._rng.choice((case.seed, model.seed)))
+        case = case.with_dims({name: model.dims[name] for name in names})
+        if not self._is_usable(case):
+            case = mutate.resize(case.with_dims(model.dims), self._at)
+        return case if self._is_usable(case) else None
+
     def _satisfying(self, clause: Clause, case: Case, donor: Case, borrow: bool) -> Case:
         """Draws what the clause names until it holds. Where the recipe cannot tell whether it
         does, or draws have failed, those parts come from a failing case."""
@@ -102,7 +119,16 @@ class Sampler:
             return case.with_dims(
                 sizes.redraw(self._domain, case.dims, names, self._at.integers, self._rng)
             )
+        if not self._has_layout and all(map(is_about_layout, clause.names)):
+            for name in (n for fact in sorted(clause.names) for n in self._inputs_in(fact)):
+                case = self._with_odd_layout(case, name) if name in case.recipes() else case
+            return case
         return self._borrowed(case, self._fresh(False, case), clause.names, vary=False)
+
+    def _with_odd_layout(self, case: Case, name: str) -> Case:
+        spec, rank = self._domain.array(name), len(self._at.shape(name, case))
+        layout = vary_layout(Layout(), rank, self._rng, len(spec.dense))
+        return case.with_layout(name, spec.allowed_layout(replace(layout, far=None)))
 
     def _holds(self, clauses: Sequence[Clause], case: Case) -> bool | None:
         if all(clause.names <= case.dims.keys() for clause in clauses):

@@ -100,6 +100,57 @@ def test_a_dead_element_is_the_cause(triaged):
     assert triaged(weighted, case).depends_on[0] == "v holds NaN or Inf in a dead element"
 
 
+def test_a_copy_that_spares_strided_inputs_is_part_of_the_rule(triaged):
+    inputs = dict.fromkeys("abcd", fk.tensor("M N"))
+
+    @fk.target(reference=lambda a, b, c, d: a + b + c + d, inputs=inputs, dims=ROWS["dims"])
+    def add(a, b, c, d):
+        total = (a.float() + b.float() + c.float() + d.float()).to(a.dtype)
+        c.contiguous().zero_()
+        return total
+
+    assert triaged(add, case_of(add, {"M": 1, "N": 1})).depends_on == ("c is contiguous",)
+
+
+def test_a_rule_about_one_infinity_is_tried_on_the_other(triaged):
+    inputs = dict.fromkeys("xy", fk.tensor("M N"))
+
+    @fk.target(reference=lambda x, y: x + y, inputs=inputs, dims=ROWS["dims"], dtypes=["float32"])
+    def add(x, y):
+        assert not (x.isinf().any() and y.isinf().any())
+        return x + y
+
+    masked = Values(marks=(Mark("-inf"),))
+    case = case_of(add, {"M": 1, "N": 1}).with_values("x", masked).with_values("y", masked)
+    assert str(triaged(add, case).cause.when) == "x holds Inf or -Inf and y holds Inf or -Inf"
+
+
+@pytest.mark.parametrize("limit", [11, 88, 700])
+def test_a_limit_on_values_is_found_to_within_a_hundredth(triaged, limit):
+    inputs = {"x": fk.tensor("M N", finite=True)}
+
+    @fk.target(reference=lambda x: x + 0, inputs=inputs, dims=ROWS["dims"], dtypes=["float32"])
+    def copy(x):
+        assert x.max() <= limit
+        return x.clone()
+
+    case = case_of(copy, {"M": 1, "N": 1}).with_values("x", Values("constant", scale=1024.0))
+    (clause,) = triaged(copy, case).cause.when.clauses
+    assert (clause.terms, clause.value) == ((("max(x)",),), pytest.approx(limit, rel=0.01))
+
+
+def test_a_rule_is_tested_on_values_that_draws_seldom_give(triaged):
+    inputs, dims = {"live": fk.tensor("B", dtype="bool")}, {"B": (1, 256)}
+
+    @fk.target(reference=lambda live: live.float(), inputs=inputs, dims=dims, dtypes=["float32"])
+    def ones(live):
+        return torch.ones(len(live), device=live.device)
+
+    cases = (case_of(ones, {"B": 1}, seed=seed) for seed in range(20))
+    case = next(case for case in cases if verdict_on(ones, case).violations)
+    assert triaged(ones, case).depends_on[0] == "live holds False"
+
+
 SPLIT = """
 import triton, triton.language as tl
 

@@ -65,23 +65,28 @@ def test_a_misplaced_epsilon_is_amplified_from_slight_to_major():
     assert finding.impact.startswith("A caller with x of size") and "output 0" in finding.impact
 
 
-@pytest.mark.parametrize("probes", [3, 10, 20, 40])
-def test_a_shrinking_that_is_cut_short_keeps_the_gate_that_an_audit_gave(probes):
+def test_a_shrinking_that_is_cut_short_keeps_the_gate_that_an_audit_gave():
     triage = Triage(lambda x: x.clone(), lambda x: x + (x.shape[1] == 200), "M N", longest=300)
     triager, executor = triage.triager, triage.executor
     finding = triager.take(triage.suspect(triage.case.with_dims({"N": 200})))
     finding = attributed(finding, triage.target.domain, executor, slight=False)
-    last = len(executor.log) + probes
 
     def check_deadline():
-        if len(executor.log) >= last:
+        if executor.log[-1][0].facts:  # The case has shrunk, and its rule is being learned.
             raise OutOfTime
 
     triager.probes.before_each = check_deadline
     with pytest.raises(OutOfTime):
         triager.minimise(finding)
     stored = triager.findings[finding.id]
-    assert (stored.gate, stored.cause.by_shape, stored.minimised) == ("CMP-03", True, False)
+    assert (stored.case.dims, stored.minimised) == ({"M": 1, "N": 200}, False)
+    assert (stored.gate, stored.cause.by_shape) == ("CMP-03", True)
+
+
+def test_a_small_error_at_some_shapes_only_is_a_wrong_result():
+    triage = Triage(lambda x: x.clone(), lambda x: x * (1 + 0.002 * (len(x) == 200)), longest=300)
+    finding = triage(triage.case.with_dims({"N": 200}))
+    assert (finding.gate, finding.severity) == ("CMP-03", "critical")
 
 
 def test_an_error_that_cannot_be_made_to_show_stays_minor():

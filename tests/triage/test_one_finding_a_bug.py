@@ -106,6 +106,29 @@ def test_a_bug_with_two_corners_is_one_finding(fuzz, tmp_path):
     assert len(fuzz(write_harness(tmp_path, text), cases=200).findings) == 1
 
 
+def test_programs_that_write_to_the_wrong_row_are_one_bug_whether_or_not_they_collide(
+    fuzz, tmp_path
+):
+    text = """
+        import triton, triton.language as tl
+
+        @triton.jit
+        def put(out, x, keep, last):
+            row = tl.program_id(0)
+            tl.store(out + tl.where(tl.load(keep + row), row, last), tl.load(x + row))
+
+        @fk.target(reference=lambda x, keep: torch.cat([x * keep, x[:1] * 0]), dims={"B": (1, 12)},
+                   inputs={"x": fk.tensor("B", finite=True, contiguous=True),
+                           "keep": fk.tensor("B", dtype="bool", contiguous=True)})
+        def compact(x, keep):
+            out = x.new_zeros(len(x) + 1)
+            put[(len(x),)](out, x, keep, len(x))
+            return out
+    """
+    (finding,) = fuzz(write_harness(tmp_path, text), cases=60).findings.values()
+    assert (finding.severity, finding.depends_on[0]) == ("critical", "keep holds False")
+
+
 def test_a_size_beyond_the_declared_range_is_not_named():
     inputs = {"x": fk.tensor("4", range=(-10, 10))}
     target = fk.target(reference=lambda x: x, inputs=inputs, name="t")(lambda x: x)
