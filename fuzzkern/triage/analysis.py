@@ -149,7 +149,7 @@ class FailureAnalysis:
 
     def attempt(self, case: Case, same_symptom: bool) -> bool:
         """Moves to `case` if it shows the failure."""
-        if any(identity.accounts_for(known, case, self.violation) for known in self._known):
+        if self._is_spoiled(case):
             return False
         for _ in range(self.tries):
             verdict = self.run(case)
@@ -259,7 +259,7 @@ class FailureAnalysis:
 
     def _outcome(self, case: Case, verdict: Verdict) -> bool | None:
         """True for this failure and False for a pass. None if another bug may be in the way."""
-        if any(identity.accounts_for(known, case, self.violation) for known in self._known):
+        if self._is_spoiled(case):
             return None
         found = symptoms.of_family(verdict, self.family)
         if found and self._is_same_failure(case, found, verdict, same_symptom=False):
@@ -305,13 +305,17 @@ class FailureAnalysis:
         found = symptoms.of_family(self.run(replace(self.case, seed=seed)), self.family)
         return found is not None and not self._is_echo(found)
 
+    def _is_spoiled(self, case: Case) -> bool:
+        """Whether a known bug is certain to make it fail."""
+        return any(identity.accounts_for(k, case, self.violation, self.domain) for k in self._known)
+
     def _is_echo(self, found: Violation) -> bool:
         return any(identity.is_echo(known, found) for known in self._known)
 
     def _fails_at(self, case: Case, drifts: list[float]) -> bool | None:
         if not fits(self.domain, case.dims, case.scalars):
             return None
-        if any(identity.accounts_for(known, case, self.violation) for known in self._known):
+        if self._is_spoiled(case):
             return None
         verdict = self.run(case)
         found = symptoms.of_family(verdict, self.family)

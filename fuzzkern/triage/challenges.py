@@ -17,6 +17,8 @@ from fuzzkern.harness.domain import Domain
 from fuzzkern.model.case import Case, Layout, Mark, Values
 
 _SPECIALS = ("nan", "inf", "-inf")
+_FACTORS = (-1.0, 2.0**-3, 2.0**-8, 2.0**5)
+"""Cancellation needs no sign or size, though random cases that show it tend to be large."""
 _MOST_OTHERS = 4
 """Tensors that get a challenge of their own."""
 
@@ -34,9 +36,11 @@ def challenges(domain: Domain, smallest: Case, odd_values: Collection[str]) -> I
     if odd := next((layout for layout in layouts.values() if layout != Layout()), None):
         others = [name for name, layout in layouts.items() if layout == Layout()][:_MOST_OTHERS]
         yield from (Challenge(partial(_only_with_layout, domain, name, odd)) for name in others)
+    if smallest.grad and len(domain.grad) > 1:
+        yield from (Challenge(partial(replace, grad=(n,))) for n in domain.grad[:_MOST_OTHERS])
     if not odd_values:
         return
-    yield Challenge(partial(rescaled, odd_values, -1.0))
+    yield from (Challenge(partial(rescaled, odd_values, factor)) for factor in _FACTORS)
     marks = {name: smallest.recipes()[name].values.marks for name in sorted(odd_values)}
     holders = tuple(name for name in marks if any(map(_is_special, marks[name])))
     if holders:
@@ -54,6 +58,11 @@ def rescaled(names: Collection[str], factor: float, case: Case) -> Case:
         return replace(old, scale=old.scale * factor, shift=old.shift * factor, marks=marks)
 
     return _changed(case, names, change)
+
+
+def with_mean_scaled(names: Collection[str], factor: float, case: Case) -> Case:
+    """The case with the shift of these tensors multiplied by `factor`, at the same spread."""
+    return _changed(case, names, lambda old: replace(old, shift=old.shift * factor))
 
 
 def _strided(domain: Domain, case: Case) -> Case:

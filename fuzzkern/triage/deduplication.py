@@ -29,7 +29,7 @@ def likely_duplicate(
         same_family = known.family == symptoms.family(violation)
         if same_family and known.family != WRONG_RESULT:
             return known, True
-        if identity.accounts_for(known, case, violation):
+        if identity.accounts_for(known, case, violation, domain):
             return known, True
         if same_family and identity.same_site(known, violation):
             if {*known.cause.aspects} - {*present}:
@@ -103,7 +103,7 @@ def distinct_findings(
     return [
         known
         for known in findings
-        if not identity.accounts_for(known, case, violation)
+        if not identity.accounts_for(known, case, violation, domain)
         and (
             not known.cause.slight
             or identity.stands_out(violation, present, known)

@@ -3,12 +3,14 @@ running again brings out the second, whereas a duplicate wastes the reader's tim
 
 from __future__ import annotations
 
+from fuzzkern.harness.domain import Domain
 from fuzzkern.model.case import Case
 from fuzzkern.model.cause import Cause
 from fuzzkern.model.finding import Finding
 from fuzzkern.model.gates import GATES, WRONG_RESULT
 from fuzzkern.model.symptoms import family
 from fuzzkern.model.verdict import Violation
+from fuzzkern.triage import facts
 
 _FAR_WORSE = 30
 SLIGHT_DRIFT = 0.03
@@ -18,14 +20,22 @@ _TILING = ("config", "cuts", "dtype", "scalar")
 _MAGNIFYING = {"dtype", "values", "scalar", "subnormal"}
 
 
-def accounts_for(known: Finding, case: Case, violation: Violation) -> bool:
+def accounts_for(known: Finding, case: Case, violation: Violation, domain: Domain) -> bool:
     """Whether the known bug is certain to spoil this case, so that it can teach nothing new."""
     cause = known.cause
     if known.family != WRONG_RESULT or family(violation) != WRONG_RESULT:
         return False
-    if cause.rule is None or not cause.rule.holds(case.dims):
+    if not (cause.rule.holds(case.dims) if cause.rule else _is_in_rule(cause, case, domain)):
         return False
     return not (cause.slight and not cause.by_shape) and reaches(known, violation)
+
+
+def _is_in_rule(cause: Cause, case: Case, domain: Domain) -> bool:
+    """Whether an exact rule on the dims, and perhaps on scalars too, says that the case fails."""
+    if not (cause.when and cause.when.is_exact):
+        return False
+    names = {name for clause in cause.when.clauses for name in clause.names}
+    return not names.isdisjoint(domain.dims) and facts.explains(cause, case, domain) is True
 
 
 def same_site(known: Finding, violation: Violation) -> bool:

@@ -113,17 +113,21 @@ class Sampler:
         return case
 
     def _redrawn_for(self, clause: Clause, case: Case) -> Case:
-        """The case with what the clause names drawn afresh."""
-        if clause.names <= case.dims.keys():
-            names = sorted(clause.names)
+        """The case with what the clause names drawn afresh, or with only one of those things:
+        a relation that holds by coincidence is found out when one side changes alone."""
+        names = sorted(clause.names)
+        names = [self._rng.choice(names)] if names[1:] and self._rng.random() < 0.5 else names
+        if {*names} <= case.dims.keys():
             return case.with_dims(
                 sizes.redraw(self._domain, case.dims, names, self._at.integers, self._rng)
             )
-        if not self._has_layout and all(map(is_about_layout, clause.names)):
-            for name in (n for fact in sorted(clause.names) for n in self._inputs_in(fact)):
+        if names[0].endswith("one tensor"):
+            return mutate.pass_twice(case, self._at)
+        if not self._has_layout and all(map(is_about_layout, names)):
+            for name in (n for fact in names for n in self._inputs_in(fact)):
                 case = self._with_odd_layout(case, name) if name in case.recipes() else case
             return case
-        return self._borrowed(case, self._fresh(False, case), clause.names, vary=False)
+        return self._borrowed(case, self._fresh(False, case), names, vary=False)
 
     def _with_odd_layout(self, case: Case, name: str) -> Case:
         spec, rank = self._domain.array(name), len(self._at.shape(name, case))

@@ -13,8 +13,9 @@ EACH_SIDE = 20
 """Fresh cases on which a predicate holds, and as many on which it does not."""
 _FEWEST = 10
 """With fewer than this on one side, nothing is claimed about that side."""
-_SLIPS = 0.05
-"""The share of a side that may disagree: a dropped element can be too small to see."""
+_SLIPS = {True: 0.05, False: 0.0}
+"""The share that may disagree, inside and outside. A dropped element can be too small to see, but
+no failure is an accident: where failures are rare, one outside can stand for most of them."""
 _NEAR_MISSES = 5
 """Each clause has to decide this many fresh cases by itself."""
 _TELLING = 8
@@ -80,11 +81,11 @@ class Trial:
         return self.outcomes[holds].count(not holds)
 
     def is_refuted(self, holds: bool) -> bool:
-        return self.errors(holds) > _SLIPS * max(len(self.outcomes[holds]), EACH_SIDE)
+        return self.errors(holds) > _SLIPS[holds] * max(len(self.outcomes[holds]), EACH_SIDE)
 
     def is_shown(self, holds: bool) -> bool:
         runs = len(self.outcomes[holds])
-        return runs >= _FEWEST and self.errors(holds) <= _SLIPS * runs
+        return runs >= _FEWEST and self.errors(holds) <= _SLIPS[holds] * runs
 
     def result(self, ordinary_values: bool) -> Predicate:
         inside, outside = ((sum(each), len(each)) for each in self.outcomes.values())
