@@ -22,6 +22,8 @@ GIVEN = "(given)"
 """The value of the fact that is named after an optional input, when that is not None."""
 EACH = "[i]"
 """Marks the name of a fact that is a sequence."""
+BELOW_ZERO = -math.ulp(0.0)
+"""The limit by which "<=" says that a float is negative."""
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "*": lambda *factors: math.prod(factors),
@@ -112,6 +114,8 @@ class Clause:
             if test in (">", "<=") and value > 1 and value % 8 == 7:  # K >= 256 is in the source.
                 test, value = ">=" if test == ">" else "<", value + 1
             return f"{text} {test} {value}"
+        if value == BELOW_ZERO:
+            return f"{text} {'>=' if test == '>' else '<'} 0"
         if test in (">", "<="):
             return f"{text} {test} {value:g}"
         return f"{text}={value!r}" if test == "=" else f"{text} is not {value!r}"

@@ -53,6 +53,18 @@ class Boundaries:
             dims = sorted(clause.names & {*self._domain.free_dims})
             yield from (self._crossed(clauses, clause, d) for d in dims if len(clause.names) > 1)
 
+    def recurrences(self, clauses: Sequence[Clause]) -> Iterator[Case]:
+        """For each dim with an upper limit: the smallest case at about twice its size.
+
+        A fault at the edge of one tile or split tends to come again at the next.
+        """
+        smallest = self._samples[0].case
+        for clause in clauses:
+            name = clause.terms[0][0]
+            if name in smallest.dims and clause.test in ("<=", "=") and not clause.modulus:
+                size = smallest.dims[name]
+                yield from (smallest.with_dims({name: n}) for n in (2 * size - 1, 2 * size))
+
     def _crossed(self, clauses: Sequence[Clause], clause: Clause, name: str) -> Iterator[Case]:
         dim = self._domain.dims[name]
         failing = [s for s in self._samples if s.fails and all(c.holds(s.facts) for c in clauses)]

@@ -15,7 +15,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from fuzzkern.harness.domain import Domain
-from fuzzkern.model.predicate import CONFIG, DTYPE, EACH, Clause, Facts, Term, values_of
+from fuzzkern.model.predicate import BELOW_ZERO, CONFIG, DTYPE, EACH, Clause, Facts, Term, values_of
 from fuzzkern.model.shapes import names_in
 
 _CLAUSE_BITS = 5.0
@@ -197,7 +197,9 @@ def _roundest(low: Any, high: Any, term: Term) -> Any:
         )
     if low <= 0 < high:
         return 0.0
-    middle = math.copysign(math.sqrt(abs(low)) * math.sqrt(abs(high)), low) if high else low / 2
+    if high == 0:
+        return BELOW_ZERO
+    middle = math.copysign(math.sqrt(abs(low)) * math.sqrt(abs(high)), low)
     rounded = (float(f"{middle:.{digits}g}") for digits in range(1, 7))
     return next((value for value in rounded if low <= value < high), float(low))
 

@@ -1,8 +1,8 @@
 """Changes that often overturn a failure's rule, and that random draws seldom make.
 
 A launcher's `.contiguous()` spares a strided input from being overwritten. What fails on one
-tensor's strides may fail on another's, and what fails on -Inf may fail on Inf. A rule is tried
-against each such change before it is shown.
+tensor's strides or values may fail on another's, and what fails on -Inf may fail on Inf. A rule
+is tried against each such change before it is shown.
 """
 
 from __future__ import annotations
@@ -41,6 +41,9 @@ def challenges(domain: Domain, smallest: Case, odd_values: Collection[str]) -> I
     if not odd_values:
         return
     yield from (Challenge(partial(rescaled, odd_values, factor)) for factor in _FACTORS)
+    first = min(odd_values)
+    floats = [n for n in layouts if n not in odd_values and domain.array(n).floating]
+    yield from (Challenge(partial(_swapped, first, name)) for name in floats[:_MOST_OTHERS])
     marks = {name: smallest.recipes()[name].values.marks for name in sorted(odd_values)}
     holders = tuple(name for name in marks if any(map(_is_special, marks[name])))
     if holders:
@@ -78,6 +81,15 @@ def _only_with_layout(domain: Domain, chosen: str, layout: Layout, case: Case) -
         allowed = domain.array(name).allowed_layout(layout if name == chosen else Layout())
         case = case.with_layout(name, allowed)
     return case
+
+
+def _swapped(first: str, second: str, case: Case) -> Case:
+    """Exchanges the values of two tensors."""
+    if not {first, second} <= (recipes := case.recipes()).keys():
+        return case
+    return case.with_values(first, recipes[second].values).with_values(
+        second, recipes[first].values
+    )
 
 
 def _with_specials_as(names: Collection[str], value: str, case: Case) -> Case:

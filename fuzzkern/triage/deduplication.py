@@ -37,6 +37,8 @@ def likely_duplicate(
             return known, True
         if identity.might_account_for(known, present, case, violation):
             likely = known
+        elif known.violation.gate == violation.gate == "MEM-01" and known.cause.primary == "far":
+            likely = known if case.is_far else likely
         elif known.cause.has_races and violation.kind == "order":
             likely = likely if facts.explains(known.cause, case, domain) is False else known
     return likely, False

@@ -19,11 +19,13 @@ from fuzzkern.model.verdict import Verdict, Violation
 from fuzzkern.triage import absorption
 from fuzzkern.triage.analysis import FailureAnalysis
 from fuzzkern.triage.assessment import Failure, estimated, has_odd_values
+from fuzzkern.triage.investigation import Investigation
 
 _GROSS, _GROSS_IF_NARROW = 2.0**-5, 2.0**-3
 """Shares of a result's scale that no declared precision explains on ordinary values."""
 _COSTLY_PROOF = 2e5
 """Estimated microseconds, for the witnesses of one failing probe."""
+_MOST_LEARNED = 8
 _ANY_ERROR = 1e-30
 _STILL_TELLING = VISIBLE / 8
 """A visible error may shrink to this share, since rounding as tf32 does lies near the line."""
@@ -39,6 +41,8 @@ class ProbeExecutor:
         """Is called before each probe, but never between the replays of a confirmation."""
         self.compiling_seconds = math.inf
         """For how long shrinking may try shapes whose kernels are not compiled yet."""
+        self.learned: dict[tuple, Investigation] = {}
+        """The latest few, by the smallest case and symptom, to which duplicates also shrink."""
         self._proven: tuple[ExecRequest, ExecResult] | None = None
 
     def run(self, requests: Sequence[ExecRequest]) -> list[ExecResult]:
@@ -179,6 +183,14 @@ class GuardedAnalysis(FailureAnalysis):
     @property
     def has_costly_proofs(self) -> bool:
         return self.verdict.proof_cost > _COSTLY_PROOF
+
+    def _investigate(self) -> Investigation:
+        key = self.case.dumps(), self.family, self.violation.kind, self.violation.place
+        learned = self._probes.learned
+        found = learned[key] = learned.pop(key, None) or super()._investigate()
+        if len(learned) > _MOST_LEARNED:
+            del learned[next(iter(learned))]
+        return found
 
     def _outcome(self, case: Case, verdict: Verdict) -> bool | None:
         """Harmless noise of another kind, as an Inf often brings, says nothing of a serious bug."""

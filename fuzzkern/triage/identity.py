@@ -78,6 +78,9 @@ def stands_out(violation: Violation, aspects: tuple[str, ...], slight: Finding) 
 def same_bug(known: Finding, cause: Cause, case: Case, violation: Violation) -> bool:
     """Whether a failure, with its needless aspects removed, is the known bug."""
     theirs = known.cause
+    if known.violation.gate == violation.gate == "MEM-01" and known.family != family(violation):
+        # One wrong offset often serves a load and a store, and several tensors.
+        return theirs.primary == cause.primary == "far" or cause.has_rule_of(theirs)
     if known.family != family(violation):
         # Programs that write to the wrong place race when they collide, and are just wrong if not.
         is_race = "order" in (known.violation.kind, violation.kind)
@@ -99,6 +102,8 @@ def same_bug(known: Finding, cause: Cause, case: Case, violation: Violation) -> 
     if len(primaries) == 1:
         return True
     if "plain" not in primaries:
+        if {*theirs.aspects} ^ {*cause.aspects} == {"values"}:
+            return True  # Odd values have only brought out what the rest needs.
         # Lost precision shows in whichever dtype and on whichever values bring it out.
         return theirs.slight and cause.slight and primaries <= _MAGNIFYING
     plain, odd = (theirs, cause) if theirs.primary == "plain" else (cause, theirs)
@@ -127,7 +132,20 @@ def _same_plain_bug(known: Finding, cause: Cause, case: Case, violation: Violati
     # A rule is learned one dim at a time, so a bug in M * N has many, one for each corner.
     if len(theirs.rule.conditions.keys() & cause.rule.conditions.keys()) > 1:
         return True
+    if _bands(theirs) & _bands(cause):  # As K = 257 to 259 and 513 to 515, for one wrong split.
+        return True
     return theirs.rule.holds(case.dims) or cause.rule.holds(known.case.dims)
+
+
+def _bands(cause: Cause) -> set[str]:
+    """The dims that its rule bounds on both sides, if cases outside the rule may fail too."""
+    if cause.when is None or cause.when.necessary:
+        return set()
+    above, below = (
+        {name for clause in cause.when.clauses if clause.test == test for name in clause.names}
+        for test in (">", "<=")
+    )
+    return above & below
 
 
 def reaches(known: Finding, violation: Violation) -> bool:

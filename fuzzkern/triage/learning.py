@@ -28,8 +28,8 @@ _MOST_TURNS = 5 * EACH_SIDE
 """Draws for one test. One that is aimed at a fact of values often lands on the other side."""
 _ROUNDS, _ENOUGH = 8, 120
 """Predicates that are tested, and the cases after which the next one is the last."""
-_LAST_TRIES = 2
-"""If no predicate holds, so many single clauses are tested for whether the failure needs them."""
+_STRONGER = 1.1
+"""A second clause is worth testing if it raises the share of cases that fail by this factor."""
 _SURPRISES = 3
 """A challenge that disagrees with a rule is made this often. A lone pass does not count."""
 
@@ -77,9 +77,8 @@ class Learner:
                     break
                 if is_stuck and best_clauses(self._table) == clauses:
                     break
-            for _ in range(_LAST_TRIES):
-                if test and not self._claim(test) and (needed := self._common_to_all([*tested])):
-                    del tested[needed[0]]
+            for needed in self._common_to_all([*tested]):
+                if test and not self._claim(test):
                     self._test(test := Trial(needed), to_the_end=True)
         return self._claim(test) if test else None
 
@@ -89,11 +88,15 @@ class Learner:
             found = replace(found, necessary=False)
         return found if found.sufficient or found.necessary else None
 
-    def _common_to_all(self, clauses: Sequence[Clause]) -> tuple[Clause, ...]:
-        """The strongest of the clauses that no failure has broken, limits aside; or none."""
+    def _common_to_all(self, clauses: Sequence[Clause]) -> list[tuple[Clause, ...]]:
+        """The two strongest clauses that no failure has broken, limits aside: both, then each."""
         failing = [each.facts for each in self.samples if each.fails]
-        kept = [c for c in clauses if not is_limit(c) and all(map(c.holds, failing))]
-        return (max(kept, key=lambda clause: self._failure_rate((clause,))),) if kept else ()
+        kept = [(c,) for c in clauses if not is_limit(c) and all(map(c.holds, failing))]
+        strongest = sorted(kept, key=self._failure_rate, reverse=True)[:2]
+        both = sum(strongest, ())
+        if strongest and self._failure_rate(both) > _STRONGER * self._failure_rate(strongest[0]):
+            return [both, *strongest]
+        return [*strongest]
 
     def _failure_rate(self, clauses: tuple[Clause, ...]) -> float:
         inside = [each.fails for each in self.samples if Predicate(clauses).holds(each.facts)]
@@ -170,7 +173,7 @@ class Learner:
 
         for challenge in challenges(self._domain, smallest, sampler.odd_values):
             attempt(changed(challenge), stop_if_agreed=True)
-        for cases in self._boundaries.crossings(clauses):
+        for cases in (self._boundaries.recurrences(clauses), *self._boundaries.crossings(clauses)):
             attempt(cases, stop_if_agreed=False)  # A new size can mend a case by chance.
 
     def _sharpened(self, again: bool = True) -> tuple[Clause, ...]:

@@ -139,6 +139,19 @@ def test_a_limit_on_values_is_found_to_within_a_hundredth(triaged, limit):
     assert (clause.terms, clause.value) == ((("max(x)",),), pytest.approx(limit, rel=0.01))
 
 
+def test_a_limit_on_one_input_is_not_called_needed_if_another_fails_too(triaged):
+    inputs = dict.fromkeys("xy", fk.tensor("M N", finite=True))
+
+    @fk.target(reference=lambda x, y: x + y, inputs=inputs, dims=ROWS["dims"], dtypes=["float32"])
+    def add(x, y):
+        assert max(x.max(), y.max()) < 1e30
+        return x + y
+
+    case = case_of(add, {"M": 1, "N": 1}).with_values("x", Values("constant", scale=2.0**110))
+    when = triaged(add, case).cause.when
+    assert when.sufficient and not when.necessary
+
+
 def test_a_rule_is_tested_on_values_that_draws_seldom_give(triaged):
     inputs, dims = {"live": fk.tensor("B", dtype="bool")}, {"B": (1, 256)}
 

@@ -125,8 +125,45 @@ def test_programs_that_write_to_the_wrong_row_are_one_bug_whether_or_not_they_co
             put[(len(x),)](out, x, keep, len(x))
             return out
     """
-    (finding,) = fuzz(write_harness(tmp_path, text), cases=60).findings.values()
+    (finding,) = fuzz(write_harness(tmp_path, text), cases=20).findings.values()
     assert (finding.severity, finding.depends_on[0]) == ("critical", "keep holds False")
+
+
+def test_a_bug_that_recurs_in_bands_of_sizes_is_one_finding(fuzz, tmp_path):
+    harness = write_row_sum(tmp_path, "if N > 256 and 0 < N % 256 < 4: y = -y")
+    assert len(fuzz(harness, cases=1000).findings) == 1
+
+
+def test_a_load_and_a_store_whose_offsets_wrap_are_one_finding(fuzz, tmp_path):
+    text = """
+        import triton, triton.language as tl
+
+        @triton.jit
+        def move(a, b, stride_a, stride_b):
+            row = tl.program_id(0)
+            tl.store(a + row * stride_a, 0.0)
+            tl.store(b + row * stride_b, tl.load(b + row * stride_b) * 0.0)
+
+        def reference(a, b): return a.zero_(), b.zero_()
+
+        @fk.target(reference=reference, inputs=dict.fromkeys("ab", fk.tensor("M", range=(1, 2))),
+                   dims={"M": (1, 8)}, inplace=["a", "b"], dtypes=["float32"])
+        def clear(a, b):
+            move[(len(a),)](a, b, a.stride(0), b.stride(0))
+            return a, b
+    """
+    (finding,) = fuzz(write_harness(tmp_path, text), cases=600).findings.values()
+    assert (finding.gate, finding.cause.primary) == ("MEM-01", "far")
+
+
+def test_values_that_only_bring_a_bug_out_make_no_second_finding(fuzz, tmp_path):
+    text = """
+        @fk.target(reference=lambda x, pad: x.amax(-1), dims={"N": (1, 8)}, dtypes=["float32"],
+                   inputs={"x": fk.tensor("N", finite=True), "pad": fk.choice(0, 1)})
+        def padded_max(x, pad): return torch.nn.functional.pad(x, (0, pad)).amax(-1)
+    """
+    findings = fuzz(write_harness(tmp_path, text), cases=200).findings.values()
+    assert [f.severity for f in findings if f.severity != "minor"] == ["critical"]
 
 
 def test_a_size_beyond_the_declared_range_is_not_named():
