@@ -187,7 +187,7 @@ class GuardedAnalysis(FailureAnalysis):
     def _investigate(self) -> Investigation:
         key = self.case.dumps(), self.family, self.violation.kind, self.violation.place
         learned = self._probes.learned
-        found = learned[key] = learned.pop(key, None) or super()._investigate()
+        found = learned[key] = learned.pop(key) if key in learned else super()._investigate()
         if len(learned) > _MOST_LEARNED:
             del learned[next(iter(learned))]
         return found
