@@ -121,14 +121,12 @@ def _float_facts(values: torch.Tensor, name: str, smallest_normal: float) -> dic
         "has a row of equal values": (rows == rows[:, :1]).all(1),
         "has unequal values": rows != rows[0, 0],
     }
-    offsets = finite.mean(1).abs() / finite.std(1, correction=0)  # Not finite in a constant row.
     numbers = {
         "max(abs({}))": sizes.max(),
         "max({})": finite.max(),
         "max(-{})": -finite.min(),
         "min(abs({}))": sizes.min(),
         "min(abs({}).amax(-1))": sizes.amax(1).min(),
-        "max(abs(mean({0}))/std({0}))": offsets.nan_to_num(0, 0, 0).max(),
     }
     facts: dict[str, Any] = {f"{name} {words}": bool(mask.any()) for words, mask in tests.items()}
     return facts | {key.format(name): float(number) for key, number in numbers.items()}

@@ -5,19 +5,17 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 
 from fuzzkern.harness.domain import Domain
 from fuzzkern.model.case import Case
 from fuzzkern.model.predicate import Clause, Predicate
-from fuzzkern.triage.challenges import rescaled, with_mean_scaled
+from fuzzkern.triage.challenges import rescaled
 from fuzzkern.triage.trial import Sample, is_limit
 
 _BISECTIONS = 10
 _CLOSE = 1.01
 """A limit on a tensor's values is sought until a failing and a passing case are this near."""
 _MAGNITUDE = re.compile(r"(?:max|min)\((?:abs\(|-)?([\w.]+)\)")
-_OFFSET = re.compile(r"max\(abs\(mean\(([\w.]+)\)")
 
 
 class Boundaries:
@@ -40,9 +38,7 @@ class Boundaries:
                     for multiple in range(size // half + 1, size // half + 5):
                         self._run(self._resized(smallest, name, multiple * half))
             elif is_limit(clause) and (tensor := _MAGNITUDE.match(name)):
-                self._bisect_values(partial(rescaled, [tensor[1]]), clause, others)
-            elif is_limit(clause) and (tensor := _OFFSET.match(name)):
-                self._bisect_values(partial(with_mean_scaled, [tensor[1]]), clause, others)
+                self._bisect_values(tensor[1], clause, others)
 
     def crossings(self, clauses: Sequence[Clause]) -> Iterator[Iterator[Case]]:
         """For each dim in a relation: failing cases that a change of it alone takes outside.
@@ -95,10 +91,8 @@ class Boundaries:
             else:
                 return
 
-    def _bisect_values(
-        self, scaled: Callable[[float, Case], Case], clause: Clause, others: Predicate
-    ) -> None:
-        """`scaled` multiplies the clause's fact by a factor, in the nearest failing case."""
+    def _bisect_values(self, tensor: str, clause: Clause, others: Predicate) -> None:
+        """Scales the tensor of the failing case that is nearest to the limit."""
         ((name,),), limit = clause.terms, clause.value
         assert isinstance(limit, int | float)
 
@@ -112,7 +106,7 @@ class Boundaries:
         bad, good = failing.facts[name], passing.facts[name]
         for _ in range(_BISECTIONS):
             middle = math.sqrt(bad) * math.sqrt(good)
-            case = scaled(middle / failing.facts[name], failing.case)
+            case = rescaled([tensor], middle / failing.facts[name], failing.case)
             if max(bad / good, good / bad) < _CLOSE or not (sample := self._run(case)):
                 return
             bad, good = (middle, good) if sample.fails else (bad, middle)

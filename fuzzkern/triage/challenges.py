@@ -14,11 +14,12 @@ from functools import partial
 from typing import NamedTuple
 
 from fuzzkern.harness.domain import Domain
+from fuzzkern.inputs.base import input_name
 from fuzzkern.model.case import Case, Layout, Mark, Values
 
 _SPECIALS = ("nan", "inf", "-inf")
 _FACTORS = (-1.0, 2.0**-3, 2.0**-8, 2.0**5)
-"""Cancellation needs no sign or size, though random cases that show it tend to be large."""
+"""Values are multiplied by these, to show a sign or a size that the failure does not need."""
 _MOST_OTHERS = 4
 """Tensors that get a challenge of their own."""
 
@@ -63,11 +64,6 @@ def rescaled(names: Collection[str], factor: float, case: Case) -> Case:
     return _changed(case, names, change)
 
 
-def with_mean_scaled(names: Collection[str], factor: float, case: Case) -> Case:
-    """The case with the shift of these tensors multiplied by `factor`, at the same spread."""
-    return _changed(case, names, lambda old: replace(old, shift=old.shift * factor))
-
-
 def _strided(domain: Domain, case: Case) -> Case:
     """Gives every tensor gaps, or failing that the oddest layout that its declaration allows."""
     for name in case.recipes():
@@ -77,6 +73,8 @@ def _strided(domain: Domain, case: Case) -> Case:
 
 
 def _only_with_layout(domain: Domain, chosen: str, layout: Layout, case: Case) -> Case:
+    if chosen != input_name(chosen):  # Several items of a list may share a recipe.
+        layout = replace(layout, far=None)
     for name in case.recipes():
         allowed = domain.array(name).allowed_layout(layout if name == chosen else Layout())
         case = case.with_layout(name, allowed)

@@ -97,6 +97,10 @@ class Trial:
             necessary = is_thorough and self.is_shown(False) and expected >= _TELLING
         has_limit = any(map(is_limit, self.clauses))
         necessary &= not (has_limit and inside[0] < MOSTLY * inside[1])
+        # Unless it is exact, a limit on values may only mark where draws happen to fail.
+        necessary &= sufficient or not any(
+            type(c.value) is float for c in self.clauses if is_limit(c)
+        )
         if sufficient != necessary and (
             len(self.clauses) > _ONE_WAY_CLAUSES or self.errors(sufficient)
         ):
