@@ -1,4 +1,4 @@
-"""Faults that were written after the learner of causes, and that played no part in its design.
+"""Five faults that played no part in the design of the learner of causes.
 
 python -m benchmarks.causes benchmarks/unseen_causes.py
 """
