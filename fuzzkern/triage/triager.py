@@ -17,7 +17,7 @@ from fuzzkern.model.finding import Finding
 from fuzzkern.model.gates import HISTORY, WRONG_RESULT
 from fuzzkern.model.severity import Severity
 from fuzzkern.model.verdict import Verdict, Violation
-from fuzzkern.triage import absorption, deduplication, history
+from fuzzkern.triage import absorption, deduplication, history, identity
 from fuzzkern.triage.analysis import STEADY, FailureAnalysis
 from fuzzkern.triage.assessment import Failure, checked, estimated
 from fuzzkern.triage.guarded_analysis import GuardedAnalysis, ProbeExecutor
@@ -160,7 +160,23 @@ class Triager:
             covers = absorption.covering(known, smallest, self.domain, finding.cause.primary)
             covers = tuple(sorted({*covers, *finding.covers}))
             finding = deduplication.merged(replace(known, covers=covers), finding)
-        return self._record(finding)
+        return self._with_waiting_duplicates(self._record(finding))
+
+    def _with_waiting_duplicates(self, finding: Finding) -> Finding:
+        """Merges into it the new findings, not shrunk yet, that its rule accounts for.
+
+        They were confirmed before the rule was known, and the run may end before their turn.
+        """
+        for other in [k for k in self.findings.values() if k.id in self._made and not k.minimised]:
+            is_lesser = (other.severity or Severity.CRITICAL) <= (
+                finding.severity or Severity.MINOR
+            )
+            if is_lesser and finding.minimised and not absorption.is_shelved(finding):
+                if identity.accounts_for(finding, other.case, other.violation, self.domain):
+                    del self.findings[other.id]
+                    self.save(replace(other, status="duplicate", merged_into=finding.id))
+                    finding = self._record(replace(finding, hits=finding.hits + other.hits))
+        return finding
 
     def rate(self, finding: Finding, violation: Violation) -> Finding:
         """`Rater.rate`, which costs new suspects nothing of their allowance."""

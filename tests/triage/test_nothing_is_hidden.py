@@ -83,6 +83,16 @@ def test_a_shrinking_that_is_cut_short_keeps_the_gate_that_an_audit_gave():
     assert (stored.gate, stored.cause.by_shape) == ("CMP-03", True)
 
 
+def test_a_minor_finding_that_waits_is_merged_once_a_rule_accounts_for_it():
+    triage = Triage(lambda x: x.clone(), lambda x: x * (-1 if len(x) > 9 else 1), longest=300)
+    extreme = triage.case.with_values("x", Values(scale=2.0**80))
+    first = triage.triager.take(triage.suspect(extreme.with_layout("x", Layout(step=(2,)))))
+    assert (first.severity, first.minimised) == ("minor", False)
+    second = triage(triage.case)
+    assert [*triage.triager.findings.values()] == [second]
+    assert (second.case.dims, second.severity, second.hits) == ({"N": 10}, "critical", 2)
+
+
 def test_a_small_error_at_some_shapes_only_is_a_wrong_result():
     triage = Triage(lambda x: x.clone(), lambda x: x * (1 + 0.002 * (len(x) == 200)), longest=300)
     finding = triage(triage.case.with_dims({"N": 200}))
