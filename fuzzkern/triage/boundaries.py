@@ -99,7 +99,8 @@ class Boundaries:
         def nearest(fails: bool) -> Sample | None:
             alike = (s for s in self._samples if s.fails == fails == clause.holds(s.facts))
             usable = [s for s in alike if s.facts[name] > 0 and others.holds(s.facts)]
-            return min(usable, key=lambda s: abs(math.log(s.facts[name] / limit)), default=None)
+            edge = math.log(limit)
+            return min(usable, key=lambda s: abs(math.log(s.facts[name]) - edge), default=None)
 
         if limit <= 0 or not (failing := nearest(True)) or not (passing := nearest(False)):
             return

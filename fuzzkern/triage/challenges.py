@@ -55,11 +55,12 @@ def challenges(domain: Domain, smallest: Case, odd_values: Collection[str]) -> I
 
 
 def rescaled(names: Collection[str], factor: float, case: Case) -> Case:
-    """The case with every value of these tensors multiplied by `factor`."""
+    """The case with every value of these tensors multiplied by `factor`, within float64."""
 
     def change(old: Values) -> Values:
         marks = tuple(replace(mark, value=repr(float(mark.value) * factor)) for mark in old.marks)
-        return replace(old, scale=old.scale * factor, shift=old.shift * factor, marks=marks)
+        new = replace(old, scale=old.scale * factor, shift=old.shift * factor, marks=marks)
+        return new if math.isfinite(new.scale) and math.isfinite(new.shift) else old
 
     return _changed(case, names, change)
 

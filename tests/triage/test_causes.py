@@ -1,5 +1,6 @@
 """Causes, lines, hints and declarations of real kernels, found without a worker process."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,7 @@ from fuzzkern.model.case import Layout, Mark, Values
 from fuzzkern.model.finding import Finding
 from fuzzkern.triage import attribution, words
 from fuzzkern.triage.analysis import FailureAnalysis
+from fuzzkern.triage.challenges import rescaled
 from tests.support import case_of, verdict_on, write_harness
 
 ROWS = {"inputs": {"x": fk.tensor("M N")}, "dims": {"M": (1, 8), "N": (1, 200)}}
@@ -150,6 +152,19 @@ def test_a_limit_on_one_input_is_not_called_needed_if_another_fails_too(triaged)
     case = case_of(add, {"M": 1, "N": 1}).with_values("x", Values("constant", scale=2.0**110))
     when = triaged(add, case).cause.when
     assert when.sufficient and not when.necessary
+
+
+def test_values_at_the_end_of_float64_are_not_scaled_past_it(triaged):
+    inputs = {"x": fk.tensor("M N", "float64", finite=True)}
+
+    @fk.target(reference=lambda x: x + 0, inputs=inputs, dims=ROWS["dims"], dtypes=["float32"])
+    def copy(x):
+        assert x.max() < 1e307
+        return x.clone()
+
+    case = case_of(copy, {"M": 1, "N": 1}).with_values("x", Values("constant", scale=1e308))
+    assert math.isfinite(rescaled(["x"], 32.0, case).tensors["x"].values.scale)
+    assert triaged(copy, case).gate == "RUN-01"
 
 
 def test_a_rule_is_tested_on_values_that_draws_seldom_give(triaged):
