@@ -113,7 +113,7 @@ class IndexInput(ArrayInput):
 
     def misfit(self, name: str, recipe: Recipe | None) -> str | None:
         for mark in recipe.values.marks if isinstance(recipe, Recipe) else ():
-            if not math.isfinite(float(mark.value)):
+            if not mark.is_finite:
                 return f"{name} holds indices, and cannot be marked with {mark.value}"
         return super().misfit(name, recipe)
 

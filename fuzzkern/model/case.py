@@ -51,6 +51,10 @@ class Mark:
     """(start, length) for each axis, or None for all of it. The start wraps round the size.
     A negative length stops that far before the end."""
 
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(float(self.value))
+
     def slices(self, shape: Sequence[int]) -> tuple[slice, ...]:
         """For a tensor that is not empty."""
         box = [slice(None)] * len(shape)

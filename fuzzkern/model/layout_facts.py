@@ -43,8 +43,7 @@ def layout_facts(views: Mapping[str, View]) -> dict[str, bool]:
 
 def is_about_layout(fact: str) -> bool:
     """Whether `layout_facts` gives a fact of this name."""
-    sentences = _facts_of(View((1,) * _MOST_AXES, (1,) * _MOST_AXES, 0, 1))
-    return "{} " + fact.partition(" ")[2] in sentences or " have different " in fact
+    return "{} " + fact.partition(" ")[2] in _SENTENCES or " have different " in fact
 
 
 def _facts_of(view: View) -> dict[str, bool]:
@@ -70,3 +69,6 @@ def _facts_of(view: View) -> dict[str, bool]:
         "{} has a last stride other than 1, whatever its size": view.strides[-1:] not in ((), (1,)),
         **{f"{{}} has an unusual stride on axis {axis}": axis in odd for axis in range(last)},
     }
+
+
+_SENTENCES = frozenset(_facts_of(View((1,) * _MOST_AXES, (1,) * _MOST_AXES, 0, 1)))

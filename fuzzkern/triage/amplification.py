@@ -191,7 +191,7 @@ def _other_specials(case: Case, domain: Domain) -> Iterator[Case]:
         (name, mark)
         for name in _numeric(case, domain)
         for mark in case.recipes()[name].values.marks
-        if not math.isfinite(float(mark.value))
+        if not mark.is_finite
     ]
     plain = next(_plainer(case, domain))
     for name, mark in marked:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +17,7 @@ from fuzzkern.model.gates import GATES
 from fuzzkern.model.rating import VISIBLE, Circumstances, Reason, rate, share
 from fuzzkern.model.severity import Severity
 from fuzzkern.model.verdict import Violation
+from fuzzkern.triage.challenges import rescaled
 
 _VALUE_ASPECTS = frozenset(("values", "subnormal", "nonfinite", "same", garbage.ASPECT))
 _BY_MASK = (Reason.MASK, Reason.NOT_FINITE, Reason.WRONG_IF_UNUSUAL, Reason.IMPRECISE)
@@ -111,7 +111,7 @@ def _holders(case: Case) -> list[str]:
     return [
         name
         for name, recipe in case.recipes().items()
-        if not all(math.isfinite(float(mark.value)) for mark in recipe.values.marks)
+        if not all(mark.is_finite for mark in recipe.values.marks)
     ]
 
 
@@ -121,12 +121,9 @@ def _with_other_signs(case: Case, domain: Domain) -> Iterator[Case]:
     case = case.with_dims(roomy) if fits(domain, roomy, case.scalars) else case
     yield case
     holder, *_ = _holders(case) or [""]
-    for name, recipe in case.recipes().items():
+    for name in case.recipes():
         if name != holder and domain.array(name).floating:
-            old = recipe.values
-            marks = tuple(replace(mark, value=repr(-float(mark.value))) for mark in old.marks)
-            negated = replace(old, scale=-old.scale, shift=-old.shift, marks=marks)
-            yield case.with_values(name, negated)
+            yield rescaled([name], -1.0, case)
 
 
 def _with_usual_values(failure: Failure, domain: Domain) -> Iterator[Case]:

@@ -19,7 +19,7 @@ from fuzzkern.oracle.exercised import LONG_REDUCTION, has_long_axis
 from fuzzkern.triage import advice
 from fuzzkern.triage.analysis import FailureAnalysis
 
-_LOST_PRECISION = ("accumulator", "operands", "rounding", "float8")
+LOST_PRECISION = ("accumulator", "operands", "rounding", "float8")
 """Kinds of finding that a narrower format has been shown to explain."""
 _LONGEST_PROBE = 4096
 WRONG_VALUE = "CMP-01", "value"
@@ -59,7 +59,7 @@ def attributed(finding: Finding, domain: Domain, executor: Executor, slight: boo
 
 def _classified(finding: Finding, analysis: FailureAnalysis, cause: Cause) -> Finding:
     gate, kind = _gate_and_kind(analysis, cause)
-    slight = cause.slight or kind in _LOST_PRECISION  # However large beside a small result.
+    slight = cause.slight or kind in LOST_PRECISION  # However large beside a small result.
     return replace(finding, gate=gate, kind=kind, cause=replace(cause, slight=slight))
 
 

@@ -46,7 +46,7 @@ def challenges(domain: Domain, smallest: Case, odd_values: Collection[str]) -> I
     floats = [n for n in layouts if n not in odd_values and domain.array(n).floating]
     yield from (Challenge(partial(_swapped, first, name)) for name in floats[:_MOST_OTHERS])
     marks = {name: smallest.recipes()[name].values.marks for name in sorted(odd_values)}
-    holders = tuple(name for name in marks if any(map(_is_special, marks[name])))
+    holders = tuple(name for name in marks if not all(mark.is_finite for mark in marks[name]))
     if holders:
         for names in dict.fromkeys((holders, *((name,) for name in holders[:_MOST_OTHERS]))):
             yield from (Challenge(partial(_with_specials_as, names, v)) for v in _SPECIALS)
@@ -93,7 +93,7 @@ def _swapped(first: str, second: str, case: Case) -> Case:
 
 def _with_specials_as(names: Collection[str], value: str, case: Case) -> Case:
     def change(old: Values) -> Values:
-        marks = (replace(mark, value=value) if _is_special(mark) else mark for mark in old.marks)
+        marks = (mark if mark.is_finite else replace(mark, value=value) for mark in old.marks)
         return replace(old, marks=tuple(marks))
 
     return _changed(case, names, change)
@@ -108,7 +108,3 @@ def _changed(case: Case, names: Collection[str], change: Callable[[Values], Valu
     for name, recipe in case.recipes().items():
         case = case.with_values(name, change(recipe.values)) if name in names else case
     return case
-
-
-def _is_special(mark: Mark) -> bool:
-    return not math.isfinite(float(mark.value))

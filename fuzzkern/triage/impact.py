@@ -11,8 +11,8 @@ from fuzzkern.model.gates import GATES
 from fuzzkern.model.harm import Harm
 from fuzzkern.triage import words
 from fuzzkern.triage.assessment import Failure
+from fuzzkern.triage.attribution import LOST_PRECISION
 
-_LOST_PRECISION = ("accumulator", "operands", "rounding", "float8")
 _LONGEST_MESSAGE, _MOST_ASPECTS = 160, 4
 _NEGLIGIBLE = 1e-5
 _NOT_FINITE = {
@@ -27,7 +27,7 @@ _NOT_FINITE = {
 def with_worst(finding: Finding, worst: Failure, domain: Domain) -> Finding:
     """Returns the finding with this as its worst case, and the severity that follows."""
     needs_shape = finding.gate == "CMP-03"
-    worst = worst.given(lost_precision=finding.kind in _LOST_PRECISION, needs_shape=needs_shape)
+    worst = worst.given(lost_precision=finding.kind in LOST_PRECISION, needs_shape=needs_shape)
     return replace(
         finding,
         severity=worst.severity,

@@ -167,15 +167,17 @@ class Triager:
 
         They were confirmed before the rule was known, and the run may end before their turn.
         """
+        if not finding.minimised or absorption.is_shelved(finding):
+            return finding
+        severity = finding.severity or Severity.MINOR
         for other in [k for k in self.findings.values() if k.id in self._made and not k.minimised]:
-            is_lesser = (other.severity or Severity.CRITICAL) <= (
-                finding.severity or Severity.MINOR
-            )
-            if is_lesser and finding.minimised and not absorption.is_shelved(finding):
-                if identity.accounts_for(finding, other.case, other.violation, self.domain):
-                    del self.findings[other.id]
-                    self.save(replace(other, status="duplicate", merged_into=finding.id))
-                    finding = self._record(replace(finding, hits=finding.hits + other.hits))
+            is_worse = (other.severity or Severity.CRITICAL) > severity
+            if not is_worse and identity.accounts_for(
+                finding, other.case, other.violation, self.domain
+            ):
+                del self.findings[other.id]
+                self.save(replace(other, status="duplicate", merged_into=finding.id))
+                finding = self._record(replace(finding, hits=finding.hits + other.hits))
         return finding
 
     def rate(self, finding: Finding, violation: Violation) -> Finding:
