@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from fuzzkern.oracle import gates, gross, harm, outputs, properties
 from fuzzkern.oracle.compare import Comparison, ValueOracle
 from fuzzkern.oracle.exercised import LONG_REDUCTION
 from fuzzkern.oracle.noise import MARGIN, Arithmetic
+from fuzzkern.runtime import turns
 from fuzzkern.runtime.call import Call, build_call
 from fuzzkern.runtime.grad_mode import allowing_gradients
 from fuzzkern.runtime.history import call_earlier
@@ -55,7 +57,10 @@ def examine_case(target: Target, device: str, request: ExecRequest, hooks: Hooks
     """Builds the case and examines it. One that cannot be judged here comes back invalid."""
     case = request.case
     hooks.clock.enter(Phase.OURS)
+    held = contextlib.ExitStack()  # Until an exception has let go of its tensors.
     try:
+        if device != "cpu" and any(c.is_far for c in (case, *(e.case for e in case.history))):
+            held.enter_context(turns.turn(device, hooks.clock))
         with allowing_gradients(bool(case.grad)):
             for earlier in case.history:
                 call = build_call(target, earlier.case, device)
@@ -78,8 +83,7 @@ def examine_case(target: Target, device: str, request: ExecRequest, hooks: Hooks
             "invalid", note=f"the device failed outside the kernel: {error}"[:300], device_lost=True
         )
     finally:
-        if device != "cpu" and case.is_far:
-            _release_far_memory()
+        held.close()
         hooks.clock.enter(Phase.IDLE)
 
 
@@ -267,9 +271,3 @@ def _exercised(seen: gates.Observation) -> tuple[str, ...]:
         "launches": seen.run.trace.launches > 0,
     }
     return tuple(name for name, done in checks.items() if done)
-
-
-def _release_far_memory() -> None:
-    """Frees the gigabytes that the caching allocator would otherwise keep from other workers."""
-    if not is_lost("cuda"):
-        torch.cuda.empty_cache()

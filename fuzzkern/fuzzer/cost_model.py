@@ -55,6 +55,8 @@ class CostModel:
         self._cheap = 1.0
         self._recorded = len(history)
         self.takes_long_shots = True
+        self.far_must_wait: Callable[[], bool] = lambda: False
+        """Whether another process is using the memory that strides past 2^31 need."""
         self._refit()
 
     def choose(self, draw: Callable[[], Case], rng: random.Random) -> Case:
@@ -62,7 +64,7 @@ class CostModel:
         refused: list[tuple[float, int, Case]] = []
         for attempt in range(_DRAWS):
             case = draw()
-            if self._spent_on_far > _FAR_SHARE * self._spent and case.is_far:
+            if self._far_cost and case.is_far and not self._can_afford_far():
                 case = case.brought_near()
             excess = self._excess(case.dims)
             if rng.random() * excess <= 1 and excess * self._cheap <= self._usual_allowance:
@@ -105,6 +107,9 @@ class CostModel:
     def _usual_allowance(self) -> float:
         """The cost limit of a case. It starts low, so that the first findings come early."""
         return max(min(_START_ALLOWANCE + self._spent / 20, _MAX_ALLOWANCE), 10 * self._cheap)
+
+    def _can_afford_far(self) -> bool:
+        return self._spent_on_far <= _FAR_SHARE * self._spent and not self.far_must_wait()
 
     def _can_afford_long_shot(self, dims: Dims) -> bool:
         within_share = self._spent_on_long_shots < _LONG_SHOT_SHARE * self._spent

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,6 +21,7 @@ GUARD = 2**14
 """Bytes on each side: more than one block of an unmasked tail."""
 _ALIGNMENT = 512
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_in_use: weakref.WeakValueDictionary[tuple, torch.Tensor] = weakref.WeakValueDictionary()
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -84,7 +87,7 @@ class Buffer:
         used = (offset + max(span(like.shape, strides), like.numel() * slack)) * size
         total = self._front + used + GUARD
         if self.is_far:
-            self._raw = _sparse_bytes(total, like.device, poison)
+            self._raw = sparse_bytes(total, like.device, name if slack else None)
         else:
             self._raw = _aligned_bytes(total, like.device, poison)
         storage = self._raw.untyped_storage()[self._front : total if slack else total - GUARD]
@@ -99,6 +102,8 @@ class Buffer:
             (start, start + total),
         )
         self._snapshot: torch.Tensor | None = None
+        if self.is_far and like.device.type != "cpu":
+            _poison_near(self._raw, self.region, poison)
 
     def fill(self, values: torch.Tensor) -> None:
         """Writes an input's values, which from now on must stay as they are."""
@@ -164,11 +169,35 @@ def _aligned_bytes(size: int, device: torch.device, poison: int) -> torch.Tensor
     return raw.set_(raw.untyped_storage()[start : start + size])
 
 
-def _sparse_bytes(size: int, device: torch.device, poison: int) -> torch.Tensor:
-    """Gigabytes of address space, of which a CPU commits only the pages that are touched."""
+def _poison_near(raw: torch.Tensor, region: Region, poison: int) -> None:
+    """Poisons what lies round a far tensor's rows, and where a wrapped or dense offset lands."""
+    shape, strides, size = [*region.shape], region.strides, region.itemsize
+    axis = max(range(len(shape)), key=lambda at: (shape[at] - 1) * strides[at])
+    rows, shape[axis] = shape[axis], 1
+    first, stride = region.address - region.buffer[0], strides[axis] * size
+    row = span(shape, strides) * size + 2 * GUARD
+    if row >= stride:
+        raw.fill_(poison)
+        return
+    windows = raw.as_strided((rows, row), (stride, 1), first - GUARD)
+    past_the_wrap = max(len(raw) - first - FAR * size, 0)
+    dense = raw[first : first + math.prod(region.shape) * size + GUARD]
+    for part in (windows, raw[: past_the_wrap + 2 * GUARD], dense):
+        part.fill_(poison)
+
+
+def sparse_bytes(size: int, device: torch.device, shared_as: str | None = None) -> torch.Tensor:
+    """Gigabytes that are not initialised. A CPU commits only the pages that are touched.
+
+    A GPU commits them all, so there the runs of one case share those that have the same name.
+    """
     try:
         if device.type != "cpu":
-            return torch.full((size,), poison, dtype=torch.uint8, device=device)
+            if (raw := _in_use.get((shared_as, size, device))) is None:
+                raw = torch.empty(size, dtype=torch.uint8, device=device)
+            if shared_as:
+                _in_use[shared_as, size, device] = raw
+            return raw
         no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
     except (OSError, torch.OutOfMemoryError) as error:

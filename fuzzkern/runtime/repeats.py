@@ -89,6 +89,9 @@ def _cause(runner: Runner, first: Run, opposite: Conditions, times: int) -> Caus
 def _reused(first: Run, second: Run) -> str | None:
     for place, output in second.outputs.items():
         tensors = isinstance(output, torch.Tensor) and place in first.results
+        # Runs on a GPU share the memory of an input with far strides, and so do its views.
+        if first.aliases.get(place) in [name for name, x in first.inputs.items() if x.is_far]:
+            continue
         if tensors and place in second.results and overlap(output, first.outputs[place]):
             return place
     return None

@@ -20,6 +20,7 @@ from fuzzkern.model.case import MAX_CASE_BYTES
 from fuzzkern.model.clock import Phase
 from fuzzkern.model.executor import Executor
 from fuzzkern.model.trace import Trace
+from fuzzkern.runtime import turns
 from fuzzkern.runtime.backend import possible_features
 from fuzzkern.runtime.channel import Channel, Message
 from fuzzkern.runtime.reach import Reach, reach
@@ -47,6 +48,8 @@ def search(
     feedback = Feedback(DefaultEngine(code.functions))
     reporter = ChannelReporter(target, job, channel, status)
     state = SearchState(job, context, feedback, reporter, device)
+    if job["cases"] is None:  # A run of so many cases waits for its turn, so that its seed repeats.
+        state.costs.far_must_wait = lambda: turns.is_taken(device)
 
     def on_trace(trace: Trace) -> None:
         if feedback.inspect(trace):
