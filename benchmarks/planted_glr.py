@@ -59,7 +59,8 @@ def first_finding(target, seconds, options, fault=None, seed=None):
         command += [] if fault else ["--seconds", str(seconds)]
         command += ["--seed", str(options.seed if seed is None else seed)]
         started, times, lines, name = time.monotonic(), {}, [], None
-        environment = os.environ | {"PYTHONPATH": folder}
+        path = os.pathsep.join(filter(None, (folder, os.environ.get("PYTHONPATH"))))
+        environment = os.environ | {"PYTHONPATH": path}
         with subprocess.Popen(
             command, cwd=root, env=environment, stdout=subprocess.PIPE, text=True
         ) as run:

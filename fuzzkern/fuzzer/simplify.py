@@ -16,6 +16,7 @@ _COARSE_BITS = 2
 
 def to_nominal(case: Case, domain: Domain) -> Iterator[Case]:
     plain = replace(nominal_case(domain), dims=case.dims, seed=case.seed)
+    plain = replace(plain, seed_offsets=case.seed_offsets)
     for candidate in (plain, replace(plain, dtype=case.dtype)):
         if replace(candidate, grad=case.grad) == case and case.grad in ((), domain.grad):
             return
@@ -35,6 +36,7 @@ def settings(case: Case, domain: Domain) -> Iterator[Case]:
     if case.dtype != nominal.dtype:  # Perhaps a narrow dtype only serves to make values equal.
         yield _coarse(replace(case, dtype=nominal.dtype), domain)
     yield from garbage.simpler(case)
+    yield replace(case, seed_offsets={})
     yield replace(case, same={})
     for second, first in case.same.items():  # Perhaps only the equal values matter.
         if shared := case.tensors[first]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 
@@ -29,26 +30,27 @@ def tensor(
     distinct = distinct_shape(strides, shape, recipe.values)
     values = tensor_values(recipe.values, spec, dtype, distinct, seed, device).expand(shape)
     if spec.transform is not None:
-        values = _transformed(values, spec)
+        values = transformed(values, spec)
         first = values[tuple(slice(size) for size in distinct)]
         if distinct != shape and not values.allclose(first.expand(shape), 0, 0, equal_nan=True):
             strides, _ = spec.placement(replace(recipe.layout, broadcast=()), shape, dtype)
     may_be_nan = bool(recipe.values.marks or spec.transform)
-    values = _rounded(values, dtype, recipe.values.bits, may_be_nan)
-    if spec.transform is not None and spec.finite and not _only_declared_specials(values, spec):
+    values = rounded(values, dtype, recipe.values.bits, may_be_nan)
+    if spec.transform is not None and spec.finite and not is_declared(values, spec).all():
         raise Unrunnable("the transform gave NaN or Inf for a finite input")
     return Operand(values, strides, offset)
 
 
-def _only_declared_specials(values: torch.Tensor, spec: ArrayInput) -> bool:
+def is_declared(values: torch.Tensor, spec: ArrayInput) -> torch.Tensor:
+    """True at the elements that are finite, or one of the spec's special values."""
     wide = values.double()
     valid = wide.isfinite()
     for special in spec.special:
         valid |= wide.isnan() if special == "nan" else wide == float(special)
-    return bool(valid.all())
+    return valid
 
 
-def _transformed(values: torch.Tensor, spec: ArrayInput) -> torch.Tensor:
+def transformed(values: torch.Tensor, spec: ArrayInput) -> torch.Tensor:
     assert spec.transform is not None
     given = values.clone(memory_format=torch.contiguous_format)
     try:
@@ -81,21 +83,32 @@ def tensor_values(
         values = values * scale
     if recipe.shift:
         values = values + recipe.shift
+    if recipe != Values() or spec.range or dtype in INTEGERS:
+        values = within_range(values, spec, dtype)
+    write_marks(values, recipe.marks, spec, dtype)
+    return values
+
+
+def within_range(values: torch.Tensor, spec: ArrayInput, dtype: str) -> torch.Tensor:
+    """New values that lie in the declared range, and in the dtype's."""
     low, high = _bounds(spec.range, dtype)
     if spec.range or dtype in INTEGERS:
         values = _folded(values, low, high)
-    if recipe != Values() or spec.range or dtype in INTEGERS:
-        values = values.clamp(low, high)
-    for mark in recipe.marks:
+    return values.clamp(low, high)
+
+
+def write_marks(values: torch.Tensor, marks: Iterable[Mark], spec: ArrayInput, dtype: str) -> None:
+    """Writes those that the spec allows. A finite one is first brought into its range."""
+    low, high = _bounds(spec.range, dtype)
+    for mark in marks:
         value = float(mark.value)
         if math.isfinite(value):
             write_mark(values, mark, min(max(value, low), high))
         elif dtype in FLOATS and spec.admits(value) and (holds(dtype, value) or not spec.special):
             write_mark(values, mark, value)
-    return values
 
 
-def _rounded(values: torch.Tensor, dtype: str, bits: int | None, may_be_nan: bool) -> torch.Tensor:
+def rounded(values: torch.Tensor, dtype: str, bits: int | None, may_be_nan: bool) -> torch.Tensor:
     if dtype in INTEGERS:
         return values.round().to(getattr(torch, dtype))
     if bits is not None:

@@ -23,14 +23,17 @@ def random_tables(device: str) -> tuple[torch.Tensor, torch.Tensor]:
     return normal.to(device), ((c.double() + 0.5) * 2.0**-32).to(device)
 
 
-def pattern(kind: str, shape: tuple[int, ...], seed: int, axis: int, device: str) -> torch.Tensor:
-    """Float64 values of about unit size. `axis` counts from the last."""
+def pattern(
+    kind: str, shape: tuple[int, ...], seed: int | torch.Tensor, axis: int, device: str
+) -> torch.Tensor:
+    """Float64 values of about unit size. `axis` counts from the last. Seeds of the shape
+    (n, 1, ..., 1) give n such tensors, unless the pattern is "constant"."""
     if kind == "constant" or 0 in shape:
         return torch.ones(shape, dtype=torch.float64, device=device)
     normal, uniform = random_tables(device)
     sizes = shape[::-1] or (1,)
     axis = axis if axis < len(sizes) else 0
-    place = torch.tensor(seed)
+    place = torch.as_tensor(seed)
     for at, size in enumerate(sizes):
         index = torch.arange(size, device=device).view(-1, *[1] * at)
         if at == axis:
@@ -51,4 +54,4 @@ def pattern(kind: str, shape: tuple[int, ...], seed: int, axis: int, device: str
         values = (2 * values).round()
     elif kind == "wide":
         values = values * (1 << (uniform.take(place) * 25).long()) * 2.0**-16
-    return values.reshape(shape)
+    return values.reshape(values.shape[: -len(sizes)] + shape)

@@ -118,9 +118,11 @@ class Case:
     """The recipes of all other input types: each a Scalar, a Recipe or a tuple of such recipes."""
     garbage: Mapping[str, str] = field(default_factory=dict)
     """What the kernel gets in an input's dead elements, such as "nan". Zeros by default."""
+    seed_offsets: Mapping[str, int] = field(default_factory=dict)
+    """Added to the seeds of the tensors named, so that these alone get other random values."""
 
     def seed_for(self, name: str) -> int:
-        return zlib.crc32(f"{self.seed} {name}".encode())
+        return zlib.crc32(f"{self.seed} {name}".encode()) + self.seed_offsets.get(name, 0)
 
     def with_dims(self, changes: Mapping[str, int]) -> Case:
         return replace(self, dims={**self.dims, **changes})
@@ -210,6 +212,7 @@ class Case:
                 history=tuple(map(_earlier_call, data.get("history", ()))),
                 extras={name: _extra(r) for name, r in data.get("extras", {}).items()},
                 garbage=dict(data.get("garbage", {})),
+                seed_offsets={n: int(k) % 2**32 for n, k in data.get("seed_offsets", {}).items()},
             )
         except (AttributeError, KeyError, OverflowError, TypeError) as error:
             raise ValueError(f"not a case: {error!r}") from error

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -16,18 +16,15 @@ import torch
 from fuzzkern.harness.target import Target
 from fuzzkern.model import places
 from fuzzkern.model.clock import Clock
-from fuzzkern.model.gates import GATES
-from fuzzkern.oracle import subnormals
+from fuzzkern.oracle import rough, subnormals
 from fuzzkern.oracle.budget_estimator import BudgetEstimator
 from fuzzkern.oracle.elements import Mismatch, Pair
 from fuzzkern.oracle.noise import STYLES, Arithmetic
+from fuzzkern.oracle.taint import CallTaint, is_tainted, judged_error
 from fuzzkern.oracle.witness import Witnesses
-from fuzzkern.runtime.call import Call, Operand
+from fuzzkern.runtime.call import Call
 from fuzzkern.runtime.reference.expected import Expected
 
-_ROUGH_ROUNDOFFS, _ROUGH_NARROW_ROUNDOFFS = 1024, 16
-_GROSS = 2.0**-5
-"""An error of this share of a result's largest element is never roughly right."""
 _ORDINARY = 2.0**10
 """An input is ordinary if its largest element is within this factor of 1, or it is all zeros."""
 _CHECK_MODEL_EVERY = 8
@@ -83,10 +80,10 @@ class ValueOracle:
             else:
                 suspects.append(pair)
         if self.lenient:
-            rough = self._roughly_right({pair: pair.gap for pair in suspects})
-            suspects = [pair for pair in suspects if pair not in rough]
+            near = self._roughly_right({pair: pair.gap for pair in suspects})
+            suspects = [pair for pair in suspects if pair not in near]
         if suspects:
-            self._errors = {pair: self._judged_error(pair) for pair in suspects}
+            self._errors = {p: judged_error(p, self.target.waive, self._taint) for p in suspects}
             self._result_count = len(results)
             for stage in self.STAGES:
                 stage(self)
@@ -105,15 +102,15 @@ class ValueOracle:
                 continue
             if floating:
                 errors[pair] = error.masked_fill(undefined & ~other.isnan(), 0)
-            elif not self._tainted_inputs:  # The NaN has been cast to some integer.
+            elif not self._taint.inputs:  # The NaN has been cast to some integer.
                 errors[pair] = error.masked_fill(other.double() == pair.got, 0)
 
     def _estimate_budgets(self) -> None:
         errors, comparison = self._errors, self._comparison
         comparison.drift = max(pair.drift(error) for pair, error in errors.items())
-        rough = self._roughly_right(errors)
-        judged = {p: error for p, error in errors.items() if not (self.lenient and p in rough)}
-        self._estimator = estimator = BudgetEstimator(self._witnesses, judged, rough, self.final)
+        near = self._roughly_right(errors)
+        judged = {p: error for p, error in errors.items() if not (self.lenient and p in near)}
+        self._estimator = estimator = BudgetEstimator(self._witnesses, judged, near, self.final)
         estimator.run()
         comparison.excused = estimator.excused
         comparison.ratio = max([comparison.ratio, *estimator.ratios.values()])
@@ -135,7 +132,7 @@ class ValueOracle:
         kinks = self._witnesses.kinks(gradients) if gradients else set()
         for pair, budget in budgets.items():
             wrong = self._errors[pair] > budget
-            for kind, where in pair.kinds(self._tainted(pair.place)).items():
+            for kind, where in pair.kinds(is_tainted(pair.place, self._taint)).items():
                 if not (found := pair.mismatch(kind, wrong & where, budget)):
                     continue
                 if kind == "value" and pair.place in kinks:
@@ -192,9 +189,9 @@ class ValueOracle:
         budgets = {p: estimator.budget(p) for p in estimator.over_budget if p not in unbudgeted}
         if unbudgeted and (input_size := _ordinary_input_size(self.call)) is not None:
             witnesses.add_native()  # If the case is ill-conditioned, this is likely to show it.
-            floor = _ROUGH_ROUNDOFFS * self._arithmetic.roundoff * input_size
+            floor = rough.ROUNDOFFS * self._arithmetic.roundoff * input_size
             for pair in unbudgeted:
-                share = max(_GROSS, self._rough_share(pair))
+                share = max(rough.GROSS, rough.share(pair, self._arithmetic))
                 budget = estimator.budget(pair) + (share * pair.largest).clamp(min=floor)
                 if (self._errors[pair] > budget).any():
                     budgets[pair] = budget
@@ -208,67 +205,13 @@ class ValueOracle:
         answers = {}
         for pair, error in errors.items():
             if not self.final and pair.limits:
-                share = min(self._rough_share(pair) + 2 * pair.limits.roundoff, _GROSS)
-                answers[pair] = (error <= pair.rounding.maximum(share * pair.largest)).all()
+                answers[pair] = (error <= rough.limit(pair, pair.largest, self._arithmetic)).all()
         passed = torch.stack([*answers.values()]).tolist() if answers else []
         return set(itertools.compress(answers, passed))
 
-    def _rough_share(self, pair: Pair) -> float:
-        """The error to expect of a sound kernel, as a share of a result's largest element."""
-        arithmetic = self._arithmetic
-        saved = arithmetic.saved if places.is_gradient(pair.place) else None
-        narrow = arithmetic.operands or arithmetic.convolved or saved
-        share = _ROUGH_ROUNDOFFS * arithmetic.roundoff
-        return share + (_ROUGH_NARROW_ROUNDOFFS * narrow.roundoff if narrow else 0)
-
-    def _judged_error(self, pair: Pair) -> torch.Tensor:
-        """Zeroes the error where the contract says nothing, or where it is waived."""
-        error = pair.error
-        silent = self._formula_dependent() if places.is_gradient(pair.place) else set()
-        waive = self.target.waive
-        silent |= {k for k in GATES["EXC-01"].kinds if "EXC-01" in waive or f"EXC-01:{k}" in waive}
-        if not silent:
-            return error
-        kinds = pair.kinds(tainted := self._tainted(pair.place))
-        if "spread" in silent and tainted:
-            # The NaN that spreads also covers elements that the reference makes infinite.
-            error = error.masked_fill(kinds["class"] & pair.got.isnan(), 0)
-        for kind in silent & kinds.keys():
-            error = error.masked_fill(kinds[kind], 0)
-        return error
-
-    def _formula_dependent(self) -> set[str]:
-        """The kinds of mismatch by which two correct formulas for a gradient can differ.
-
-        inf * (a + b) and inf * a + inf * b are of different classes. Autograd makes NaN of 0 / 0
-        where a closed form has a limit. And no derivative is defined at a NaN or an overflow.
-        """
-        kinds = {"class"} if self._tainted_gradients else {"class", "swallowed"}
-        if self._undefined_derivative:
-            kinds |= {"value", "spread", "minted"}
-        return kinds
-
-    def _tainted(self, place: str) -> bool:
-        """Whether the result depends on a tensor that holds NaN or Inf."""
-        return self._tainted_gradients if places.is_gradient(place) else self._tainted_inputs
-
     @cached_property
-    def _tainted_inputs(self) -> bool:
-        return not _all_finite(operand for _, operand in self.call.operands())
-
-    @cached_property
-    def _tainted_gradients(self) -> bool:
-        return self._tainted_inputs or not _all_finite(self.call.gradients.values())
-
-    @cached_property
-    def _undefined_derivative(self) -> bool:
-        if any(x.values.double().isnan().any() for _, x in self.call.operands()):
-            return True
-        return any(
-            not _fits(want, self.expected.dtypes[place])
-            for place, want in self.expected.results.items()
-            if not places.is_gradient(place)
-        )
+    def _taint(self) -> CallTaint:
+        return CallTaint(self.call, self.expected)
 
     @cached_property
     def _witnesses(self) -> Witnesses:
@@ -279,11 +222,6 @@ class ValueOracle:
         return Arithmetic.of(self.call.dtype, self.precision, self.call.has_float8)
 
 
-def _all_finite(operands: Iterable[Operand]) -> bool:
-    each = [operand.values.double().isfinite().all() for operand in operands]
-    return not each or bool(torch.stack(each).all())
-
-
 def _ordinary_input_size(call: Call) -> float | None:
     """The largest floating input element, or None unless every input is ordinary."""
     given = [*(x for _, x in call.operands()), *call.gradients.values()]
@@ -291,11 +229,3 @@ def _ordinary_input_size(call: Call) -> float | None:
     sizes = [float(values.double().abs().max()) for values in floats]
     ordinary = all(size == 0 or 1 / _ORDINARY <= size <= _ORDINARY for size in sizes)
     return max(sizes, default=0.0) if ordinary else None
-
-
-def _fits(want: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Whether all of it is finite in `dtype`. A cast cannot tell, since float8's may saturate."""
-    if not (dtype.is_floating_point and want.is_floating_point()):
-        return bool(want.isfinite().all())
-    info = torch.finfo(dtype)
-    return bool((want.double().abs() / (1 + info.eps / 4) < info.max).all())

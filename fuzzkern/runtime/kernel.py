@@ -123,12 +123,10 @@ class Runner:
 
         def argument(name: str, operand: Operand) -> torch.Tensor:
             tensor = _place(run, name, operand)
-            if name not in self.call.grad:
-                return tensor
-            if input_name(name) not in self.target.inplace:
-                return leaves.setdefault(name, tensor.requires_grad_())
-            leaves[name] = operand.values.detach().requires_grad_()
-            return _Writable.apply(leaves[name], [tensor])
+            if name in self.call.grad:
+                is_written = input_name(name) in self.target.inplace
+                tensor, leaves[name] = differentiable(tensor, operand.values, is_written)
+            return tensor
 
         arguments = self.call.bind(argument)
         allocations = GuardedAllocations(
@@ -269,6 +267,16 @@ def _place(run: Run, name: str, operand: Operand) -> torch.Tensor:
     buffer.fill(operand.values)
     run.trace.regions.append(buffer.region)
     return buffer.tensor
+
+
+def differentiable(
+    placed: torch.Tensor, values: torch.Tensor, is_written: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The argument to pass for an input that needs a gradient, and the leaf that gets it."""
+    if not is_written:
+        return placed.requires_grad_(), placed
+    leaf = values.detach().requires_grad_()
+    return _Writable.apply(leaf, [placed]), leaf
 
 
 def is_lost(device: str) -> bool:
