@@ -37,6 +37,8 @@ _TIDY_EVERY_SECONDS = 10.0
 _TROUBLE_SECONDS = (10.0, 600.0)
 """How long a run waits when no device is healthy: a tenth of its length, within these bounds."""
 _FEWEST_REPLAY_WORKERS = 4
+_FIRST_TURN_SECONDS = 10.0
+"""On a GPU. Most bugs show at once, and a target's kernels go on compiling between its turns."""
 
 
 class Campaign:
@@ -61,10 +63,8 @@ class Campaign:
         self._fuzzers = [self._make_fuzzer(target) for target in targets]
         served = writer.database.worker_seconds()
         self._scheduler = TargetScheduler(self._fuzzers, settings, served=served)
-        ids, slots = (
-            writer.database.ids(),
-            WorkerSlots(max(settings.workers, _FEWEST_REPLAY_WORKERS)),
-        )
+        ids, replaying = writer.database.ids(), max(settings.workers, _FEWEST_REPLAY_WORKERS)
+        slots = WorkerSlots(replaying, reserve=replaying // 2)
         evidenced = None if settings.battery else writer.database.evidenced()
         records = Records(writer.save, writer.save_evidence, self.progress.warn, ids, evidenced)
         self._triage_loops: dict[TargetFuzzer, TriageLoop] = {}
@@ -144,12 +144,20 @@ class Campaign:
     def _take_turn(
         self, fuzzer: TargetFuzzer, device: ManagedDevice, cold: ColdCases, slot: int
     ) -> None:
-        ends, leaving = time.monotonic() + self._scheduler.turn_seconds, False
+        def turn_end() -> float:
+            """On a GPU each turn doubles the target's time, until turns have their full length."""
+            short = max(_FIRST_TURN_SECONDS, fuzzer.worker_seconds())
+            is_cpu = device.launcher.device == "cpu"
+            return time.monotonic() + min(
+                self._scheduler.turn_seconds, math.inf if is_cpu else short
+            )
+
+        ends, leaving = turn_end(), False
 
         def is_over() -> bool:
             nonlocal ends, leaving
             if not leaving and time.monotonic() > ends:
-                ends += self._scheduler.turn_seconds
+                ends = turn_end()
                 leaving = not self._scheduler.may_stay(fuzzer, device.refused)
             return leaving or self._stopped or fuzzer.is_retired or bool(device.trouble)
 

@@ -1,6 +1,7 @@
-"""Spare workers that run the cases which need a kernel compiled, so that the search need not wait.
+"""Workers that fill Triton's disk cache, so that a search need not wait for the compiler.
 
-They fill Triton's disk cache, from which the search worker loads the next such case's kernels.
+A compile worker is sent one build, and has no CUDA context. A spare worker runs a whole case on the
+device, which compiles whatever that case needs.
 """
 
 from __future__ import annotations
@@ -9,33 +10,23 @@ import contextlib
 import math
 import threading
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
+from fuzzkern.campaign.compile_queue import ColdCase, CompileQueue
 from fuzzkern.errors import InternalError, UsageError
+from fuzzkern.model.builds import MissingBuild
 from fuzzkern.model.case import Case
 from fuzzkern.model.executor import Effort, ExecRequest, OutOfTime, When, verdict_of
-from fuzzkern.model.verdict import Verdict
+from fuzzkern.workers.deaths import Death
 from fuzzkern.workers.executor import WorkerExecutor
 from fuzzkern.workers.launcher import MachineTrouble
 
-_BACKLOG = 8
-"""For each target. Short, so that what is compiled is what the search wants now."""
-_RETRY_SECONDS = 60.0
+_COMPILE_JOB = "fuzzkern.workers.compile_job:compile_build"
 _IDLE_SECONDS = 30.0
 _ALLOWANCE = 2e6
-
-
-@dataclass(frozen=True)
-class ColdCase:
-    """A case that the search skipped, because one of its kernels has yet to be compiled."""
-
-    target: str
-    case: Case
-    new_executor: Callable[[], WorkerExecutor]
-    judged: Callable[[Case, Verdict], None]
-    failed: Callable[[InternalError], None] = lambda error: None
 
 
 def _request(case: Case, checks: When = When.ALWAYS) -> ExecRequest:
@@ -73,58 +64,80 @@ def compiling_ahead(
             thread.join()
 
 
-class ColdCases:
-    """The queue of one device's cold cases, and the spare workers' loop."""
+class _Idle(NamedTuple):
+    role: Hashable
+    executor: WorkerExecutor
+    since: float
+
+
+class ColdCases(CompileQueue):
+    """One device's queue, and the loop of each thread that works through it."""
 
     def __init__(self) -> None:
-        self._waiting: dict[str, deque[ColdCase]] = {}
-        self._taken: dict[tuple[str, str], float] = {}
-        self._busy: Counter[str] = Counter()
-        self._lock = threading.Lock()
-
-    def offer(self, cold: ColdCase, key: str) -> None:
-        """Dropped if that specialisation is being seen to, or if the spare workers are behind."""
-        now = time.monotonic()
-        with self._lock:
-            waiting = self._waiting.setdefault(cold.target, deque())
-            taken = self._taken.get((cold.target, key), -_RETRY_SECONDS)
-            if now - taken >= _RETRY_SECONDS and len(waiting) < _BACKLOG:
-                self._taken = {k: t for k, t in self._taken.items() if now - t < _RETRY_SECONDS}
-                self._taken[cold.target, key] = now
-                waiting.append(cold)
+        super().__init__()
+        self._idle: list[_Idle] = []
+        """Workers that can be used again, the longest idle first."""
+        self._threads, self._lock = 0, threading.Lock()
 
     def work(self, is_over: Callable[[], bool]) -> None:
-        """One spare worker's loop. Its process starts with the first case, and ends when idle."""
-        with contextlib.ExitStack() as current, contextlib.suppress(OutOfTime):
-            target, used = "", time.monotonic()
-            while not is_over():
-                if (cold := self._next(target)) is None:
-                    time.sleep(0.1)
-                    if time.monotonic() - used > _IDLE_SECONDS:
-                        current.close()
-                        target = ""
-                    continue
-                if cold.target != target:
-                    current.close()
-                    target = cold.target
-                    executor = current.enter_context(contextlib.closing(cold.new_executor()))
-                    executor.deadline = lambda: 0 if is_over() else math.inf
-                # The search meets the same trouble, and deals with it.
-                with contextlib.suppress(MachineTrouble, UsageError):
-                    try:
-                        cold.judged(cold.case, verdict_of(executor, _request(cold.case)))
-                    except InternalError as error:
-                        cold.failed(error)
-                with self._lock:
-                    self._busy[target] -= 1
-                used = time.monotonic()
-
-    def _next(self, loaded: str) -> ColdCase | None:
-        """From the target that has the fewest spare workers; changing over costs about one."""
+        """One thread's loop. Its workers start when they are needed, and end when idle."""
         with self._lock:
-            waiting = [name for name, cases in self._waiting.items() if cases]
-            if not waiting:
-                return None
-            name = min(waiting, key=lambda name: self._busy[name] - (name == loaded) / 2)
-            self._busy[name] += 1
-            return self._waiting[name].popleft()
+            self._threads += 1
+        try:
+            with contextlib.suppress(OutOfTime):
+                while not is_over():
+                    if step := self.next_step(patience=0.1):
+                        (request, build), started = step, time.monotonic()
+                        with self._worker(request.cold, build is None, is_over) as executor:
+                            is_done = _take_step(executor, request.cold, build)
+                        self.finish(request, time.monotonic() - started, is_done)
+                    self._close_idle()
+        finally:
+            with self._lock:
+                self._threads -= 1
+            self._close_idle()
+
+    @contextlib.contextmanager
+    def _worker(
+        self, cold: ColdCase, uses_device: bool, is_over: Callable[[], bool]
+    ) -> Iterator[WorkerExecutor]:
+        """An idle worker, or a new one. A compile worker serves every target of its harness."""
+        executor = cold.new_executor()
+        role = uses_device, cold.target if uses_device else executor.target.source.location
+        if not uses_device:
+            executor.limits = replace(executor.limits, arch="", uses_device=False)
+        with self._lock:
+            if idle := next((each for each in reversed(self._idle) if each.role == role), None):
+                self._idle.remove(idle)
+                executor = idle.executor
+        executor.deadline = lambda: 0 if is_over() else math.inf
+        try:
+            yield executor
+        finally:
+            with self._lock:
+                self._idle.append(_Idle(role, executor, time.monotonic()))
+
+    def _close_idle(self) -> None:
+        oldest = time.monotonic() - _IDLE_SECONDS
+        with self._lock:
+            fresh = [each for each in self._idle if each.since > oldest]
+            kept = fresh[max(len(fresh) - self._threads, 0) :]
+            ending, self._idle = [each for each in self._idle if each not in kept], kept
+        for each in ending:
+            each.executor.close()
+
+
+def _take_step(executor: WorkerExecutor, cold: ColdCase, build: MissingBuild | None) -> bool:
+    """Compiles the build, or with none runs the case. Returns False if the case has to be run."""
+    if build:
+        # Running the case meets a compiler's crash again, and gives it a verdict.
+        with contextlib.suppress(Death, MachineTrouble, UsageError, InternalError):
+            return executor.job(_COMPILE_JOB, build=build)
+        return False
+    # The search meets the same trouble, and deals with it.
+    with contextlib.suppress(MachineTrouble, UsageError):
+        try:
+            cold.judged(cold.case, verdict_of(executor, _request(cold.case)))
+        except InternalError as error:
+            cold.failed(error)
+    return True

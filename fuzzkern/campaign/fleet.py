@@ -13,6 +13,7 @@ from fuzzkern.workers.launcher import WorkerLauncher
 from fuzzkern.workers.zygotes import start_zygote
 
 _MOST_CORES_PER_DEVICE = 8
+_MOST_COMPILERS = 12
 
 
 @dataclass(frozen=True)
@@ -23,14 +24,24 @@ class Fleet:
 
     @property
     def compilers(self) -> int:
-        """Spare workers that compile kernels, for each device."""
-        return 0 if self.launchers[0].device == "cpu" else self._spare_cores
+        """Workers that compile kernels, for each device."""
+        is_cpu = self.launchers[0].device == "cpu"
+        return 0 if is_cpu else max(min(self.cores - 1, _MOST_COMPILERS), 0)
+
+    @property
+    def spare_workers(self) -> int:
+        """As many as `compilers`, but within the limit for workers that each use the device."""
+        return min(self.compilers, self._spare_cores)
 
     @property
     def workers(self) -> int:
         """Search workers in all. A few keep a GPU busy; other cores compile and triage."""
         each = self._spare_cores if self.launchers[0].device == "cpu" else self._spare_cores // 2
         return max(each, 1) * len(self.launchers)
+
+    def workers_for(self, targets: int) -> int:
+        """`workers`, or as far as the cores allow one for each target, so that none has to wait."""
+        return max(self.workers, min(targets, self._spare_cores * len(self.launchers)))
 
     @property
     def _spare_cores(self) -> int:
@@ -40,7 +51,9 @@ class Fleet:
 @contextlib.contextmanager
 def start_fleet(device: str, ray_address: str | None = None) -> Iterator[Fleet]:
     if ray_address is None:
-        with start_zygote(device) as zygote:
+        with contextlib.ExitStack() as stack:
+            if (zygote := stack.enter_context(start_zygote(device))).device != "cpu":
+                zygote = stack.enter_context(zygote.standing_by())
             launchers = [zygote.on(name) for name in zygote.devices]
             yield Fleet(launchers, len(psutil.Process().cpu_affinity()) // len(launchers))
         return

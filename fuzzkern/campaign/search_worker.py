@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from fuzzkern.campaign.compilers import ColdCase
+from fuzzkern.campaign.compile_queue import ColdCase
 from fuzzkern.campaign.target_fuzzer import TargetFuzzer, Turn
 from fuzzkern.errors import InternalError, UsageError
 from fuzzkern.model.call_log import CallLog
@@ -63,7 +63,9 @@ class SearchWorker:
         worker.send("search", **job)
         while (message := worker.receive(is_over, timeout))["kind"] != "done":
             if message["kind"] == "ask":
-                worker.send("news", corpus=fuzzer.corpus.entries(message["heard"]))
+                compiled = [case.dumps() for case in turn.cold_cases.take_ready(fuzzer.name)]
+                entries = fuzzer.corpus.entries(message["heard"])
+                worker.send("news", corpus=entries, compiled=compiled)
             else:
                 self._handle(message)
         if message["spoilt"]:
@@ -85,8 +87,8 @@ class SearchWorker:
                 fuzzer.add_kernels(message["feedback"], message["possible"])
             case "cold":
                 executor, case = partial(fuzzer.executor, turn.target), Case.loads(message["case"])
-                judged = partial(fuzzer.add_cold_verdict, turn)
-                cold = ColdCase(fuzzer.name, case, executor, judged, fuzzer.caveats.add_error)
+                judged, failed = partial(fuzzer.add_cold_verdict, turn), fuzzer.caveats.add_error
+                cold = ColdCase(fuzzer.name, case, executor, judged, failed, message["builds"])
                 turn.cold_cases.offer(cold, message["key"])
             case "suspect":
                 case, verdict = Case.loads(message["case"]), Verdict.from_json(message["verdict"])

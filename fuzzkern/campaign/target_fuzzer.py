@@ -75,7 +75,7 @@ class TargetFuzzer:
         """The latest cases that ended their worker, which the next is to steer away from."""
 
     def statistics(self) -> Statistics:
-        worked = self._worker_seconds()
+        worked = self.worker_seconds()
         with self._lock:
             features = self.corpus.features
             return Statistics(
@@ -100,7 +100,7 @@ class TargetFuzzer:
 
     @property
     def makes_progress(self) -> bool:
-        worked = self._worker_seconds()
+        worked = self.worker_seconds()
         keeps_crashing = worked - self._crashes[0] < _STALL_SECONDS
         return worked - self._progressed < max(_STALL_SECONDS, worked / 4) and not keeps_crashing
 
@@ -166,10 +166,10 @@ class TargetFuzzer:
         self._may_cut_calls &= not log.has_cut_calls
 
     def note_progress(self) -> None:
-        self._progressed = self._worker_seconds()
+        self._progressed = self.worker_seconds()
 
     def note_crash(self) -> None:
-        self._crashes.append(self._worker_seconds())
+        self._crashes.append(self.worker_seconds())
         with self._lock:
             self._counts["crashes"] += 1
 
@@ -220,6 +220,6 @@ class TargetFuzzer:
             if not self.suspects.is_full:
                 self.suspects.put(Suspect(case, violation, number, novel, gpu, *details, cost))
 
-    def _worker_seconds(self) -> float:
+    def worker_seconds(self) -> float:
         with self._lock:
             return self._worked + sum(time.monotonic() - start for start in self._running.values())

@@ -206,12 +206,14 @@ class TriageLoop:
 
     def _take(self, suspect: Suspect) -> None:
         # Without shrinking, a second bug of a family cannot be told from the first.
-        is_late = time.monotonic() > self._deadlines.shrinking
-        is_hopeless = is_late and self._is_known(symptom_of(suspect, self._target.domain))
+        is_known = self._is_known(symptom_of(suspect, self._target.domain))
+        is_hopeless = is_known and time.monotonic() > self._deadlines.shrinking
         examine = partial(self._examine, suspect)
-        # Any device of the suspect's model will do, and staying saves a worker's start.
-        if is_hopeless or not self._on(suspect.gpu, examine, self._device.name):
-            self._set_aside(suspect)
+        # What may be a new bug does not wait while other targets' findings are shrunk.
+        with contextlib.nullcontext() if is_known else self._executor.urgently():
+            # Any device of the suspect's model will do, and staying saves a worker's start.
+            if is_hopeless or not self._on(suspect.gpu, examine, self._device.name):
+                self._set_aside(suspect)
 
     def _examine(self, suspect: Suspect) -> None:
         try:

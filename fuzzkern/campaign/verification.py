@@ -71,7 +71,7 @@ def run_battery(
     settings = Settings(
         cases=total, repeat_share=1.0, battery=True, limits=limits, min_severity=min_severity
     )
-    spare = Fleet([target.zygote], len(os.sched_getaffinity(0))).compilers
+    spare = Fleet([target.zygote], len(os.sched_getaffinity(0))).spare_workers
     new_executor = partial(WorkerExecutor, target, replace(limits, arch=""), None)
     with (
         tempfile.TemporaryDirectory(prefix="fuzzkern-") as folder,

@@ -99,7 +99,8 @@ def run(**given: Any) -> None:
     with options.workdir.locked(), start_fleet(options.device, options.ray) as fleet:
         skipped: list[HarnessError] | None = [] if options.keep_going else None
         targets = describe_all(fleet.launchers[0], entries, skipped, seconds, common.warn)
-        settings = _with_entries(_settings(options, seconds, fleet), targets, entries)
+        settings = _settings(options, seconds, fleet, len(targets))
+        settings = _with_entries(settings, targets, entries)
         campaign = Campaign(targets, settings, options.workdir, fleet.launchers)
         for error in (broken := [*broken, *(skipped or ())]):
             campaign.progress.warn(f"the run goes on without this harness: {error}")
@@ -143,13 +144,13 @@ def _entries(options: _Options, broken: list[UsageError]) -> dict[Source, config
     return entries
 
 
-def _settings(options: _Options, seconds: float | None, fleet: Fleet) -> Settings:
+def _settings(options: _Options, seconds: float | None, fleet: Fleet, targets: int) -> Settings:
     repeats = options.seed is not None and not options.ray
     return Settings(
         seed=random.getrandbits(31) if options.seed is None else options.seed,
         seconds=seconds,
         cases=options.cases,
-        workers=options.workers or (1 if repeats else fleet.workers),
+        workers=options.workers or (1 if repeats else fleet.workers_for(targets)),
         # Handing cases on depends on timing, and a run of so many cases has to repeat.
         compilers=0 if options.cases else fleet.compilers,
         max_findings=options.max_findings,

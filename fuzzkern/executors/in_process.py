@@ -59,7 +59,8 @@ class InProcessExecutor:
             with inspection.running():
                 verdict = examine_case(self.target, self.device, request, hooks)
         except NeedsCompile as cold:
-            return ExecResult(Verdict("invalid", note=str(cold)), needs_compile=cold.key)
+            put_off = Verdict("invalid", note=str(cold))
+            return ExecResult(put_off, needs_compile=cold.key, builds=cold.builds)
         starved = verdict.note.startswith(("out of memory", REFUSED_WRITE))
         trace = traces[0] if traces else Trace()
         features, launches = frozenset(trace.features), tuple(trace.launched)

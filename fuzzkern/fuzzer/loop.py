@@ -19,6 +19,7 @@ class FuzzLoop:
     def draw(self, parent: bytes, other: bytes | None) -> bytes:
         """The next case, as JSON. The engine offers one or two of its corpus as parents."""
         self._sources.restore(self._reporter.fetch_corpus())
+        self._sources.resume(self._reporter.take_compiled())
         return self._sources.draw(parent, other)
 
     def test(self, data: bytes) -> None:
@@ -38,7 +39,8 @@ class FuzzLoop:
             return
         (result,) = self._executor.run([self._state.request_for(run.case)])
         if result.needs_compile is not None:
-            self._reporter.needs_compile(run, result.needs_compile)
+            run.is_cold = True
+            self._reporter.needs_compile(run, result.needs_compile, result.builds)
             self._sources.retry_later(run)
         elif self._state.charge(run.case, result.verdict):
             run.verdict, run.starved = result.verdict, result.starved

@@ -13,6 +13,7 @@ from fuzzkern.fuzzer.battery import carry_sweep
 from fuzzkern.fuzzer.frontier import Entry
 from fuzzkern.fuzzer.nominal import completed, misfit, nominal_case
 from fuzzkern.fuzzer.state import CaseRun, SearchState
+from fuzzkern.fuzzer.warm import WarmNeighbours
 from fuzzkern.model.case import Case
 
 _RETRY_EVERY_SECONDS = 0.5
@@ -43,6 +44,7 @@ class CaseSources:
             Queued(at_first=state.job["starts"]),
             Queued(after=self._carry_sweep),
             Queued(after=self._plain_cases),
+            Queued(after=WarmNeighbours(state).after),
             # Fresh cases: mutation alone never finds a bug that no branch leads to.
             Weighted(lambda: 4, lambda *parents: None),
             # Single steps from the rarest entries, more often while only they reach something.
@@ -71,6 +73,10 @@ class CaseSources:
                 self._state.frontier.add(Case.loads(text), features)
                 self._queue.append(text.encode())
 
+    def resume(self, cases: Iterable[str]) -> None:
+        """Queues cases that were put off until their kernels were compiled."""
+        self._queue += (text.encode() for text in cases)
+
     def draw(self, parent: bytes, other: bytes | None) -> bytes:
         state, self._is_fresh, self._stepped_from = self._state, False, None
         if self._queue:
@@ -94,6 +100,8 @@ class CaseSources:
             self._state.feedback.engine.report(self._restored.pop(data, ()))
             return None
         case, start = self._decode(data), data if data in self._starts else None
+        if start and start in self._waiting:
+            self._waiting.remove(start)
         text = data.decode() if data == self._drawn[0] else case.dumps()
         return CaseRun(case, text, start, self._is_fresh, self._stepped_from)
 
@@ -102,7 +110,7 @@ class CaseSources:
             self._queue += (case.dumps().encode() for case in source.after(run))
 
     def retry_later(self, run: CaseRun) -> None:
-        """A starting case is tried again until its kernels are compiled. Others are dropped."""
+        """A starting case is tried again until its kernels are compiled, and so is never lost."""
         self._waiting += [run.start] if run.start else []
 
     def _carry_sweep(self, run: CaseRun) -> Iterable[Case]:

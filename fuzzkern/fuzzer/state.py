@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,6 +12,7 @@ from fuzzkern.fuzzer.cost_model import CostModel
 from fuzzkern.fuzzer.feedback import Feedback
 from fuzzkern.fuzzer.frontier import Entry, Frontier
 from fuzzkern.fuzzer.nominal import completed, misfit
+from fuzzkern.model.builds import MissingBuild
 from fuzzkern.model.case import Case
 from fuzzkern.model.executor import Effort, ExecRequest, When
 from fuzzkern.model.verdict import Verdict
@@ -35,6 +36,8 @@ class CaseRun:
     verdict: Verdict | None = None
     """None if the run does not count as a case."""
     starved: bool = False
+    is_cold: bool = False
+    """It was put off until its kernels are compiled."""
     new_features: Collection[str] = ()
 
 
@@ -48,7 +51,8 @@ class Reporter(Protocol):
     def count(self, names: Iterable[str]) -> None: ...
     def fetch_corpus(self) -> Mapping[str, list[str]]: ...
     def started(self, run: CaseRun) -> None: ...
-    def needs_compile(self, run: CaseRun, key: str) -> None: ...
+    def needs_compile(self, run: CaseRun, key: str, builds: Sequence[MissingBuild]) -> None: ...
+    def take_compiled(self) -> Iterable[str]: ...
     def finished(self, run: CaseRun, cases: int) -> None: ...
 
 

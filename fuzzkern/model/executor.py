@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, is_dataclass, replace
 from enum import StrEnum
 from typing import Any, Protocol
 
+from fuzzkern.model.builds import MissingBuild
 from fuzzkern.model.case import Case
 from fuzzkern.model.trace import BadAccess, KernelId, Launch, Mode, Overrun
 from fuzzkern.model.verdict import Verdict
@@ -104,6 +105,8 @@ class ExecResult:
     """Measured on the inputs; see executors/measurement.py."""
     lines: Sequence[Sequence[Any]] = field(default_factory=list)
     """File, line, state and source of each branch, loop and mask that the first run reached."""
+    builds: Sequence[MissingBuild] = field(default_factory=list)
+    """With `needs_compile`: what a compile worker can be sent."""
 
     def to_json(self) -> dict[str, Any]:
         verdict, launches = self.verdict.to_json(), [*map(_launch_json, self.launches)]

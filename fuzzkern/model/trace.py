@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Container, Hashable
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from types import FunctionType
 from typing import Literal, NamedTuple
 
+from fuzzkern.model.builds import MissingBuild
 from fuzzkern.model.tuning import Choice, TunedArgument, Tuning
 
 _DEVICE_TROUBLE = re.compile(r"out of memory|can't allocate memory|(CUDA|HIP) error|Error \[CUDA\]")
@@ -33,6 +34,8 @@ class NeedsCompile(Unrunnable):
         self.kernel = kernel
         self.key = key
         """Names the specialisation. It is the same in every process."""
+        self.builds: Sequence[MissingBuild] = ()
+        """All that the launch needs, if its backend can say."""
 
     def __str__(self) -> str:
         return f"{self.kernel} has yet to be compiled for these arguments"

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,21 +34,32 @@ def hang_timeout(limits: Limits, device: str, slowest: float) -> float:
 class WorkerSlots:
     """Limits how many workers a run's triage has at once, however many targets it has."""
 
-    def __init__(self, count: int) -> None:
-        self._free = threading.Semaphore(count)
+    def __init__(self, count: int, reserve: int = 0) -> None:
+        """`reserve` further slots are for urgent work only."""
+        self._count, self._reserve, self._used = count, reserve, 0
+        self._changed = threading.Condition()
         self.waiting: set[object] = set()
 
-    def acquire(self, who: object, is_late: Callable[[], bool]) -> None:
+    @property
+    def is_in_reserve(self) -> bool:
+        return self._used > self._count
+
+    def acquire(self, who: object, is_late: Callable[[], bool], urgent: bool = False) -> None:
         self.waiting.add(who)
         try:
-            while not self._free.acquire(timeout=0.05):
-                if is_late():
-                    raise Interrupted
+            with self._changed:
+                while self._used >= self._count + self._reserve * urgent:
+                    self._changed.wait(0.05)
+                    if is_late():
+                        raise Interrupted
+                self._used += 1
         finally:
             self.waiting.discard(who)
 
     def release(self) -> None:
-        self._free.release()
+        with self._changed:
+            self._used -= 1
+            self._changed.notify_all()
 
 
 class WorkerExecutor:
@@ -60,7 +72,7 @@ class WorkerExecutor:
         self._slots = slots or WorkerSlots(1)
         self._worker: AnyWorker | None = None
         self._slowest = 0.0
-        self._used = self._hangs = False
+        self._used = self._hangs = self._is_urgent = False
         self.count = 0
         self.deadline: Callable[[], float] = lambda: math.inf
 
@@ -124,6 +136,17 @@ class WorkerExecutor:
         if self._used:
             self.close()
 
+    @contextlib.contextmanager
+    def urgently(self) -> Iterator[None]:
+        """Within the block it may take a slot of the reserve, which it gives back at the end."""
+        had_slot, self._is_urgent = self._worker is not None, True
+        try:
+            yield
+        finally:
+            self._is_urgent = False
+            if self._slots.is_in_reserve and not had_slot:
+                self.close()
+
     def make_room(self) -> None:
         """While idle: ends the worker if another target is waiting for its slot."""
         if self._slots.waiting:
@@ -159,7 +182,7 @@ class WorkerExecutor:
 
     def _ready(self) -> AnyWorker:
         if self._worker is None:
-            self._slots.acquire(self, self.is_late)
+            self._slots.acquire(self, self.is_late, self._is_urgent)
             try:
                 self._worker = self.target.zygote.worker(self.target.source, self.limits, self.log)
             except BaseException:

@@ -27,6 +27,14 @@ class WorkerLog:
         self._tail, self._lock, self._is_closed = b"", threading.Lock(), False
         threading.Thread(target=self._follow, daemon=True).start()
 
+    def redirect(self, path: Path | None) -> None:
+        """Gives a log that has had no file one, for what is printed from now on."""
+        self._copy()
+        with self._lock:
+            if path and not self._is_closed:
+                self._file = path.open("ab", buffering=0)
+            self._tail = b""
+
     def tail(self) -> str:
         """The end of what has been printed so far."""
         self._copy()

@@ -85,6 +85,11 @@ class Worker:
         with contextlib.suppress(psutil.Error, ValueError):
             self._process = psutil.Process(self._pid)
 
+    def assign(self, source: Source, limits: Limits, log: Path | None) -> None:
+        """Gives a worker that has stood by, with no log file, its work. Call it before `load`."""
+        self._source, self._limits, self._log_path = source, limits, log
+        self._log.redirect(log)
+
     def load(self, interrupted: Callable[[], bool] = lambda: False) -> None:
         """Waits until the harness is loaded. A process killed from outside is started again."""
 
@@ -93,8 +98,9 @@ class Worker:
                 self.close()
                 self._start()
             self.status.enter(Phase.COMPILING)
-            source = self._source
-            self.send("load", location=source.location, name=source.name, arch=self._limits.arch)
+            source, limits = self._source, self._limits
+            place = {"location": source.location, "name": source.name}
+            self.send("load", **place, arch=limits.arch, uses_device=limits.uses_device)
             self.receive(interrupted)
 
         try:

@@ -43,7 +43,7 @@ from fuzzkern.runtime.channel import Channel, Message
 from fuzzkern.runtime.grad_mode import allowing_gradients
 from fuzzkern.runtime.history import case_statements, fitted
 from fuzzkern.runtime.reference.expected import run_reference
-from fuzzkern.workers import signals
+from fuzzkern.workers import preparation, signals
 from fuzzkern.workers.provenance import provenance
 from fuzzkern.workers.search.engines import engine_environment
 from fuzzkern.workers.search.start import search
@@ -51,6 +51,8 @@ from fuzzkern.workers.shared_status import SharedStatus
 
 _REFERENCE_ATTEMPTS = 500
 _REFERENCE_ALLOWANCE = 1e6
+_COMPILING_NICENESS = 5
+"""The search and triage come first when cores are short."""
 
 
 def warm_up() -> None:
@@ -74,9 +76,14 @@ def serve(
     torch.default_generator.seed()
     pause_during_imports(status)
     try:
-        message = channel.receive()
+        if (message := channel.receive())["kind"] == "prepare":
+            preparation.prepare(device, is_wanted=channel.connection.poll)
+            message = channel.receive()
         source = Source(message["location"], message["name"])
-        devices.activate(device)
+        if message.get("uses_device", True):
+            devices.activate(device)
+        else:
+            os.nice(_COMPILING_NICENESS)
         named = [target for target in loaded or () if source.name in (None, target.name)]
         targets = named or load_harness(source)
         archs = filter(None, message.get("arch", "").split(","))

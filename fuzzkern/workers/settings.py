@@ -18,6 +18,8 @@ class Limits:
     """Bytes of resident host memory, beyond what the loaded harness takes."""
     arch: str = ""
     """Architectures, such as "sm_90,sm_100", whose limits its kernels must fit as well."""
+    uses_device: bool = True
+    """False for a worker that only compiles. It starts no CUDA context, and yields to others."""
 
     def recorded(self) -> dict[str, str]:
         """The entries for a finding's environment, in which `arch` already names the GPU's."""

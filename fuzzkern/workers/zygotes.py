@@ -15,6 +15,7 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from fuzzkern.backends.devices import check_name
@@ -27,6 +28,7 @@ from fuzzkern.workers.processes import Worker
 from fuzzkern.workers.restarts import Backoff
 from fuzzkern.workers.settings import Limits
 from fuzzkern.workers.signals import STOP_SIGNALS
+from fuzzkern.workers.standby import Standby
 from fuzzkern.workers.zygote import WORKER, in_a_fork
 
 _IMPORT_SECONDS = 600
@@ -129,6 +131,7 @@ class Zygote:
     _root: _Root | _ForkedRoot
     device: str
     _preloaded: _Specialised | None = None
+    _standby: Standby | None = None
 
     @property
     def name(self) -> str:
@@ -146,6 +149,12 @@ class Zygote:
     def on(self, device: str) -> Zygote:
         return replace(self, device=device)
 
+    @contextlib.contextmanager
+    def standing_by(self) -> Iterator[Zygote]:
+        """Gives a zygote that, within the block, starts workers before they are wanted."""
+        with contextlib.closing(Standby()) as standby:
+            yield replace(self, _standby=standby)
+
     def specialised(self, source: Source) -> Zygote:
         if self._preloaded:
             return self
@@ -161,6 +170,11 @@ class Zygote:
         return self
 
     def worker(self, source: Source, limits: Limits, log: Path | None) -> Worker:
+        if self._standby and limits.uses_device:
+            start = partial(Worker, self._fork, source, limits, None)
+            if waiting := self._standby.take(self.device, self._preloaded, start):
+                waiting.assign(source, limits, log)
+                return waiting
         backoff = Backoff()
         while not (worker := Worker(self._fork, source, limits, log)).has_started:
             worker.close()

@@ -31,7 +31,8 @@ def search(answer, steps, corpus=None):
     job |= {"exercised": (), "repeat_share": 0.1}
     job |= dict.fromkeys(("guided", "may_compile", "may_cut_calls"), True)
     feedback, context = Feedback(Mock(branches=set)), mutate.Context(copy.domain, random.Random(0))
-    state, ran = SearchState(job, context, feedback, Mock(fetch_corpus=dict), "cpu"), []
+    reporter = Mock(fetch_corpus=dict, take_compiled=list)
+    state, ran = SearchState(job, context, feedback, reporter, "cpu"), []
 
     def run(requests):
         ran.extend(request.case for request in requests)

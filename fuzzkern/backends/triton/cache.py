@@ -54,6 +54,11 @@ def remembering_refusal(request: Hashable) -> Iterator[None]:
         raise
 
 
+def refused(key: str) -> Entry:
+    """The entry that raised `NeedsCompile` with this key."""
+    return _refused[key]
+
+
 def reason(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
@@ -68,7 +73,7 @@ class Entry:
     def __init__(
         self, src: Any, target: Any, options: dict[str, Any], variables: dict[str, Any]
     ) -> None:
-        self._src, self._target, self._options, self._variables = src, target, options, variables
+        self.src, self.target, self.options, self._variables = src, target, options, variables
         backend = triton.compiler.make_backend(target)
         text = get_cache_key(src, backend, backend.parse_options(dict(options)), variables)
         self.key = hashlib.sha256(text.encode()).hexdigest()
@@ -92,14 +97,14 @@ class Entry:
     def admit(self) -> None:
         if not (current_trace().may_compile or self.is_settled()):
             _refused[self.key] = self
-            raise NeedsCompile(self._src.name, self.key)
+            raise NeedsCompile(self.src.name, self.key)
 
     def compile(self) -> Any:
         self.admit()
         try:
             with self._alone():
                 kernel = triton.compiler.compile(
-                    self._src, self._target, self._options, _env_vars=self._variables
+                    self.src, self.target, self.options, _env_vars=self._variables
                 )
         except Exception as error:
             self.give_up(reason(error))
@@ -119,6 +124,6 @@ class Entry:
             yield
 
     def is_settled(self) -> bool:
-        metadata = f"{self._src.name[:_LONGEST_NAME]}.json"
+        metadata = f"{self.src.name[:_LONGEST_NAME]}.json"
         compiled = metadata in (self._folder.get_group(metadata) or ())
         return compiled or self._folder.get_file(_ATTEMPT) is not None

@@ -13,7 +13,7 @@ from triton.runtime import build
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
-from fuzzkern.backends.triton import cache, specialisation
+from fuzzkern.backends.triton import builds, cache, specialisation
 from fuzzkern.backends.triton.errors import forwarder, hook_code
 from fuzzkern.backends.triton.grid import EMPTY, checked_grid
 from fuzzkern.backends.triton.instrument.kernel import compile_both, give_up
@@ -72,7 +72,7 @@ def _through_our_cache(do_compile: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(do_compile)
     def compile(function: Any, key: str, *args: Any, **kwargs: Any) -> Any:
         function.compile = compile_both if current_trace().probed else cache.compile
-        with cache.remembering_refusal((function, key)):
+        with builds.describing_refusal(), cache.remembering_refusal((function, key)):
             return do_compile(function, key, *args, **kwargs)
 
     return compile
@@ -109,7 +109,8 @@ def _traced(run: Callable[..., Any]) -> Callable[..., Any]:
             return None
         why_plain = "not probed"
         if trace.probed:
-            why_plain = launch_instrumented(kernel, size, [*values.values()], trace)
+            with builds.describing_refusal():
+                why_plain = launch_instrumented(kernel, size, [*values.values()], trace)
         with hook_code():
             _record(trace, self, kernel, values, why_plain)
         if trace.blocking:

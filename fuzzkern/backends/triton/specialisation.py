@@ -27,6 +27,21 @@ def features(kernel: str, params: Iterable[Any], values: Mapping[str, Any]) -> f
     )
 
 
+def traits(src: Any, options: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """Returns the `paths` and the `hints` of a `MissingBuild`, given Triton's source for it."""
+    params = src.fn.params
+    paths, hints = [f"num_warps={options.get('num_warps')}"], list[str]()
+    for (position, *_), value in src.constants.items():
+        is_hint = not params[position].is_constexpr and type(value) is int
+        facts = _facts(params[position], value, constant=True)
+        (hints if is_hint else paths).extend(params[position].name + fact for fact in facts)
+    for position, (name, kind) in enumerate(src.signature.items()):
+        if kind != "constexpr":
+            paths.append(f"{name}:{kind}")
+            hints.append(f"{name}:{'16' if src.attrs.get((position,)) else 'any'}")
+    return [f"{src.name}:{path}" for path in paths], [f"{src.name}:{hint}" for hint in hints]
+
+
 def _facts(param: Any, value: Any, constant: bool) -> Iterator[str]:
     if isinstance(value, tl.constexpr):
         yield from _facts(param, value.value, True)

@@ -16,10 +16,12 @@ def kernel_id(jit_function: Any) -> KernelId:
 
 def kernel_function(kernel: object) -> FunctionType | None:
     """The Python function inside a jit, autotune or heuristics wrapper; otherwise None."""
-    for layer in _layers(kernel):
-        if isinstance(layer.fn, FunctionType):
-            return layer.fn
-    return None
+    return jit.fn if (jit := jit_function(kernel)) is not None else None
+
+
+def jit_function(kernel: object) -> Any:
+    """The innermost wrapper, which `triton.jit` made; None for any other object."""
+    return next((layer for layer in _layers(kernel) if isinstance(layer.fn, FunctionType)), None)
 
 
 def config_constants(kernel: object) -> set[int]:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import os
 import time
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
 from fuzzkern.executors import remarks
 from fuzzkern.fuzzer.state import CaseRun
 from fuzzkern.harness.target import Target
+from fuzzkern.model.builds import MissingBuild
 from fuzzkern.model.call_log import CUT_SHORT, log_line
 from fuzzkern.model.statistics import REMARK
 from fuzzkern.oracle.exercised import tally
@@ -35,6 +37,9 @@ class ChannelReporter:
         self.send, self.count, self.wants_remarks = channel.send, status.count, True
         self._entries, self._fetched = len(job["corpus"]), time.monotonic()
         self._noted: set[str] = set()
+        self._compiled: list[str] = []
+        self._resumed: set[str] = set()
+        self._misses: Counter[str] = Counter()
         self._calls, self._unsent, self._starved, self._started = 0, "", 0, 0.0
 
         @functools.wraps(target.kernel, updated=())
@@ -47,24 +52,38 @@ class ChannelReporter:
 
     def fetch_corpus(self) -> Mapping[str, list[str]]:
         """The cases that other workers have kept since the last time, with their features."""
-        if not self._job["shared"] or time.monotonic() - self._fetched <= _FETCH_EVERY_SECONDS:
+        has_news = self._job["shared"] or not self._job["may_compile"]
+        if not has_news or time.monotonic() - self._fetched <= _FETCH_EVERY_SECONDS:
             return {}
         self.send("ask", heard=self._entries)
-        entries = self._channel.receive()["corpus"]
+        news = self._channel.receive()
+        entries, self._compiled = news["corpus"], news["compiled"]
         self._entries, self._fetched = self._entries + len(entries), time.monotonic()
-        return entries
+        return entries if self._job["shared"] else {}
+
+    def take_compiled(self) -> list[str]:
+        """The cases, put off earlier, whose kernels the last fetch found compiled."""
+        cases, self._compiled = self._compiled, []
+        self._resumed.update(cases)
+        return cases
 
     def started(self, run: CaseRun) -> None:
         self._status.post(run.text.encode())
         self._started = time.monotonic()
 
-    def needs_compile(self, run: CaseRun, key: str) -> None:
-        """Hands the case to a spare worker, which may run the compiler."""
-        self.send("cold", case=run.text, key=key)
+    def needs_compile(self, run: CaseRun, key: str, builds: Sequence[MissingBuild]) -> None:
+        """Hands the case to the supervisor, which gives it back once these are compiled.
+
+        It hears of a build each time that the demand doubles, which spares it a flood.
+        """
+        self._misses[key] += 1
+        if run.start or run.text in self._resumed or self._misses[key].bit_count() == 1:
+            self.send("cold", case=run.text, key=key, builds=builds)
         self._status.add_compiler_wait(time.monotonic() - self._started)
 
     def finished(self, run: CaseRun, cases: int) -> None:
         """Reports the run. `cases` is how many this worker has run, counting it."""
+        self._resumed.discard(run.text)
         if (verdict := run.verdict) is None:
             return self._log_calls(run.text, finished=False)
         violations, is_new = verdict.violations, bool(run.new_features)

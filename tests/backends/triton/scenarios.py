@@ -271,7 +271,7 @@ def outlast_the_compiler(device):
     with (
         tempfile.TemporaryDirectory() as folder,
         triton.knobs.cache.scope(),
-        mock.patch.multiple(instrumenter, _FORK_SECONDS=1, link=lambda *_: time.sleep(30)),
+        mock.patch.multiple(instrumenter, COMPILE_SECONDS=1, link=lambda *_: time.sleep(30)),
         mock.patch("os.sched_getaffinity", return_value={0, 1}),
     ):
         triton.knobs.cache.dir = folder

@@ -30,7 +30,7 @@ from fuzzkern.runtime.timing import untimed
 
 TreePath = tuple[int, ...]
 
-_FORK_SECONDS = 120
+COMPILE_SECONDS = 120
 """After this the kernel goes without probes. One that is unrolled far can take much longer."""
 
 
@@ -72,9 +72,9 @@ def compile_both(src: Any, target: Any, options: dict[str, Any], _env_vars: Any 
     fork = None
     with contextlib.suppress(Exception):  # `_build` meets the same error, and reports it.
         has_room = current_trace().may_compile and len(os.sched_getaffinity(0)) > 1
-        if has_room and not _obstacle(src.fn, options):
+        if has_room and not obstacle(src.fn, options):
             if not (entry := entry_of(src, target, options)[0]).is_settled():
-                fork = Fork(in_fork, _FORK_SECONDS)
+                fork = Fork(in_fork, COMPILE_SECONDS)
     try:
         return cache.compile(src, target, options, _env_vars)
     finally:
@@ -87,10 +87,11 @@ def _await(fork: Fork, entry: cache.Entry) -> None:
         fork.result()
     except ForkDied as death:
         if death.signal == signal.SIGALRM and not entry.is_settled():
-            entry.give_up(f"its probes take over {_FORK_SECONDS} s to compile")
+            entry.give_up(f"its probes take over {COMPILE_SECONDS} s to compile")
 
 
-def _obstacle(function: Any, options: dict[str, Any]) -> str:
+def obstacle(function: Any, options: dict[str, Any]) -> str:
+    """Why the kernel can have no instrumented build; empty if it can."""
     if function.is_gluon():
         return "Gluon kernels take no probes"
     if options.get("num_ctas", 1) > 1:
@@ -101,8 +102,8 @@ def _obstacle(function: Any, options: dict[str, Any]) -> str:
 @untimed
 def _build(plain: Any) -> InstrumentedKernel | str:
     function = plain.src.fn
-    if obstacle := _obstacle(function, getattr(plain, "fuzzkern_options", {})):
-        return obstacle
+    if why_not := obstacle(function, getattr(plain, "fuzzkern_options", {})):
+        return why_not
     entry, pointers = entry_of(plain.src, plain.metadata.target, plain.fuzzkern_options)
     if failure := entry.failure():
         return failure
@@ -148,7 +149,7 @@ def _moved(file: str, old: str, new: str) -> str:
 
 class _Source(ASTSource):
     def __init__(self, plain: Any) -> None:
-        self.probes = Probes()
+        self.plain, self.probes = plain, Probes()
         self.file: list[str] = []
         self.pointers = [
             (name, path)
