@@ -10,6 +10,8 @@ from fuzzkern.model.trace import Trace
 from fuzzkern.model.verdict import Verdict
 
 _LOWEST_RATIO_OCTAVE = -4
+_UNPROFILED = 256
+"""The profiler takes seconds to start, and most bugs show sooner than that."""
 _PROFILE_EVERY = 32
 _PROFILE_TRITON_EVERY = 256
 """For a target whose profiles have shown Triton kernels only, which have features of their own."""
@@ -45,7 +47,8 @@ class Feedback:
     def should_profile(self, cases: int) -> bool:
         """Whether the case after this many takes features from the GPU's launches."""
         only_triton = self._kernels and not self._has_other_kernels
-        return cases % (_PROFILE_TRITON_EVERY if only_triton else _PROFILE_EVERY) == 1
+        every = _PROFILE_TRITON_EVERY if only_triton else _PROFILE_EVERY
+        return cases > _UNPROFILED and cases % every == 1
 
     def inspect(self, trace: Trace) -> bool:
         """Takes the trace of the running case. Returns whether it has a kernel not seen before."""

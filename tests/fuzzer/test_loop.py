@@ -69,3 +69,35 @@ def test_a_restored_entry_gives_the_engine_its_features_and_is_not_run():
     ran, state = search(lambda *_: JUDGED, 2, {kept.dumps(): ["branch"]})
     assert ran == [FIRST]
     assert state.feedback.engine.report.mock_calls[0].args == (["branch"],)
+
+
+def test_cold_cases_move_to_compiled_structures_and_stay_large():
+    @fk.target(reference=lambda x: x, inputs={"x": fk.tensor("N")}, dims={"N": (1, 4096)})
+    def wide(x):
+        return x
+
+    nominal, ran = nominal_case(wide.domain), []
+
+    def is_warm(case):
+        is_plain = case.tensors["x"].layout == nominal.tensors["x"].layout
+        return case.dtype == "float32" and case.dims["N"] % 16 == 0 and is_plain
+
+    def run(requests):
+        ran.append(requests[0].case)
+        return [JUDGED if is_warm(ran[-1]) else ExecResult(Verdict("invalid"), needs_compile="key")]
+
+    job = {"starts": [nominal.dumps()], "corpus": {}, "learned": {}, "exercised": ()}
+    job |= {"repeat_share": 0.1, "guided": True, "may_compile": False, "may_cut_calls": True}
+    feedback, context = Feedback(Mock(branches=set)), mutate.Context(wide.domain, random.Random(0))
+    reporter = Mock(fetch_corpus=dict, take_compiled=list)
+    loop = FuzzLoop(SearchState(job, context, feedback, reporter, "cpu"), Mock(run=run))
+    for _ in range(600):
+        loop.test(loop.draw(b"", None))
+    warm, cold = [case for case in ran if is_warm(case)], [c for c in ran if not is_warm(c)]
+
+    def large_share(cases):
+        return sum(case.dims["N"] > 512 for case in cases) / len(cases)
+
+    assert len(warm) > len(ran) / 4
+    assert large_share(warm) > 0.8 * large_share(cold) > 0
+    assert len({case.tensors["x"].values for case in warm}) > 20

@@ -209,9 +209,10 @@ def test_a_triton_kernel_does_not_end_the_profiling_of_other_kernels():
     feedback = Feedback(None)
 
     def profiled():
-        return sum(map(feedback.should_profile, range(1024)))
+        return sum(map(feedback.should_profile, range(1024, 2048)))
 
     feedback.inspect(Trace(feedback={"double": "probes"}))
     assert profiled() == 4
     feedback.note({"launch:gemm:grid<=16"})
     assert profiled() == 32
+    assert not any(map(feedback.should_profile, range(256)))
