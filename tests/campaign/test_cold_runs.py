@@ -5,6 +5,7 @@ The interpreter may own this process, so the scenario runs in one that executes 
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -16,9 +17,15 @@ HARNESS = """
 import os, torch, triton, triton.language as tl
 import fuzzkern as fk
 
+TWO = tl.constexpr(2.0)
+
 @triton.jit
 def double(x):
-    return x + x
+    return x * TWO
+
+@triton.jit
+def caller(x):
+    return double(x)
 
 @triton.jit
 def apply(x, out, n, BLOCK: tl.constexpr, STEP: tl.constexpr, TYPE: tl.constexpr):
@@ -76,6 +83,10 @@ def test_a_kernel_made_at_run_time_is_compiled_by_running_its_case(seen):
     assert seen["closure"]["kernels"] == {"copy": "probes"}
 
 
+def test_a_cache_key_does_not_depend_on_which_kernel_came_first(seen):
+    assert seen["keys"][0] == seen["keys"][1]
+
+
 def scenario(folder):
     import traceback
 
@@ -104,7 +115,9 @@ def scenario(folder):
     triton.knobs.compilation.listener = note_who_compiles
     (folder / "harness.py").write_text(HARNESS)
     (source,) = resolve(str(folder / "harness.py"))
-    failing, seen = set(), {}
+    first, second = (runpy.run_path(source.location, run_name="twice") for _ in range(2))
+    assert second["double"].cache_key
+    failing, seen = set(), {"keys": [module["caller"].cache_key for module in (first, second)]}
     TriageLoop._take = lambda loop, suspect: failing.add(suspect.case.dims["N"])
     with forked_zygote(load(source)) as zygote:
         for target, kernel in zip(describe_all(zygote, [source]), ("apply", "copy"), strict=True):
