@@ -10,7 +10,8 @@ from tests.support import ROOT
 LAYERS = (
     *("errors", "files", "model", "inputs", "harness", "fuzzer", "runtime", "backends", "oracle"),
     *("executors", "crossarch", "synth", "standalone", "triage", "store", "workers", "campaign"),
-    *("report", "audit", "doctor", "infer", "api", "pytest_plugin", "cli", "execution", "__main__"),
+    *("report", "audit", "doctor", "strength", "infer", "api", "pytest_plugin", "cli"),
+    *("execution", "__main__"),
 )
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file

@@ -25,6 +25,7 @@ with ExitOnInterrupt():
         report,
         resources,
         run,
+        strength,
         verify,
     )
     from fuzzkern.errors import InternalError, UsageError
@@ -84,7 +85,7 @@ def main(workdir: object) -> None:
 
 
 for command in (
-    *(run.run, verify.verify, audit.audit, resources.resources),
+    *(run.run, verify.verify, audit.audit, resources.resources, strength.strength),
     *(browse.findings, browse.show, browse.status, browse.targets, report.report),
     *(replay.repro, replay.minimize, replay.export),
     *(life.triage, life.recheck, life.merge),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import random
 import sys
@@ -55,21 +56,23 @@ class BuiltinEngine:
         test: Callable[[bytes], None],
         mutate: Callable[[bytes, bytes | None], bytes],
     ) -> None:
+        """An exception from `test` or `mutate` ends it, and it can then be run again."""
         rng = random.Random(seed)
-        if self._codes:
-            self._monitor() if hasattr(sys, "monitoring") else self._trace()
-        while True:
-            parents = list(self._corpus) or [b""]
-            weights = [self._rarity(parent) for parent in parents]
-            for _ in range(min(len(parents), _RARITY_REFRESH)):
-                first, second = rng.choices(parents, weights, k=2)
-                self._input = mutate(first, second if rng.random() < _CROSSOVER_SHARE else None)
-                test(self._input)
+        with contextlib.ExitStack() as undo:
+            if self._codes:
+                self._monitor(undo) if hasattr(sys, "monitoring") else self._trace(undo)
+            while True:
+                parents = list(self._corpus) or [b""]
+                weights = [self._rarity(parent) for parent in parents]
+                for _ in range(min(len(parents), _RARITY_REFRESH)):
+                    first, second = rng.choices(parents, weights, k=2)
+                    self._input = mutate(first, second if rng.random() < _CROSSOVER_SHARE else None)
+                    test(self._input)
 
     def _rarity(self, parent: bytes) -> float:
         return 1 / min((self._hits[name] for name in self._corpus.get(parent, ())), default=1)
 
-    def _monitor(self) -> None:
+    def _monitor(self, undo: contextlib.ExitStack) -> None:
         """From Python 3.12. Other code runs at full speed."""
         monitoring: Any = vars(sys)["monitoring"]
         numbers, record = self._numbers, self._jumps.add
@@ -79,13 +82,15 @@ class BuiltinEngine:
 
         tool = next(tool for tool in _FREE_TOOL_IDS if monitoring.get_tool(tool) is None)
         monitoring.use_tool_id(tool, "fuzzkern")
+        undo.callback(monitoring.free_tool_id, tool)
         events = monitoring.events
         monitoring.register_callback(tool, events.BRANCH, on_branch)
         monitoring.register_callback(tool, events.PY_START, lambda code, at: on_branch(code, 0, at))
         for code in self._codes:
             monitoring.set_local_events(tool, code, events.BRANCH | events.PY_START)
+            undo.callback(monitoring.set_local_events, tool, code, 0)
 
-    def _trace(self) -> None:
+    def _trace(self, undo: contextlib.ExitStack) -> None:
         """For Python 3.11, where every call in the process has to pass through `on_call`."""
         numbers, record = self._numbers, self._jumps.add
 
@@ -107,6 +112,7 @@ class BuiltinEngine:
 
             return on_step
 
+        undo.callback(sys.settrace, sys.gettrace())
         sys.settrace(on_call)
 
 

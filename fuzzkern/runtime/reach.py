@@ -33,6 +33,8 @@ class Reach:
     files: dict[str, None] = field(default_factory=dict)
     """The user's source files and extension modules, nearest first."""
     names_triton_kernels: bool = False
+    kernels: list[FunctionType] = field(default_factory=list)
+    """The Python functions of those kernels."""
 
     @property
     def asks_for_cuda(self) -> bool:
@@ -69,6 +71,7 @@ def reach(kernel: Any) -> Reach:
             if source := kernel_source(thing):
                 inner, constants = source
                 found.names_triton_kernels = True
+                found.kernels.append(inner)
                 found.numbers.update(constants)
                 found.files[inner.__code__.co_filename] = None
                 queue.extend(_used_by(inner))

@@ -58,11 +58,12 @@ def install() -> None:
     import torch
     import triton
 
-    from fuzzkern.backends.triton import autotune
+    from fuzzkern.backends.triton import autotune, planting
     from fuzzkern.runtime import torch_compile
 
     torch_compile.install()
     autotune.install()
+    planting.install()
     if triton.knobs.runtime.interpret:
         from fuzzkern.backends.triton.interpreter import language, launch
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from triton.runtime import driver
 
-from fuzzkern.backends.triton import cache
+from fuzzkern.backends.triton import cache, planting
 from fuzzkern.backends.triton.errors import hook_code
 from fuzzkern.backends.triton.grid import Grid
 from fuzzkern.backends.triton.instrument.kernel import instrumented_kernel
@@ -21,6 +21,7 @@ def launch_instrumented(plain: Any, grid: Grid, values: Sequence[Any], trace: Tr
     """Returns "" if the instrumented kernel ran. Otherwise launches `plain`, and returns why."""
     instrumented = instrumented_kernel(plain)
     if isinstance(instrumented, str):
+        planting.refuse_without_probes(plain.name, instrumented)
         plain[grid](*values)
         return instrumented
     with hook_code():
@@ -28,6 +29,7 @@ def launch_instrumented(plain: Any, grid: Grid, values: Sequence[Any], trace: Tr
     try:
         instrumented.kernel[grid](*values, *parameters)
     except RuntimeError as error:  # With probes, fewer blocks may fit in a cooperative launch.
+        planting.refuse_without_probes(plain.name, cache.reason(error))
         plain[grid](*values)  # If this fails as well, the probes are not to blame.
         plain.fuzzkern_instrumented = reason = cache.reason(error)
         return reason

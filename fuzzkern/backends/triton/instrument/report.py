@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from triton.runtime.jit import TensorWrapper
 
+from fuzzkern.backends.triton import planting
 from fuzzkern.backends.triton.instrument.kernel import InstrumentedKernel
 from fuzzkern.backends.triton.instrument.layout import FLAGS, NO_ADDRESS, PROMISE, Stray
 from fuzzkern.backends.triton.interpreter.bounds import Argument, Bounds, reach, tensor_argument
@@ -137,6 +138,7 @@ def _confirmed(
     origin, bounds = tensors[stray.pointer], Bounds(trace.regions, [t for t in tensors if t])
     access, width, file, line = kernel.accesses[stray.access]
     if origin is None or bounds.valid(np.array([stray.address]), width).all():
+        planting.refuse_without_probes(kernel.id.name, "an access leads into another tensor")
         return None
     tensor, offset = bounds.describe(stray.address, origin)
     source, program = site(file, line).source, (stray.x, stray.y, stray.z)

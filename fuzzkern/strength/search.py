@@ -1,0 +1,163 @@
+"""The fuzzing loop of `run`, in a form that a worker can start, stop and start again."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fuzzkern.executors.in_process import InProcessExecutor
+from fuzzkern.fuzzer import mutate
+from fuzzkern.fuzzer.builtin_engine import BuiltinEngine
+from fuzzkern.fuzzer.feedback import Feedback
+from fuzzkern.fuzzer.loop import FuzzLoop
+from fuzzkern.fuzzer.state import CaseRun, SearchState
+from fuzzkern.harness.target import Target
+from fuzzkern.model.case import MAX_CASE_BYTES
+from fuzzkern.model.executor import ExecRequest, ExecResult
+from fuzzkern.model.trace import Trace
+from fuzzkern.model.verdict import Verdict
+from fuzzkern.oracle.gates import Observation
+from fuzzkern.runtime import turns
+from fuzzkern.runtime.reach import reach
+from fuzzkern.strength.coverage import entered
+from fuzzkern.strength.known import Known, traits
+from fuzzkern.workers.settings import Settings
+from fuzzkern.workers.shared_status import SharedStatus
+
+reach_of = functools.cache(reach)
+
+
+@dataclass
+class Sample:
+    """One case as it ran, on the unchanged kernels or on a mutant."""
+
+    request: ExecRequest
+    result: ExecResult = field(init=False)
+    trace: Trace = field(default_factory=Trace)
+    results: Mapping[str, torch.Tensor | None] = field(default_factory=dict)
+    error: BaseException | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.result.verdict
+
+    @property
+    def features(self) -> set[str]:
+        """With one for each function that was launched, or was a kernel's argument."""
+        found = set(self.trace.features)
+        passed = (feature.rpartition("=")[2] for feature in found if "=" in feature)
+        launched = (function.__name__ for function in self.trace.kernels)
+        return found | {entered(name) for name in (*launched, *passed) if name.isidentifier()}
+
+    def known(self, target: Target) -> Known:
+        case, builds = self.request.case, dict[str, str]()
+        for launch in self.trace.launched:
+            if launch.count:
+                name = launch.kernel.name
+                config = self.trace.configs.get(name, "")
+                builds[name] = " ".join((case.dtype, config, *sorted(launch.features)))
+        described = sorted(self.features), traits(case, target.domain), case.dtype, builds
+        return Known(case.dumps(), *described, self.verdict.cost, not self.verdict.violations)
+
+
+class Search:
+    """Draws cases as `run` does, and leaves it to `execute` to run them."""
+
+    def __init__(
+        self,
+        target: Target,
+        device: str,
+        status: SharedStatus,
+        seed: int,
+        learned: Mapping[str, Any],
+        execute: Callable[[ExecRequest], ExecResult],
+        python_branches: bool,
+    ) -> None:
+        """`learned` is what an earlier search had in its attribute of that name."""
+        self._target, self._device, self._status, self._execute = target, device, status, execute
+        code, self.count, self.learned = reach_of(target.kernel), 0, learned
+        self._rng = random.Random(seed)
+        self._feedback = Feedback(BuiltinEngine(code.functions if python_branches else ()))
+        job = {
+            **{"learned": learned, "guided": True, "repeat_share": Settings.repeat_share},
+            **{"starts": [], "corpus": {}, "exercised": []},
+            **{"may_compile": True, "may_cut_calls": False},
+        }
+        context = mutate.Context(target.domain, self._rng, code.integers, code.reals)
+        self.state = SearchState(job, context, self._feedback, _Reporter(self), device)
+        self._loop = FuzzLoop(self.state, self)
+
+    def share_the_device(self) -> None:
+        """Draws no case that would have to wait for memory. That depends on timing."""
+        if self._device != "cpu":
+            self.state.costs.far_must_wait = lambda: turns.is_taken(self._device)
+
+    def fuzz(self, is_over: Callable[[], bool], given: Callable[[], str | None]) -> None:
+        """Runs cases until `is_over`. Each is drawn, unless `given` has its JSON."""
+
+        def draw(parent: bytes, other: bytes | None) -> bytes:
+            if is_over():
+                raise _Over
+            text = given()
+            return text.encode() if text else self._loop.draw(parent, other)
+
+        seed = self._rng.getrandbits(31)
+        with contextlib.suppress(_Over):
+            self._feedback.engine.run(seed, MAX_CASE_BYTES, self._loop.test, draw)
+
+    def run(self, requests: Sequence[ExecRequest]) -> list[ExecResult]:
+        """The loop's `Executor`."""
+        self.count += len(requests)
+        return [self._execute(request) for request in requests]
+
+    def sample(
+        self, request: ExecRequest, guides: Callable[[Sample], bool] = lambda sample: False
+    ) -> Sample:
+        """Runs a case. The search learns from its features if `guides` says so."""
+        sample, feedback = Sample(request), self._feedback
+
+        def on_trace(trace: Trace) -> None:
+            sample.trace = trace
+            if guides(sample):
+                feedback.inspect(trace)
+
+        def observe(seen: Observation) -> None:
+            sample.results, sample.error = seen.run.results, seen.run.error
+
+        self._status.post(request.case.dumps().encode())
+        callbacks = feedback.reached_new_code, on_trace, observe
+        executor = InProcessExecutor(self._target, self._device, self._status, *callbacks)
+        (sample.result,) = executor.run([request])
+        return sample
+
+
+class _Over(Exception):
+    pass
+
+
+class _Reporter:
+    """Keeps what the search has learned. `execute` has seen all else that it is told."""
+
+    wants_remarks = False
+
+    def __init__(self, search: Search) -> None:
+        self._search = search
+
+    def send(self, kind: str, **fields: Any) -> None:
+        if kind == "learned":
+            self._search.learned = fields
+
+    def fetch_corpus(self) -> Mapping[str, list[str]]:
+        return {}
+
+    def note(self, topic: str, text: str) -> None: ...
+    def count(self, names: Iterable[str]) -> None: ...
+    def started(self, run: CaseRun) -> None: ...
+    def needs_compile(self, run: CaseRun, key: str) -> None: ...
+    def finished(self, run: CaseRun, cases: int) -> None: ...

@@ -1,0 +1,319 @@
+"""Shares each target's baseline, and then its mutants, among worker processes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import tempfile
+import threading
+import time
+import zlib
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+from fuzzkern.errors import InternalError
+from fuzzkern.fuzzer.nominal import nominal_case
+from fuzzkern.fuzzer.seeds import seed_cases
+from fuzzkern.model.case import Case
+from fuzzkern.model.clock import Phase
+from fuzzkern.model.executor import OutOfTime
+from fuzzkern.model.kernel_source import KernelSource
+from fuzzkern.store.workdir import Workdir
+from fuzzkern.strength.known import Known, batches
+from fuzzkern.strength.mutants import Mutant, all_mutants, callers, shuffled
+from fuzzkern.strength.results import Outcome, Plan, Strength, Trial
+from fuzzkern.workers.catalogue import TargetInfo
+from fuzzkern.workers.deaths import Death
+from fuzzkern.workers.executor import WorkerExecutor
+from fuzzkern.workers.launcher import WorkerLauncher
+
+_SLICE_SECONDS, _SLICE_CASES = 2.0, 200
+"""Of a baseline, after which the worker reports. A crash loses one slice."""
+_MOST_DEATHS = 3
+"""Of workers, in one mutant's search, that the mutant cannot be blamed for."""
+Task = Callable[[WorkerExecutor], None]
+Watcher = Callable[[Strength, Mutant, Trial], None]
+
+
+def first_cases(
+    target: TargetInfo, workdir: Workdir | None, warn: Callable[[str], object]
+) -> list[str]:
+    """The cases that `run` would start with, as JSON. The workdir's corpus is only read."""
+    stored, complaints = workdir.corpus(target.name, target.domain) if workdir else ([], [])
+    for complaint in complaints:
+        warn(complaint)
+    seeds = seed_cases(target.source, target.domain, warn)
+    return [*dict.fromkeys(c.dumps() for c in (nominal_case(target.domain), *seeds, *stored))]
+
+
+class Supervisor:
+    def __init__(
+        self,
+        targets: Sequence[TargetInfo],
+        launchers: Sequence[WorkerLauncher],
+        plan: Plan,
+        starts: Mapping[str, Sequence[str]],
+        watch: Watcher = lambda *_: None,
+    ) -> None:
+        """`starts` has each target's first cases, as JSON. `watch` is told of each trial's end."""
+        self._launchers, self._plan, self._changed = launchers, plan, threading.Condition()
+        self._scratch = tempfile.TemporaryDirectory(prefix="fuzzkern-", ignore_cleanup_errors=True)
+        shares = max(plan.workers // len(targets), 1)
+        self._targets = [
+            _Target(target, plan, starts[target.name], shares, self._scratch.name, watch)
+            for target in targets
+        ]
+        self._workers: Counter[_Target] = Counter()
+        self._busy, self._deadline = 0, math.inf
+        self.results = [target.strength for target in self._targets]
+
+    def run(self, tick: Callable[[], object] = lambda: None) -> list[Strength]:
+        """Calls `tick` often. After `stop`, or an exception, `results` has what was finished."""
+        with self._scratch, ThreadPoolExecutor(self._plan.workers) as pool:
+            try:
+                threads = [pool.submit(self._work, n) for n in range(self._plan.workers)]
+                while wait(threads, timeout=0.25).not_done:
+                    tick()
+                for done in threads:
+                    done.result()
+            finally:
+                self.stop()
+        return self.results
+
+    def stop(self) -> None:
+        self._deadline = 0
+
+    def _work(self, number: int) -> None:
+        launcher = self._launchers[number % len(self._launchers)]
+        current: _Target | None = None
+        with contextlib.ExitStack() as held, contextlib.suppress(OutOfTime):
+            while job := self._next(current):
+                target, task = job
+                try:
+                    if target is not current:
+                        held.close()
+                        current, executor = target, self._executor(target.info, launcher)
+                        held.callback(executor.close)
+                    task(executor)
+                except BaseException:
+                    self.stop()
+                    raise
+                finally:
+                    with self._changed:
+                        self._busy -= 1
+                        self._changed.notify_all()
+
+    def _executor(self, target: TargetInfo, launcher: WorkerLauncher) -> WorkerExecutor:
+        if launcher.device != target.zygote.device:
+            target = replace(target, zygote=launcher)
+        executor = WorkerExecutor(target, self._plan.limits, None)
+        executor.deadline = lambda: self._deadline
+        return executor
+
+    def _next(self, current: _Target | None) -> tuple[_Target, Task] | None:
+        """A task of the same target if there is one, since its worker is warm."""
+        with self._changed:
+            while self._deadline:
+                if ready := [target for target in self._targets if target.tasks]:
+                    least_served = min(ready, key=lambda t: (self._workers[t], -len(t.tasks)))
+                    target = current if current and current.tasks else least_served
+                    self._workers.update([target])
+                    self._workers.subtract([current] if current else [])
+                    self._busy += 1
+                    return target, target.tasks.popleft()
+                if not self._busy:
+                    break
+                self._changed.wait(0.1)
+        return None
+
+
+class _Target:
+    """One target's tasks: the shares of its baseline and, once those are done, its mutants."""
+
+    def __init__(
+        self,
+        info: TargetInfo,
+        plan: Plan,
+        starts: Sequence[str],
+        shares: int,
+        scratch: str,
+        watch: Watcher,
+    ) -> None:
+        self.info, self.strength = info, Strength(info.name)
+        self._plan, self._scratch, self._watch = plan, scratch, watch
+        self._is_compiled = info.zygote.device != "cpu"
+        self._known: list[Known] = []
+        self._sources: dict[str, KernelSource] = {}
+        self._learned: dict[str, Any] = {}
+        self._note, self._lock = "", threading.Lock()
+        self._shares = self._shares_left = shares
+        self.tasks: deque[Task] = deque(
+            partial(self._explore, share, [*starts[share::shares]]) for share in range(shares)
+        )
+
+    def _seed(self, *parts: object) -> int:
+        return zlib.crc32(repr((self._plan.seed, self.info.name, *parts)).encode())
+
+    def _explore(self, share: int, starts: list[str], executor: WorkerExecutor) -> None:
+        budget = self._plan.baseline
+        seconds = budget.seconds or math.inf
+        cases = math.ceil(budget.cases / self._shares) if budget.cases else math.inf
+        deaths = 0
+        while cases > 0 and seconds > 0 and not self._lacks_kernels:
+            began = time.monotonic()
+            try:
+                news = executor.job(
+                    "fuzzkern.strength.baseline:explore",
+                    seed=self._seed("baseline", self._plan.shard, share, deaths),
+                    starts=starts,
+                    seconds=1e9
+                    if budget.cases and not budget.seconds
+                    else min(seconds, _SLICE_SECONDS),
+                    cases=min(cases, _SLICE_CASES),
+                    is_timed=not budget.cases,
+                )
+            except Death as death:
+                news = self._news_of(death, starts)
+                news["seconds"] = time.monotonic() - began
+            self._merge(news)
+            seconds, cases, starts = (
+                seconds - news["seconds"],
+                cases - news["cases"],
+                news["starts"],
+            )
+            if news["lost"]:
+                executor.close()
+                deaths += 1
+        with self._lock:
+            self._shares_left -= 1
+            if not self._shares_left:
+                self._plant()
+
+    @property
+    def _lacks_kernels(self) -> bool:
+        return not self._sources and self.strength.baseline_passed >= _SLICE_CASES
+
+    def _news_of(self, death: Death, starts: list[str]) -> dict[str, Any]:
+        if not death.case:
+            raise InternalError(str(death))
+        text = death.case.decode()
+        verdict = death.verdict(Case.loads(text), self.info.domain)
+        return {
+            **{"cases": 1, "passed": 0, "lost": True, "known": [], "sources": [], "learned": {}},
+            "failing": [f"{v.gate}:{v.kind}" for v in verdict.violations],
+            "starts": [start for start in starts if start != text],
+            "note": verdict.note or str(death),
+        }
+
+    def _merge(self, news: Mapping[str, Any]) -> None:
+        with self._lock:
+            self.strength.baseline_cases += news["cases"]
+            self.strength.baseline_passed += news["passed"]
+            self.strength.failing.update(news["failing"])
+            self._known += (Known(**known) for known in news["known"])
+            self._note = news.get("note") or self._note
+            self._learned = max(
+                self._learned, news["learned"], key=lambda x: len(x.get("history", ()))
+            )
+            for source in (KernelSource(**source) for source in news["sources"]):
+                pointers = self._sources.get(source.key, source).pointers
+                self._sources[source.key] = replace(
+                    source, pointers={**source.pointers, **pointers}
+                )
+
+    def _plant(self) -> None:
+        """Picks the mutants, and queues them. Those on lines that no case has run go last."""
+        strength, plan = self.strength, self._plan
+        if not strength.baseline_passed:
+            broken = ", ".join(sorted(strength.failing))
+            why = f"its unchanged kernel breaks {broken}" if broken else self._note
+            strength.problem = f"none of {strength.baseline_cases} cases passed: {why}"
+        elif not self._sources:
+            strength.has_kernels = False
+            strength.problem = "it has no Triton kernel: its code names none, and launched none"
+        elif not any(known.builds for known in self._known):
+            strength.problem = f"none of {strength.baseline_cases} cases launched a Triton kernel"
+        if strength.problem:
+            return
+        mutants = all_mutants(self._sources.values())
+        safe = [mutant for mutant in mutants if not (self._is_compiled and mutant.is_hazardous)]
+        strength.possible, strength.hazardous = len(safe), len(mutants) - len(safe)
+        order = shuffled(safe, self._seed("mutants"))
+        chosen = [*itertools.islice(order, plan.shard[0], plan.mutants, plan.shard[1])]
+        strength.chosen = len(chosen)
+        if not chosen:
+            strength.problem = "its Triton kernels have no place for a fault"
+        chosen.sort(key=lambda mutant: not self._reaching(mutant))
+        self.tasks += [partial(self._test, mutant) for mutant in chosen]
+
+    def _reaching(self, mutant: Mutant) -> list[Known]:
+        return [known for known in self._known[:] if not mutant.evidence.isdisjoint(known.features)]
+
+    def _test(self, mutant: Mutant, executor: WorkerExecutor) -> None:
+        reaching = self._reaching(mutant)
+        trial = self._fuzz(mutant, reaching, executor) if reaching else Trial(Outcome.UNREACHED)
+        with self._lock:
+            self.strength.trials.append((mutant, trial))
+            self._watch(self.strength, mutant, trial)
+
+    def _fuzz(self, mutant: Mutant, reaching: list[Known], executor: WorkerExecutor) -> Trial:
+        kernels = callers(mutant.function, self._sources)
+        ordered, began = batches(reaching, kernels, self._is_compiled), time.monotonic()
+        avoid: list[str] = []
+        for _ in range(_MOST_DEATHS):
+            try:
+                answer = executor.job(
+                    "fuzzkern.strength.trial:try_mutant",
+                    source=asdict(mutant.function),
+                    edit=asdict(mutant.edit),
+                    scratch=self._scratch,
+                    budget=asdict(self._plan.each),
+                    evidence=sorted(mutant.evidence),
+                    batches=ordered,
+                    avoid=avoid,
+                    failing=sorted(self.strength.failing),
+                    seed=self._seed(mutant.name),
+                    learned=self._learned,
+                )
+            except Death as death:
+                trial = replace(self._after(death), seconds=round(time.monotonic() - began, 3))
+            else:
+                trial = Trial(**answer["trial"] | {"outcome": Outcome(answer["trial"]["outcome"])})
+                self._known += [Known(**known) for known in answer["known"]]
+                if not answer["lost"]:
+                    return trial
+                executor.close()
+            if trial.outcome is Outcome.UNCOMPILABLE or not trial.case:
+                return trial
+            if trial.outcome is Outcome.KILLED and self._passes(trial.case, executor):
+                return trial
+            avoid.append(trial.case)
+        return Trial(Outcome.UNJUDGED, f"{_MOST_DEATHS} workers ended: {trial.detail}")
+
+    def _after(self, death: Death) -> Trial:
+        """What the death says of the mutant, if the unchanged kernels pass the same case."""
+        if death.how == "failed" or not death.case:
+            self.strength.errors.append(
+                InternalError(death.detail or str(death), death.case.decode())
+            )
+            return Trial(Outcome.UNJUDGED, "fuzzkern itself failed")
+        case = death.case.decode()
+        if death.phase in (Phase.COMPILING, Phase.PROBING) and death.how != "memory":
+            return Trial(Outcome.UNCOMPILABLE, f"in the compiler, {death}")
+        verdict = death.verdict(Case.loads(case), self.info.domain)
+        if not verdict.violations or death.how == "memory":
+            return Trial(Outcome.UNJUDGED, verdict.note or str(death), case=case)
+        first = verdict.violations[0]
+        return Trial(Outcome.KILLED, first.message, f"{first.gate}:{first.kind}", case, cases=1)
+
+    def _passes(self, case: str, executor: WorkerExecutor) -> bool:
+        with contextlib.suppress(Death):
+            if executor.job("fuzzkern.strength.trial:passes", case=case):
+                return True
+        executor.close()
+        return False
