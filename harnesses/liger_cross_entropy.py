@@ -16,6 +16,7 @@ import fuzzkern as fk
         "reduction": fk.choice("mean", "sum", "none"),
         "label_smoothing": fk.choice(0.0, 0.1),
         "softcap": fk.choice(None, 30.0),
+        "lse_square_scale": fk.choice(0.0, 1e-2),
     },
     dims={"M": TOKENS, "V": VOCABULARY},
     nominal={"M": 4},
@@ -30,6 +31,7 @@ def liger_cross_entropy(
     reduction: str,
     label_smoothing: float,
     softcap: float | None,
+    lse_square_scale: float = 0.0,
 ) -> Tensor:
     """Liger-Kernel's cross entropy."""
     return liger.liger_cross_entropy(
@@ -40,4 +42,5 @@ def liger_cross_entropy(
         reduction=reduction,
         label_smoothing=label_smoothing,
         softcap=softcap,
+        lse_square_scale=lse_square_scale,
     )

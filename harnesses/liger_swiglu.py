@@ -1,26 +1,30 @@
 """Liger-Kernel's SwiGLU, whose backward pass stores the gradients over the inputs."""
 
-import liger_kernel.transformers.functional as liger
 import torch.nn.functional as F
 from _liger import TOKENS, WIDTH
+from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 from torch import Tensor
 
 import fuzzkern as fk
 
 
-def reference(gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(gate) * up
+def reference(gate: Tensor, up: Tensor, gate_multiplier: float = 1.0) -> Tensor:
+    return F.silu(gate * gate_multiplier) * up
 
 
 @fk.target(
     reference=reference,
-    inputs={"gate": fk.tensor("M N"), "up": fk.tensor("M N")},
+    inputs={
+        "gate": fk.tensor("M N"),
+        "up": fk.tensor("M N"),
+        "gate_multiplier": fk.choice(1.0, 0.75),
+    },
     dims={"M": TOKENS, "N": WIDTH},
     nominal={"M": 4},
     grad=["gate", "up"],
     precision="dtype",  # The activation is rounded before the product, as in an unfused model.
     inplace=["gate", "up"],
 )
-def liger_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+def liger_swiglu(gate: Tensor, up: Tensor, gate_multiplier: float = 1.0) -> Tensor:
     """Liger-Kernel's SwiGLU."""
-    return liger.liger_swiglu(gate, up)
+    return LigerSiLUMulFunction.apply(gate, up, gate_multiplier)

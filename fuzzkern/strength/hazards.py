@@ -15,8 +15,9 @@ _BOTH = frozenset(("int", "float"))
 
 
 class Hazards:
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, strays_are_waived: bool = False) -> None:
+        """A kernel whose stray accesses are waived runs without probes even so."""
+        self._program, self._strays_are_waived = program, strays_are_waived
         seeds = [*self._loop_controls(), *self._unchecked_addresses()]
         self._feeding = self._closure(
             feeder for seed in seeds for feeder in self._inputs(seed, is_seed=True)
@@ -45,7 +46,8 @@ class Hazards:
             assert isinstance(call, ast.Call)
             is_method = access.pointer is getattr(call.func, "value", None)
             checks = [each.value for each in call.keywords if each.arg == "boundary_check"]
-            if is_method or checks or not makers.isdisjoint(program.slice([access.pointer])):
+            is_unchecked = self._strays_are_waived or is_method or checks
+            if is_unchecked or not makers.isdisjoint(program.slice([access.pointer])):
                 offsets = call.args[:1] if is_method else []
                 yield from filter(None, (access.pointer, access.mask, *checks, *offsets))
 

@@ -49,10 +49,10 @@ class Mutant:
         return " ".join(" ".join(old).split()), " ".join(" ".join(new).split())
 
 
-def all_mutants(sources: Iterable[KernelSource]) -> list[Mutant]:
+def all_mutants(sources: Iterable[KernelSource], strays_are_waived: bool = False) -> list[Mutant]:
     """Every mutant of the functions, in the order of their files and lines."""
     code = Code(sorted(sources, key=lambda source: (source.file, source.line)))
-    hazards, found = Hazards(code), dict[Edit, Mutant]()
+    hazards, found = Hazards(code, strays_are_waived), dict[Edit, Mutant]()
     for place in code.nodes():
         for fault, changes in FAULTS.items():
             for node, text in changes(place, code):

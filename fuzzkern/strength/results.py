@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -27,8 +28,7 @@ class Plan:
     workers: int = 1
     mutants: int = 100
     """The most for each target."""
-    shard: tuple[int, int] = (0, 1)
-    """Of those, only each that leaves the first number when its place is divided by the second."""
+    wants: Callable[[str, Mutant], bool] = lambda target, mutant: True
     baseline: Budget = Budget(seconds=30)
     """For the unchanged kernels of each target."""
     each: Budget = Budget(seconds=5, compiles=8)

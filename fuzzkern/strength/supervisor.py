@@ -169,7 +169,7 @@ class _Target:
             try:
                 news = executor.job(
                     "fuzzkern.strength.baseline:explore",
-                    seed=self._seed("baseline", self._plan.shard, share, deaths),
+                    seed=self._seed("baseline", share, deaths),
                     starts=starts,
                     seconds=1e9
                     if budget.cases and not budget.seconds
@@ -240,11 +240,13 @@ class _Target:
             strength.problem = f"none of {strength.baseline_cases} cases launched a Triton kernel"
         if strength.problem:
             return
-        mutants = all_mutants(self._sources.values())
-        safe = [mutant for mutant in mutants if not (self._is_compiled and mutant.is_hazardous)]
+        waived = any(key.startswith("MEM-01") for key in self.info.waive)
+        mutants = all_mutants(self._sources.values(), strays_are_waived=waived)
+        safe = {m.edit for m in mutants if not (self._is_compiled and m.is_hazardous)}
         strength.possible, strength.hazardous = len(safe), len(mutants) - len(safe)
-        order = shuffled(safe, self._seed("mutants"))
-        chosen = [*itertools.islice(order, plan.shard[0], plan.mutants, plan.shard[1])]
+        order = shuffled(mutants, self._seed("mutants"))
+        wanted = (m for m in order if m.edit in safe and plan.wants(self.info.name, m))
+        chosen = [*itertools.islice(wanted, plan.mutants)]
         strength.chosen = len(chosen)
         if not chosen:
             strength.problem = "its Triton kernels have no place for a fault"
