@@ -67,11 +67,9 @@ class _Baseline:
         return news | {"starts": [*waiting], "sources": sources, "learned": self._search.learned}
 
     def _execute(self, request: ExecRequest) -> ExecResult:
-        if self._is_timed and not self._is_start:
-            share = self._compiling / (time.monotonic() - self._began)
-            request = replace(
-                request, may_compile=share < _COMPILER_SHARE or not self._news["cases"]
-            )
+        is_due = self._is_start or not self._is_timed or not self._news["cases"]
+        has_time = self._compiling < _COMPILER_SHARE * (time.monotonic() - self._began)
+        request = replace(request, may_compile=is_due or has_time)
         sample = self._search.sample(request, guides=lambda sample: True)
         verdict, news = sample.verdict, self._news
         self._compiling += sample.trace.compile_seconds

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from fuzzkern.fuzzer.feedback import Feedback
 from fuzzkern.fuzzer.loop import FuzzLoop
 from fuzzkern.fuzzer.state import CaseRun, SearchState
 from fuzzkern.harness.target import Target
+from fuzzkern.model.builds import MissingBuild
 from fuzzkern.model.case import MAX_CASE_BYTES
 from fuzzkern.model.executor import ExecRequest, ExecResult
 from fuzzkern.model.trace import Trace
@@ -67,7 +68,10 @@ class Sample:
 
 
 class Search:
-    """Draws cases as `run` does, and leaves it to `execute` to run them."""
+    """Draws cases as `run` does, and leaves it to `execute` to run them.
+
+    That also decides which may need the compiler. The search moves the others to compiled shapes.
+    """
 
     def __init__(
         self,
@@ -87,7 +91,7 @@ class Search:
         job = {
             **{"learned": learned, "guided": True, "repeat_share": Settings.repeat_share},
             **{"starts": [], "corpus": {}, "exercised": []},
-            **{"may_compile": True, "may_cut_calls": False},
+            **{"may_compile": device == "cpu", "may_cut_calls": False},
         }
         context = mutate.Context(target.domain, self._rng, code.integers, code.reals)
         self.state = SearchState(job, context, self._feedback, _Reporter(self), device)
@@ -114,7 +118,7 @@ class Search:
     def run(self, requests: Sequence[ExecRequest]) -> list[ExecResult]:
         """The loop's `Executor`."""
         self.count += len(requests)
-        return [self._execute(request) for request in requests]
+        return [self._execute(replace(request, profiled=False)) for request in requests]
 
     def sample(
         self, request: ExecRequest, guides: Callable[[Sample], bool] = lambda sample: False
@@ -156,8 +160,11 @@ class _Reporter:
     def fetch_corpus(self) -> Mapping[str, list[str]]:
         return {}
 
+    def take_compiled(self) -> Iterable[str]:
+        return ()
+
     def note(self, topic: str, text: str) -> None: ...
     def count(self, names: Iterable[str]) -> None: ...
     def started(self, run: CaseRun) -> None: ...
-    def needs_compile(self, run: CaseRun, key: str) -> None: ...
+    def needs_compile(self, run: CaseRun, key: str, builds: Sequence[MissingBuild]) -> None: ...
     def finished(self, run: CaseRun, cases: int) -> None: ...

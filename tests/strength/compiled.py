@@ -49,7 +49,7 @@ with flipped.planted():
 seen["restored"], restored = call()
 with flipped.planted():
     seen["again"], again = call()
-    with mock.patch("fuzzkern.backends.triton.instrument.kernel._obstacle", return_value="no"):
+    with mock.patch("fuzzkern.backends.triton.instrument.kernel.obstacle", return_value="no"):
         try:
             call(probed=True)
         except planting.NoProbes as refusal:
