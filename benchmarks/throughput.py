@@ -1,88 +1,98 @@
-"""Judged cases a second on a GPU, beside the loops that people write by hand.
+"""Judged cases a second, warm, beside the loop that people write by hand.
 
-python -m benchmarks.throughput softmax|glr [--seconds S] [--workers N ...]
+python -m benchmarks.throughput softmax|glr|torch_softmax [--seconds S] [--workers N ...]
+
+The loop draws `randn`, runs the kernel and an eager float64 reference, and calls `allclose`, all on
+the device. torch_softmax runs on the CPU, and the others on a GPU.
 """
 
 import argparse
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks.common import ROOT, fuzz
+from benchmarks.common import ROOT, fuzz, processor
+from fuzzkern.campaign.fleet import start_fleet
 from fuzzkern.harness.loading import load
 from fuzzkern.harness.sources import Source
+from fuzzkern.model.statistics import structures
 from fuzzkern.workers.settings import Settings
 
 HARNESSES = ROOT / "benchmarks" / "throughput_targets.py"
-WARM_UP_SECONDS = 6
+LOOP_SECONDS = 3
 
 
-def hand_written_loops(name, seconds):
+def loop_rate(name, device):
     import torch
 
-    (target,) = load(Source(str(HARNESSES), name))
-    dims, domain = target.domain.nominal, target.domain
-
-    def loop(host):
-        def one_case():
-            inputs = {n: torch.randn(domain.shape(n, dims), device=host) for n in domain.arrays}
-            inputs = {
-                n: (domain.arrays[n].transform or (lambda x: x))(x) for n, x in inputs.items()
-            }
-            wide = {n: x.double().requires_grad_(n in domain.grad) for n, x in inputs.items()}
-            on_gpu = {n: x.cuda().requires_grad_(n in domain.grad) for n, x in inputs.items()}
-            got, want = target(**on_gpu), target.reference(**wide)
-            if domain.grad:
-                got[0].sum().backward()
-                want[0].sum().backward()
-                got, want = on_gpu["q"].grad, wide["q"].grad
-            assert torch.allclose(got.to(host).double(), want, 1e-2, 1e-2)
-
-        one_case()
-        count, started = 0, time.monotonic()
-        while time.monotonic() - started < seconds:
-            one_case()
-            count += 1
-        return count / (time.monotonic() - started)
-
     torch.set_num_threads(1)
-    hosts = {"softmax": ("cpu", "cuda"), "glr": ("cuda",)}[name]
-    return torch.cuda.get_device_name(), {host: loop(host) for host in hosts}
+    (target,) = load(Source(str(HARNESSES), name))
+    domain = target.domain
+    shapes = {name: domain.shape(name, domain.nominal) for name in domain.arrays}
+
+    def forward():
+        x = torch.randn(shapes["x"], device=device)
+        assert torch.allclose(target.kernel(x).double(), target.reference(x.double()), 1e-2, 1e-2)
+
+    def both_passes():
+        drawn = {n: torch.randn(shape, device=device) for n, shape in shapes.items()}
+        inputs = {n: domain.arrays[n].transform(x).requires_grad_() for n, x in drawn.items()}
+        wide = {n: x.detach().double().requires_grad_() for n, x in inputs.items()}
+        target.kernel(**inputs)[0].sum().backward()
+        target.reference(**wide)[0].sum().backward()
+        assert torch.allclose(inputs["q"].grad.double(), wide["q"].grad, 1e-2, 1e-2)
+
+    one_case = both_passes if domain.grad else forward
+    one_case()
+    count, started = 0, time.monotonic()
+    while time.monotonic() - started < LOOP_SECONDS:
+        one_case()
+        count += 1
+    where = processor() if device == "cpu" else torch.cuda.get_device_name()
+    return where, count / (time.monotonic() - started)
 
 
-def fuzzer_rate(name, seconds, workers):
-    """Over the last `seconds` of a run, once kernels are compiled."""
+def fuzzer_rates(name, device, settings, warm_up):
+    """Judged cases, structures and handed-on variants a second, once `warm_up` has passed."""
     marks = []
 
     def watch(_, progress):
         if progress.targets and progress.searching:
-            marks.append((progress.targets[0].seconds, progress.targets[0].counts["judged"]))
+            marks.append((progress.targets[0].seconds, progress.targets[0].counts))
 
-    settings = Settings(seconds=WARM_UP_SECONDS + seconds, workers=workers)
-    fuzz(f"{HARNESSES}:{name}", settings, "cuda", watch)
-    first = next(mark for mark in marks if mark[0] >= WARM_UP_SECONDS)
-    return (marks[-1][1] - first[1]) / (marks[-1][0] - first[0])
+    progress = fuzz(f"{HARNESSES}:{name}", settings, device, watch)
+    assert not progress.findings, progress.findings
+    start, before = next(mark for mark in marks if mark[0] >= warm_up)
+    end, counts = marks[-1][0], marks[-1][1] - before
+    return [n / (end - start) for n in (counts["judged"], structures(counts), counts["handed_on"])]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", choices=["softmax", "glr"])
+    parser.add_argument("name", choices=["softmax", "glr", "torch_softmax"])
     parser.add_argument("--seconds", type=float, default=10)
-    parser.add_argument("--workers", type=int, nargs="+", default=[1])
+    parser.add_argument("--warm-up", type=float, default=20, help="seconds, for compiling")
+    parser.add_argument("--workers", type=int, nargs="+", help="by default as many as `run` takes")
+    parser.add_argument("--no-screen", action="store_true")
     options = parser.parse_args()
+    device = "cpu" if options.name == "torch_softmax" else "cuda"
     with ProcessPoolExecutor(1) as pool:
-        gpu, loops = pool.submit(hand_written_loops, options.name, 3).result()
-    print(
-        gpu,
-        *(f"loop with inputs and reference on {h}: {r:.1f}/s" for h, r in loops.items()),
-        sep="\n",
-    )
-    fuzz(f"{HARNESSES}:{options.name}", Settings(seconds=15, compilers=8), "cuda")
-    for workers in options.workers:
-        rate = fuzzer_rate(options.name, options.seconds, workers)
-        ratios = ", ".join(
-            f"{rate / baseline:.2f} of the {host} loop" for host, baseline in loops.items()
+        where, baseline = pool.submit(loop_rate, options.name, device).result()
+    print(f"{where}: the loop judges {baseline:.1f}/s", flush=True)
+    with start_fleet(device) as fleet:
+        usual, compilers = fleet.workers, fleet.compilers
+    for workers in options.workers or [usual]:
+        settings = Settings(
+            seconds=options.warm_up + options.seconds,
+            workers=workers,
+            compilers=compilers,
+            screen=not options.no_screen,
         )
-        print(f"fuzzkern, {workers} workers: {rate:.1f}/s; {ratios}", flush=True)
+        rate, fresh, handed_on = fuzzer_rates(options.name, device, settings, options.warm_up)
+        print(
+            f"fuzzkern, {workers} workers: {rate:.0f}/s, {rate / baseline:.2f} times the loop;"
+            f" {fresh:.0f} structures a second, {handed_on:.0f} variants handed on",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The targets of throughput.py: a small correct softmax, and glr_bwd at T = 256."""
+"""The targets of throughput.py: a small softmax in Triton and in torch, and glr_bwd at T = 256."""
 
 import torch
 import triton
@@ -19,12 +19,20 @@ def softmax_kernel(x, y, width, BLOCK: tl.constexpr):
     tl.store(y + offsets, weights / tl.sum(weights, 0), mask=columns < width)
 
 
-@fk.target(
-    reference=lambda x: x.softmax(-1),
-    inputs={"x": fk.tensor("M N")},
-    dims={"M": (1, 16), "N": (1, 256)},
-    nominal={"M": 8, "N": 100},
-)
+SOFTMAX = {
+    "reference": lambda x: x.softmax(-1),
+    "inputs": {"x": fk.tensor("M N")},
+    "dims": {"M": (1, 16), "N": (1, 256)},
+    "nominal": {"M": 8, "N": 100},
+}
+
+
+@fk.target(**SOFTMAX)
+def torch_softmax(x):
+    return x.float().softmax(-1).to(x.dtype)
+
+
+@fk.target(**SOFTMAX)
 def softmax(x):
     x = x.contiguous()
     y = torch.empty_like(x)

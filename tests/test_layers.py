@@ -9,8 +9,8 @@ from tests.support import ROOT
 
 LAYERS = (
     *("errors", "files", "model", "inputs", "harness", "fuzzer", "runtime", "backends", "oracle"),
-    *("executors", "crossarch", "synth", "standalone", "triage", "store", "workers", "campaign"),
-    *("report", "audit", "doctor", "strength", "infer", "api", "pytest_plugin", "cli"),
+    *("executors", "screen", "crossarch", "synth", "standalone", "triage", "store", "workers"),
+    *("campaign", "report", "audit", "doctor", "strength", "infer", "api", "pytest_plugin", "cli"),
     *("execution", "__main__"),
 )
 FILES = {

@@ -248,7 +248,7 @@ class Campaign:
             return True
         if len(counting) < settings.max_findings:
             return False
-        cases = sum(fuzzer.cases_run() for fuzzer in self._fuzzers)
+        cases = sum(fuzzer.structures_run() for fuzzer in self._fuzzers)
         further = settings.cases_past_minor * len(self._fuzzers)
         self._last_case = min(self._last_case, cases + further)
         if further and cases >= self._last_case:

@@ -11,9 +11,11 @@ from typing import Any
 from fuzzkern.campaign.compile_queue import ColdCase
 from fuzzkern.campaign.target_fuzzer import TargetFuzzer, Turn
 from fuzzkern.errors import InternalError, UsageError
+from fuzzkern.fuzzer.variants import Batch
 from fuzzkern.model.call_log import CallLog
 from fuzzkern.model.case import Case
 from fuzzkern.model.clock import Phase
+from fuzzkern.model.screen_mode import ScreenMode
 from fuzzkern.model.verdict import Verdict
 from fuzzkern.runtime.channel import Message
 from fuzzkern.workers.deaths import Death
@@ -26,6 +28,7 @@ _MOST_FALSE_STARTS = 10
 class SearchWorker:
     def __init__(self, fuzzer: TargetFuzzer, turn: Turn) -> None:
         self._fuzzer, self._turn = fuzzer, turn
+        self._screen = ScreenMode.OFF
         self._call_log = CallLog(fuzzer.on_log_spoiled)
         self._worker = turn.target.zygote.worker(turn.target.source, fuzzer.limits, turn.log)
 
@@ -34,6 +37,7 @@ class SearchWorker:
         fuzzer, worker = self._fuzzer, self._worker
         with contextlib.closing(worker):
             job, uncounted = fuzzer.add_worker(worker, quota), Counter[str]()
+            self._screen = job["screen"]
             try:
                 return self._serve(job)
             except Interrupted:
@@ -41,6 +45,10 @@ class SearchWorker:
             except Death as death:
                 self._drain()
                 if not (uncounted := fuzzer.incidents.killed(death, worker, self._turn.is_over)):
+                    if _was_in_a_batch(death):
+                        fuzzer.note_crash()
+                        self._unscreen(f"a batch ended its worker ({death})", death.case)
+                        return False
                     uncounted = self._blame(death) + fuzzer.incidents.stalled(death)
                     return death.phase != Phase.KERNEL
                 # `remove_worker` puts unfinished starting cases back by itself.
@@ -93,6 +101,10 @@ class SearchWorker:
             case "suspect":
                 case, verdict = Case.loads(message["case"]), Verdict.from_json(message["verdict"])
                 self._report(case, verdict, message["at"], message["novel"])
+            case "screen":
+                fuzzer.lower_screen(ScreenMode(message["mode"]), message["why"])
+            case "screen_crashed":
+                self._unscreen(message["why"], message["batch"])
             case "calls":
                 self._call_log.extend(message["lines"])
             case "declared":
@@ -104,6 +116,14 @@ class SearchWorker:
                 fuzzer.notes.setdefault(message["outcome"], message["text"])
             case "learned" if len(message["history"]) >= len(fuzzer.learned.get("history", ())):
                 fuzzer.learned = message
+
+    def _unscreen(self, why: str, text: str | bytes) -> None:
+        """Has the cases of the batch that a worker ended in run one at a time, with probes."""
+        fuzzer, on_cpu = self._fuzzer, self._turn.target.zygote.device == "cpu"
+        fuzzer.lower_screen(ScreenMode.OFF if on_cpu else self._screen.lowered(), why)
+        if text and (batch := Batch.loads(text)):
+            for variant in batch.draw(fuzzer.target.domain):
+                fuzzer.run_again(batch.case(variant).dumps())
 
     def _blame(self, death: Death) -> Counter[str]:
         """Reports the case that the worker died in, and returns the counts for that case."""
@@ -135,3 +155,9 @@ class SearchWorker:
         """Sends the case to triage. `position` counts this worker's cases only."""
         number = self._fuzzer.cases_run(excluding=self._worker) + position
         self._fuzzer.report(self._turn, case, verdict, number, self._call_log, novel)
+
+
+def _was_in_a_batch(death: Death) -> bool:
+    """Not for a failure of fuzzkern's own, which is reported like any other."""
+    was_busy = death.how != "failed" and death.phase != Phase.IDLE
+    return bool(was_busy and death.case and Batch.loads(death.case))

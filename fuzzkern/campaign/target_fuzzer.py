@@ -20,7 +20,8 @@ from fuzzkern.campaign.suspect_queue import SuspectQueue
 from fuzzkern.fuzzer.declared import TRITON_KERNELS, used_by
 from fuzzkern.model.call_log import CallLog
 from fuzzkern.model.case import Case
-from fuzzkern.model.statistics import Statistics
+from fuzzkern.model.screen_mode import ScreenMode
+from fuzzkern.model.statistics import SCREEN, Statistics, structures
 from fuzzkern.model.symptoms import leading
 from fuzzkern.model.verdict import Verdict
 from fuzzkern.oracle.exercised import inapplicable_gates, tally
@@ -36,6 +37,10 @@ _CASES_A_CRASH, _MOST_FATAL = 20, 32
 """With fewer cases between crashes, new workers are told of the cases that crashed."""
 _CRASHES = 5
 """This many within `_STALL_SECONDS` also count as a stall: the time goes on restarts."""
+_LOWERED = {
+    ScreenMode.BATCH: "value variants ran with no CUDA graph",
+    ScreenMode.OFF: "value variants were not screened",
+}
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,8 @@ class TargetFuzzer:
         self._crashes = deque([-math.inf], _CRASHES)
         self._seconds = self._busy_since = self._slowest = self._worked = self._progressed = 0.0
         self._may_cut_calls = True
+        is_screened = settings.screen and settings.repeat_share < 1
+        self._screen = ScreenMode.GRAPH if is_screened else ScreenMode.OFF
         self._fatal: deque[str] = deque(maxlen=_MOST_FATAL)
         """The latest cases that ended their worker, which the next is to steer away from."""
 
@@ -127,7 +134,7 @@ class TargetFuzzer:
             self._running[worker] = time.monotonic()
             self._workers_started += 1
             starts, self._starts = self._starts, []
-            is_crashing = self._counts["crashes"] * _CASES_A_CRASH > self._counts["cases"]
+            is_crashing = self._counts["crashes"] * _CASES_A_CRASH > structures(self._counts)
             return {
                 "seed": zlib.crc32(f"{self._settings.seed} {self._workers_started}".encode()),
                 "cases": quota if self._settings.cases else None,
@@ -136,6 +143,8 @@ class TargetFuzzer:
                 "starts": starts,
                 "may_compile": not (self._settings.compilers and self._may_cut_calls),
                 "may_cut_calls": self._may_cut_calls,
+                "screen": self._screen if self._may_cut_calls else ScreenMode.OFF,
+                "structures_first": self._settings.structures_first,
                 "exercised": self.caveats.exercised,
                 "survey": not self.caveats.is_surveyed,
                 "corpus": self.corpus.entries(),
@@ -160,6 +169,12 @@ class TargetFuzzer:
     def run_again(self, case: str) -> None:
         with self._lock:
             self._starts.append(case)
+
+    def lower_screen(self, mode: ScreenMode, why: str) -> None:
+        """Tells later workers to screen in no higher mode than this."""
+        with self._lock:
+            if mode < self._screen:
+                self._screen, self.notes[SCREEN] = mode, f"{_LOWERED[mode]}, as {why}"
 
     def on_log_spoiled(self, log: CallLog) -> None:
         """Keeps later workers from stopping a call half way, if such a call may be to blame."""
@@ -189,6 +204,10 @@ class TargetFuzzer:
         else:
             self.notes.setdefault(verdict.outcome, verdict.note[:500])
         self.report(turn, case, verdict, self.cases_run())
+
+    def structures_run(self) -> int:
+        with self._lock:
+            return structures(sum((w.status.counts for w in self._running), self._counts))
 
     def cases_run(self, excluding: AnyWorker | None = None) -> int:
         with self._lock:

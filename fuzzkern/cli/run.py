@@ -50,6 +50,7 @@ class _Options:
     disk_gb: float
     max_findings: int | None
     no_guidance: bool
+    no_screen: bool
     keep_going: bool
     fail_on: str
     min_severity: Severity
@@ -86,6 +87,7 @@ def _size_option(flag: str, default: float, what: str) -> Any:
 @_size_option("--disk-gb", Caps.workdir / _GB, "Stop if the workdir outgrows this.")
 @click.option("--max-findings", type=_COUNT, help="Stop once the search has hit this many bugs.")
 @click.option("--no-guidance", is_flag=True, help="Fresh cases only: no corpus, no constants.")
+@click.option("--no-screen", is_flag=True, help="Run no batches of value variants.")
 @click.option("--keep-going", is_flag=True, help="Fuzz the others if a harness does not load.")
 @common.fail_on_option
 @common.min_severity_option()
@@ -156,6 +158,7 @@ def _settings(options: _Options, seconds: float | None, fleet: Fleet, targets: i
         max_findings=options.max_findings,
         min_severity=options.min_severity,
         guided=not options.no_guidance,
+        screen=not options.no_screen,
         limits=Limits(options.timeout, int(options.memory_gb * _GB), options.arch),
         caps=Caps(
             int(options.cache_gb * _GB), int(options.log_mb * _MB), int(options.disk_gb * _GB)

@@ -71,6 +71,10 @@ class Feedback:
         self.engine.report(features)
         return features, self.note(features)
 
+    def discard(self) -> None:
+        """Forgets the Python branches that were taken since the last case."""
+        self.engine.report(())
+
     def note(self, features: Iterable[str]) -> set[str]:
         """Marks the features as seen. Returns those that are new."""
         new = set(features) - self._seen

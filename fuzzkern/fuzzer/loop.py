@@ -1,8 +1,9 @@
-"""The fuzzing loop: draw a case, run it, learn from it, report it."""
+"""The fuzzing loop: draw a case, run it, learn from it, report it, and screen its variants."""
 
 from __future__ import annotations
 
 from fuzzkern.fuzzer.nominal import misfit
+from fuzzkern.fuzzer.screening import Screen, Screening
 from fuzzkern.fuzzer.sources import CaseSources
 from fuzzkern.fuzzer.state import CaseRun, SearchState
 from fuzzkern.model.executor import Executor
@@ -12,9 +13,12 @@ from fuzzkern.model.verdict import Verdict
 class FuzzLoop:
     """An `Engine` calls `draw`, and then `test` with what it returned, until the process ends."""
 
-    def __init__(self, state: SearchState, executor: Executor) -> None:
+    def __init__(
+        self, state: SearchState, executor: Executor, screen: Screen | None = None
+    ) -> None:
         self._state, self._executor, self._reporter = state, executor, state.reporter
         self._sources = CaseSources(state)
+        self._screening = Screening(state, screen) if screen else None
 
     def draw(self, parent: bytes, other: bytes | None) -> bytes:
         """The next case, as JSON. The engine offers one or two of its corpus as parents."""
@@ -25,11 +29,15 @@ class FuzzLoop:
     def test(self, data: bytes) -> None:
         if (run := self._sources.take(data)) is None:
             return
+        if self._screening:
+            self._screening.prepare(run)
         self._reporter.started(run)
         self._run(run)
         self._state.learn(run)
         self._sources.queue_after(run)
-        self._reporter.finished(run, self._state.cases)
+        self._reporter.finished(run, self._state.cases + self._state.screened)
+        if self._screening:
+            self._sources.queue(self._screening.after(run, self._sources.is_drawing))
 
     def _run(self, run: CaseRun) -> None:
         """Gives the run its verdict, unless it has to wait for the compiler or was a long shot."""
@@ -37,7 +45,7 @@ class FuzzLoop:
             run.verdict = Verdict("invalid", note=f"a stored case no longer fits: {reason}")
             run.fits = False
             return
-        (result,) = self._executor.run([self._state.request_for(run.case)])
+        (result,) = self._executor.run([self._state.request_for(run.case, run.wants_witnesses)])
         if result.needs_compile is not None:
             run.is_cold = True
             self._reporter.needs_compile(run, result.needs_compile, result.builds)

@@ -109,6 +109,14 @@ class CaseSources:
         for source in self._queued:
             self._queue += (case.dumps().encode() for case in source.after(run))
 
+    @property
+    def is_drawing(self) -> bool:
+        """Whether no case is queued."""
+        return not self._queue
+
+    def queue(self, cases: Iterable[str]) -> None:
+        self._queue += (case.encode() for case in cases)
+
     def retry_later(self, run: CaseRun) -> None:
         """A starting case is tried again until its kernels are compiled, and so is never lost."""
         self._waiting += [run.start] if run.start else []

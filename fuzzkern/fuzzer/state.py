@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -39,6 +40,10 @@ class CaseRun:
     is_cold: bool = False
     """It was put off until its kernels are compiled."""
     new_features: Collection[str] = ()
+    is_variant: bool = False
+    """The screen has handed it on."""
+    wants_witnesses: bool = False
+    """The screen has found it only roughly right."""
 
 
 class Reporter(Protocol):
@@ -48,7 +53,8 @@ class Reporter(Protocol):
 
     def send(self, kind: str, **fields: Any) -> None: ...
     def note(self, topic: str, text: str) -> None: ...
-    def count(self, names: Iterable[str]) -> None: ...
+    def remark(self, remark: str, case: str) -> None: ...
+    def count(self, names: Iterable[str], times: int = 1) -> None: ...
     def fetch_corpus(self) -> Mapping[str, list[str]]: ...
     def started(self, run: CaseRun) -> None: ...
     def needs_compile(self, run: CaseRun, key: str, builds: Sequence[MissingBuild]) -> None: ...
@@ -78,17 +84,29 @@ class SearchState:
             survivors = list(job["corpus"])[-2 * len(fatal) :]
             self.avoidance.recall(self._fitting(survivors), self._fitting(fatal))
         self.checklist = declared.Checklist(self.domain, job["exercised"])
-        self.cases = 0
+        self.cases = self.screened = 0
+        """Cases that were run one at a time, and variants that the screen passed."""
 
-    def request_for(self, case: Case) -> ExecRequest:
+    @property
+    def cases_left(self) -> float:
+        return (self.job["cases"] or math.inf) - self.cases - self.screened
+
+    def add_screened(self, passed: int, rough: int) -> None:
+        """Counts variants that the screen passed, of which some were only roughly right."""
+        self.screened += passed
+        self.reporter.count(("cases", "judged", "variants"), passed)
+        self.reporter.count(("rough",), rough)
+
+    def request_for(self, case: Case, wants_witnesses: bool = False) -> ExecRequest:
         """How to run the case. A sample of cases gets the costly checks, and so does new code."""
         share = self.job["repeat_share"]
         is_sampled = self.rng.random() < share or self.cases < 4
+        wants_witnesses |= share >= 1 or self.costs.can_afford_witnesses
         return ExecRequest(
             case,
             effort=Effort.SEARCH,
             repeats=When.ALWAYS if is_sampled else When.IF_NEW,
-            witnesses=When.ALWAYS if share >= 1 or self.costs.can_afford_witnesses else When.IF_NEW,
+            witnesses=When.ALWAYS if wants_witnesses else When.IF_NEW,
             cost_limit=self.costs.allowance(case),
             may_compile=self.job["may_compile"],
             remarks=self.reporter.wants_remarks,

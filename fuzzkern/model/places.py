@@ -34,6 +34,8 @@ def leaves(returned: Any) -> dict[str, Any]:
     Two results have the same structure if they have the same places. So tuples, named tuples and
     lists are alike, and the order of a dict's keys does not matter.
     """
+    if type(returned).__name__ == "Tensor":  # The commonest by far.
+        return {output(0): returned}
     if isinstance(returned, StepResults):
         last = len(returned) - 1
         return {

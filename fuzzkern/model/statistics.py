@@ -11,6 +11,13 @@ UNEXERCISED, PREVENTED = "not exercised: ", "cannot be exercised: "
 """Prefixes of the keys in `Statistics.notes` that name something which the harness declares."""
 UNEXPLAINED, REMARK = "unexplained: ", "remark: "
 """Prefixes of the keys that name a stored suspect's file, and a remark on the reference."""
+SCREEN = "screen"
+"""The key of the note on why value variants ran in a plainer way, or not at all."""
+
+
+def structures(counts: Mapping[str, int]) -> int:
+    """The cases that are no value variants."""
+    return counts["cases"] - counts["variants"]
 
 
 @dataclass
@@ -49,7 +56,7 @@ class Statistics:
     @property
     def is_mostly_refused(self) -> bool:
         """Whether the launcher's own checks stopped half the cases, and no finding counts."""
-        return 0 < self.counts["cases"] <= 2 * self.counts["refused"] and not self.counts["failing"]
+        return 0 < self.run_singly <= 2 * self.counts["refused"] and not self.counts["failing"]
 
     @property
     def has_stalled(self) -> bool:
@@ -60,7 +67,12 @@ class Statistics:
 
     @property
     def mostly_judged(self) -> bool:
-        return self.counts["judged"] * 2 > self.counts["cases"]
+        return (self.counts["cases"] - self.counts["judged"]) * 2 < self.run_singly
+
+    @property
+    def run_singly(self) -> int:
+        """Structures, and the variants that the screen handed on. Only these can go unjudged."""
+        return structures(self.counts) + self.counts["handed_on"]
 
     @property
     def has_loose_suspects(self) -> bool:

@@ -6,7 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from fuzzkern.model.gates import NO_REFERENCE
-from fuzzkern.model.statistics import PREVENTED, REMARK, UNEXERCISED, UNEXPLAINED, Statistics
+from fuzzkern.model.statistics import (
+    PREVENTED,
+    REMARK,
+    SCREEN,
+    UNEXERCISED,
+    UNEXPLAINED,
+    Statistics,
+)
 from fuzzkern.model.verdict import OUTCOMES
 
 _MOST_NAMES = 40
@@ -30,13 +37,13 @@ def _obstacles(run: Statistics) -> Iterator[str]:
     elif not run.mostly_judged:
         commonest = max(OUTCOMES[1:], key=lambda outcome: counts[outcome])
         example = f", such as: {notes[commonest]}" if commonest in notes else ""
-        yield f"{counts[commonest]} of {counts['cases']} cases were {commonest}{example}"
+        yield f"{counts[commonest]} of {run.run_singly} cases were {commonest}{example}"
     if run.mostly_judged:
         for reason, names in _by_reason(run.noted(PREVENTED)).items():
             yield f"{names} cannot be exercised: {reason}"
     if run.is_mostly_refused:
         yield (
-            f"the launcher's own checks refused {counts['refused']} of {counts['cases']} cases;"
+            f"the launcher's own checks refused {counts['refused']} of {run.run_singly} cases;"
             " declare what they ask for"
         )
     if run.has_loose_suspects:
@@ -63,6 +70,8 @@ def _gaps(run: Statistics) -> Iterator[str]:
     if counts["unsettled"] and run.mostly_judged:
         example = notes.get("unsettled", "no reason was kept")
         yield f"{counts['unsettled']} cases looked wrong, and had no budget, such as: {example}"
+    if SCREEN in notes:
+        yield notes[SCREEN]
     if counts["recycled"]:
         grew = notes.get("recycled", "memory or handles")
         yield f"{counts['recycled']} workers were replaced for leaking: {grew}"

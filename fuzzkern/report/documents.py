@@ -8,7 +8,7 @@ from typing import Any
 from fuzzkern.campaign.recheck import Rechecked
 from fuzzkern.campaign.verification import Verification
 from fuzzkern.model.finding import Finding
-from fuzzkern.model.statistics import PREVENTED, UNEXERCISED, Statistics
+from fuzzkern.model.statistics import PREVENTED, UNEXERCISED, Statistics, structures
 from fuzzkern.model.verdict import OUTCOMES
 from fuzzkern.store import rows
 
@@ -25,6 +25,7 @@ def recheck_json(seen: Rechecked) -> dict[str, Any]:
 def statistics_json(statistics: Statistics) -> dict[str, Any]:
     counted = ("cases", *OUTCOMES, "waived", "unconfirmed", "unexamined", "crashes", "recycled")
     counted += ("cleared", "unchecked", "errors", "reloaded", "killed", "stalled")
+    counted += ("variants", "handed_on", "rough")
     gaps = [
         {"name": name, "reason": reason, "prevented": prefix == PREVENTED}
         for prefix in (PREVENTED, UNEXERCISED)
@@ -32,6 +33,7 @@ def statistics_json(statistics: Statistics) -> dict[str, Any]:
     ]
     return {
         **{name: statistics.counts[name] for name in counted},
+        "structures": structures(statistics.counts),
         "cases_per_second": round(statistics.cases_per_second, 2),
         "seconds": round(statistics.seconds, 2),
         "worker_seconds": round(statistics.worker_seconds, 2),

@@ -13,7 +13,7 @@ from fuzzkern.campaign.verification import Verification
 from fuzzkern.model.finding import Finding
 from fuzzkern.model.gates import GATES
 from fuzzkern.model.severity import Severity
-from fuzzkern.model.statistics import Statistics
+from fuzzkern.model.statistics import Statistics, structures
 from fuzzkern.model.status import Event
 from fuzzkern.model.verdict import OUTCOMES
 from fuzzkern.report.caveats import caveats
@@ -181,9 +181,11 @@ _HINTS = {
 def counts_line(statistics: Statistics) -> str:
     counts = statistics.counts
     outcomes = ", ".join(f"{counts[name]} {name}" for name in OUTCOMES if counts[name])
+    split = f"; {structures(counts)} structures, {counts['variants']} value variants"
     return (
         f"{statistics.target}: {counts['cases']} cases ({statistics.cases_per_second:.1f}/s)"
-        f"{', ' * bool(outcomes)}{outcomes}; {statistics.features} features"
+        f"{', ' * bool(outcomes)}{outcomes}{split * bool(counts['variants'])};"
+        f" {statistics.features} features"
     )
 
 

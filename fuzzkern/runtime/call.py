@@ -42,12 +42,15 @@ class Call:
 
     def operands(self) -> Iterator[tuple[str, Operand]]:
         """Each distinct tensor, under its first name. A list's items are `name[0]` and so on."""
-        seen = set()
+        return iter(self._operands)
+
+    @cached_property
+    def _operands(self) -> list[tuple[str, Operand]]:
+        names: dict[Operand, str] = {}
         for name, argument in self.arguments.items():
             for label, operand in operands_in(name, argument):
-                if operand not in seen:
-                    seen.add(operand)
-                    yield label, operand
+                names.setdefault(operand, label)
+        return [(label, operand) for operand, label in names.items()]
 
     def bind(self, make: Callable[[str, Operand], Any]) -> dict[str, Any]:
         """Keyword arguments, with each distinct operand turned into a tensor by `make`."""

@@ -30,7 +30,7 @@ class Draw(NamedTuple):
 def seeded(device: str, seed: int) -> Iterator[None]:
     """Seeds the CPU's and the device's generators, and restores them after the block."""
     generators = [torch.default_generator]
-    if device != "cpu":
+    if device != "cpu" and not torch.cuda.is_current_stream_capturing():
         current = torch.cuda.current_device()  # This also creates the generators.
         index = torch.device(device).index
         generators.append(torch.cuda.default_generators[current if index is None else index])

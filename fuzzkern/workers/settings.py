@@ -74,6 +74,10 @@ class Settings:
     """Findings below it are stored and listed, but do not make the run fail."""
     cases_past_minor: int = 1000
     """How long the search goes on for a worse finding, if minor ones make up `max_findings`."""
+    screen: bool = True
+    """Run value variants in batches. Never if every case is to get the costly checks."""
+    structures_first: int = 4096
+    """With `cases`, each worker runs so many before any variant, which would use the cases up."""
 
     @property
     def must_repeat(self) -> bool:

@@ -16,7 +16,10 @@ from fuzzkern.model.gates import GATES, MAX_GATES
 from fuzzkern.model.verdict import OUTCOMES
 from fuzzkern.workers.footprint import resident_bytes
 
-_COUNTERS = ("cases", *OUTCOMES, "waived", "compiler_us", "arch_asked", "arch_checked")
+_COUNTERS = (
+    *("cases", *OUTCOMES, "waived", "compiler_us", "arch_asked", "arch_checked"),
+    *("variants", "handed_on", "rough"),
+)
 """One counter for each gate follows these, in the order of registration."""
 _IN_MEMORY = "/dev/shm"
 
@@ -81,10 +84,10 @@ class SharedStatus(Clock):
         """Stores the lines of the call log that have not been sent yet."""
         self._shared.calls = lines.encode()
 
-    def count(self, names: Iterable[str]) -> None:
+    def count(self, names: Iterable[str], times: int = 1) -> None:
         order = (*_COUNTERS, *GATES)
         for name in names:
-            self._shared.counters[order.index(name)] += 1
+            self._shared.counters[order.index(name)] += times
 
     def add_compiler_wait(self, seconds: float) -> None:
         if seconds:

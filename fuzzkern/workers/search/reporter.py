@@ -15,6 +15,8 @@ from fuzzkern.fuzzer.state import CaseRun
 from fuzzkern.harness.target import Target
 from fuzzkern.model.builds import MissingBuild
 from fuzzkern.model.call_log import CUT_SHORT, log_line
+from fuzzkern.model.case import Case
+from fuzzkern.model.screen_mode import ScreenMode
 from fuzzkern.model.statistics import REMARK
 from fuzzkern.oracle.exercised import tally
 from fuzzkern.runtime.channel import Channel, Message
@@ -95,9 +97,10 @@ class ChannelReporter:
         if verdict.outcome != "judged":
             self.note(verdict.outcome, verdict.note[:500])
         if verdict.remark:
-            self.note(REMARK + verdict.remark, run.text)
+            self.remark(verdict.remark, run.text)
             self.wants_remarks &= verdict.remark != remarks.MINTS_NAN
         self.count(tally(run.case, self.target.domain, verdict))
+        self.count(("variants", "handed_on") * run.is_variant)
         out_of_bounds = any(violation.gate == "MEM-01" for violation in violations)
         self._log_calls(run.text, finished=verdict.outcome != "invalid" and not out_of_bounds)
         is_starved = run.starved or any(violation.kind == "memory" for violation in violations)
@@ -108,6 +111,26 @@ class ChannelReporter:
             self.end("done", spoilt="outside the kernel")
         if cases == self._job["cases"]:
             self.end("done", spoilt="")
+
+    def batch_started(self, batch: str) -> None:
+        """If the worker dies now, the supervisor has the batch's variants run one at a time."""
+        self._status.post(batch.encode())
+
+    def batch_finished(self, structure: Case, calls: int, was_cut: bool) -> None:
+        """The calls are logged as the structure's, which differs from them in values alone."""
+        self._calls = calls + was_cut
+        self._log_calls(structure.dumps(), finished=not was_cut)
+
+    def screen_lowered(self, mode: ScreenMode, why: str) -> None:
+        self.send("screen", mode=mode, why=why)
+
+    def screen_crashed(self, why: str, by_a_variant: bool) -> NoReturn:
+        """Ends a worker that the screen has made unusable."""
+        self.send("screen_crashed", why=why, batch=self._status.case.decode() * by_a_variant)
+        self.end("done", spoilt="in the kernel" * by_a_variant)
+
+    def remark(self, remark: str, case: str) -> None:
+        self.note(REMARK + remark, case)
 
     def note(self, topic: str, text: str) -> None:
         """Sends the first note on each topic."""

@@ -19,11 +19,13 @@ from fuzzkern.harness.target import Target
 from fuzzkern.model.case import MAX_CASE_BYTES
 from fuzzkern.model.clock import Phase
 from fuzzkern.model.executor import Executor
+from fuzzkern.model.screen_mode import ScreenMode
 from fuzzkern.model.trace import Trace
 from fuzzkern.runtime import turns
 from fuzzkern.runtime.backend import possible_features
 from fuzzkern.runtime.channel import Channel, Message
 from fuzzkern.runtime.reach import Reach, reach
+from fuzzkern.screen.executor import ScreeningExecutor, why_unscreened
 from fuzzkern.workers.search.engines import DefaultEngine
 from fuzzkern.workers.search.reporter import ChannelReporter
 from fuzzkern.workers.shared_status import SharedStatus
@@ -72,14 +74,20 @@ def search(
 
         return call
 
+    mode = ScreenMode(job["screen"])
+    if mode and (why := why_unscreened(target)):
+        reporter.screen_lowered(mode := ScreenMode.OFF, why)
+    screen = ScreeningExecutor(
+        mode if device != "cpu" else min(mode, ScreenMode.BATCH), status, reporter
+    )
     executor: Executor = InProcessExecutor(
-        reporter.target, device, status, is_new=feedback.reached_new_code, on_trace=on_trace
+        reporter.target, device, status, feedback.reached_new_code, on_trace, screen.observe
     )
     if emulators:
         executor = CrossArchExecutor(
             executor, emulators, target, state, status, lambda: status.phase == Phase.KERNEL
         )
-    loop = FuzzLoop(state, executor)
+    loop = FuzzLoop(state, executor, screen if mode else None)
     if job["survey"]:
         _survey(target, code if job["guided"] else reach(target.kernel), device, channel)
     feedback.engine.run(job["seed"], MAX_CASE_BYTES, guarded(loop.test), guarded(loop.draw))

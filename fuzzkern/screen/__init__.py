@@ -1,0 +1,1 @@
+"""Runs many value variants of one structure with one comparison, and passes or hands on each."""
