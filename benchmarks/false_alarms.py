@@ -9,12 +9,13 @@ from collections import Counter
 from functools import partial
 
 from benchmarks.common import fuzz, jobs, processor
+from fuzzkern.model.statistics import REMARK, SCREEN
 from fuzzkern.model.verdict import OUTCOMES
 from fuzzkern.report.text import explanation
 from fuzzkern.workers.settings import Settings
 from tests.quality.catalogue import BLIND, BY_NAME, CONTROLS
 
-COLUMNS = (*OUTCOMES, "cleared", "unconfirmed")
+COLUMNS = (*OUTCOMES, "variants", "rough", "cleared", "unconfirmed")
 
 
 def search(name, options):
@@ -54,6 +55,10 @@ def main():
             )
             remark = "" if stats.tested else "NOT TESTED"
             print(f"| {' | '.join(map(str, cells))} |", remark, flush=True)
+            for remark, case in stats.noted(REMARK).items():
+                print(f"{stats.target}: {remark}: {case}", file=sys.stderr)
+            if SCREEN in stats.notes:
+                print(f"{stats.target}: {stats.notes[SCREEN]}", file=sys.stderr)
             for alarm in progress.findings.values():
                 print(explanation(alarm), alarm.case.dumps(), sep="\n", file=sys.stderr)
     print(f"| all | {' | '.join(str(totals[name]) for name in COLUMNS)} | {len(alarms)} |")

@@ -15,8 +15,8 @@ from fuzzkern.workers.settings import Settings
 from tests.quality.catalogue import CONTROLS
 
 TARGET = ROOT / "benchmarks" / "memory_target.py"
-WARM_UP, WINDOW = 20, 10
-"""In samples, which are a thousand calls of the kernel apart."""
+WARM_UP, WINDOW = 40, 10
+"""In samples, which are a second apart."""
 
 
 def main():
@@ -25,8 +25,8 @@ def main():
         "control", choices=[control.name for control in CONTROLS], metavar="CONTROL"
     )
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--cases", type=int, default=500_000)
-    parser.add_argument("--seconds", type=float)
+    parser.add_argument("--cases", type=int)
+    parser.add_argument("--seconds", type=float, default=300)
     options = parser.parse_args()
     with tempfile.NamedTemporaryFile("r") as log:
         os.environ.update(MEMORY_LOG=log.name, MEMORY_CONTROL=options.control)

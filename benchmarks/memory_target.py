@@ -1,7 +1,7 @@
 """The target of memory.py: a control that now and then notes its process's memory."""
 
-import itertools
 import os
+import time
 from dataclasses import replace
 
 import psutil
@@ -9,13 +9,15 @@ import torch
 
 from tests.quality.catalogue import BY_NAME
 
-CALLS_A_SAMPLE = 1000
-calls = itertools.count(1)
+SECONDS_A_SAMPLE = 1.0
+sampled = 0.0
 
 
 def _watched(kernel):
     def call(**inputs):
-        if next(calls) % CALLS_A_SAMPLE == 0:
+        global sampled
+        if time.monotonic() - sampled > SECONDS_A_SAMPLE:
+            sampled = time.monotonic()
             with open(os.environ["MEMORY_LOG"], "a") as log:
                 host = psutil.Process().memory_info().rss
                 print(os.getpid(), host, torch.cuda.memory_reserved(), file=log)

@@ -54,7 +54,7 @@ class CostModel:
         self._weights: list[float] = []
         self._cheap = 1.0
         self._recorded = len(history)
-        self.takes_long_shots = True
+        self.takes_long_shots, self.witness_share = True, _WITNESS_SHARE
         self.far_must_wait: Callable[[], bool] = lambda: False
         """Whether another process is using the memory that strides past 2^31 need."""
         self._refit()
@@ -86,7 +86,7 @@ class CostModel:
 
     @property
     def can_afford_witnesses(self) -> bool:
-        return self._spent_on_witnesses <= _WITNESS_SHARE * self._spent
+        return self._spent_on_witnesses <= self.witness_share * self._spent
 
     def record(self, case: Case, cost: float, finished: bool, witness_cost: float = 0) -> None:
         """Learns what the case cost, of which `witness_cost` is a part."""

@@ -26,6 +26,8 @@ _RAREST = 1 / 64
 _MEMORY = 512
 """Variants of a class, after which the older half of what is known of it is forgotten."""
 _MOST_RARE_CLASSES = 512
+_WITNESS_SHARE = 0.2
+"""Of the structures' work. It is less than usual, as the variants that err most get witnesses."""
 _CONTRADICTORY = 32.0
 _COUNTED_VARIANT = 1 / 16
 """What a variant costs beside a structure, where a run has to repeat and may not read the clock."""
@@ -166,6 +168,7 @@ class Screening:
                 break
         if not done:
             return
+        state.costs.witness_share = _WITNESS_SHARE
         if len(self._handed_on) < _SPEED_UP * done:
             self._count = min(self._count * 2, _MOST)
         cost, self._frames = (self._now() - started) / done, self._frames + 1

@@ -20,12 +20,17 @@ from fuzzkern.model.trace import Unrunnable
 _INTEGER_SCALE = 4
 """Unit-sized values would round to little more than -1, 0 and 1."""
 _FLOAT8_NAN = 0x7F
+_FEW_ELEMENTS = 2**13
+"""So few are built sooner on the host, with one copy in place of a dozen launches."""
 
 
 def tensor(
     recipe: Recipe, spec: ArrayInput, dtype: str, shape: tuple[int, ...], seed: int, device: str
 ) -> Operand:
     """Draws, transforms and rounds the values. Raises Unrunnable if they break `spec.finite`."""
+    if device != "cpu" and spec.transform is None and math.prod(shape) <= _FEW_ELEMENTS:
+        made = tensor(recipe, spec, dtype, shape, seed, "cpu")
+        return replace(made, values=made.values.to(device, non_blocking=True))
     strides, offset = spec.placement(recipe.layout, shape, dtype)
     distinct = distinct_shape(strides, shape, recipe.values)
     values = tensor_values(recipe.values, spec, dtype, distinct, seed, device).expand(shape)

@@ -126,11 +126,9 @@ class Frame:
         self._reader = Reader(seen, self.banks, self._kernel, reference)
         self._transformed = [bank for bank in self.banks.values() if bank.varied.spec.transform]
         graphs = int(screen.mode is ScreenMode.GRAPH and device != "cpu" and not seen.run.draws)
-        # Other kernels may launch on the default stream, which a capture would run at once.
-        kernel_graphs = graphs * (seen.run.trace.launches > 0)
         reference_graphs = graphs * (_FUSED_GRAPHS if seen.expected.fused else 1)
         self.transforms = Lane("transform", self._transform, device, graphs)
-        self.kernel = Lane("kernel", self._kernel, device, kernel_graphs)
+        self.kernel = Lane("kernel", self._kernel, device, graphs)
         self.reference = Lane("reference", reference, device, reference_graphs)
 
     def run(self, batch: Batch, variants: Sequence[Variant]) -> list[Reading]:

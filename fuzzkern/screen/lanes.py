@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import warnings
 from collections.abc import Callable, Iterator
@@ -106,10 +107,19 @@ class _Track:
     """A stream and a pool of memory, which one graph after another uses."""
 
     def __init__(self, device: str) -> None:
-        self.stream, self.pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self.stream, self.pool = _blocking_stream(device), torch.cuda.graph_pool_handle()
         self.index = torch.zeros(1, dtype=torch.int64, device=device)
         self.latest: torch.cuda.CUDAGraph | None = None
         """torch gives a pool up once no graph uses it."""
+
+
+def _blocking_stream(device: str) -> torch.cuda.Stream:
+    """While such a stream is captured, CUDA refuses launches on the default stream. With one of
+    torch's own it would run them at once, on inputs that the graph has yet to write."""
+    handle = ctypes.c_void_p()
+    with torch.cuda.device(device):
+        torch.cuda.check_error(torch.cuda.cudart().cudaStreamCreate(ctypes.addressof(handle)))
+    return torch.cuda.ExternalStream(handle.value, device)
 
 
 @functools.cache

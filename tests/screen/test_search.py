@@ -117,3 +117,11 @@ def test_values_that_the_screen_cannot_pass_get_time_and_not_cases():
     costs.add_handed_on(easy, 5.0)
     assert costs.chances(variant_cost=1.0) == {"x nan": 0.1}
     assert costs.chances(variant_cost=1e-3) == {"x nan": 0.016, "x ramp": 0.016}
+
+
+@pytest.mark.gpu
+def test_a_launch_on_the_default_stream_turns_graphs_off(cli, tmp_path):
+    body = "with torch.cuda.stream(torch.cuda.default_stream()): x = x.clone()"
+    said = cli("run", "--target", harness(tmp_path, body), "--seconds", 20, "--workers", 1)
+    assert "with no CUDA graph, as a CUDA graph failed" in said
+    assert cli.json("status")["targets"]["twice"]["variants"] > 0
