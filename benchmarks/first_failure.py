@@ -28,6 +28,8 @@ from benchmarks.common import ROOT, processor
 from tests.quality.catalogue import FAULTS
 
 GOAL = 1 / 5
+COMPILERS = 2
+"""For a timed search on a GPU. One that goes by the clock may draw cases that the first did not."""
 
 
 class Subject(NamedTuple):
@@ -51,14 +53,14 @@ class Tree:
         environment = os.environ | {"PYTHONPATH": search_path}
         self._process = subprocess.Popen(command, cwd=self._root, env=environment, **pipes)
 
-    def search(self, subject, seed, seconds):
+    def search(self, subject, seed, seconds, compilers=0):
         kernels = Path("fuzzkern", "glr")
         shutil.rmtree(self._root / kernels)
         uncompiled = shutil.ignore_patterns("__pycache__")
         shutil.copytree(self._source / kernels, self._root / kernels, ignore=uncompiled)
         if subject.planted:
             subject.planted.plant(self._root)
-        request = {"harness": subject.harness, "twin": subject.twin}
+        request = {"harness": subject.harness, "twin": subject.twin, "compilers": compilers}
         print(json.dumps(request | {"seed": seed, "seconds": seconds}), file=self._process.stdin)
         self._process.stdin.flush()
         return json.loads(self._process.stdout.readline())
@@ -91,7 +93,8 @@ def measure(subject, seed, idle, options):
                 if "seconds" not in warming:
                     answers.append(warming or {"unwarmed": True})
                     continue
-            answers.append(tree.search(subject, seed, options.seconds))
+            compilers = 0 if options.device == "cpu" else COMPILERS
+            answers.append(tree.search(subject, seed, options.seconds, compilers))
     finally:
         idle.put(trees)
     return subject, seed, *answers

@@ -90,11 +90,11 @@ def symptoms_on(executor, case):
     return {*map(symptom, verdict.violations)}
 
 
-def search(zygote, harness, twin, seed, seconds):
-    """One worker, which compiles for itself, so that the same seed draws the same cases again."""
+def search(zygote, harness, twin, seed, seconds, compilers=0):
+    """One worker searches until a case fails. With no `compilers` it compiles for itself."""
     with contextlib.ExitStack() as stack:
-        settings, found, started = Settings(seed=seed, cases=10**9), {}, time.monotonic()
-        plain = zygote
+        settings = Settings(seed=seed, compilers=compilers)
+        plain, found, started = zygote, {}, time.monotonic()
         if zygote.device != "cpu" and hasattr(zygote, "standing_by"):  # As `run` does.
             zygote = stack.enter_context(zygote.standing_by())
         targets = describe_all(zygote, resolve(harness))

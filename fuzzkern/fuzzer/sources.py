@@ -12,6 +12,7 @@ from fuzzkern.fuzzer import mutate
 from fuzzkern.fuzzer.battery import carry_sweep
 from fuzzkern.fuzzer.frontier import Entry
 from fuzzkern.fuzzer.nominal import completed, misfit, nominal_case
+from fuzzkern.fuzzer.opening import opening
 from fuzzkern.fuzzer.state import CaseRun, SearchState
 from fuzzkern.fuzzer.warm import WarmNeighbours
 from fuzzkern.model.case import Case
@@ -38,10 +39,18 @@ class Weighted(NamedTuple):
     draw: Callable[[bytes, bytes | None], Draw | None]
 
 
+def _opening(state: SearchState) -> list[str]:
+    """For a target's first worker. A run of so many cases keeps the cases that its seed gives."""
+    job = state.job
+    is_due = job["guided"] and job["starts"] and not job["corpus"] and job.get("cases", 1) is None
+    return [case.dumps() for case in opening(state.context)] if is_due else []
+
+
 class CaseSources:
     def __init__(self, state: SearchState) -> None:
         table = (
             Queued(at_first=state.job["starts"]),
+            Queued(at_first=_opening(state)),
             Queued(after=self._carry_sweep),
             Queued(after=self._plain_cases),
             Queued(after=WarmNeighbours(state).after),
