@@ -37,8 +37,8 @@ _TIDY_EVERY_SECONDS = 10.0
 _TROUBLE_SECONDS = (10.0, 600.0)
 """How long a run waits when no device is healthy: a tenth of its length, within these bounds."""
 _FEWEST_REPLAY_WORKERS = 4
-_FIRST_TURN_SECONDS = 10.0
-"""On a GPU. Most bugs show at once, and a target's kernels go on compiling between its turns."""
+_FIRST_TURN_SECONDS = {"cpu": 20.0, "cuda": 10.0}
+"""Most bugs show at once, and a target's kernels go on compiling between its turns."""
 
 
 class Campaign:
@@ -145,12 +145,10 @@ class Campaign:
         self, fuzzer: TargetFuzzer, device: ManagedDevice, cold: ColdCases, slot: int
     ) -> None:
         def turn_end() -> float:
-            """On a GPU each turn doubles the target's time, until turns have their full length."""
-            short = max(_FIRST_TURN_SECONDS, fuzzer.worker_seconds())
-            is_cpu = device.launcher.device == "cpu"
-            return time.monotonic() + min(
-                self._scheduler.turn_seconds, math.inf if is_cpu else short
-            )
+            """Each turn doubles the target's time, until turns have their full length."""
+            first = _FIRST_TURN_SECONDS[device.launcher.device.partition(":")[0]]
+            length = min(max(first, fuzzer.worker_seconds()), self._scheduler.turn_seconds)
+            return time.monotonic() + length
 
         ends, leaving = turn_end(), False
 

@@ -14,13 +14,16 @@ import torch
 @functools.cache
 def random_tables(device: str) -> tuple[torch.Tensor, torch.Tensor]:
     """Nearly normal and uniform numbers from an integer hash, a prime number of each."""
+    if device != "cpu":
+        normal, uniform = random_tables("cpu")
+        return normal.to(device), uniform.to(device)
     x = torch.arange(3 * 1048573)
     for _ in range(3):
         x = (x ^ (x >> 16)) * 0x45D9F3B + 1 & 0xFFFFFFFF
     a, b, c = (x ^ (x >> 16)).view(3, -1)
     four_uniforms = (a & 0xFFFF) + (a >> 16) + (b & 0xFFFF) + (b >> 16)
     normal = (four_uniforms.double() - 131070.5) * 2.6429e-05
-    return normal.to(device), ((c.double() + 0.5) * 2.0**-32).to(device)
+    return normal, (c.double() + 0.5) * 2.0**-32
 
 
 def pattern(

@@ -5,43 +5,77 @@ CUDA loads each of torch's kernels at its first launch, and a worker's first cas
 
 from __future__ import annotations
 
+import random
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from fuzzkern.backends import devices
 from fuzzkern.executors.in_process import InProcessExecutor
-from fuzzkern.fuzzer.battery import battery
+from fuzzkern.fuzzer import mutate
 from fuzzkern.fuzzer.nominal import nominal_case
+from fuzzkern.fuzzer.opening import opening
+from fuzzkern.fuzzer.variants import Batch
 from fuzzkern.harness.target import Target, target
 from fuzzkern.inputs.tensor import tensor
+from fuzzkern.model.case import Case
+from fuzzkern.model.clock import Clock
 from fuzzkern.model.executor import Effort, ExecRequest
+from fuzzkern.model.screen_mode import ScreenMode
+from fuzzkern.screen.executor import ScreeningExecutor
+
+_VARIANTS = 32
 
 
 def prepare(device: str, is_wanted: Callable[[], bool]) -> None:
     """Works until it is done, or until the worker `is_wanted`."""
     try:
         devices.activate(device)
-        ordinary = _ordinary_target()
-        executor = InProcessExecutor(ordinary, device)
-        for request in _requests(ordinary):
+        for step in _steps(device):
             if is_wanted():
                 break
-            executor.run([request])
+            step()
         if device != "cpu":
             torch.cuda.empty_cache()
     except Exception:  # If it matters, loading the harness or a case meets it again.
         traceback.print_exc()
 
 
-def _requests(ordinary: Target) -> Iterator[ExecRequest]:
-    """What the first cases of a search need comes first."""
-    nominal = nominal_case(ordinary.domain)
-    typical = (replace(nominal, dtype=dtype) for dtype in ordinary.domain.dtypes)
-    for case in (*typical, *battery(ordinary.domain)):
-        yield ExecRequest(case, effort=Effort.SEARCH)
+def _steps(device: str) -> Iterator[Callable[[], object]]:
+    """The cases that a search starts with, on an ordinary target, and then some batches."""
+    ordinary, screen = _ordinary_target(), ScreeningExecutor(ScreenMode.BATCH, Clock(), _Unheard())
+    executor = InProcessExecutor(ordinary, device, on_observation=screen.observe)
+    domain, nominal = ordinary.domain, nominal_case(ordinary.domain)
+
+    def run(case: Case) -> None:
+        executor.run([ExecRequest(case, effort=Effort.SEARCH, remarks=True)])
+
+    def run_batch(case: Case) -> None:
+        run(case)
+        with screen.frame(case) as frame:
+            if frame:
+                batch = Batch(frame.structure, frame.shapes, 0, _VARIANTS, (), {})
+                frame.run(batch, batch.draw(domain))
+
+    for case in (nominal, *opening(mutate.Context(domain, random.Random(0)))):
+        yield partial(run, case)
+    for dtype in domain.dtypes:
+        yield partial(run_batch, replace(nominal, dtype=dtype))
+    # A wrong result takes other code, which measures and describes the error.
+    wrong = InProcessExecutor(replace(ordinary, kernel=lambda x: _common_operators(x + 1)), device)
+    yield partial(wrong.run, [ExecRequest(nominal, effort=Effort.SEARCH)])
+
+
+class _Unheard:
+    """A `Reporter` for the screen that drops what it is told."""
+
+    def _drop(self, *args: object, **kwargs: object) -> None:
+        return None
+
+    batch_started = batch_finished = screen_lowered = screen_crashed = _drop
 
 
 def _common_operators(x: torch.Tensor) -> torch.Tensor:

@@ -56,7 +56,9 @@ def test_preparing_runs_its_cases_without_error_until_the_worker_is_wanted(capsy
     monkeypatch.setattr(preparation.devices, "activate", lambda device: None)
     answers = iter([False] * 4 + [True, None])
     preparation.prepare("cpu", answers.__next__)
-    assert list(answers) == [None] and not capsys.readouterr().err
+    assert list(answers) == [None]
+    preparation.prepare("cpu", lambda: False)
+    assert not capsys.readouterr().err
 
 
 def test_urgent_work_gets_a_worker_while_every_slot_is_taken_and_gives_it_back(zygote, tmp_path):
