@@ -21,6 +21,7 @@ from fuzzkern.fuzzer.opening import opening
 from fuzzkern.fuzzer.variants import Batch
 from fuzzkern.harness.target import Target, target
 from fuzzkern.inputs.tensor import tensor
+from fuzzkern.model.blame import OwnFailure
 from fuzzkern.model.case import Case
 from fuzzkern.model.clock import Clock
 from fuzzkern.model.executor import Effort, ExecRequest
@@ -30,8 +31,8 @@ from fuzzkern.screen.executor import ScreeningExecutor
 _VARIANTS = 32
 
 
-def prepare(device: str, is_wanted: Callable[[], bool]) -> None:
-    """Works until it is done, or until the worker `is_wanted`."""
+def prepare(device: str, is_wanted: Callable[[], bool]) -> bool:
+    """Works until it is done, or until the worker `is_wanted`. Returns False if anything failed."""
     try:
         devices.activate(device)
         for step in _steps(device):
@@ -40,8 +41,10 @@ def prepare(device: str, is_wanted: Callable[[], bool]) -> None:
             step()
         if device != "cpu":
             torch.cuda.empty_cache()
-    except Exception:  # If it matters, loading the harness or a case meets it again.
+    except (Exception, OwnFailure):
         traceback.print_exc()
+        return False
+    return True
 
 
 def _steps(device: str) -> Iterator[Callable[[], object]]:
@@ -57,7 +60,8 @@ def _steps(device: str) -> Iterator[Callable[[], object]]:
         run(case)
         with screen.frame(case) as frame:
             if frame:
-                batch = Batch(frame.structure, frame.shapes, 0, _VARIANTS, (), {})
+                count = min(_VARIANTS, frame.capacity)
+                batch = Batch(frame.structure, frame.shapes, 0, count, (), {})
                 frame.run(batch, batch.draw(domain))
 
     for case in (nominal, *opening(mutate.Context(domain, random.Random(0)))):

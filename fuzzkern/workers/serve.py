@@ -8,6 +8,7 @@ import os
 import pkgutil
 import random
 import resource
+import signal
 import sys
 import traceback
 import warnings
@@ -70,15 +71,17 @@ def serve(
     channel, status = Channel(channel_descriptor), SharedStatus(status_descriptor)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable(file=2)
-    signals.install()
     warnings.simplefilter("ignore", UserWarning)
     # A kernel's own randomness must differ between workers, as it would between real processes.
     torch.default_generator.seed()
     pause_during_imports(status)
     try:
         if (message := channel.receive())["kind"] == "prepare":
-            preparation.prepare(device, is_wanted=channel.connection.poll)
+            if not preparation.prepare(device, is_wanted=channel.connection.poll):
+                # As after a kill from outside, the supervisor starts another, which is unprepared.
+                signal.raise_signal(signal.SIGKILL)
             message = channel.receive()
+        signals.install()
         source = Source(message["location"], message["name"])
         if message.get("uses_device", True):
             devices.activate(device)

@@ -52,13 +52,12 @@ def test_a_worker_that_stood_by_is_fresh_and_has_its_log_and_none_is_left(zygote
     assert not psutil.wait_procs(left, timeout=10)[1]
 
 
-def test_preparing_runs_its_cases_without_error_until_the_worker_is_wanted(capsys, monkeypatch):
+def test_preparing_runs_its_cases_without_error_until_the_worker_is_wanted(monkeypatch):
     monkeypatch.setattr(preparation.devices, "activate", lambda device: None)
     answers = iter([False] * 4 + [True, None])
     preparation.prepare("cpu", answers.__next__)
     assert list(answers) == [None]
-    preparation.prepare("cpu", lambda: False)
-    assert not capsys.readouterr().err
+    assert preparation.prepare("cpu", lambda: False)
 
 
 def test_urgent_work_gets_a_worker_while_every_slot_is_taken_and_gives_it_back(zygote, tmp_path):
