@@ -23,6 +23,8 @@ from fuzzkern.runtime.channel import Channel, Message
 from fuzzkern.workers.shared_status import SharedStatus
 
 _FETCH_EVERY_SECONDS = 0.25
+_COLD_CASES, _COLD_PAUSE_SECONDS = 32, 0.05
+"""After so many cases in a row that wait for the compiler, the search pauses after each."""
 _STARVED_CASES = 20
 """So many in a row that run out of memory or disk: something leaks it, or is using it up."""
 _BATCH_BYTES = 2**13
@@ -42,6 +44,7 @@ class ChannelReporter:
         self._compiled: list[str] = []
         self._resumed: set[str] = set()
         self._misses: Counter[str] = Counter()
+        self._cold_in_a_row = 0
         self._calls, self._unsent, self._starved, self._started = 0, "", 0, 0.0
 
         @functools.wraps(target.kernel, updated=())
@@ -81,11 +84,14 @@ class ChannelReporter:
         self._misses[key] += 1
         if run.start or run.text in self._resumed or self._misses[key].bit_count() == 1:
             self.send("cold", case=run.text, key=key, builds=builds)
+        if self._cold_in_a_row >= _COLD_CASES:  # The compilers have more use for the core.
+            time.sleep(_COLD_PAUSE_SECONDS)
         self._status.add_compiler_wait(time.monotonic() - self._started)
 
     def finished(self, run: CaseRun, cases: int) -> None:
         """Reports the run. `cases` is how many this worker has run, counting it."""
         self._resumed.discard(run.text)
+        self._cold_in_a_row = self._cold_in_a_row + 1 if run.is_cold else 0
         if (verdict := run.verdict) is None:
             return self._log_calls(run.text, finished=False)
         violations, is_new = verdict.violations, bool(run.new_features)
