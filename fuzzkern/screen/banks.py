@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,12 +16,14 @@ from fuzzkern.inputs.array import ArrayInput
 from fuzzkern.inputs.base import Operand
 from fuzzkern.inputs.patterns import pattern
 from fuzzkern.inputs.tensor import TensorInput
-from fuzzkern.model.case import Case, Values
+from fuzzkern.model.case import Case, Mark, Values
 from fuzzkern.model.dtypes import FLOATS, dtype_name
 from fuzzkern.oracle.gates import Observation
 from fuzzkern.runtime.outputs import zeroed
 
 _ALONG_AN_AXIS = ("ramp", "cancel", "onehot")
+_UNMARKED = 1.2345678901234567e-301
+"""A value that no mark is drawn with."""
 
 
 @dataclass(frozen=True)
@@ -65,9 +68,19 @@ class Bank:
         factors = [[r.scale for r in recipes], [r.shift or -0.0 for r in recipes]]
         scales, shifts = self._uploaded(factors, torch.float64).view(2, -1, *[1] * len(shape))
         values.copy_(build.within_range(values.mul_(scales).add_(shifts), spec, self._dtype))
-        for row, recipe in enumerate(recipes):
-            if recipe.marks:
-                build.write_marks(values.select(0, row), recipe.marks, spec, self._dtype)
+        self._write_marks(values, [recipe.marks for recipe in recipes])
+
+    def _write_marks(self, values: torch.Tensor, marks: Sequence[Sequence[Mark]]) -> None:
+        """Writes each distinct mark once, and copies it to the rows that have it."""
+        distinct = {mark: at for at, mark in enumerate(dict.fromkeys(chain(*marks)))}
+        written = values.new_full((len(distinct), *values.shape[1:]), _UNMARKED)
+        for mark, tensor in zip(distinct, written, strict=True):
+            build.write_marks(tensor, [mark], self.varied.spec, self._dtype)
+        for turn in range(max(map(len, marks))):
+            due = [(row, distinct[own[turn]]) for row, own in enumerate(marks) if len(own) > turn]
+            rows, picks = self._uploaded(due, torch.int64).T
+            picked = written[picks]
+            values[rows] = torch.where(picked == _UNMARKED, values[rows], picked)
 
     def finish(self, count: int) -> torch.Tensor | None:
         """Rounds `transformed` into `rows`. Returns the rows that a transform has made invalid."""

@@ -31,12 +31,12 @@ class Row:
 
     def read(self, bank: torch.Tensor) -> torch.Tensor:
         if isinstance(self._index, int):
-            return bank.select(0, self._index)
+            return bank[self._index]
         return bits(bank).index_select(0, self._index)[0].view(bank.dtype)
 
     def write(self, bank: torch.Tensor, values: Any) -> None:
         """Raises Differs unless `values` is a tensor like the bank's rows."""
-        row = bank.select(0, self._index if isinstance(self._index, int) else 0)
+        row = bank[self._index if isinstance(self._index, int) else 0]
         if not (isinstance(values, torch.Tensor) and values.is_same_size(row)):
             raise Differs
         if values.dtype is not row.dtype or values.get_device() != row.get_device():
