@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Literal, NamedTuple
 
 from fuzzkern.model.builds import MissingBuild
+from fuzzkern.model.formulas import Row, Values
 from fuzzkern.model.tuning import Choice, TunedArgument, Tuning
 
 _DEVICE_TROUBLE = re.compile(r"out of memory|can't allocate memory|(CUDA|HIP) error|Error \[CUDA\]")
@@ -214,6 +215,8 @@ class Trace:
     programs: int = 0
     """The largest grid among interpreted launches."""
     features: set[str] = field(default_factory=set)
+    operands: dict[Row, Values] = field(default_factory=dict)
+    """What the launcher and its kernels compared, if `probed`."""
     configs: dict[str, str] = field(default_factory=dict)
     """Autotuned kernel to the config it ran with."""
     config_count: int = 1

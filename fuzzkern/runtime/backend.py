@@ -119,6 +119,11 @@ def is_tracing() -> bool:
     return _active is not None
 
 
+def probed_trace() -> Trace | None:
+    """Returns the active trace, if it asks for probes."""
+    return _active if _active is not None and _active.probed else None
+
+
 def current_trace() -> Trace:
     """Returns the active trace; outside `tracing`, one with no limits that nobody reads."""
     return _active or Trace(max_steps=sys.maxsize)

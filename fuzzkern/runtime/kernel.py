@@ -77,7 +77,7 @@ class Runner:
         plain = self.run(conditions)
         plain.trace.features |= trace.features
         plain.trace.launched[:0] = trace.launched
-        plain.trace.feedback = trace.feedback
+        plain.trace.feedback, plain.trace.operands = trace.feedback, trace.operands
         plain.trace.bad_access, plain.trace.false_promise = trace.bad_access, trace.false_promise
         plain.trace.compile_seconds += trace.compile_seconds
         return plain

@@ -59,12 +59,12 @@ def install() -> None:
 
 
 def instrumentable(functions: Iterable[FunctionType]) -> list[FunctionType]:
-    """Those whose code may be replaced, for coverage. Dynamo will be shown their present code.
+    """Those whose code may be replaced, for coverage. Dynamo will be shown their first code.
 
     A function that calls `torch.compile` is left out, since it may compile one nested in it.
     """
     chosen = [function for function in functions if not _calls_compile(function.__code__)]
-    _state.originals |= {function: function.__code__ for function in chosen}
+    _state.originals = {function: function.__code__ for function in chosen} | _state.originals
     return chosen
 
 

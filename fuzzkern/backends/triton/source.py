@@ -9,6 +9,7 @@ import linecache
 from types import FunctionType
 from typing import Any
 
+from fuzzkern.model.formulas import named, number_for
 from fuzzkern.model.trace import SourceLine, Unrunnable
 
 
@@ -35,6 +36,14 @@ def parse(function: FunctionType) -> ast.FunctionDef:
     indented = lines[0][0].isspace()
     tree: Any = ast.parse("if True:\n" * indented + "".join(lines)).body[0]
     return ast.increment_lineno(tree.body[0] if indented else tree, first - 1 - indented)
+
+
+def constant_number(value: Any) -> float:
+    """What is noted of a value that a kernel knows when it is compiled."""
+    value = value.value if type(value).__name__ == "constexpr" else value
+    if type(value).__name__ == "dtype":
+        return named(str(value).replace("fp", "float").replace("bf", "bfloat"))
+    return number_for(value)
 
 
 def closure(function: FunctionType) -> dict[str, Any]:

@@ -21,15 +21,20 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime.jit import JITFunction
 
 from fuzzkern.backends.triton import hints
+from fuzzkern.backends.triton.instrument import operands
 from fuzzkern.backends.triton.instrument.emit import Emitter
-from fuzzkern.backends.triton.instrument.layout import DECOY, PROMISE
+from fuzzkern.backends.triton.instrument.layout import DECOY, PROMISE, WORDS_A_NODE
 from fuzzkern.backends.triton.instrument.promises import HintChecker
 from fuzzkern.backends.triton.sites import ARMS, MASK_POSITIONS, MASKS, TRIPS
 from fuzzkern.backends.triton.source import call_line, is_users
+from fuzzkern.model.formulas import MEASURES, Node
+from fuzzkern.runtime.formula_reader import read_formulas
 
 PLACEHOLDER = "fuzzkern."
 
 _PROMISES = ("assume", "device_assert", *hints.HINTS)
+_MOST_MEASURES, _MOST_MEASURED_LANES = 4, 4096
+"""Blocks that one kernel measures, and their size. Each is a reduction, which is slow to compile."""
 
 
 @dataclass
@@ -43,8 +48,13 @@ class Probes:
     """For each access."""
     promises: list[tuple[str, bool, str, int]] = field(default_factory=list)
     """The builtin, whether breaking it could fault the device, file and line."""
+    formulas: list[tuple[str, tuple[Node, ...]]] = field(default_factory=list)
+    """Each function's name and nodes. Their words follow each other in this order."""
+    measures: int = 0
     kernel: Any = None
     """The generator of the kernel's own function."""
+    entry: Any = None
+    """That function's first block."""
     builtin_depth: int = 0
 
 
@@ -64,6 +74,16 @@ class _Computed(ast.expr):
     def __init__(self, compute: Callable[[], Any]) -> None:
         super().__init__()
         self.compute = compute
+
+
+class _Noted(ast.expr):
+    """An expression whose value is noted as that of a node of the function's formulas."""
+
+    _fields = ("value",)
+
+    def __init__(self, index: int = 0, value: Any = None) -> None:
+        super().__init__(value=value)
+        self.index, self.value = index, value
 
 
 def _known(value: Any) -> _Computed:
@@ -169,6 +189,39 @@ class _Generator(CodeGenerator):
         record = self.emit.add(self.parameter("stray"), PROMISE)
         self.emit.record(is_false, record, self.parameter("launch"), (len(promises), 0, 0))
         promises.append((builtin, may_fault, file, self._first_line + self.line - 1))
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
+        if self._probed:
+            name, known = self.jit_fn.__name__, self.probes.formulas
+            read = read_formulas(node, name, _Noted, is_kernel=True, first_line=self._first_line)
+            if (name, read.nodes) not in known:
+                known.append((name, read.nodes))
+            earlier = known[: known.index((name, read.nodes))]
+            self._nodes, self._first_node = read.nodes, sum(len(nodes) for _, nodes in earlier)
+        return super().visit_FunctionDef(node)
+
+    def visit_compound_statement(self, statements: Any) -> Any:
+        if self.is_kernel and self.probes.entry is None:
+            self.probes.entry = self.builder.get_insertion_block()
+        return super().visit_compound_statement(statements)
+
+    def visit__Noted(self, noted: _Noted) -> Any:
+        value, node = self.visit(noted.value), self._nodes[noted.index]
+        if node.op in MEASURES and isinstance(value, tl.tensor) and value.type.is_block():
+            is_large = value.type.numel > _MOST_MEASURED_LANES
+            if is_large or self.probes.measures >= _MOST_MEASURES or not value.dtype.is_floating():
+                return value
+            self.probes.measures += 1
+        self._write_word(noted.index, operands.noted(self.emit, node, value))
+        if node.op == "program" and isinstance(value, tl.tensor):
+            self._write_word(node.args[0], self.emit.call(tl.num_programs, node.about))
+        return value
+
+    def _write_word(self, index: int, value: Any) -> None:
+        if value is not None:
+            emit, offset = self.emit, 8 * WORDS_A_NODE * (self._first_node + index)
+            address = emit.pointer(self.parameter("words"), offset, tl.int64)
+            emit.call(tl.store, address, operands.word(emit, value))
 
     def visit__Computed(self, node: _Computed) -> Any:
         return node.compute()

@@ -20,10 +20,13 @@ from triton.runtime import driver
 
 from fuzzkern.backends.triton import cache, hints, sites, source
 from fuzzkern.backends.triton.instrument.generator import Probes, probing
-from fuzzkern.backends.triton.instrument.layout import PARAMETERS
+from fuzzkern.backends.triton.instrument.layout import PARAMETERS, WORDS_A_NODE
 from fuzzkern.backends.triton.instrument.link import link
 from fuzzkern.backends.triton.wrappers import kernel_id
+from fuzzkern.model.formulas import Formulas, formulas_of
+from fuzzkern.model.layouts import rounded_up
 from fuzzkern.model.trace import KernelId
+from fuzzkern.runtime import formula_reader
 from fuzzkern.runtime.backend import current_trace
 from fuzzkern.runtime.forks import Fork, ForkDied
 from fuzzkern.runtime.timing import untimed
@@ -43,6 +46,17 @@ class InstrumentedKernel:
     promises: list[tuple[str, bool, str, int]]
     pointers: list[tuple[str, TreePath]]
     """Each pointer's parameter, and its position among the arguments and within any tuples."""
+    formulas: list[Formulas]
+
+    @functools.cached_property
+    def words_at(self) -> int:
+        """The offset of its words from its flags."""
+        return rounded_up(len(self.features), 8)
+
+    @functools.cached_property
+    def size(self) -> int:
+        """The bytes that its flags and its words take."""
+        return self.words_at + 8 * WORDS_A_NODE * sum(len(each.nodes) for each in self.formulas)
 
 
 def instrumented_kernel(plain: Any) -> InstrumentedKernel | str:
@@ -114,8 +128,9 @@ def _build(plain: Any) -> InstrumentedKernel | str:
         [(a, b, _moved(file, saved.fuzzkern_file[0], here), line) for a, b, file, line in placed]
         for placed in (saved.fuzzkern_accesses, saved.fuzzkern_promises)
     )
-    features = saved.fuzzkern_features
-    return InstrumentedKernel(kernel_id(function), kernel, features, accesses, promises, pointers)
+    formulas = [formulas_of(*each) for each in saved.fuzzkern_formulas]
+    placed = saved.fuzzkern_features, accesses, promises, pointers, formulas
+    return InstrumentedKernel(kernel_id(function), kernel, *placed)
 
 
 def entry_of(
@@ -133,6 +148,7 @@ def entry_of(
         "fuzzkern_features": src.probes.features,
         "fuzzkern_accesses": src.probes.accesses,
         "fuzzkern_promises": src.probes.promises,
+        "fuzzkern_formulas": src.probes.formulas,
     }
     # Pipelining is slow to compile, and can abort the process on a loop with branches inside.
     return cache.Entry(src, target, {**options, "num_stages": 1}, notes), src.pointers
@@ -186,5 +202,5 @@ def _pointer_paths(kind: Any, path: TreePath) -> Iterator[TreePath]:
 def _version() -> str:
     """Changes with the code that places probes, so that the cache holds no stale kernel."""
     files = sorted(Path(__file__).parent.glob("*.py"))
-    files += [Path(str(module.__file__)) for module in (hints, sites, source)]
+    files += [Path(str(module.__file__)) for module in (hints, sites, source, formula_reader)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-PARAMETERS = ("flags", "stray", "launch")
-"""The added int64 parameters: the address of the kernel's flags, a byte a feature; the address
-of the `Stray`; and the launch's number. A start and a size follow for each pointer parameter."""
+PARAMETERS = ("flags", "words", "stray", "launch")
+"""The added int64 parameters: the address of the kernel's flags, a byte a feature; that of the
+words for its formulas; that of the `Stray`; and the launch's number. A start and a size follow for
+each pointer parameter."""
+
+WORDS_A_NODE = 3
+"""The first program's, the last one's, and one that all others write and nobody reads."""
 
 
 class Stray(NamedTuple):

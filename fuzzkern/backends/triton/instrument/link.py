@@ -13,6 +13,7 @@ from triton._C.libtriton import ir, passes
 
 from fuzzkern.backends.triton.instrument.generator import PLACEHOLDER, Probes
 from fuzzkern.backends.triton.instrument.layout import PARAMETERS
+from fuzzkern.backends.triton.instrument.operands import words_of_program
 from fuzzkern.backends.triton.instrument.origins import Origins
 
 
@@ -37,6 +38,8 @@ def link(module: Any, probes: Probes, pointer_count: int) -> None:
 
     operations = _inlined(module, probes.kernel.function_name)
     origins = Origins(operations)
+    emit.builder.set_insertion_point_to_start(probes.entry)
+    named["words"] = words_of_program(emit, named["words"])
     for operation in filter(_placeholder, operations):
         name = _placeholder(operation)
         if name in named:

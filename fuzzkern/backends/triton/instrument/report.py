@@ -14,13 +14,14 @@ from triton.runtime.jit import TensorWrapper
 
 from fuzzkern.backends.triton import planting
 from fuzzkern.backends.triton.instrument.kernel import InstrumentedKernel
-from fuzzkern.backends.triton.instrument.layout import FLAGS, NO_ADDRESS, PROMISE, Stray
-from fuzzkern.backends.triton.interpreter.bounds import Argument, Bounds, reach, tensor_argument
+from fuzzkern.backends.triton.instrument.layout import FLAGS, NO_ADDRESS, PROMISE, WORDS_A_NODE, Stray
+from fuzzkern.backends.triton.interpreter.bounds import Argument, Bounds, far_offsets, reach, tensor_argument
 from fuzzkern.backends.triton.source import site
+from fuzzkern.model.formulas import FIRST, LAST, Row
 from fuzzkern.model.trace import BadAccess, FalsePromise, Launch, Mode, Trace, is_device_trouble
 
 # `layout` says what it holds. When it is full it is read early.
-_SIZE = 2**18
+_SIZE = 2**20
 _MAX_LAUNCHES = 4096
 
 # Never reused, so that a stale record cannot be taken for a later launch's.
@@ -46,7 +47,7 @@ class Report:
         self, kernel: InstrumentedKernel, values: Sequence[Any], trace: Trace
     ) -> list[int]:
         """Returns the further arguments that the probes need for a launch with these ones."""
-        full = self._used + len(kernel.features) > _SIZE or len(self._launches) >= _MAX_LAUNCHES
+        full = self._used + kernel.size > _SIZE or len(self._launches) >= _MAX_LAUNCHES
         if full or trace is not self._trace:
             if earlier := self._trace:
                 for launch in self.read():
@@ -55,7 +56,7 @@ class Report:
             trace.unread.append(self.read)
         if kernel not in self._offsets:
             self._offsets[kernel] = self._used
-            self._used += len(kernel.features)
+            self._used += kernel.size
 
         tensors = [
             self._tensor(name, functools.reduce(operator.getitem, path, values))
@@ -64,10 +65,13 @@ class Report:
         self._streams.add(self._stream())
         number = next(_launch_numbers)
         self._launches[number] = kernel, tensors
-        parameters = [self._address + self._offsets[kernel], self._address, number]
+        flags = self._address + self._offsets[kernel]
+        parameters = [flags, flags + kernel.words_at, self._address, number]
         for tensor in tensors:
             start, end = reach(trace.regions, tensor) if tensor else (0, NO_ADDRESS)
             parameters += start, end - start
+            if tensor:
+                trace.features.update(far_offsets(kernel.id.name, tensor, (start, end)))
         return parameters
 
     def read(self) -> list[Launch]:
@@ -95,6 +99,7 @@ class Report:
         seen = []
         for kernel, offset in offsets.items():
             features = frozenset(itertools.compress(kernel.features, data[offset:]))
+            _read_operands(kernel, data, offset + kernel.words_at, trace)
             seen.append(Launch(kernel.id, Mode.INSTRUMENTED, features, bad.get(kernel), count=0))
         return seen
 
@@ -123,6 +128,18 @@ class Report:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.device != self._device:
             return None
         return tensor_argument(name, tensor)
+
+
+def _read_operands(kernel: InstrumentedKernel, data: bytes, offset: int, trace: Trace) -> None:
+    words = np.frombuffer(data, np.int64, (kernel.size - kernel.words_at) // 8, offset)
+    found = (~words).view(np.float64).astype(object)
+    found[words == 0] = None
+    for turn in (FIRST, LAST):
+        column, start = found[turn::WORDS_A_NODE].tolist(), 0
+        for formulas in kernel.formulas:
+            values = column[start : (start := start + len(formulas.nodes))]
+            if values.count(None) < len(values):
+                trace.operands[Row(formulas, kernel.id.name, turn)] = values
 
 
 def _promise(record: Stray, kernel: InstrumentedKernel) -> FalsePromise:

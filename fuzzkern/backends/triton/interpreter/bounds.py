@@ -10,6 +10,9 @@ import numpy as np
 
 from fuzzkern.model.trace import Region
 
+_FAR_BITS = 29
+"""From here on, an offset in bytes of float32 passes 2^31."""
+
 
 class Argument(NamedTuple):
     """A tensor passed to a launch."""
@@ -33,6 +36,12 @@ def reach(regions: Sequence[Region], argument: Argument) -> tuple[int, int]:
     if not extents:
         return argument.storage
     return min(extent[0] for extent in extents), max(extent[1] for extent in extents)
+
+
+def far_offsets(kernel: str, argument: Argument, extent: tuple[int, int]) -> tuple[str, ...]:
+    """A feature, if offsets into the argument come near to or pass what an int32 holds."""
+    bits = ((extent[1] - extent[0]) // argument.itemsize - 1).bit_length() - 1
+    return (f"{kernel}:{argument.name}:offset>=2^{min(bits, 32)}",) if bits >= _FAR_BITS else ()
 
 
 class _Axis(NamedTuple):

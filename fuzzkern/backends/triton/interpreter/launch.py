@@ -19,12 +19,13 @@ from fuzzkern.backends.triton.errors import NotCompiled, explain, forwarder, gen
 from fuzzkern.backends.triton.grid import Grid, checked_grid
 from fuzzkern.backends.triton.interpreter import ordering
 from fuzzkern.backends.triton.interpreter.arguments import Signature
-from fuzzkern.backends.triton.interpreter.bounds import Bounds
+from fuzzkern.backends.triton.interpreter.bounds import Bounds, far_offsets, reach
 from fuzzkern.backends.triton.interpreter.builder import builder
 from fuzzkern.backends.triton.interpreter.rewrite import rewritten
 from fuzzkern.backends.triton.interpreter.running import running
 from fuzzkern.backends.triton.wrappers import kernel_id
 from fuzzkern.model.architectures import MOST_THREADS, WARP_SIZE
+from fuzzkern.model.formulas import FIRST, LAST
 from fuzzkern.model.trace import Launch, Mode, Overrun, TooCostly, Trace, Unrunnable
 from fuzzkern.runtime.backend import current_trace, is_tracing
 from fuzzkern.runtime.frames import uncompiled
@@ -112,6 +113,8 @@ def _set_options(kernel: Any, kwargs: Mapping[str, Any], trace: Trace) -> None:
 def _run_programs(kernel: Any, values: Mapping[str, Any], grid: Grid, trace: Trace) -> None:
     body = kernel.fuzzkern_body
     arguments, tensors = kernel.fuzzkern_signature.convert(values)
+    for tensor in tensors if trace.probed else ():
+        trace.features.update(far_offsets(kernel.__name__, tensor, reach(trace.regions, tensor)))
     reverse = trace.reverse and not kernel.fuzzkern_may_wait
     idle = running.trace
     try:
@@ -119,7 +122,10 @@ def _run_programs(kernel: Any, values: Mapping[str, Any], grid: Grid, trace: Tra
         running.function = kernel.fn
         running.bounds = Bounds(trace.regions, tensors) if is_tracing() else None
         running.programs_left, running.while_depth = math.prod(grid), 0
+        last = tuple(size - 1 for size in grid)
+        turns = {last: LAST, (0, 0, 0): FIRST} if trace.probed else {}
         for running.program in ordering.programs(grid, reverse):
+            running.turn = turns.get(running.program)
             running.programs_left -= 1
             running.checkpoint()
             body(**arguments)

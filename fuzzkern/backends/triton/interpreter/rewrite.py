@@ -9,10 +9,12 @@ from typing import Any
 from triton.compiler.code_generator import CodeGenerator
 
 from fuzzkern.backends.triton.interpreter import control
+from fuzzkern.backends.triton.interpreter.operands import Recorder
 from fuzzkern.backends.triton.interpreter.running import register_kernel_code
 from fuzzkern.backends.triton.source import closure, is_users, parse
+from fuzzkern.runtime.formula_reader import read_formulas
 
-_CONTROL = "_fuzzkern_control"
+_CONTROL, _NOTE = "_fuzzkern_control", "_fuzzkern_note"
 _BUILTINS = {"min": "minimum", "max": "maximum"}
 
 # Later releases let a function return a constexpr; earlier ones make it a runtime scalar.
@@ -23,6 +25,9 @@ def rewritten(function: FunctionType) -> FunctionType:
     """`function` with the same file, lines and globals, calling `control` where it matters."""
     definition = parse(function)
     shadowed = {*function.__globals__, *function.__code__.co_varnames}
+    recorder = Recorder()
+    if is_users(function):
+        recorder.formulas = read_formulas(definition, function.__name__, _note, is_kernel=True)
     rewriter = _Rewriter(function.__name__ if is_users(function) else "", shadowed)
     definition.body = [rewriter.visit(statement) for statement in definition.body]
 
@@ -35,7 +40,7 @@ def rewritten(function: FunctionType) -> FunctionType:
             node.annotation = None
 
     # An enclosing function supplies `control` without adding a name to the user's module.
-    enclosed = {_CONTROL: control, **closure(function)}
+    enclosed = {_CONTROL: control, _NOTE: recorder.note, **closure(function)}
     module: Any = ast.parse(f"def enclose({', '.join(enclosed)}): return _fuzzkern_kernel")
     module.body[0].body.insert(0, definition)
     code = compile(
@@ -50,6 +55,10 @@ def rewritten(function: FunctionType) -> FunctionType:
     if is_users(function):
         register_kernel_code(result.__code__, name)
     return result
+
+
+def _note(index: int, value: ast.expr) -> ast.expr:
+    return ast.Call(ast.Name(_NOTE, ast.Load()), [ast.Constant(index), value], [])
 
 
 def _control(name: str) -> ast.expr:

@@ -1,0 +1,228 @@
+"""Aims cases at the states of comparisons, branches, loops and masks that few cases have reached.
+
+A goal is one state of one site. Its cases start from one that got as far as the site, and change
+what the solver says, while the comparisons that led there keep their outcomes.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+from fuzzkern.fuzzer import mutate
+from fuzzkern.fuzzer.expressions import Expression, apply
+from fuzzkern.fuzzer.nominal import misfit
+from fuzzkern.fuzzer.operand_features import Site, condition, sites, state_of, value_classes
+from fuzzkern.fuzzer.operand_sources import Explanation, Sample
+from fuzzkern.fuzzer.solver import solve
+from fuzzkern.fuzzer.variables import Elements, assigned
+from fuzzkern.model.case import Case
+from fuzzkern.model.formulas import COMPARISONS, FIRST, LAST, Formulas, Row, Values
+
+_KEPT_VISITS = 6
+_EVIDENCE = 12
+"""Fresh cases that are kept, to tell where operands come from."""
+_WARM_UP = 12
+"""Cases before the first aim. Most states are reached by then."""
+_ENOUGH_HITS = 12
+"""The first cases to reach a state may be too small, or too even, for a mistake there to show."""
+_RARE_SHARE = 0.15
+"""A site or a state is rare if fewer of the fresh cases reach it."""
+_MOST_WISHES = 10
+_REWEIGH_EVERY = 8
+
+
+@dataclass(frozen=True)
+class Visit:
+    sample: Sample
+    row: Row
+    lane: int
+
+
+@dataclass(eq=False)
+class _Place:
+    """A site, and some of the cases that reached it."""
+
+    site: Site
+    visits: deque[Visit] = field(default_factory=lambda: deque(maxlen=_KEPT_VISITS))
+    first: Visit | None = None
+    nearest: Visit | None = None
+    """The one whose operands differed least without being equal."""
+    gap: float = math.inf
+    count: int = 0
+    fresh_count: int = 0
+    latest: int = -1
+    """The number of the last case that reached it."""
+    tries: Counter[str] = field(default_factory=Counter)
+    """For each state."""
+    neighbours: list[Case] | None = None
+
+
+class Goals:
+    def __init__(
+        self, context: mutate.Context, read_elements: Callable[[Case], Elements] = lambda case: {}
+    ) -> None:
+        """`read_elements` builds a case's tensors, or gives none if that would take long."""
+        self._context, self._read_elements = context, read_elements
+        self._places: dict[Formulas, list[_Place]] = {}
+        self._hits: Counter[str] = Counter()
+        self._fresh_hits: Counter[str] = Counter()
+        self._evidence: list[Sample] = []
+        self._cases = self._fresh_cases = 0
+        self._open: dict[tuple[_Place, str], float] | None = None
+        self._stirred = 0
+
+    def observe(self, case: Case, operands: dict[Row, Values], is_fresh: bool) -> set[str]:
+        """Learns from a run's operands, and returns the features that they show."""
+        sample = Sample(case, operands, self._context.domain, self._read_elements)
+        self._cases += 1
+        self._fresh_cases += is_fresh
+        features: set[str] = set()
+        for row, noted in operands.items():
+            features.update(value_classes(row.formulas, noted))
+            if row.formulas not in self._places:
+                self._places[row.formulas] = [_Place(site) for site in sites(row.formulas)]
+            for lane in (FIRST, LAST) if row.formulas.has_lanes else (FIRST,):
+                values = sample.values(row, lane)
+                for place in self._places[row.formulas]:
+                    if (found := state_of(place.site, values)) is not None:
+                        self._visit(place, Visit(sample, row, lane), *found, is_fresh, features)
+        if is_fresh and len(self._evidence) < _EVIDENCE:
+            self._evidence.append(sample)
+        elif is_fresh and self._fresh_cases.bit_count() == 1:
+            self._evidence[self._fresh_cases.bit_length() % _EVIDENCE] = sample
+        if self._cases % max(_REWEIGH_EVERY, self._cases // 64) == 0:
+            self._open = None
+        return features
+
+    def count(self, features: set[str], is_fresh: bool) -> None:
+        """Takes all the features of a case, with those that `observe` gave."""
+        self._hits.update(features)
+        if is_fresh:
+            self._fresh_hits.update(features)
+
+    def _visit(
+        self, place: _Place, visit: Visit, state: str, gap: float, is_fresh: bool, found: set[str]
+    ) -> None:
+        site = place.site
+        if feature := site.features.get(state):
+            if site.op != "trips" or not visit.row.kernel:
+                found.add(feature)
+        if place.latest != self._cases:
+            place.latest, place.count = self._cases, place.count + 1
+            place.fresh_count += is_fresh
+            if place.first is None:
+                place.first, self._open = visit, None
+        if place.count <= _ENOUGH_HITS or place.count % (place.count // 4) == 0:
+            if not place.visits or place.visits[-1].sample is not visit.sample:
+                place.visits.append(visit)
+            elif self._context.rng.random() < 0.5:
+                place.visits[-1] = visit
+        if 0 < abs(gap) < place.gap:
+            # Where the solver has failed, coming twice as near counts as progress.
+            if place.tries["equal"] > 1 and not self._hits[site.features["equal"]]:
+                found.add(f"{site.name}:within:{4 ** max(math.ceil(math.log(abs(gap), 4)), 0)}")
+            place.gap, place.nearest = abs(gap), visit
+
+    @property
+    def promise(self) -> float:
+        """From 0 to 1: how much there is to aim at."""
+        return min(sum(self._weights().values()), 1) if self._cases >= _WARM_UP else 0
+
+    def _weights(self) -> dict[tuple[_Place, str], float]:
+        if self._open is None:
+            places = (place for each in self._places.values() for place in each if place.count)
+            goals = ((place, state) for place in places for state in place.site.features)
+            self._open = {goal: weight for goal in goals if (weight := self._weight(*goal))}
+        return self._open
+
+    def _is_rare(self, fresh_count: int) -> bool:
+        return fresh_count <= _RARE_SHARE * self._fresh_cases
+
+    def _weight(self, place: _Place, state: str) -> float:
+        feature = place.site.features[state]
+        hits, tries = self._hits[feature], place.tries[state]
+        if hits >= _ENOUGH_HITS or not self._is_rare(self._fresh_hits[feature]):
+            return 0
+        depth = 1 if self._is_rare(place.fresh_count) else 0.25
+        return depth / (1 + tries) ** 2 / (1 + min(hits, 1) * 3)
+
+    def aim(self) -> list[Case]:
+        """Cases for one goal, the likeliest first. There may be none."""
+        rng, weights = self._context.rng, self._weights()
+        if not weights:
+            return []
+        ((place, state),) = rng.choices(list(weights), list(weights.values()))
+        assert place.first is not None
+        visit = rng.choice((place.first, place.nearest or place.first, *place.visits))
+        is_reached = self._hits[place.site.features[state]] > 0
+        cases, is_understood = self._solved(place, state, visit, vary=is_reached)
+        effort = 1.0
+        if not (cases or is_reached) and self._is_rare(place.fresh_count):
+            if cases := self._neighbour(place):
+                effort = 0.1
+            elif not is_understood:
+                cases, effort = [mutate.step(visit.sample.case, self._context)], 0.25
+        place.tries[state] += effort * (0.3 if cases and is_reached else 1)  # type: ignore[assignment]
+        weights[place, state] = self._weight(place, state) or 1e-9
+        return cases
+
+    def _solved(self, place: _Place, state: str, visit: Visit, vary: bool) -> tuple[list[Case], bool]:
+        """The solver's cases, and whether every operand could be traced to its source."""
+        sample, row, rng = visit.sample, visit.row, self._context.rng
+        others = [*(each.sample for each in place.visits), *self._evidence]
+        explanation = Explanation(sample, others, rng)
+
+        def at(index: int, lane: int) -> Expression:
+            return explanation.expression(row, index, lane)
+
+        goal = condition(place.site, state, at, visit.lane)
+        if not goal.variables:
+            return [], explanation.is_complete
+        needed, is_understood = [goal], explanation.is_complete
+        if (guard := row.formulas.nodes[place.site.index].guard) >= 0:
+            needed.append(at(guard, visit.lane))
+        wished = [*self._rare_outcomes(visit, place, explanation)][:_MOST_WISHES]
+        choices = solve([*needed, *explanation.bounds], wished, rng, vary)
+        parent = replace(sample.case, seed=rng.getrandbits(24)) if False else sample.case
+        cases = (assigned(parent, choice, self._context.domain, rng) for choice in choices)
+        return [case for case in cases if case and case != sample.case], is_understood
+
+    def _rare_outcomes(
+        self, visit: Visit, aim: _Place, explanation: Explanation
+    ) -> Iterator[Expression]:
+        """Conditions that keep what else was unusual about the run, since it may lead to the site."""
+        for row in visit.sample.operands:
+            values = visit.sample.values(row)
+            for place in self._places[row.formulas]:
+                site, value = place.site, values[place.site.index]
+                if place is aim or site.op not in ("test", *COMPARISONS) or value is None:
+                    continue
+                if value != value or value != visit.sample.values(row, LAST)[site.index]:
+                    continue
+                if self._is_rare(self._fresh_count(site, values) // 3):
+                    kept = explanation.expression(row, site.index, FIRST)
+                    yield kept if value else apply("not", kept)
+
+    def _fresh_count(self, site: Site, values: Values) -> int:
+        """How many fresh cases gave the site the same outcome."""
+        state, _ = state_of(site, values) or ("", 0)
+        alike = {state}
+        if site.op in ("lt", "ge"):
+            alike = {"below", "edge"} if state in ("below", "edge") else {"above", "equal"}
+        elif site.op in ("gt", "le"):
+            alike = {"above", "edge"} if state in ("above", "edge") else {"below", "equal"}
+        return sum(self._fresh_hits[site.features[each]] for each in alike)
+
+    def _neighbour(self, place: _Place) -> list[Case]:
+        """For a condition that is no arithmetic: the next case with one other thing changed."""
+        if place.neighbours is None:
+            assert place.first is not None
+            case, domain = place.first.sample.case, self._context.domain
+            changed = mutate.neighbours(case, self._context)
+            place.neighbours = [each for each in changed if each != case and not misfit(each, domain)]
+            self._context.rng.shuffle(place.neighbours)
+        return [place.neighbours.pop()] if place.neighbours else []
