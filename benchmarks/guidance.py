@@ -1,64 +1,134 @@
-"""How many cases does it take to find a fault, with guidance and without?
+"""How many cases and seconds does it take to find a fault, with guidance and without?
 
-python -m benchmarks.guidance --seeds 10 --jobs 2
+python -m benchmarks.guidance [FOLDER] [--device cuda] [--seeds 5] [--jobs 2]
+
+Each file in the folder is a harness with one fault. Seconds run from the end of a search's first
+case to the failing case that becomes its first finding. A search that finds nothing counts with
+what it had spent when it was stopped, so a ratio is only a bound if there are any such.
 """
 
 import argparse
 import itertools
 import statistics
+import time
+import traceback
 from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 from benchmarks.common import ROOT, fuzz, jobs, processor
+from fuzzkern.campaign.target_fuzzer import TargetFuzzer
 from fuzzkern.workers.settings import Settings
 
-FAULTS = sorted((ROOT / "benchmarks" / "nested").glob("[!_]*.py"))
+LEAST_SECONDS = 0.01
 
 
-def cases_to_find(trial, cap):
-    """A search that reaches the cap counts as the cap, which understates what it needs."""
+class Search(NamedTuple):
+    found: bool
+    cases: int
+    seconds: float
+
+
+def search(trial, options):
     path, guided, seed = trial
+    started, suspects, latest = [], {}, []
+    note_progress, report = TargetFuzzer.note_progress, TargetFuzzer.report
 
-    def stop_at_first(campaign, progress):
-        if progress.findings:
-            campaign.interrupt(grace=0)
+    def spent(cases):
+        return max(cases, 1), max(time.monotonic() - min(started, default=0), LEAST_SECONDS)
 
-    progress = fuzz(
-        path, Settings(seed=seed, cases=cap, guided=guided, repeat_share=0), watch=stop_at_first
-    )
-    return min((finding.found_at_case for finding in progress.findings.values()), default=cap)
+    def on_first_case(fuzzer):
+        started.append(time.monotonic())
+        note_progress(fuzzer)
+
+    def on_suspect(fuzzer, turn, case, verdict, number, *details):
+        if verdict.violations:
+            started.append(time.monotonic())
+            suspects.setdefault(number, spent(number))
+        report(fuzzer, turn, case, verdict, number, *details)
+
+    def watch(campaign, progress):
+        if started and progress.searching:
+            latest[:] = spent(0)
+        if progress.findings or (latest and latest[1] > options.seconds):
+            campaign.interrupt(grace=0 if progress.findings else 10)
+
+    settings = Settings(seed=seed, cases=options.cap, guided=guided, repeat_share=0)
+    with mock.patch.multiple(TargetFuzzer, note_progress=on_first_case, report=on_suspect):
+        progress = fuzz(path, settings, options.device, watch)
+    if numbers := [finding.found_at_case for finding in progress.findings.values()]:
+        return Search(True, *suspects[min(numbers)])
+    return Search(False, progress.targets[0].counts["cases"], latest[1])
+
+
+def attempt(trial, options):
+    try:
+        return search(trial, options)
+    except Exception:
+        traceback.print_exc()
+        return None
+
+
+def means(searches):
+    return [statistics.geometric_mean(column) for column in list(zip(*searches, strict=True))[1:]]
+
+
+def ratios(guided, blind):
+    """Blind over guided, for each measure, with the kind of bound that stopped searches make it."""
+    stopped = tuple(not all(each.found for each in searches) for searches in (guided, blind))
+    bound = {(False, True): "at least ", (True, False): "at most ", (True, True): "about "}
+    pairs = zip(means(guided), means(blind), strict=True)
+    return [f"{bound.get(stopped, '')}{without / with_:.1f}" for with_, without in pairs]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prefixes", nargs="*", default=[""])
-    parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--cap", type=int, default=10_000)
+    parser.add_argument("folder", nargs="?", type=Path, default=ROOT / "benchmarks" / "nested")
+    parser.add_argument("--match", nargs="+", default=[""], help="the starts of the files' names")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--cap", type=int, default=10**7, help="cases for one search")
+    parser.add_argument("--seconds", type=float, default=30, help="for one search")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--only", choices=["guided", "blind"])
     options = parser.parse_args()
-    faults = [path for path in FAULTS if path.stem.startswith(tuple(options.prefixes))]
+    files = sorted(options.folder.glob("[!_]*.py"))
+    if not (faults := [path for path in files if path.stem.startswith(tuple(options.match))]):
+        parser.error(f"{options.folder} has no harness that matches")
     modes = (options.only == "guided",) if options.only else (True, False)
-    trials = list(itertools.product(faults, modes, range(options.seeds)))
-    print(f"{processor()}; geometric means of {options.seeds} seeds, capped at {options.cap}\n")
-    names = "".join(f" {'guided' if mode else 'blind'} | at the cap |" for mode in modes)
-    print(f"| fault |{names}\n" + "| --- " * (1 + 2 * len(modes)) + "|")
-    ratios = {"nested": [], "flat": []}
-    with jobs(options.jobs, cores_each=1) as pool:
-        results = pool.map(partial(cases_to_find, cap=options.cap), trials)
+    measures = Search._fields[1:]
+    print(f"{processor()}, --device {options.device}; geometric means of {options.seeds} seeds\n")
+    names = ("guided" if mode else "blind" for mode in modes)
+    columns = [f"{name}: {column}" for name in names for column in ("found", *measures)]
+    columns += [] if options.only else [f"ratio of {measure}" for measure in measures]
+    print(f"| fault | {' | '.join(columns)} |\n" + "| --- " * (1 + len(columns)) + "|")
+
+    def show(name, by_mode):
+        cells = []
+        for searches in by_mode:
+            *counts, seconds = means(searches)
+            cells += [f"{sum(each.found for each in searches)} of {len(searches)}"]
+            cells += [*(f"{count:.0f}" for count in counts), f"{seconds:.2f}"]
+        cells += [] if options.only else ratios(*by_mode)
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+    totals = {}
+    with jobs(options.jobs, cores_each=2) as pool:
+        trials = itertools.product(faults, modes, range(options.seeds))
+        results = pool.map(partial(attempt, options=options), trials)
         for path in faults:
-            counts = [list(itertools.islice(results, options.seeds)) for _ in modes]
-            means = [statistics.geometric_mean(cases) for cases in counts]
-            cells = (
-                f"{m:.0f} | {cases.count(options.cap)}"
-                for m, cases in zip(means, counts, strict=True)
-            )
-            print(f"| {path.stem} | {' | '.join(cells)} |", flush=True)
-            ratios["flat" if path.stem.startswith("flat") else "nested"].append(
-                means[-1] / means[0]
-            )
-    for kind, samples in ratios.items():
-        if samples and not options.only:
-            print(f"{kind}: blind needs {statistics.geometric_mean(samples):.2f} times the cases")
+            by_mode = [list(itertools.islice(results, options.seeds)) for _ in modes]
+            if any(None in searches for searches in by_mode):
+                print(f"| {path.stem} | could not be run |", flush=True)
+                continue
+            show(path.stem, by_mode)
+            kind = "all flat" if path.stem.startswith("flat") else "all nested"
+            total = totals.setdefault(kind, [[] for _ in modes])
+            for searches, more in zip(total, by_mode, strict=True):
+                searches += more
+    for kind, by_mode in totals.items():
+        show(kind, by_mode)
 
 
 if __name__ == "__main__":

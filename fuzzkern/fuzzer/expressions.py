@@ -10,7 +10,7 @@ import numpy as np
 
 from fuzzkern.model.formulas import ARITHMETIC, COMPARISONS, UNKNOWN
 
-_OPERATIONS = {
+_OPERATIONS: dict[str, Any] = {
     **ARITHMETIC,
     **COMPARISONS,
     **{"and": np.logical_and, "or": np.logical_or, "not": np.logical_not},
@@ -55,7 +55,7 @@ class Expression:
         for arg in args:
             self.variables |= arg.variables
 
-    def at(self, values: Mapping[Variable, np.ndarray], known: dict[Hashable, Any]) -> Any:
+    def at(self, values: Mapping[Variable, Any], known: dict[Hashable, Any]) -> Any:
         """Its value for many choices at once. `known` keeps the parts that were computed."""
         if self.variable:
             return values[self.variable]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
+from fuzzkern.model.formulas import Row, Values
 from fuzzkern.model.trace import Trace
 from fuzzkern.model.verdict import Verdict
 
@@ -61,13 +62,21 @@ class Feedback:
         """Whether the running case has a feature that no earlier case had."""
         return not (self._trace.features <= self._seen and self.engine.branches() <= self._seen)
 
-    def finish(self, verdict: Verdict | None) -> tuple[set[str], set[str]]:
+    def finish(
+        self,
+        verdict: Verdict | None,
+        from_operands: Callable[[dict[Row, Values]], Iterable[str]] = lambda operands: (),
+        dtype: str = "",
+    ) -> tuple[set[str], set[str]]:
         """Reports the case to the engine. Returns its features, and those that are new."""
+        operands = self._trace.operands
         features, self._trace = self._trace.features | self.engine.branches(), Trace()
         if verdict is None or verdict.outcome == "invalid":
             features.clear()
-        elif verdict.witnesses and verdict.ratio > 0 and not verdict.violations:
-            features.add(_closeness(verdict))
+        else:
+            features.update(from_operands(operands))
+            if verdict.witnesses and verdict.ratio > 0 and not verdict.violations:
+                features.add(f"{_closeness(verdict)}:{dtype}")
         self.engine.report(features)
         return features, self.note(features)
 
@@ -88,4 +97,4 @@ def _closeness(verdict: Verdict) -> str:
     so near the budget it is their number that tells how near."""
     if verdict.witnesses > 2:
         return f"witnesses:{verdict.witnesses.bit_length()}"
-    return f"ratio:{max(math.floor(math.log2(verdict.ratio) / 2) * 2, _LOWEST_RATIO_OCTAVE)}"
+    return f"ratio:{max(math.floor(math.log2(verdict.ratio)), _LOWEST_RATIO_OCTAVE)}"

@@ -7,10 +7,11 @@ what the solver says, while the comparisons that led there keep their outcomes.
 from __future__ import annotations
 
 import math
-import random
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from fuzzkern.fuzzer import mutate
 from fuzzkern.fuzzer.expressions import Expression, apply
@@ -18,7 +19,7 @@ from fuzzkern.fuzzer.nominal import misfit
 from fuzzkern.fuzzer.operand_features import Site, condition, sites, state_of, value_classes
 from fuzzkern.fuzzer.operand_sources import Explanation, Sample
 from fuzzkern.fuzzer.solver import solve
-from fuzzkern.fuzzer.variables import Elements, assigned
+from fuzzkern.fuzzer.variables import assigned
 from fuzzkern.model.case import Case
 from fuzzkern.model.formulas import COMPARISONS, FIRST, LAST, Formulas, Row, Values
 
@@ -56,28 +57,27 @@ class _Place:
     fresh_count: int = 0
     latest: int = -1
     """The number of the last case that reached it."""
-    tries: Counter[str] = field(default_factory=Counter)
+    tries: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     """For each state."""
     neighbours: list[Case] | None = None
 
 
 class Goals:
-    def __init__(
-        self, context: mutate.Context, read_elements: Callable[[Case], Elements] = lambda case: {}
-    ) -> None:
-        """`read_elements` builds a case's tensors, or gives none if that would take long."""
-        self._context, self._read_elements = context, read_elements
+    def __init__(self, context: mutate.Context, is_guided: bool = True) -> None:
+        self._context, self._is_guided = context, is_guided
         self._places: dict[Formulas, list[_Place]] = {}
         self._hits: Counter[str] = Counter()
         self._fresh_hits: Counter[str] = Counter()
         self._evidence: list[Sample] = []
         self._cases = self._fresh_cases = 0
         self._open: dict[tuple[_Place, str], float] | None = None
-        self._stirred = 0
 
+    @np.errstate(all="ignore")
     def observe(self, case: Case, operands: dict[Row, Values], is_fresh: bool) -> set[str]:
         """Learns from a run's operands, and returns the features that they show."""
-        sample = Sample(case, operands, self._context.domain, self._read_elements)
+        if not self._is_guided:
+            return set()
+        sample = Sample(case, operands, self._context.domain, self._context.read_elements)
         self._cases += 1
         self._fresh_cases += is_fresh
         features: set[str] = set()
@@ -150,6 +150,7 @@ class Goals:
         depth = 1 if self._is_rare(place.fresh_count) else 0.25
         return depth / (1 + tries) ** 2 / (1 + min(hits, 1) * 3)
 
+    @np.errstate(all="ignore")
     def aim(self) -> list[Case]:
         """Cases for one goal, the likeliest first. There may be none."""
         rng, weights = self._context.rng, self._weights()
@@ -166,11 +167,13 @@ class Goals:
                 effort = 0.1
             elif not is_understood:
                 cases, effort = [mutate.step(visit.sample.case, self._context)], 0.25
-        place.tries[state] += effort * (0.3 if cases and is_reached else 1)  # type: ignore[assignment]
+        place.tries[state] += effort * (0.3 if cases and is_reached else 1)
         weights[place, state] = self._weight(place, state) or 1e-9
         return cases
 
-    def _solved(self, place: _Place, state: str, visit: Visit, vary: bool) -> tuple[list[Case], bool]:
+    def _solved(
+        self, place: _Place, state: str, visit: Visit, vary: bool
+    ) -> tuple[list[Case], bool]:
         """The solver's cases, and whether every operand could be traced to its source."""
         sample, row, rng = visit.sample, visit.row, self._context.rng
         others = [*(each.sample for each in place.visits), *self._evidence]
@@ -187,14 +190,13 @@ class Goals:
             needed.append(at(guard, visit.lane))
         wished = [*self._rare_outcomes(visit, place, explanation)][:_MOST_WISHES]
         choices = solve([*needed, *explanation.bounds], wished, rng, vary)
-        parent = replace(sample.case, seed=rng.getrandbits(24)) if False else sample.case
-        cases = (assigned(parent, choice, self._context.domain, rng) for choice in choices)
+        cases = (assigned(sample.case, choice, self._context.domain, rng) for choice in choices)
         return [case for case in cases if case and case != sample.case], is_understood
 
     def _rare_outcomes(
         self, visit: Visit, aim: _Place, explanation: Explanation
     ) -> Iterator[Expression]:
-        """Conditions that keep what else was unusual about the run, since it may lead to the site."""
+        """Conditions that keep what else was unusual about the run: it may lead to the site."""
         for row in visit.sample.operands:
             values = visit.sample.values(row)
             for place in self._places[row.formulas]:
@@ -223,6 +225,8 @@ class Goals:
             assert place.first is not None
             case, domain = place.first.sample.case, self._context.domain
             changed = mutate.neighbours(case, self._context)
-            place.neighbours = [each for each in changed if each != case and not misfit(each, domain)]
+            place.neighbours = [
+                each for each in changed if each != case and not misfit(each, domain)
+            ]
             self._context.rng.shuffle(place.neighbours)
         return [place.neighbours.pop()] if place.neighbours else []

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fuzzkern.fuzzer import sizes
 from fuzzkern.fuzzer.nominal import nominal_case
@@ -30,6 +30,8 @@ class Context:
     reals: Sequence[float] = ()
     output_shapes: Sequence[tuple[int, ...]] = ((64, 64),)
     config_count: int = 1
+    read_elements: Callable[[Case], Mapping[str, Any]] = lambda case: {}
+    """Builds a case's tensors as flat arrays, or gives none if that would take long."""
 
     @cached_property
     def any_scalars(self) -> Domain:
@@ -249,6 +251,22 @@ def _stacked(case: Case, at: Context, weights: Sequence[float], wanted: int) -> 
         if wanted == 0:
             break
     return case
+
+
+def neighbours(case: Case, at: Context) -> Iterator[Case]:
+    """The case with one change of each kind that is not a number. Some may not be valid."""
+    domain = at.domain
+    yield from (replace(case, dtype=dtype) for dtype in domain.dtypes)
+    yield from (replace(case, config=config) for config in range(min(at.config_count, 8)))
+    yield from (replace(case, grad=grad) for grad in ((), *((name,) for name in domain.grad)))
+    for name, recipe in case.input_recipes().items():
+        spec = domain.inputs[name]
+        yield from (case.with_recipe(name, label) for label in spec.labels)
+        if spec.optional:
+            yield case.with_recipe(name, spec.nominal() if recipe is None else None)
+    for name in case.recipes():
+        yield from (case.with_layout(name, each) for each in domain.array(name).simple_layouts())
+    yield from (replace(case, same={second: first}) for first, second in domain.shareable)
 
 
 def crossover(first: Case, second: Case, at: Context) -> Case:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from fuzzkern.fuzzer.expressions import Expression, apply
 from fuzzkern.model.formulas import COMPARISONS, FIRST, LAST, NAMED, Formulas, Values
@@ -17,7 +17,8 @@ _EDGES = {"lt": -1, "ge": -1, "le": 1, "gt": 1}
 """The difference of the operands that is next to equality, and gives the other outcome."""
 
 
-class Site(NamedTuple):
+@dataclass(frozen=True)
+class Site:
     """A node whose state the search can aim at."""
 
     index: int
@@ -33,18 +34,18 @@ def sites(formulas: Formulas) -> list[Site]:
     found = []
     for index, (op, args, line, _, _) in enumerate(formulas.nodes):
         name = f"{formulas.name}:{line}:"
-        if op in COMPARISONS:
-            states = ("below", "equal", "above", "edge") if op in _EDGES else ("equal", "unequal")
-        else:
-            states = _STATES.get(op, ())
-        if line and states:
+        if line and (states := _STATES.get(op)):
             # Loops and masks have features of their own, which probes record in every program.
             name += op if op in ("trips", "mask") else f"{op}{index}"
-            found.append(Site(index, op, args, name, {state: f"{name}:{state}" for state in states}))
+            found.append(
+                Site(index, op, args, name, {state: f"{name}:{state}" for state in states})
+            )
     return found
 
 
 _STATES: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(_EDGES, ("below", "edge", "equal", "above")),
+    **dict.fromkeys(("eq", "ne"), ("equal", "unequal")),
     "test": ("true", "false"),
     "and": ("true",),
     "or": ("false",),
@@ -74,7 +75,9 @@ def state_of(site: Site, values: Values) -> tuple[str, float] | None:
     return "edge" if gap == _EDGES[site.op] else "below" if gap < 0 else "above", gap
 
 
-def condition(site: Site, state: str, at: Callable[[int, int], Expression], lane: int) -> Expression:
+def condition(
+    site: Site, state: str, at: Callable[[int, int], Expression], lane: int
+) -> Expression:
     """What puts the site in that state. `at` gives the expression for a node and a lane."""
     if site.op in COMPARISONS:
         left, right = (at(arg, lane) for arg in site.args)
@@ -96,7 +99,9 @@ def condition(site: Site, state: str, at: Callable[[int, int], Expression], lane
         return apply("not", apply("or", first, last))
     if state == "all":
         return apply("and", first, last)
-    return apply("or", *(apply("and", a, apply("not", b)) for a, b in ((first, last), (last, first))))
+    return apply(
+        "or", *(apply("and", a, apply("not", b)) for a, b in ((first, last), (last, first)))
+    )
 
 
 def value_classes(formulas: Formulas, noted: Values) -> list[str]:

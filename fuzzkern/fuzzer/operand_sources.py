@@ -42,7 +42,7 @@ _MOST_MISSES = 0.3
 _SURE_AFTER = 6
 """Cases that have to agree on a source before the values of tensors are not even looked at."""
 _POSITIONS = (0, 1, 2, -2, -1)
-_SUMMARIES = {"max": np.max, "min": np.min, "sum": np.sum}
+_SUMMARIES: dict[str, Callable[[np.ndarray], float]] = {"max": np.max, "min": np.min, "sum": np.sum}
 _ALIGNMENT, _LEAST_ADDRESS = 64, 2**32
 
 
@@ -85,7 +85,12 @@ class Sample:
         for row in self.operands:
             first, last = self.values(row, FIRST), self.values(row, LAST)
             for index, (node, value) in enumerate(zip(row.formulas.nodes, first, strict=True)):
-                if node.op in _COMPUTED and node.line and value is not None and value == last[index]:
+                if (
+                    node.op in _COMPUTED
+                    and node.line
+                    and value is not None
+                    and value == last[index]
+                ):
                     found.setdefault(value, []).append(("node", row, index))
         return found
 
@@ -183,7 +188,9 @@ class Explanation:
         if fewest > _MOST_MISSES * len(evidence):
             self.is_complete = False
             return self._guess(row, index, value, words, evidence)
-        weights = [_prior(key, words) * _DOUBT_OF_A_MISS ** (n - fewest) for key, n in misses.items()]
+        weights = [
+            _prior(key, words) * _DOUBT_OF_A_MISS ** (n - fewest) for key, n in misses.items()
+        ]
         return self._from(self._rng.choices(list(misses), weights)[0], value)
 
     def _simple_sources(self, row: Row, index: int, value: float) -> Iterator[Key]:
@@ -194,7 +201,7 @@ class Explanation:
             elif key[1:] not in self._pending and not (key[1] == row and key[2] > index):
                 if not key[1].kernel or key[1][1:] == row[1:]:  # Values flow within a program.
                     yield key
-        if _LEAST_ADDRESS < value and not NAMED <= value < NAMED + 2**32:
+        if value > _LEAST_ADDRESS and not NAMED <= value < NAMED + 2**32:
             addresses = (key for key in self._sample.quantities.all if key[0] == "address")
             yield from (key for key in addresses if self._sample.gives(key, value))
 
@@ -221,7 +228,9 @@ class Explanation:
                 element = self._element(name, self._rng.randrange(sample.elements[name].size))
                 return apply("add", element, value - element.now)
             case ("summary", name, how):
-                order = np.argsort(sample.elements[name] * (-1 if how == "max" else 1), kind="stable")
+                order = np.argsort(
+                    sample.elements[name] * (-1 if how == "max" else 1), kind="stable"
+                )
                 # All of a short list take part, so that its greatest can be lowered too.
                 few = order[: len(order) if len(order) <= 8 else 1].tolist()
                 elements = [self._element(name, at) for at in few]

@@ -130,7 +130,9 @@ class _Guesses:
         low, high = variable.low, variable.high
         start = min(max(low, 0), high)
         room = np.where(self._uniform() * (high - low) < start - low, low - start, high - start)
-        drawn = start + np.sign(room) * ((1 + np.minimum(abs(room), 2.0**32)) ** self._uniform() - 1)
+        drawn = start + np.sign(room) * (
+            (1 + np.minimum(abs(room), 2.0**32)) ** self._uniform() - 1
+        )
         if high - low < 2**16:
             drawn = np.where(self._uniform() < 0.5, drawn, low + self._uniform() * (high - low))
         return np.round(drawn) if variable.integral else drawn

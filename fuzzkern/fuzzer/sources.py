@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
@@ -58,6 +59,8 @@ class CaseSources:
             Weighted(lambda: 4, lambda *parents: None),
             # Single steps from the rarest entries, more often while only they reach something.
             Weighted(lambda: 3 + 10 * state.frontier.promise, self._frontier_step),
+            # Cases solved for the outcomes of comparisons that few or no cases have had.
+            Weighted(lambda: 12 * state.goals.promise, self._aimed),
             # Mutations and crossovers, which the engine spreads over the whole corpus.
             Weighted(lambda: 2, self._engine_mutation),
         )
@@ -149,6 +152,10 @@ class CaseSources:
             return None
         self._stepped_from = entry, (start := entry.parent(state.rng))
         return partial(entry.step, start, lambda case: mutate.step(case, state.context), state.rng)
+
+    def _aimed(self, parent: bytes, other: bytes | None) -> Draw | None:
+        cases = self._state.goals.aim()
+        return itertools.cycle(cases).__next__ if cases else None
 
     def _engine_mutation(self, parent: bytes, other: bytes | None) -> Draw | None:
         if (first := self._parent(parent)) and (second := self._parent(other)):

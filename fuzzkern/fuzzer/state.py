@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from fuzzkern.fuzzer import declared, mutate
@@ -12,6 +13,7 @@ from fuzzkern.fuzzer.avoidance import Avoidance
 from fuzzkern.fuzzer.cost_model import CostModel
 from fuzzkern.fuzzer.feedback import Feedback
 from fuzzkern.fuzzer.frontier import Entry, Frontier
+from fuzzkern.fuzzer.goals import Goals
 from fuzzkern.fuzzer.nominal import completed, misfit
 from fuzzkern.model.builds import MissingBuild
 from fuzzkern.model.case import Case
@@ -80,6 +82,7 @@ class SearchState:
         self.costs = CostModel(self.domain, learned.get("history", ()), far_cost)
         self.costs.takes_long_shots = job["may_cut_calls"]
         self.frontier, self.avoidance = Frontier(), Avoidance(self.domain)
+        self.goals = Goals(context, job["guided"])
         if fatal := job.get("fatal"):
             survivors = list(job["corpus"])[-2 * len(fatal) :]
             self.avoidance.recall(self._fitting(survivors), self._fitting(fatal))
@@ -123,7 +126,9 @@ class SearchState:
     def learn(self, run: CaseRun) -> None:
         """Keeps the case if it has new features, and notes what else it showed of the target."""
         case, verdict, context = run.case, run.verdict, self.context
-        features, run.new_features = self.feedback.finish(verdict)
+        from_operands = partial(self.goals.observe, case, is_fresh=run.is_fresh)
+        features, run.new_features = self.feedback.finish(verdict, from_operands, case.dtype)
+        self.goals.count(features, run.is_fresh)
         self.frontier.observe(features, run.is_fresh)
         if run.stepped_from and features:
             entry, parent = run.stepped_from

@@ -66,14 +66,18 @@ class Quantities:
         self._case, self._domain = case, domain
         self.all: dict[Key, Expression] = {}
         for name, dim in domain.dims.items():
-            variable = Variable(("dim", name), dim.low, dim.high, case.dims[name], True, dim.allowed)
+            variable = Variable(
+                ("dim", name), dim.low, dim.high, case.dims[name], True, dim.allowed
+            )
             self.all[variable.key] = of(variable) if dim.low < dim.high else constant(dim.low)
         self._sizes: Any = {name: _Size(self.all["dim", name]) for name in domain.dims}
         self._choice(("dtype",), case.dtype, domain.dtypes)
         for name, spec in domain.scalars.items():
             key, now = ("scalar", name), case.scalars[name]
             if isinstance(spec, NumberInput):
-                self.all[key] = of(Variable(key, spec.low, spec.high, number_for(now), spec.integral))
+                self.all[key] = of(
+                    Variable(key, spec.low, spec.high, number_for(now), spec.integral)
+                )
             else:
                 self._choice(key, now, spec.labels)
         for name, each in domain.inputs.items():
@@ -173,10 +177,16 @@ def assigned(
             case ("dtype",):
                 case = replace(case, dtype=next(d for d in domain.dtypes if named(d) == value))
             case ("scalar", name):
-                labels = (each for each in domain.scalars[name].labels if _label_number(each) == value)
-                case = case.with_recipe(name, next(labels, int(value) if variable.integral else value))
+                labels = (
+                    each for each in domain.scalars[name].labels if _label_number(each) == value
+                )
+                case = case.with_recipe(
+                    name, next(labels, int(value) if variable.integral else value)
+                )
             case ("offset", name):
-                case = case.with_layout(name, replace(case.recipes()[name].layout, offset=int(value)))
+                case = case.with_layout(
+                    name, replace(case.recipes()[name].layout, offset=int(value))
+                )
             case (kind, name, axis):
                 layout = _with_gap(case.recipes()[name].layout, kind, axis, int(value))
                 case = case.with_layout(name, layout)
@@ -217,8 +227,8 @@ def _with_value(
         return case
     box: list[Span]
     if kind == "element":
-        place = np.unravel_index(at % math.prod(shape), shape)
-        box = [(int(i) - size * (at < 0), 1) for i, size in zip(place, shape, strict=True)][::-1]
+        indices = np.unravel_index(at % math.prod(shape), shape)[::-1]
+        box = [(int(i) - n * (at < 0), 1) for i, n in zip(indices, shape[::-1], strict=True)]
     else:
         share = rng.choice((0, 0.5, 0.5, 1))
         box = [None if rng.random() < share else (rng.choice((0, 0, -1)), 1) for _ in shape]

@@ -81,7 +81,7 @@ class ArrayInput(InputType[Recipe]):
         """`align` in elements."""
         if self.align == 1:
             return 1
-        return max(self.align // _ITEM_SIZES[self.dtype or working_dtype], 1)
+        return max(self.align // item_size(self.dtype or working_dtype), 1)
 
     def allowed_layout(self, layout: Layout) -> Layout:
         """The layout without the parts that the declaration rules out."""
@@ -202,6 +202,10 @@ def layout_fields(shape: tuple[str, ...], contiguous: object, align: object) -> 
     dense = split_shape(contiguous) if isinstance(contiguous, str | tuple | list) else None
     whole = bool(contiguous) if dense is None else dense == shape
     return {"contiguous": whole, "dense": () if whole else dense or (), "align": align or 1}
+
+
+def item_size(dtype: str) -> int:
+    return _ITEM_SIZES[dtype]
 
 
 def holds(dtype: str, special: float) -> bool:

@@ -97,7 +97,9 @@ class Formulas:
             else:
                 given = [values[arg] for arg in args]
                 try:
-                    values[index] = function(lane, *given) if function is _lane else function(*given)
+                    values[index] = (
+                        function(lane, *given) if function is _lane else function(*given)
+                    )
                 except TypeError:
                     values[index] = None
                 except (ArithmeticError, ValueError):
@@ -166,7 +168,7 @@ def _lane(lane: int, start: float, end: float) -> float:
 def _compared(function: Callable[[float, float], bool]) -> Callable[[float, float], float]:
     def compare(left: float, right: float) -> float:
         # Adding refuses None, which equality would take.
-        return UNKNOWN if (total := left + right) != total else function(left, right)
+        return UNKNOWN if (total := left + right) != total else bool(function(left, right))
 
     return compare
 

@@ -21,14 +21,25 @@ from fuzzkern.model.formulas import (
     number_for,
 )
 
-Note = Callable[[int, ast.expr], ast.expr]
+Note = Callable[[ast.expr, int], ast.expr]
 """Makes an expression that notes the value of another as that of a node, and evaluates to it."""
 
-_OPERATORS = {
-    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Mod: "mod"},
-    **{ast.FloorDiv: "floordiv", ast.LShift: "lshift", ast.RShift: "rshift", ast.BitXor: "xor"},
-    **{ast.BitAnd: "and_", ast.BitOr: "or_", ast.And: "and", ast.Or: "or", ast.USub: "neg"},
-    **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
+_OPERATORS: dict[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv"}
+_OPERATORS |= {ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.LShift: "lshift", ast.RShift: "rshift"}
+_OPERATORS |= {
+    ast.BitAnd: "and_",
+    ast.BitOr: "or_",
+    ast.BitXor: "xor",
+    ast.And: "and",
+    ast.Or: "or",
+}
+_OPERATORS |= {
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
 }
 _FUNCTIONS = {
     **{(name, 2): name for name in ("min", "max", "cdiv")},
@@ -66,7 +77,7 @@ def read_formulas(
     ast.fix_missing_locations(definition)
     return formulas_of(
         name,
-        (n._replace(args=[position[a] for a in n.args], guard=position[n.guard]) for n in nodes),
+        ((n.op, map(position.get, n.args), n.line, position[n.guard], n.about) for n in nodes),
     )
 
 
@@ -81,9 +92,9 @@ class _Editor(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
         changed: Any = self.generic_visit(node)
         for index in self.around.get(node, ()):
-            changed = ast.copy_location(self._note(index, changed), node)
+            changed = ast.copy_location(self._note(changed, index), node)
         notes = [
-            ast.copy_location(ast.Expr(self._note(index, ast.Name(variable, ast.Load()))), node)
+            ast.copy_location(ast.Expr(self._note(ast.Name(variable, ast.Load()), index)), node)
             for index, variable in self.after.get(node, ())
         ]
         if isinstance(node, ast.FunctionDef | ast.For):
@@ -368,7 +379,9 @@ class _Reader:
 
     def _compare(self, node: ast.Compare) -> int:
         match node.ops, node.comparators:
-            case [ast.In() | ast.NotIn() as op], [ast.Tuple(items) | ast.List(items) | ast.Set(items)]:
+            case [ast.In() | ast.NotIn() as op], [
+                ast.Tuple(items) | ast.List(items) | ast.Set(items)
+            ]:
                 if items and not any(isinstance(item, ast.Starred) for item in items):
                     return self._among(node, items, isinstance(op, ast.In))
         if not all(type(op) in _OPERATORS for op in node.ops):
@@ -406,7 +419,11 @@ class _Reader:
             return index
         is_reduction = name in ("min", "max") and isinstance(call.func, ast.Attribute)
         if (op := _FUNCTIONS.get((name, len(args)))) and not (keywords or is_reduction):
-            return self._add(op, args, call) if self._is_kernel else self._root(self._add(op, args, call))
+            return (
+                self._add(op, args, call)
+                if self._is_kernel
+                else self._root(self._add(op, args, call))
+            )
         if name in _UNCHANGED and args:
             return args[0]
         return self._input(call)

@@ -102,7 +102,7 @@ def _recompiled(file: str, codes: list[CodeType]) -> dict[tuple[str, int], CodeT
     while pending:
         node = pending.pop()
         if isinstance(node, ast.FunctionDef):
-            line = min(part.lineno for part in (node, *node.decorator_list))
+            line = min([node.lineno, *(part.lineno for part in node.decorator_list)])
             if code := wanted.get((node.name, line)):
                 name = f"{_PLACEHOLDER}{len(recorders)}"
                 recorders[name] = _instrument(node, code.co_qualname, name)
@@ -126,9 +126,11 @@ def _behaviour(code: CodeType) -> list[Any]:
 
 def _instrument(definition: ast.FunctionDef, name: str, placeholder: str) -> _Recorder:
     def method(attribute: str, *args: ast.expr) -> ast.expr:
-        return ast.Call(ast.Attribute(ast.Constant(placeholder), attribute, ast.Load()), [*args], [])
+        return ast.Call(
+            ast.Attribute(ast.Constant(placeholder), attribute, ast.Load()), [*args], []
+        )
 
-    def note(index: int, value: ast.expr) -> ast.expr:
+    def note(value: ast.expr, index: int) -> ast.expr:
         return method("note", ast.Constant(index), value)
 
     recorder, first = _Recorder(), definition.body[0]

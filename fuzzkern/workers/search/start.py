@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 import traceback
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from fuzzkern.crossarch.checks import CrossArchExecutor
@@ -24,6 +25,8 @@ from fuzzkern.model.trace import Trace
 from fuzzkern.runtime import turns
 from fuzzkern.runtime.backend import possible_features
 from fuzzkern.runtime.channel import Channel, Message
+from fuzzkern.runtime.elements import read_elements
+from fuzzkern.runtime.launcher_operands import note_operands
 from fuzzkern.runtime.reach import Reach, reach
 from fuzzkern.screen.executor import ScreeningExecutor, why_unscreened
 from fuzzkern.workers.search.engines import DefaultEngine
@@ -47,6 +50,8 @@ def search(
     """Fuzzes the target until the process ends."""
     code = reach(target.kernel) if job["guided"] else Reach()
     context = mutate.Context(target.domain, random.Random(job["seed"]), code.integers, code.reals)
+    context.read_elements = partial(read_elements, target, device)
+    note_operands(code.functions)
     feedback = Feedback(DefaultEngine(code.functions))
     reporter = ChannelReporter(target, job, channel, status)
     state = SearchState(job, context, feedback, reporter, device)

@@ -20,6 +20,8 @@ import triton.language as tl
 
 from fuzzkern.backends.triton import flush, install, possible_features, tracing
 from fuzzkern.backends.triton.instrument import kernel as instrumenter
+from fuzzkern.fuzzer.operand_features import value_classes
+from fuzzkern.model.formulas import LAST
 from fuzzkern.model.trace import NeedsCompile, Region, Trace
 
 GUARD = 256
@@ -91,6 +93,15 @@ def swap(locks, slot):
     tl.atomic_add(locks, tl.atomic_cas(locks + slot, LOCK, 1) * 0)
 
 
+@triton.jit(do_not_specialize=["n"])
+def soft_sum(x, out, n, scale, shift):
+    at = tl.program_id(0) * 4 + tl.arange(0, 4)
+    values = tl.load(x + at, at < n, 0.0) * scale + shift
+    if x.dtype.element_ty == tl.float32 and tl.load(x + 3) > 2.5:
+        total = tl.sum(values) + tl.max(values) + tl.exp(shift)
+        tl.store(out + tl.program_id(0), tl.where(total > 1.0, 1.0, 0.0))
+
+
 @triton.jit
 def halved(value, n):
     if n > 2:
@@ -131,6 +142,22 @@ class Bench:
         bad = trace.bad_access and dataclasses.asdict(trace.bad_access)
         return {
             "features": sorted(trace.features),
+            "operands": {
+                f"{row.formulas.name} {row.turn}": [
+                    [node.op, node.line, None if value is None else f"{value + 0.0:.5g}"]
+                    for node, value in zip(
+                        row.formulas.nodes, row.formulas.evaluate(values, LAST), strict=True
+                    )
+                ]
+                for row, values in trace.operands.items()
+            },
+            "classes": sorted(
+                {
+                    feature.rpartition(":")[2]
+                    for row, values in trace.operands.items()
+                    for feature in value_classes(row.formulas, values)
+                }
+            ),
             "possible": sorted(possible_features(trace)),
             "bad": bad and {**bad, "file": Path(bad["file"]).name, "program": [*bad["program"]]},
             "values": {name: body.tolist() for name, body in bodies.items()},
@@ -166,6 +193,10 @@ def run_indirect(bench, known):
     indirect[(1,)]((first, second), table, third.data_ptr(), bench.tensor("out", 5), 3, distance)
 
 
+def run_soft_sum(bench, programs, scale, shift):
+    soft_sum[(programs,)](bench.tensor("x", 11), bench.tensor("out", 3), 11, scale, shift)
+
+
 def run_swap(bench, slot):
     swap[(1,)](bench.tensor("locks", 2, torch.int32), slot)
 
@@ -184,6 +215,11 @@ CORRECT = {f"branchy {n}": (run_branchy, n, n > 8) for n in (0, 1, 4, 5, 7, 10, 
     "copy": (run_copy, 11, 13, 0),
     "storage": (run_unguarded, 13),
     "swap": (run_swap, 1),
+    "ordinary": (run_soft_sum, 3, 1.0, 0.5),
+    "overflow": (run_soft_sum, 2, 1.0, 100.0),
+    "underflow": (run_soft_sum, 2, 1.0, -200.0),
+    "cancellation": (run_soft_sum, 1, 1.0, -1.5),
+    "tie": (run_soft_sum, 1, 0.0, 2.0),
 }
 STRAY = {
     "over-read": (run_copy, 14, 11, 0),
@@ -308,7 +344,7 @@ def compiled(device):
 
 
 def interpreted():
-    return observe(CORRECT | STRAY, "cpu", False)
+    return observe(CORRECT | STRAY, "cpu", True)
 
 
 def simulated():

@@ -16,15 +16,17 @@ from triton.backends.compiler import GPUTarget
 VALUE = re.compile(r"%[\w.#$-]+")
 SYMBOL = re.compile(r'@"?([\w.]+)')
 DTYPES = {"i1": bool, "i8": np.int8, "i32": np.int32, "i64": np.int64, "f32": np.float32}
+DTYPES["f64"] = np.float64
 ELEMENTWISE = {
     **dict.fromkeys(("addi", "addf"), np.add),
     **dict.fromkeys(("subi", "subf"), np.subtract),
     **dict.fromkeys(("muli", "mulf"), np.multiply),
-    **dict.fromkeys(("extsi", "extui", "trunci", "sitofp"), np.asarray),
-    **dict.fromkeys(("ptr_to_int", "int_to_ptr", "bitcast", "splat", "broadcast"), np.asarray),
+    **dict.fromkeys(("extsi", "extui", "trunci", "sitofp", "uitofp", "extf"), np.asarray),
+    **dict.fromkeys(("ptr_to_int", "int_to_ptr", "splat", "broadcast"), np.asarray),
     **{"andi": np.bitwise_and, "ori": np.bitwise_or, "xori": np.bitwise_xor},
     **{"minsi": np.minimum, "maxsi": np.maximum, "remsi": np.fmod, "select": np.where},
-    "divsi": np.floor_divide,
+    **{"divsi": np.floor_divide, "divf": np.divide, "maxnumf": np.fmax},
+    **{"absf": np.abs, "exp": np.exp},
 }
 COMPARISONS = {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal}
 COMPARISONS |= {"gt": np.greater, "ge": np.greater_equal}
@@ -41,7 +43,7 @@ def driver(execute=True):
                 return
             arguments = list(flatten(tuple(src.signature.values()), values))
             for program in itertools.product(range(x), range(y), range(z)):
-                Program(program, sources[metadata.hash]).run(src.name, arguments)
+                Program((*program, x, y, z), sources[metadata.hash]).run(src.name, arguments)
 
         if execute:
             from triton.runtime.cache import get_cache_manager
@@ -107,7 +109,7 @@ def cell(address, dtype):
 class Program:
     def __init__(self, ids, functions):
         self.functions = functions
-        self.ids, self.values = dict(zip("xyz", ids, strict=True)), {}
+        self.ids, self.values = dict(zip("xyzXYZ", ids, strict=True)), {}
 
     def run(self, name, arguments):
         function = self.functions[name]
@@ -163,12 +165,21 @@ class Program:
                 return np.apply_along_axis(fold, int(re.search(r"axis = (\d)", text)[1]), used[0])
             case "get_program_id":
                 return np.int32(self.ids[text.split()[0]])
+            case "get_num_programs":
+                return np.int32(self.ids[text.split()[0].upper()])
+            case "bitcast":
+                return np.array(used[0]).view(result_type(text)[1])
+            case "cmpf":
+                return COMPARISONS[text.split()[0].rstrip(",")[-2:]](*used)
             case "make_range":
                 end, start = map(int, re.findall(r"= (\d+)", text))
                 return np.arange(start, end, dtype=np.int32)
             case "constant":
                 literal = re.match(r" (?:dense<)?([\w.+-]+)", text)[1]
                 shape, dtype = result_type(text) if ":" in text else ((), bool)
+                if literal.startswith("0x"):
+                    bits = np.full(shape, int(literal, 16), f"u{np.dtype(dtype).itemsize}")
+                    return bits.view(dtype)
                 return np.full(shape, literal == "true" if dtype is bool else dtype(literal))
             case "reshape" | "expand_dims":
                 return used[0].reshape(result_type(text)[0])

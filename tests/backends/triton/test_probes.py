@@ -56,6 +56,23 @@ def test_features_are_the_interpreters(seen, name):
     assert from_inside(probed["features"]) <= set(probed["possible"])
 
 
+@pytest.mark.parametrize("name", CORRECT)
+def test_operands_are_the_interpreters(seen, name):
+    assert seen["probed"][name]["operands"] == interpreted()[name]["operands"]
+    assert not seen["plain"][name]["operands"]
+
+
+def test_the_first_and_the_last_program_note_their_operands(seen):
+    operands = seen["probed"]["ordinary"]["operands"]
+    compared = [[value for op, _, value in row if op == "operand"] for row in operands.values()]
+    assert [row[:2] for row in compared] == [["3", "11"], ["11", "11"]]
+
+
+@pytest.mark.parametrize("name", ["ordinary", "overflow", "underflow", "cancellation", "tie"])
+def test_intermediate_values_are_classed(seen, name):
+    assert seen["probed"][name]["classes"] == [name] * (name != "ordinary")
+
+
 @pytest.mark.parametrize("name", [*CORRECT, "table"])
 def test_probes_change_no_value_and_raise_no_alarm(seen, name):
     probed, plain = seen["probed"][name], seen["plain"][name]

@@ -34,7 +34,7 @@ PLACEHOLDER = "fuzzkern."
 
 _PROMISES = ("assume", "device_assert", *hints.HINTS)
 _MOST_MEASURES, _MOST_MEASURED_LANES = 4, 4096
-"""Blocks that one kernel measures, and their size. Each is a reduction, which is slow to compile."""
+"""Blocks that one kernel measures, and their size. Each is a reduction: slow to compile."""
 
 
 @dataclass
@@ -81,9 +81,9 @@ class _Noted(ast.expr):
 
     _fields = ("value",)
 
-    def __init__(self, index: int = 0, value: Any = None) -> None:
-        super().__init__(value=value)
-        self.index, self.value = index, value
+    def __init__(self, value: ast.expr, index: int) -> None:
+        super().__init__(value)  # type: ignore[arg-type, call-arg]
+        self.value, self.index = value, index
 
 
 def _known(value: Any) -> _Computed:

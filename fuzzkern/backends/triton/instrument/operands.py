@@ -60,7 +60,9 @@ def _measure(emit: Emitter, op: str, block: Any) -> Any:
     block = semantic.cast(block, tl.float32)
     if op == "ties":
         greatest = emit.fold(block, builder.create_maxnumf)
-        count = emit.fold(semantic.cast(semantic.equal(block, greatest), tl.int32), builder.create_add)
+        count = emit.fold(
+            semantic.cast(semantic.equal(block, greatest), tl.int32), builder.create_add
+        )
         is_finite = semantic.less_than(emit.call(tl.abs, greatest), semantic.to_tensor(math.inf))
         return emit.call(tl.where, is_finite, count, 0)
     # As integers, magnitudes keep their order, and NaN is the greatest.

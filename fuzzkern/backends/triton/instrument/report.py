@@ -14,8 +14,20 @@ from triton.runtime.jit import TensorWrapper
 
 from fuzzkern.backends.triton import planting
 from fuzzkern.backends.triton.instrument.kernel import InstrumentedKernel
-from fuzzkern.backends.triton.instrument.layout import FLAGS, NO_ADDRESS, PROMISE, WORDS_A_NODE, Stray
-from fuzzkern.backends.triton.interpreter.bounds import Argument, Bounds, far_offsets, reach, tensor_argument
+from fuzzkern.backends.triton.instrument.layout import (
+    FLAGS,
+    NO_ADDRESS,
+    PROMISE,
+    WORDS_A_NODE,
+    Stray,
+)
+from fuzzkern.backends.triton.interpreter.bounds import (
+    Argument,
+    Bounds,
+    far_offsets,
+    reach,
+    tensor_argument,
+)
 from fuzzkern.backends.triton.source import site
 from fuzzkern.model.formulas import FIRST, LAST, Row
 from fuzzkern.model.trace import BadAccess, FalsePromise, Launch, Mode, Trace, is_device_trouble

@@ -42,4 +42,4 @@ def _measure(op: str, data: np.ndarray) -> float:
     if op != "ties":
         return float(np.abs(data).max())
     greatest = np.fmax.reduce(data, None)
-    return np.count_nonzero(data == greatest) if abs(greatest) < np.inf else 0
+    return int((data == greatest).sum()) if abs(greatest) < np.inf else 0

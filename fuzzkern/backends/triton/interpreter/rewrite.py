@@ -57,7 +57,7 @@ def rewritten(function: FunctionType) -> FunctionType:
     return result
 
 
-def _note(index: int, value: ast.expr) -> ast.expr:
+def _note(value: ast.expr, index: int) -> ast.expr:
     return ast.Call(ast.Name(_NOTE, ast.Load()), [ast.Constant(index), value], [])
 
 
