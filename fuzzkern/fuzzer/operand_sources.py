@@ -43,6 +43,8 @@ _SURE_AFTER = 6
 """Cases that have to agree on a source before the values of tensors are not even looked at."""
 _POSITIONS = (0, 1, 2, -2, -1)
 _SUMMARIES: dict[str, Callable[[np.ndarray], float]] = {"max": np.max, "min": np.min, "sum": np.sum}
+_SHORT = 8
+"""In an input of no more elements than this, each is a variable of its own."""
 _ALIGNMENT, _LEAST_ADDRESS = 64, 2**32
 
 
@@ -224,23 +226,24 @@ class Explanation:
                 places = np.flatnonzero(abs(sample.elements[name]) == abs(value)).tolist()
                 element = self._element(name, self._rng.choice(places))
                 return element if element.now == value else apply("neg", element)
-            case ("summary", name, "sum"):
-                element = self._element(name, self._rng.randrange(sample.elements[name].size))
-                return apply("add", element, value - element.now)
             case ("summary", name, how):
-                order = np.argsort(
-                    sample.elements[name] * (-1 if how == "max" else 1), kind="stable"
-                )
-                # All of a short list take part, so that its greatest can be lowered too.
-                few = order[: len(order) if len(order) <= 8 else 1].tolist()
-                elements = [self._element(name, at) for at in few]
-                return functools.reduce(functools.partial(apply, how), elements)
+                return self._summary(name, how, value)
         quantity = sample.quantities.all[source]
         return quantity if quantity.now == value else apply("add", quantity, value - quantity.now)
 
+    def _summary(self, name: str, how: str, value: float) -> Expression:
+        values = self._sample.elements[name]
+        if values.size <= _SHORT:
+            elements = [self._element(name, at) for at in range(values.size)]
+            return functools.reduce(functools.partial(apply, how.replace("sum", "add")), elements)
+        if how != "sum":
+            return self._element(name, int(values.argmax() if how == "max" else values.argmin()))
+        element = self._element(name, self._rng.randrange(values.size))
+        return apply("add", element, value - element.now)
+
     def _element(self, name: str, at: int) -> Expression:
         values = self._sample.elements[name]
-        at = at % values.size if at < 0 and values.size <= 2 else at
+        at = at % values.size if at < 0 and values.size <= _SHORT else at
         element, bounds = self._sample.quantities.element(("element", name, at), float(values[at]))
         self.bounds += bounds
         return element
@@ -251,6 +254,9 @@ class Explanation:
         if not (names := holders(self._sample.case, self._sample.domain)):
             return constant(value)
         (name,) = self._rng.choices(names, [_prior(("data", name), words) ** 2 for name in names])
+        size = len(self._sample.elements.get(name, ()))
+        if 0 < size <= _SHORT and value != value and self._rng.random() < 0.7:
+            return self._element(name, self._rng.randrange(size))
         key = "data", name, row.formulas.name, index
         element, bounds = self._sample.quantities.element(key, value)
         self.bounds += bounds
