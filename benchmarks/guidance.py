@@ -4,7 +4,8 @@ python -m benchmarks.guidance [FOLDER] [--device cuda] [--seeds 5] [--jobs 2]
 
 Each file in the folder is a harness with one fault. Seconds run from the end of a search's first
 case to the failing case that becomes its first finding. A search that finds nothing counts with
-what it had spent when it was stopped, so a ratio is only a bound if there are any such.
+what it had spent when it was stopped, so a ratio is only a bound if there are any such. Cases
+include value variants, and structures do not.
 """
 
 import argparse
@@ -19,14 +20,17 @@ from unittest import mock
 
 from benchmarks.common import ROOT, fuzz, jobs, processor
 from fuzzkern.campaign.target_fuzzer import TargetFuzzer
+from fuzzkern.model.statistics import structures
 from fuzzkern.workers.settings import Settings
 
 LEAST_SECONDS = 0.01
+STARTING_SECONDS, CONFIRMING_SECONDS = 120, 30
 
 
 class Search(NamedTuple):
     found: bool
     cases: int
+    structures: int
     seconds: float
 
 
@@ -35,8 +39,8 @@ def search(trial, options):
     started, suspects, latest = [], {}, []
     note_progress, report = TargetFuzzer.note_progress, TargetFuzzer.report
 
-    def spent(cases):
-        return max(cases, 1), max(time.monotonic() - min(started, default=0), LEAST_SECONDS)
+    def elapsed():
+        return max(time.monotonic() - started[0], LEAST_SECONDS)
 
     def on_first_case(fuzzer):
         started.append(time.monotonic())
@@ -45,21 +49,25 @@ def search(trial, options):
     def on_suspect(fuzzer, turn, case, verdict, number, *details):
         if verdict.violations:
             started.append(time.monotonic())
-            suspects.setdefault(number, spent(number))
+            suspects.setdefault(number, (number, min(number, fuzzer.structures_run()), elapsed()))
         report(fuzzer, turn, case, verdict, number, *details)
 
     def watch(campaign, progress):
-        if started and progress.searching:
-            latest[:] = spent(0)
-        if progress.findings or (latest and latest[1] > options.seconds):
-            campaign.interrupt(grace=0 if progress.findings else 10)
+        if started and progress.searching and not (latest and latest[0] > options.seconds):
+            latest[:] = [elapsed()]
+        if progress.findings:
+            campaign.interrupt(grace=0)
+        elif latest and latest[0] > options.seconds:
+            campaign.interrupt(grace=CONFIRMING_SECONDS)
 
-    settings = Settings(seed=seed, cases=options.cap, guided=guided, repeat_share=0)
+    longest = None if options.cap else options.seconds + STARTING_SECONDS
+    settings = Settings(seed=seed, cases=options.cap, seconds=longest, guided=guided)
     with mock.patch.multiple(TargetFuzzer, note_progress=on_first_case, report=on_suspect):
         progress = fuzz(path, settings, options.device, watch)
     if numbers := [finding.found_at_case for finding in progress.findings.values()]:
         return Search(True, *suspects[min(numbers)])
-    return Search(False, progress.targets[0].counts["cases"], latest[1])
+    counts = progress.targets[0].counts
+    return Search(False, counts["cases"], structures(counts), latest[0])
 
 
 def attempt(trial, options):
@@ -88,7 +96,7 @@ def main():
     parser.add_argument("--match", nargs="+", default=[""], help="the starts of the files' names")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--cap", type=int, default=10**7, help="cases for one search")
+    parser.add_argument("--cap", type=int, help="cases for one search, which then repeats")
     parser.add_argument("--seconds", type=float, default=30, help="for one search")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--only", choices=["guided", "blind"])
