@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from fuzzkern.executors import reference_doubts, remarks
+from fuzzkern.executors import memory_needs, reference_doubts, remarks, tiled
 from fuzzkern.executors.autotuning import with_tuning
 from fuzzkern.executors.operators import check_operators
 from fuzzkern.executors.staleness import Compare, stale_output
@@ -18,6 +19,7 @@ from fuzzkern.harness.target import Target
 from fuzzkern.inputs.base import input_name
 from fuzzkern.model import places
 from fuzzkern.model.blame import ReferenceRaised
+from fuzzkern.model.case import Case
 from fuzzkern.model.clock import Clock, Phase
 from fuzzkern.model.executor import Effort, ExecOptions, ExecRequest, When
 from fuzzkern.model.trace import NeedsCompile, TooCostly, Trace, Unrunnable
@@ -26,7 +28,7 @@ from fuzzkern.oracle import gates, gross, harm, outputs, properties
 from fuzzkern.oracle.compare import Comparison, ValueOracle
 from fuzzkern.oracle.exercised import LONG_REDUCTION
 from fuzzkern.oracle.noise import MARGIN, Arithmetic
-from fuzzkern.runtime import turns
+from fuzzkern.runtime import large_memory
 from fuzzkern.runtime.call import Call, build_call
 from fuzzkern.runtime.grad_mode import allowing_gradients
 from fuzzkern.runtime.history import call_earlier
@@ -36,6 +38,8 @@ from fuzzkern.runtime.modes import ELEMENT_COST
 from fuzzkern.runtime.outputs import Masks, zeroed
 from fuzzkern.runtime.reference.expected import Expected, run_reference
 from fuzzkern.runtime.repeats import repeat, repeat_often
+from fuzzkern.runtime.tiled.call import judged_call
+from fuzzkern.runtime.tiled.runner import TiledRunner
 
 _REFERENCE_ALLOWANCE = 3e5
 """The reference's least cost limit, or a case tried on a small one would never reach the kernel."""
@@ -59,13 +63,17 @@ def examine_case(target: Target, device: str, request: ExecRequest, hooks: Hooks
     hooks.clock.enter(Phase.OURS)
     held = contextlib.ExitStack()  # Until an exception has let go of its tensors.
     try:
-        if device != "cpu" and any(c.is_far for c in (case, *(e.case for e in case.history))):
-            held.enter_context(turns.turn(device, hooks.clock))
+        cases = case, *(earlier.case for earlier in case.history)
+        if any(each.is_large or (device != "cpu" and each.is_far) for each in cases):
+            held.enter_context(large_memory.held(device, hooks.clock))
         with allowing_gradients(bool(case.grad)):
             for earlier in case.history:
-                call = build_call(target, earlier.case, device)
+                call = judged_call(target, earlier.case, device)
                 call_earlier(target, call, earlier.times, hooks.clock)
-            verdict = examine(target, build_call(target, case, device), request, hooks)
+            if case.is_large:
+                verdict = _examine_large(target, device, request, hooks)
+            else:
+                verdict = examine(target, build_call(target, case, device), request, hooks)
         return verdict.after_calls(case.earlier_calls)
     except TooCostly as reason:
         spent = request.cost_limit + target.domain.elements(case.dims) * _element_cost(device)
@@ -76,7 +84,8 @@ def examine_case(target: Target, device: str, request: ExecRequest, hooks: Hooks
         return Verdict("invalid", note=str(reason))
     except (RuntimeError, MemoryError) as error:
         if gates.is_out_of_memory(error):
-            return Verdict("invalid", note="out of memory", cost=min(request.cost_limit, 1e9))
+            note = memory_needs.out_of_memory(device) if case.is_large else "out of memory"
+            return Verdict("invalid", note=note, cost=min(request.cost_limit, 1e9))
         if not is_lost(device):
             raise
         return Verdict(
@@ -87,13 +96,41 @@ def examine_case(target: Target, device: str, request: ExecRequest, hooks: Hooks
         hooks.clock.enter(Phase.IDLE)
 
 
-def examine(target: Target, call: Call, options: ExecOptions, hooks: Hooks) -> Verdict:
-    """Returns the call's verdict. Raises Unrunnable if it cannot be judged here."""
+def _examine_large(target: Target, device: str, request: ExecRequest, hooks: Hooks) -> Verdict:
+    """Running out of memory is never the kernel's fault here."""
+    case = request.case
+    if reason := memory_needs.shortage(target, case, device):
+        raise Unrunnable(reason)
+    needed, free = memory_needs.bytes_needed(target, case, device), large_memory.free(device)
+    if needed > free:
+        raise Unrunnable(f"it needs {needed / 2**30:.1f} GB, and other processes leave less free")
+    if case.periods:  # A property may not hold of elements from several copies.
+        target = _without_properties(target)
+    call = judged_call(target, case, device)
+    verdict = examine(target, call, request, hooks, case if case.periods else None)
+    if verdict.note.startswith("memory ran out") or "memory" in [
+        v.kind for v in verdict.violations
+    ]:
+        raise MemoryError
+    return verdict
+
+
+@functools.lru_cache(maxsize=8)
+def _without_properties(target: Target) -> Target:
+    return replace(target, ensures=()) if target.ensures else target
+
+
+def examine(
+    target: Target, call: Call, options: ExecOptions, hooks: Hooks, whole: Case | None = None
+) -> Verdict:
+    """Returns the call's verdict. Raises Unrunnable if it cannot be judged here.
+
+    If the call is the tile of a `whole` case, the kernel gets that.
+    """
     final = options.effort is Effort.CONFIRM
+    allowance = max(options.cost_limit, _REFERENCE_ALLOWANCE)
     try:
-        expected = run_reference(
-            target, call, max(options.cost_limit, _REFERENCE_ALLOWANCE), fast=not final
-        )
+        expected = run_reference(target, call, allowance, fast=not final)
     except ReferenceRaised as error:
         note = f"{error} (in the reference)"
         return Verdict("invalid", note=note, device_lost=is_lost(call.device))
@@ -101,6 +138,7 @@ def examine(target: Target, call: Call, options: ExecOptions, hooks: Hooks) -> V
     margin = MARGIN * Arithmetic.of(call.dtype, precision).roundoff
     limits = options.cost_limit, options.may_compile
     runner = Runner(target, call, expected, hooks.clock, *limits, margin, options.blocking)
+    runner = TiledRunner.of(runner, whole, allowance) if whole else runner
     poison = POISONS[call.seed % 2]
     if options.gross and call.device != "cpu":  # Probes would be one more build to compile.
         run = runner.run(Conditions(poison, poison))
@@ -124,14 +162,18 @@ def examine(target: Target, call: Call, options: ExecOptions, hooks: Hooks) -> V
     if run.error is not None and not run.device_lost:
         if isinstance(run.error, target.rejects):
             return replace(base, outcome="rejected", note=f"the kernel refused: {run.error!r}")
+        if gates.is_out_of_memory(run.error) and whole:
+            raise MemoryError
         if gates.is_out_of_memory(run.error) and elements >= SMALL_CASE:
             raise TooCostly("out of memory")
 
     def compare(call: Call, wanted: Expected, run: Run) -> Comparison:
-        if options.gross and (found := gross.gross_errors(run.results, wanted, options.gross)):
+        results, gaps = run.results, run.gaps
+        if isinstance(runner, TiledRunner):
+            results = {place: got for place, got in results.items() if runner.is_compared(place)}
+        if options.gross and (found := gross.gross_errors(results, wanted, options.gross)):
             return found
         lenient = not hooks.is_due(options.witnesses)
-        results, gaps = run.results, run.gaps
         if wanted is not expected:  # Other values may have other masks. Both have to hold.
             results, gaps = _under(wanted.masks, results), {}
             wanted = replace(wanted, results=_under(run.masks, wanted.results))
@@ -139,7 +181,7 @@ def examine(target: Target, call: Call, options: ExecOptions, hooks: Hooks) -> V
         return oracle.compare(results, gaps)
 
     seen, comparison = _observe(runner, run, options, hooks, compare)
-    seen = with_tuning(runner, seen, compare)
+    seen = seen if whole else with_tuning(runner, seen, compare)  # Trial runs copy tensors.
     operators = check_operators(runner, seen.run, lambda: hooks.is_due(options.repeats))
     seen = replace(seen, operators=operators.violations)
     hooks.on_observation(seen)
@@ -165,7 +207,7 @@ def examine(target: Target, call: Call, options: ExecOptions, hooks: Hooks) -> V
     outcome: Outcome = "judged"
     if not standing and (comparison.unsettled or comparison.undecidable):
         outcome = "unsettled" if comparison.unsettled else "undecidable"
-    return replace(
+    verdict = replace(
         base,
         outcome=outcome,
         note=comparison.unsettled or comparison.undecidable,
@@ -184,6 +226,9 @@ def examine(target: Target, call: Call, options: ExecOptions, hooks: Hooks) -> V
         scales=harm.scales(seen) if options.scales and not seen.run.device_lost else {},
         **_kept_outputs(seen, bool(standing), final),
     )
+    if whole and isinstance(runner, TiledRunner):
+        return tiled.concluded(verdict, runner, seen, whole, quick=bool(options.gross))
+    return verdict
 
 
 def _under(masks: Masks, results: Mapping[str, Any]) -> dict[str, Any]:
@@ -237,7 +282,8 @@ def _observe(
     # With no reference there is no budget by which to tell the two apart.
     has_budget = runner.target.has_reference
     by_atomics = has_budget and repeats.cause in ("chance", "reverse")
-    if comparison.mismatches or (repeats.differing and not by_atomics):
+    is_tiled = isinstance(runner, TiledRunner)  # Its tensors are gone once a run ends.
+    if is_tiled or comparison.mismatches or (repeats.differing and not by_atomics):
         return replace(seen, repeats=repeats), comparison
     stale = stale_output(runner, repeats.other, compare)
     if stale and not has_budget and (unsteady := repeat_often(runner, run)):

@@ -53,6 +53,7 @@ def misfit(case: Case, domain: Domain) -> str | None:
         ("offsets input", case.cuts, domain.offsets),
         ("input", case.extras, domain.extras),
         ("gradient", case.grad, domain.grad),
+        ("dim", [tiling.dim for tiling in case.tiling or ()], domain.dims),
         ("dtype", [case.dtype], domain.dtypes),
         ("shared tensor", [(first, name) for name, first in case.same.items()], domain.shareable),
     ):
@@ -73,7 +74,7 @@ def misfit(case: Case, domain: Domain) -> str | None:
 def oversize(case: Case, domain: Domain) -> str | None:
     """Why a case that the harness accepts is too large to run, or None."""
     case = completed(case, domain)
-    return None if misfit(case, domain) else excess(domain, case.dims)
+    return None if case.is_large or misfit(case, domain) else excess(domain, case.dims)
 
 
 def unrunnable_size(domain: Domain) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from fuzzkern.fuzzer.nominal import nominal_case
+from fuzzkern.fuzzer.sizes import is_ordinary_size
 from fuzzkern.harness.domain import Domain
 from fuzzkern.inputs import garbage
 from fuzzkern.model.case import Case, Layout, Recipe
@@ -16,7 +17,7 @@ _COARSE_BITS = 2
 
 def to_nominal(case: Case, domain: Domain) -> Iterator[Case]:
     plain = replace(nominal_case(domain), dims=case.dims, seed=case.seed)
-    plain = replace(plain, seed_offsets=case.seed_offsets)
+    plain = replace(plain, seed_offsets=case.seed_offsets, tiling=case.tiling)
     for candidate in (plain, replace(plain, dtype=case.dtype)):
         if replace(candidate, grad=case.grad) == case and case.grad in ((), domain.grad):
             return
@@ -25,6 +26,8 @@ def to_nominal(case: Case, domain: Domain) -> Iterator[Case]:
 
 def settings(case: Case, domain: Domain) -> Iterator[Case]:
     nominal = nominal_case(domain)
+    if case.is_large and is_ordinary_size(domain, case.dims):
+        yield replace(case, tiling=None)
     if case.grad:
         yield replace(case, grad=(), upstream=nominal.upstream)
         yield replace(case, grad=domain.grad)

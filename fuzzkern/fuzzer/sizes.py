@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Mapping, Sequence
 
@@ -11,7 +12,8 @@ from fuzzkern.model.case import Scalar
 from fuzzkern.model.shapes import Dims
 
 MAX_ELEMENTS = 2**24 + 2**16
-"""Over all inputs. The float64 copies of more would pass the 2 GB that a case may take."""
+"""Over all inputs of an ordinary case. The float64 copies of more would pass the 2 GB that it may
+take, so only a large case has more."""
 SMALL_CASE = 2**18
 """Running out of memory is the kernel's fault only on a case of fewer elements than this."""
 _CORNER_SHARE = 0.04
@@ -21,6 +23,12 @@ ATTEMPTS = 200
 
 def fits(domain: Domain, dims: Dims, scalars: Mapping[str, Scalar] | None = None) -> bool:
     return domain.admits(dims, scalars) and domain.elements(dims) <= MAX_ELEMENTS
+
+
+def is_ordinary_size(domain: Domain, dims: Dims) -> bool:
+    """Whether the inputs fit an ordinary case, and so would a result as large as any two dims."""
+    longest = sorted(dims.values())[-2:]
+    return max(domain.elements(dims), math.prod(longest)) <= MAX_ELEMENTS // 4
 
 
 def redraw(

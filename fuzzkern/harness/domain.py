@@ -93,14 +93,17 @@ class Domain:
 
     def admits(self, dims: Dims, scalars: Mapping[str, Scalar] | None = None) -> bool:
         """Whether the harness accepts these dims beside these scalars, or the nominal ones."""
+        is_declared = all(dims[name] in dim for name, dim in self.dims.items())
+        return is_declared and self.is_consistent(dims, scalars)
+
+    def is_consistent(self, dims: Dims, scalars: Mapping[str, Scalar] | None = None) -> bool:
+        """As `admits`, but a dim may have a size that is not declared, as in a tile."""
         known: Mapping[str, Any] = dims
         if self.where_scalars:
             usual = {name: self.scalars[name].nominal() for name in self.where_scalars}
             known = {**usual, **(scalars or {}), **dims}
-        return (
-            all(dims[name] in dim for name, dim in self.dims.items())
-            and all(spec.admits_dims(dims) for spec in self.inputs.values())
-            and (self.where is None or self.where(known))
+        return all(spec.admits_dims(dims) for spec in self.inputs.values()) and (
+            self.where is None or self.where(known)
         )
 
     def to_json(self) -> dict[str, Any]:

@@ -82,7 +82,7 @@ class ListInput(InputType[tuple]):
     def _longest(self, dims: Dims) -> int:
         return evaluate(self.length, dims) if isinstance(self.length, str) else self.length[1]
 
-    def _items(self, recipe: tuple, case: Case) -> list[tuple[Any, Case]]:
+    def items(self, recipe: tuple, case: Case) -> list[tuple[Any, Case]]:
         """Each item's recipe, and the case with that item's dims."""
         length, items, sizes = recipe
         items = tuple(map(_near, items))
@@ -103,7 +103,7 @@ class ListInput(InputType[tuple]):
             drawing = context._replace(shape=self.item.shape_at(context.case.dims))
             recipe = recipe._replace(items=(self.item.first_recipe(drawing),))
         else:
-            count = min(len(self._items(recipe, context.case)), _MOST_RECIPES) or 1
+            count = min(len(self.items(recipe, context.case)), _MOST_RECIPES) or 1
             return recipe._replace(items=tuple(self.item.generate(context) for _ in range(count)))
         for _ in range(rng.choice((0, 0, 1, 1, 2))):
             recipe = self._with_changed_item(recipe, context)
@@ -122,12 +122,12 @@ class ListInput(InputType[tuple]):
         return recipe._replace(length=length)
 
     def _with_new_sizes(self, recipe: ListRecipe, context: DrawContext) -> ListRecipe:
-        count = len(self._items(recipe, context.case))
+        count = len(self.items(recipe, context.case))
         return recipe._replace(sizes=ragged.drawn(self.holders, count, context))
 
     def _with_changed_item(self, recipe: ListRecipe, context: DrawContext) -> ListRecipe:
         """Changes one item's recipe, and sometimes gives it to all of them."""
-        rng, items = context.rng, self._items(recipe, context.case)[:_MOST_RECIPES]
+        rng, items = context.rng, self.items(recipe, context.case)[:_MOST_RECIPES]
         if not items:
             return recipe
         at, recipes = rng.randrange(len(items)), [each for each, _ in items]
@@ -185,7 +185,7 @@ class ListInput(InputType[tuple]):
 
     def build(self, recipe: tuple, context: BuildContext) -> list[Any]:
         built = []
-        for at, (item, case) in enumerate(self._items(recipe, context.case)):
+        for at, (item, case) in enumerate(self.items(recipe, context.case)):
             case = case.with_dims(ragged.admitted(case.dims, self.holders, context))
             inner = context._replace(name=item_name(context.name, at), case=case)
             absent = item is None and self.item.optional
@@ -208,7 +208,7 @@ class ListInput(InputType[tuple]):
         return f"the harness does not allow {name}={recipe!r}"
 
     def aspects(self, recipe: tuple, case: Case) -> Iterable[str]:
-        items = self._items(recipe, case)
+        items = self.items(recipe, case)
         found = [_LENGTH] * (recipe[0] != self.nominal()[0])
         found += [_RAGGED] * bool(self._uneven(items, case))
         return dict.fromkeys([*found, *(a for item in items for a in self._item_aspects(*item))])
@@ -224,7 +224,7 @@ class ListInput(InputType[tuple]):
         return {dim: found for dim, found in sizes.items() if set(found) - {case.dims[dim]}}
 
     def describe(self, name: str, recipe: tuple, aspect: str, case: Case) -> str:
-        items = self._items(recipe, case)
+        items = self.items(recipe, case)
         if aspect == _LENGTH:
             return f"{name} of length {len(items)}"
         if aspect == _RAGGED:

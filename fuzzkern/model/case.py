@@ -20,6 +20,7 @@ PATTERNS = (
     *("normal", "uniform", "constant", "ramp", "cancel"),
     *("onehot", "sparse", "integers", "wide"),
 )
+FILLS = ("copies", "padding", "zeros")
 Scalar: TypeAlias = bool | int | float | str | None
 Span = tuple[int, int] | None
 
@@ -96,6 +97,16 @@ class EarlierCall:
 
 
 @dataclass(frozen=True)
+class Tiling:
+    """Along this dim, the tensors repeat those of a case in which it is `period` long."""
+
+    dim: str
+    period: int
+    fill: str = "copies"
+    """With "zeros" numbers, and with "padding" indices, are that in all but one copy of a row."""
+
+
+@dataclass(frozen=True)
 class Case:
     dims: Mapping[str, int]
     dtype: str
@@ -120,6 +131,18 @@ class Case:
     """What the kernel gets in an input's dead elements, such as "nan". Zeros by default."""
     seed_offsets: Mapping[str, int] = field(default_factory=dict)
     """Added to the seeds of the tensors named, so that these alone get other random values."""
+    tiling: tuple[Tiling, ...] | None = None
+    """None for an ordinary case. A large one has the time and memory limits for those, and may
+    repeat along some dims, so that the reference need only run on one tile."""
+
+    @property
+    def is_large(self) -> bool:
+        return self.tiling is not None
+
+    @property
+    def periods(self) -> dict[str, int]:
+        """The tile's size along each dim that is longer than that."""
+        return {t.dim: t.period for t in self.tiling or () if self.dims.get(t.dim, 0) > t.period}
 
     def seed_for(self, name: str) -> int:
         return zlib.crc32(f"{self.seed} {name}".encode()) + self.seed_offsets.get(name, 0)
@@ -213,6 +236,7 @@ class Case:
                 extras={name: _extra(r) for name, r in data.get("extras", {}).items()},
                 garbage=dict(data.get("garbage", {})),
                 seed_offsets={n: int(k) % 2**32 for n, k in data.get("seed_offsets", {}).items()},
+                tiling=None if data.get("tiling") is None else tuple(map(_tiling, data["tiling"])),
             )
         except (AttributeError, KeyError, OverflowError, TypeError) as error:
             raise ValueError(f"not a case: {error!r}") from error
@@ -246,6 +270,13 @@ def _earlier_call(data: Mapping[str, Any]) -> EarlierCall:
     if case.history or type(times) is not int or times < 1:
         raise ValueError("not a case: an earlier call needs a positive `times`, and has no history")
     return EarlierCall(case, times)
+
+
+def _tiling(data: Mapping[str, Any]) -> Tiling:
+    tiling = Tiling(**data)
+    if type(tiling.period) is not int or tiling.period < 1 or tiling.fill not in FILLS:
+        raise ValueError(f"not a case: bad tiling {data}")
+    return tiling
 
 
 def _recipe(data: Mapping[str, Any] | None) -> Recipe | None:

@@ -27,6 +27,9 @@ class Clock:
     def pause(self, paused: bool) -> None:
         """Brackets compiling or importing. Calls may nest."""
 
+    def allow_memory(self, size: int) -> None:
+        """Replaces the limit on host memory with this many bytes. 0 restores it."""
+
 
 def pause_during_imports(clock: Clock) -> None:
     """Stops the clock during imports: a launcher often imports its library at its first call."""

@@ -129,7 +129,7 @@ def build_call(target: Target, case: Case, device: str) -> Call:
         else:
             inplace = name in target.inplace
             context = BuildContext(name, case, device, inplace, built, domain.admits)
-            argument = _built(spec.build, recipes.get(name), context)
+            argument = built_by(spec.build, recipes.get(name), context)
             arguments[name], built[name] = interpreted(spec, argument, context, add_garbage=True)
 
     def upstream(position: int, shape: tuple[int, ...], dtype: torch.dtype) -> Operand | None:
@@ -137,7 +137,9 @@ def build_call(target: Target, case: Case, device: str) -> Call:
         seed = case.seed_for(f"upstream.{position}")
         if recipe is None:
             return None
-        return _built(build.tensor, recipe, domain.upstream, dtype_name(dtype), shape, seed, device)
+        return built_by(
+            build.tensor, recipe, domain.upstream, dtype_name(dtype), shape, seed, device
+        )
 
     ordered = {name: arguments[name] for name in domain.inputs}
     grad = tuple(n for n in case.grad if ordered[n] is not None and n not in case.same)
@@ -156,9 +158,9 @@ def interpreted(
         return argument, argument
     seen = argument
     if isinstance(spec, ArrayInput) and spec.has_dead:
-        mask = _built(dead.mask, spec, argument.values.shape, context)
+        mask = built_by(dead.mask, spec, argument.values.shape, context)
         if add_garbage:
-            argument = _built(dead.with_garbage, argument, mask, spec, context)
+            argument = built_by(dead.with_garbage, argument, mask, spec, context)
         argument = dead.with_mask(argument, mask)
         seen = argument.logical
     return spec.interpreted(argument, context), seen
@@ -170,14 +172,14 @@ def redrawn(operand: Operand, spec: ArrayInput, seed: int) -> torch.Tensor | Non
     broadcast = tuple(last - at for at, stride in enumerate(operand.strides) if not stride)
     recipe, dtype = Recipe(values=Values(tied=broadcast)), dtype_name(values.dtype)
     try:
-        drawn = _built(build.tensor, recipe, spec, dtype, shape, seed, str(values.device)).values
+        drawn = built_by(build.tensor, recipe, spec, dtype, shape, seed, str(values.device)).values
     except Unrunnable:  # The transform refuses these values.
         return None
     first = drawn[tuple(slice(None if stride else 1) for stride in operand.strides)]
     return drawn if torch.equal(bits(first).expand(drawn.shape), bits(drawn)) else None
 
 
-def _built(builder: Callable[..., Any], *arguments: Any) -> Any:
+def built_by(builder: Callable[..., Any], *arguments: Any) -> Any:
     """Calls `builder`. A failure of the harness's function becomes Unrunnable, with its line."""
     try:
         return builder(*arguments)

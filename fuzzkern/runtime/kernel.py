@@ -27,7 +27,8 @@ from fuzzkern.runtime.memory import Buffer
 from fuzzkern.runtime.modes import STEP_COST, GuardedAllocations
 from fuzzkern.runtime.randomness import seeded
 from fuzzkern.runtime.reference.expected import Expected
-from fuzzkern.runtime.run import Conditions, Run, collect, is_plain, kept, with_upstream
+from fuzzkern.runtime.run import Conditions, Reduce, Run, collect, is_plain, kept, with_upstream
+from fuzzkern.runtime.tiled.operand import TiledBuffer, TiledOperand
 
 __all__ = ["CallHooks", "Conditions", "Run", "Runner", "is_lost", "is_plain"]
 
@@ -57,6 +58,7 @@ class Runner:
     blocking: bool = False
     forward_only: bool = False
     """Stops once the upstream gradients have been made."""
+    reduce: Reduce | None = None
 
     def first_run(self, conditions: Conditions, profiled: bool) -> Run:
         """Returns the run whose features and values stand for the case.
@@ -118,7 +120,7 @@ class Runner:
             blocking=self.blocking,
             may_compile=self.may_compile,
         )
-        run = Run(conditions, trace, dict(reuse.inputs) if reuse else {})
+        run = Run(conditions, trace, dict(reuse.inputs) if reuse else {}, reduce=self.reduce)
         leaves: dict[str, torch.Tensor] = {}
 
         def argument(name: str, operand: Operand) -> torch.Tensor:
@@ -258,7 +260,9 @@ class Runner:
 
 def _place(run: Run, name: str, operand: Operand) -> torch.Tensor:
     """Returns the operand as a tensor between guard zones."""
-    if name not in run.inputs:
+    if isinstance(operand, TiledOperand):
+        run.inputs[name] = TiledBuffer(name, operand, run.conditions.guard_poison)
+    elif name not in run.inputs:
         poison = run.conditions.guard_poison
         run.inputs[name] = Buffer(
             name, operand.values, operand.strides, poison, operand.offset, slack=True

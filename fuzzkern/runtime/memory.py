@@ -38,6 +38,11 @@ def is_far(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return span(shape, strides) >= FAR // 4
 
 
+def wrap_zone(elements: int, itemsize: int) -> int:
+    """The bytes before a tensor of this span in which a wrapped int32 offset can land."""
+    return FAR * (itemsize if elements > FAR else elements * itemsize > FAR)
+
+
 def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     def extent(tensor: torch.Tensor) -> range:
         size = span(tensor.shape, tensor.stride()) * tensor.element_size()
@@ -82,12 +87,12 @@ class Buffer:
         self.name, self._poison = name, poison
         size = like.element_size()
         self.is_far = is_far(like.shape, strides)
-        # An int32 offset that wraps lands 2^31 elements before the tensor.
-        self._front = FAR * size + GUARD if self.is_far else GUARD
+        self._front = GUARD + (wrap_zone(span(like.shape, strides), size) if self.is_far else 0)
         used = (offset + max(span(like.shape, strides), like.numel() * slack)) * size
         total = self._front + used + GUARD
         if self.is_far:
-            self._raw = sparse_bytes(total, like.device, name if slack else None)
+            is_dense = used <= 4 * like.numel() * size
+            self._raw = _far_bytes(total, like.device, name if slack else None, is_dense)
         else:
             self._raw = _aligned_bytes(total, like.device, poison)
         storage = self._raw.untyped_storage()[self._front : total if slack else total - GUARD]
@@ -102,8 +107,10 @@ class Buffer:
             (start, start + total),
         )
         self._snapshot: torch.Tensor | None = None
-        if self.is_far and like.device.type != "cpu":
-            _poison_near(self._raw, self.region, poison)
+        if self.is_far:
+            self._guard_zones().fill_(poison)
+            if like.device.type != "cpu":
+                _poison_near(self._raw, self.region, poison)
 
     def fill(self, values: torch.Tensor) -> None:
         """Writes an input's values, which from now on must stay as they are."""
@@ -145,18 +152,25 @@ class Buffer:
         )
 
     def _damage_outside(self) -> Damage | None:
-        if self.is_far:
-            return None
-        if self._snapshot is None:
-            # Both guard zones as one view, so that the usual answer costs one comparison.
-            zones = self._raw.as_strided((2, GUARD), (len(self._raw) - GUARD, 1))
-            if not zones.ne(self._poison).any():
+        if self.is_far or self._snapshot is None:
+            if not (changed := self._guard_zones().ne(self._poison)).any():
                 return None
+            if self.is_far:  # Its gaps are too large to search.
+                zone, byte = changed.nonzero()[0].tolist()
+                return self._damage_at(byte + (len(self._raw) if zone else self._front) - GUARD)
         outside = self._raw ^ self._poison
         self._elements(outside).fill_(0)
         if not outside.any():
             return None
-        byte = int(outside.nonzero()[0]) + self.region.buffer[0] - self.region.address
+        return self._damage_at(int(outside.nonzero()[0]))
+
+    def _guard_zones(self) -> torch.Tensor:
+        """Both as one view, so that the usual answer costs one comparison."""
+        gap = len(self._raw) - self._front
+        return self._raw.as_strided((2, GUARD), (gap, 1), self._front - GUARD)
+
+    def _damage_at(self, position: int) -> Damage:
+        byte = position + self.region.buffer[0] - self.region.address
         return Damage(self.name, False, f"at element offset {byte // self.region.itemsize}")
 
 
@@ -186,7 +200,9 @@ def _poison_near(raw: torch.Tensor, region: Region, poison: int) -> None:
         part.fill_(poison)
 
 
-def sparse_bytes(size: int, device: torch.device, shared_as: str | None = None) -> torch.Tensor:
+def _far_bytes(
+    size: int, device: torch.device, shared_as: str | None, is_dense: bool
+) -> torch.Tensor:
     """Gigabytes that are not initialised. A CPU commits only the pages that are touched.
 
     A GPU commits them all, so there the runs of one case share those that have the same name.
@@ -201,8 +217,9 @@ def sparse_bytes(size: int, device: torch.device, shared_as: str | None = None) 
         no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
     except (OSError, torch.OutOfMemoryError) as error:
-        raise Unrunnable(f"no room for strides past 2^31 ({size >> 30} GB)") from error
+        what = "out of memory for a tensor" if is_dense else "no room for strides past 2^31"
+        raise Unrunnable(f"{what} ({size >> 30} GB)") from error
     if hasattr(mmap, "MADV_NOHUGEPAGE"):
         with contextlib.suppress(OSError):  # A kernel built without huge pages.
-            pages.madvise(mmap.MADV_NOHUGEPAGE)
+            pages.madvise(mmap.MADV_HUGEPAGE if is_dense else mmap.MADV_NOHUGEPAGE)
     return torch.frombuffer(pages, dtype=torch.uint8)

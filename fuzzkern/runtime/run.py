@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,9 @@ from fuzzkern.runtime.operator_calls import OperatorCall
 from fuzzkern.runtime.outputs import is_scalar, mask_of, scalar_tensor, upstream_of, zeroed
 from fuzzkern.runtime.randomness import Draw
 from fuzzkern.runtime.reference.expected import Expected
+
+Reduce = Callable[[str, torch.Tensor, bool], torch.Tensor]
+"""Makes a small result of one that is too large to copy, given its place and if it has a mask."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,7 @@ class Run:
     draws: list[Draw] = field(default_factory=list)
     """What it drew from torch's generators."""
     operator_calls: list[OperatorCall] = field(default_factory=list)
+    reduce: Reduce | None = None
 
 
 def collect(run: Run, target: Target, call: Call, expected: Expected) -> None:
@@ -113,8 +118,10 @@ def with_upstream(run: Run, target: Target, call: Call, expected: Expected) -> d
                 mask = run.masks.get(place)
                 upstream_of(call, position, output.shape, output.dtype, mask)
     for position, operand in call.gradients.items():
-        output, like = run.results.get(order[position]), operand.values
-        if output is None or (output.dtype, output.shape) != (like.dtype, like.shape):
+        result, like = run.results.get(order[position]), operand.values
+        if result is None or result.dtype != like.dtype:
+            return {}
+        if (run.outputs[order[position]] if run.reduce else result).shape != like.shape:
             return {}
     return {position: order[position] for position in call.gradients}
 
@@ -138,5 +145,8 @@ def is_plain(output: Any, device: str) -> bool:
 
 def kept(run: Run, place: str, result: torch.Tensor) -> torch.Tensor:
     """A dense copy of a result, with zeros outside its mask."""
-    copy = result.detach().clone(memory_format=torch.contiguous_format)
+    if run.reduce:
+        copy = run.reduce(place, result.detach(), place in run.masks)
+    else:
+        copy = result.detach().clone(memory_format=torch.contiguous_format)
     return zeroed(copy, run.masks.get(place))

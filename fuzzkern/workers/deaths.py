@@ -52,6 +52,9 @@ class Death(Exception):
         compiler_crashed = self.phase == Phase.COMPILING and self.how == "ended"
         in_kernel = self.phase == Phase.KERNEL or compiler_crashed
         too_large = self.how == "memory" and domain.elements(case.dims) >= SMALL_CASE
+        if case.is_large and self.how in ("memory", "timeout"):
+            option = "--large-gb" if self.how == "memory" else "--timeout"
+            return Verdict("invalid", note=f"on a large case, {self}; {option} raises that limit")
         if not in_kernel or too_large:
             compiling = self.phase in (Phase.COMPILING, Phase.PROBING)
             where = "while compiling" if compiling else "outside the kernel"

@@ -100,7 +100,8 @@ class Worker:
             self.status.enter(Phase.COMPILING)
             source, limits = self._source, self._limits
             place = {"location": source.location, "name": source.name}
-            self.send("load", **place, arch=limits.arch, uses_device=limits.uses_device)
+            uses = {"uses_device": limits.uses_device, "large": limits.large}
+            self.send("load", **place, arch=limits.arch, **uses)
             self.receive(interrupted)
 
         try:
@@ -177,10 +178,13 @@ class Worker:
         if time.monotonic() - self._checked < _POLL_SECONDS:
             return
         self._checked = time.monotonic()
+        large = self.status.allowed_memory
         if self.wear and (resident := resident_bytes(self._pid)):
-            if resident - self.wear.baseline > self._limits.memory:
-                raise self._death("memory", f"{self._limits.memory / 2**30:.3g} GB")
-            self._sample_growth(self.wear, resident)
+            large = large or self.status.allowed_memory  # The case may have begun meanwhile.
+            if resident - self.wear.baseline > (limit := large or self._limits.memory):
+                raise self._death("memory", f"{limit / 2**30:.3g} GB")
+            if not large:
+                self._sample_growth(self.wear, resident)
         phase = self.status.phase
         allowed = {
             Phase.KERNEL: timeout,

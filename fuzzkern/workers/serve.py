@@ -38,7 +38,7 @@ from fuzzkern.model.trace import TooCostly, Unrunnable
 from fuzzkern.model.verdict import Verdict
 from fuzzkern.oracle.noise import Arithmetic
 from fuzzkern.oracle.witness import Witnesses
-from fuzzkern.runtime import backend
+from fuzzkern.runtime import backend, large_memory
 from fuzzkern.runtime.call import build_call
 from fuzzkern.runtime.channel import Channel, Message
 from fuzzkern.runtime.grad_mode import allowing_gradients
@@ -87,6 +87,7 @@ def serve(
             devices.activate(device)
         else:
             os.nice(_COMPILING_NICENESS)
+        large_memory.state_cap(message.get("large", 0))
         named = [target for target in loaded or () if source.name in (None, target.name)]
         targets = named or load_harness(source)
         archs = filter(None, message.get("arch", "").split(","))

@@ -20,16 +20,20 @@ class Limits:
     """Architectures, such as "sm_90,sm_100", whose limits its kernels must fit as well."""
     uses_device: bool = True
     """False for a worker that only compiles. It starts no CUDA context, and yields to others."""
+    large: int = 0
+    """Bytes of the device's memory for a large case. With 0, a share of all that it has."""
 
     def recorded(self) -> dict[str, str]:
         """The entries for a finding's environment, in which `arch` already names the GPU's."""
         further = {"arch_limits": self.arch} if self.arch else {}
+        further |= {"large_memory": str(self.large)} if self.large else {}
         return {"timeout": str(self.timeout), "memory": str(self.memory)} | further
 
     @classmethod
     def restored(cls, environment: Mapping[str, str]) -> Limits:
         timeout, memory = float(environment["timeout"]), int(environment["memory"])
-        return cls(timeout, memory, environment.get("arch_limits", ""))
+        large = int(environment.get("large_memory", 0))
+        return cls(timeout, memory, environment.get("arch_limits", ""), large)
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ class _Layout(ctypes.Structure):
         ("since", ctypes.c_double),
         ("slowest", ctypes.c_double),
         ("code_bytes", ctypes.c_int64),
+        ("allowed_memory", ctypes.c_int64),
         ("counters", ctypes.c_int64 * (len(_COUNTERS) + MAX_GATES)),
         ("case", ctypes.c_char * MAX_CASE_BYTES),
         ("calls", ctypes.c_char * (2 * MAX_CASE_BYTES)),
@@ -77,6 +78,9 @@ class SharedStatus(Clock):
             self._pauses = max(self._pauses + (1 if paused else -1), 0)
             self.enter(Phase.COMPILING if self._pauses else Phase.KERNEL)
 
+    def allow_memory(self, size: int) -> None:
+        self._shared.allowed_memory = size
+
     def post(self, case: bytes) -> None:
         self._shared.case, self._shared.has_called_kernel = case, False
 
@@ -110,6 +114,11 @@ class SharedStatus(Clock):
     def code_bytes(self) -> int:
         """Memory gained while the kernel's calls compiled, loaded or imported code."""
         return self._shared.code_bytes
+
+    @property
+    def allowed_memory(self) -> int:
+        """The bytes of host memory that the running case may take, if it is a large one; else 0."""
+        return self._shared.allowed_memory
 
     @property
     def case(self) -> bytes:

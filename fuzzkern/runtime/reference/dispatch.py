@@ -64,7 +64,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Whether an allocator found no room, or CUDA found none for a kernel's code."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
-    texts = "can't allocate memory", "CUDA error: out of memory", "[CUDA]: out of memory"
+    texts = ["can't allocate memory", "CUDA error: out of memory", "[CUDA]: out of memory"]
+    texts += ["_STATUS_ALLOC_FAILED", "std::bad_alloc"]  # cuBLAS, cuDNN and C++.
     return isinstance(error, RuntimeError) and any(text in str(error) for text in texts)
 
 

@@ -1,0 +1,74 @@
+"""Estimates the memory that a large case takes, before any of it is allocated."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from fuzzkern.harness.target import Target
+from fuzzkern.model.case import Case
+from fuzzkern.model.shapes import Dims
+from fuzzkern.runtime import large_memory
+from fuzzkern.runtime.memory import is_far, wrap_zone
+from fuzzkern.runtime.result_sizes import output_sizes
+
+_BYTES_AN_ELEMENT = 128
+"""Of inputs and results, where they are judged whole: float64 copies, budgets and witnesses."""
+_GB = 2**30
+
+
+def tensor_sizes(target: Target, case: Case, device: str) -> Iterator[tuple[int, int, bool]]:
+    """The elements and item size of each tensor, and whether the kernel allocates it."""
+    working = getattr(torch, case.dtype)
+    for name, spec in target.inputs.items():
+        dtype = getattr(torch, getattr(spec.innermost, "dtype", None) or case.dtype)
+        yield spec.elements(case.dims), dtype.itemsize, False
+        if name in case.grad:
+            yield spec.elements(case.dims), dtype.itemsize, True
+    for output in output_sizes(target, device):
+        size = output.elements(case.dims), (output.dtype or working).itemsize
+        yield *size, True
+        if case.grad:
+            yield *size, False
+
+
+def elements(target: Target, case: Case, device: str, dims: Dims | None = None) -> int:
+    """Of all inputs, results and upstream gradients."""
+    return sum(n for n, _, _ in tensor_sizes(target, case.with_dims(dims or {}), device))
+
+
+def wrap_zones(target: Target, case: Case, device: str) -> int:
+    return sum(wrap_zone(n, size) for n, size, _ in tensor_sizes(target, case, device))
+
+
+def bytes_needed(target: Target, case: Case, device: str) -> int:
+    """It leaves out the kernel's own temporaries, and those of the reference."""
+    if not case.periods:
+        return elements(target, case, device) * _BYTES_AN_ELEMENT
+    few_copies = {dim: min(3 * n, case.dims[dim]) for dim, n in case.periods.items()}
+    judging = elements(target, case, device, few_copies) * _BYTES_AN_ELEMENT // 3
+    tensors = [*tensor_sizes(target, case, device)]
+    held = sum(n * size for n, size, _ in tensors)
+    if device == "cpu":  # It commits only the pages that are touched.
+        return judging + held
+    # The kernel's own tensor is allocated before the guarded one that replaces it.
+    replaced = (n * size for n, size, is_own in tensors if is_own and is_far([n], [1]))
+    return judging + held + wrap_zones(target, case, device) + max(replaced, default=0)
+
+
+def shortage(target: Target, case: Case, device: str) -> str:
+    """Why the case does not fit under the cap, and what would help; or "" if it fits."""
+    needed, cap = bytes_needed(target, case, device), large_memory.cap(device)
+    if needed <= cap:
+        return ""
+    total, enough = large_memory.total(device), -(-needed * 9 // 8 // _GB)
+    remedy = f"--large-gb {enough} would let it fit"
+    if needed > total:
+        remedy = f"the device has only {total / _GB:.3g} GB"
+    return f"it needs {needed / _GB:,.1f} GB, and the cap is {cap / _GB:.3g} GB; {remedy}"
+
+
+def out_of_memory(device: str) -> str:
+    cap = large_memory.cap(device) / _GB
+    return f"out of memory on a large case; --large-gb raises the cap of {cap:.3g} GB"
