@@ -276,6 +276,7 @@ class Audit:
             seconds=max(self._budget_from + options.seconds - time.monotonic(), 1e-3),
             grace=options.shrink_seconds,
             limits=options.limits,
+            large_cases=False,  # The audit has sizes of its own.
         )
         campaign = Campaign([target], settings, self._workdir)
         try:

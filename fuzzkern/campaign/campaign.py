@@ -13,6 +13,7 @@ from fuzzkern.campaign.compilers import ColdCases
 from fuzzkern.campaign.corpus import Corpus
 from fuzzkern.campaign.devices import ManagedDevice
 from fuzzkern.campaign.kept_cases import KeptCases
+from fuzzkern.campaign.large_cases import LargeCaseLoop
 from fuzzkern.campaign.progress import Progress
 from fuzzkern.campaign.scheduler import TargetScheduler
 from fuzzkern.campaign.search_worker import SearchWorker
@@ -118,6 +119,10 @@ class Campaign:
             at = slot % len(devices)
             threads.append(self._thread(partial(self._search, slot, devices[at], cold[at])))
         searchers = list(threads)
+        if settings.large_cases:
+            large = partial(self._run_large_cases, list(searchers), devices[0], cold[0])
+            threads.append(self._thread(large))
+            searchers += threads[-1:] if settings.cases and not settings.seconds else []
         for cases in cold * settings.compilers:
             threads.append(self._thread(partial(cases.work, self._is_search_over)))
         for fuzzer, triage in self._triage_loops.items():
@@ -171,6 +176,21 @@ class Campaign:
         except UsageError as error:
             device.require_health(self._is_search_over)
             self._retire(fuzzer, error)
+
+    def _run_large_cases(
+        self, searchers: Sequence[threading.Thread], device: ManagedDevice, cold: ColdCases
+    ) -> None:
+        def turn_of(fuzzer: TargetFuzzer) -> Turn | None:
+            is_over, log = self._is_search_over, self._workdir.log(fuzzer.name, "large")
+            loaded = None if device.trouble else device.load_target(fuzzer.target, is_over)
+            return Turn(loaded, cold, log, is_over) if loaded else None
+
+        loop = LargeCaseLoop(self._fuzzers, self._settings, turn_of, self._is_search_over)
+        if self._settings.seconds or not self._settings.cases:
+            return loop.beside_the_search()
+        for thread in searchers:
+            thread.join()
+        return loop.after_the_search()
 
     def _triage(self, fuzzer: TargetFuzzer, triage: TriageLoop) -> None:
         stored = (f for f in self._writer.stored.values() if f.target == fuzzer.name)

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Mapping
 
 from fuzzkern.errors import InternalError
-from fuzzkern.fuzzer.declared import declared, ends_out_of_reach
+from fuzzkern.fuzzer.declared import beyond_the_search, declared, ends_beyond_the_search, name_of
 from fuzzkern.harness.domain import Domain
 from fuzzkern.model.statistics import PREVENTED, UNEXERCISED
 
@@ -22,7 +22,10 @@ class Caveats:
         self.is_surveyed = False
         """Whether a worker has said which listed dims no case can have."""
         self._lock = threading.Lock()
-        self._missed = dict.fromkeys(declared(domain), "") | ends_out_of_reach(domain)
+        self._missed = dict.fromkeys(declared(domain), "")
+        self._missed |= dict.fromkeys(map(name_of, ends_beyond_the_search(domain)), "")
+        self.needs_large_cases = bool(beyond_the_search(domain))
+        """Whether some listed dims may be too large for the search."""
         self._prevented: dict[str, str] = {}
         self._exercised: set[str] = set()
 
@@ -44,7 +47,7 @@ class Caveats:
         """Records what was exercised, and with a reason each, what was not or cannot be."""
         with self._lock:
             self._exercised.update(exercised)
-            self._missed |= missed or {}
+            self._missed |= {n: why or self._missed.get(n, "") for n, why in (missed or {}).items()}
             self._prevented |= prevented or {}
 
     def add_error(self, error: InternalError) -> None:

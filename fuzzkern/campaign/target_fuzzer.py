@@ -103,7 +103,11 @@ class TargetFuzzer:
 
     @property
     def has_work(self) -> bool:
-        return self._unclaimed > 0 and not (self.is_retired or self.caveats.has_too_many_errors)
+        return self._unclaimed > 0 and self.is_usable
+
+    @property
+    def is_usable(self) -> bool:
+        return not (self.is_retired or self.caveats.has_too_many_errors)
 
     @property
     def makes_progress(self) -> bool:
@@ -208,6 +212,12 @@ class TargetFuzzer:
     def structures_run(self) -> int:
         with self._lock:
             return structures(sum((w.status.counts for w in self._running), self._counts))
+
+    def add_large_verdict(self, turn: Turn, case: Case, verdict: Verdict) -> None:
+        """Reports a large case. These are counted apart, and only if they were judged."""
+        with self._lock:
+            self._counts["large"] += verdict.outcome == "judged"
+        self.report(turn, case, verdict, self.cases_run())
 
     def cases_run(self, excluding: AnyWorker | None = None) -> int:
         with self._lock:

@@ -45,6 +45,7 @@ class _Options:
     timeout: float
     arch: str
     memory_gb: float
+    large_gb: float | None
     cache_gb: float
     log_mb: float
     disk_gb: float
@@ -82,6 +83,11 @@ def _size_option(flag: str, default: float, what: str) -> Any:
 @common.timeout_option
 @common.arch_option
 @_size_option("--memory-gb", Limits.memory / _GB, "Host memory for a case.")
+@click.option(
+    "--large-gb",
+    type=Positive(),
+    help="The device's memory for a large case.  [default: 3/4 of a GPU's, 1/4 of the host's]",
+)
 @_size_option("--cache-gb", Caps.cache / _GB, "Disk for compiled kernels.")
 @_size_option("--log-mb", Caps.logs / _MB, "Disk for workers' logs.")
 @_size_option("--disk-gb", Caps.workdir / _GB, "Stop if the workdir outgrows this.")
@@ -148,6 +154,10 @@ def _entries(options: _Options, broken: list[UsageError]) -> dict[Source, config
 
 def _settings(options: _Options, seconds: float | None, fleet: Fleet, targets: int) -> Settings:
     repeats = options.seed is not None and not options.ray
+    memory, large_gb = int(options.memory_gb * _GB), options.large_gb or 0
+    is_stated = click.get_current_context().get_parameter_source("memory_gb")
+    if fleet.launchers[0].device == "cpu" and is_stated is not ParameterSource.DEFAULT:
+        large_gb = large_gb or options.memory_gb  # There it is host memory too.
     return Settings(
         seed=random.getrandbits(31) if options.seed is None else options.seed,
         seconds=seconds,
@@ -159,7 +169,7 @@ def _settings(options: _Options, seconds: float | None, fleet: Fleet, targets: i
         min_severity=options.min_severity,
         guided=not options.no_guidance,
         screen=not options.no_screen,
-        limits=Limits(options.timeout, int(options.memory_gb * _GB), options.arch),
+        limits=Limits(options.timeout, memory, options.arch, int(large_gb * _GB)),
         caps=Caps(
             int(options.cache_gb * _GB), int(options.log_mb * _MB), int(options.disk_gb * _GB)
         ),
@@ -177,6 +187,8 @@ def _with_entries(
             limits[target.name] = replace(
                 usual, timeout=entry.timeout or usual.timeout, memory=memory
             )
+            if entry.memory_gb and not usual.large and target.zygote.device == "cpu":
+                limits[target.name] = replace(limits[target.name], large=memory)
             weights[target.name] = entry.weight
     return replace(settings, weights=weights, own_limits=limits)
 

@@ -38,6 +38,11 @@ def elements(target: Target, case: Case, device: str, dims: Dims | None = None) 
     return sum(n for n, _, _ in tensor_sizes(target, case.with_dims(dims or {}), device))
 
 
+def largest(target: Target, case: Case, device: str) -> int:
+    """The elements of the largest tensor."""
+    return max((n for n, _, _ in tensor_sizes(target, case, device)), default=0)
+
+
 def wrap_zones(target: Target, case: Case, device: str) -> int:
     return sum(wrap_zone(n, size) for n, size, _ in tensor_sizes(target, case, device))
 

@@ -51,35 +51,45 @@ def used_by(case: Case, domain: Domain, gradients: Iterable[str]) -> set[str]:
 
 
 def out_of_reach(domain: Domain) -> dict[str, str]:
-    """Listed dims, alone or together, that no case can have, each with the reason."""
-    listed = {name: dim.allowed for name, dim in domain.dims.items() if dim.allowed}
-    found, search = {}, ScalarsAsDims(domain).domain
-    for name, allowed in listed.items():
-        for size in allowed:
-            if _small_dims(search, {name: size}) is None:
-                found[f"{name}={size}"] = "no dims that satisfy `where` were found with it"
-            elif reason := _too_large(domain, {name: size}):
-                found[f"{name}={size}"] = reason
-    combinations: Iterable[tuple[int, ...]] = itertools.product(*listed.values())
-    if math.prod(map(len, listed.values())) > _MOST_COMBINATIONS:
-        combinations = itertools.islice(
-            itertools.product(*((allowed[-1], allowed[0]) for allowed in listed.values())),
-            _MOST_COMBINATIONS,
-        )
-    for combination in combinations:
-        dims = dict(zip(listed, combination, strict=True))
-        names = [f"{name}={size}" for name, size in dims.items()]
-        if len(found) < _MOST_AT_ONCE and found.keys().isdisjoint(names):
-            if (reason := _too_large(domain, dims)) and _small_dims(search, dims, draws=50):
-                found[" ".join(names)] = reason
+    """Listed dims that no case can have, each with the reason."""
+    listed = ({name: size} for name, dim in domain.dims.items() for size in dim.allowed)
+    reason = "no dims that satisfy `where` were found with it"
+    return {name_of(dims): reason for dims in listed if not is_possible(domain, dims)}
+
+
+def beyond_the_search(domain: Domain) -> list[Dims]:
+    """Listed dims, alone or together, that only a large case can have."""
+    alone = [{name: size} for name, dim in domain.dims.items() for size in dim.allowed]
+    found: list[Dims] = [d for d in alone if _is_too_large(domain, d) and is_possible(domain, d)]
+    for dims in combinations(domain):
+        is_new = not any(each.items() <= dims.items() for each in found)
+        if len(found) < _MOST_AT_ONCE and is_new and _is_too_large(domain, dims):
+            found += [dims] * is_possible(domain, dims, draws=50)
     return found
 
 
-def ends_out_of_reach(domain: Domain) -> dict[str, str]:
-    """The upper ends of ranges that are too large even beside the smallest other dims."""
-    ends = {name: dim.high for name, dim in domain.dims.items() if not dim.allowed}
-    reasons = {f"{name}={high}": _too_large(domain, {name: high}) for name, high in ends.items()}
-    return {end: reason for end, reason in reasons.items() if reason}
+def ends_beyond_the_search(domain: Domain) -> list[Dims]:
+    """The upper ends of ranges that only a large case can have."""
+    ends = ({name: dim.high} for name, dim in domain.dims.items() if not dim.allowed)
+    return [end for end in ends if _is_too_large(domain, end)]
+
+
+def combinations(domain: Domain) -> Iterator[dict[str, int]]:
+    """A size for each listed dim: every combination, or if they are many, those of their ends."""
+    listed = {name: dim.allowed for name, dim in domain.dims.items() if dim.allowed}
+    if math.prod(map(len, listed.values())) > _MOST_COMBINATIONS:
+        listed = {name: (allowed[-1], allowed[0]) for name, allowed in listed.items()}
+    every = itertools.islice(itertools.product(*listed.values()), _MOST_COMBINATIONS)
+    return (dict(zip(listed, sizes, strict=True)) for sizes in every if sizes)
+
+
+def name_of(dims: Dims) -> str:
+    return " ".join(f"{name}={size}" for name, size in dims.items())
+
+
+def is_possible(domain: Domain, fixed: Dims, draws: int = _DRAWS) -> bool:
+    """Whether the harness accepts some dims and scalars beside these sizes."""
+    return _small_dims(ScalarsAsDims(domain).domain, fixed, draws) is not None
 
 
 class Checklist:
@@ -117,7 +127,9 @@ class Checklist:
         due = self.left if everything else {name for name in failing if name not in self._plain}
         for name in sorted(due, key=lambda name: (name in self._plain, name))[:_MOST_AT_ONCE]:
             if name not in self._plain:
-                self._plain[name] = self._plain_case(name)
+                plain = self._plain_case(name)
+                fits = plain and sizes.fits(self._domain, plain.dims, plain.scalars)
+                self._plain[name] = plain if fits else None
             if case := self._plain[name]:
                 yield case
 
@@ -125,7 +137,7 @@ class Checklist:
         domain, nominal = self._domain, nominal_case(self._domain)
         for name, dim in domain.dims.items():
             for size in (size for size in dim.allowed if f"{name}={size}" == wanted):
-                return _small_case(domain, {name: size})
+                return small_case(domain, {name: size})
         variants = [replace(nominal, dtype=dtype) for dtype in domain.dtypes]
         variants += (nominal.with_recipe(name, label) for name, label in _choices(domain))
         case = next(case for case in variants if wanted in used_by(case, domain, case.grad))
@@ -133,17 +145,17 @@ class Checklist:
             return case
         name = wanted.partition("=")[0]  # A choice that `where` allows only beside other dims.
         labels = [repr(label) for label in domain.scalars[name].candidates()]
-        return _small_case(domain, {name: labels.index(repr(case.scalars[name]))})
+        return small_case(domain, {name: labels.index(repr(case.scalars[name]))})
 
 
-def _small_case(domain: Domain, fixed: Dims) -> Case | None:
+def small_case(domain: Domain, fixed: Dims) -> Case | None:
     """The nominal case at small dims. `fixed` holds sizes as `ScalarsAsDims` has them."""
     search, nominal = ScalarsAsDims(domain), nominal_case(domain)
     usual = dict.fromkeys(search.candidates, 0) | dict(fixed)
     point = _small_dims(search.domain, usual)
     if point is None and usual != fixed:
         point = _small_dims(search.domain, fixed)
-    if point is None or not sizes.fits(search.domain, point):
+    if point is None:
         return None
     scalars = {**nominal.scalars, **search.scalars(point)}
     return replace(nominal, dims=search.dims(point), scalars=scalars)
@@ -153,21 +165,18 @@ def _choices(domain: Domain) -> Iterator[tuple[str, Scalar]]:
     return ((name, label) for name, spec in domain.inputs.items() for label in spec.labels)
 
 
-def _least_dims(domain: Domain, size: int) -> dict[str, int]:
+def least_dims(domain: Domain, size: int) -> dict[str, int]:
     return {name: dim.nearest(size) for name, dim in domain.dims.items()}
 
 
-def _too_large(domain: Domain, fixed: Dims) -> str:
-    elements = domain.elements(_least_dims(domain, 1) | dict(fixed))
-    if elements <= sizes.MAX_ELEMENTS:
-        return ""
-    return f"it needs {elements:,} input elements, and the limit is {sizes.MAX_ELEMENTS:,}"
+def _is_too_large(domain: Domain, fixed: Dims) -> bool:
+    return domain.elements(least_dims(domain, 1) | dict(fixed)) > sizes.MAX_ELEMENTS
 
 
 def _small_dims(domain: Domain, fixed: Dims, draws: int = _DRAWS) -> Dims | None:
     """Dims with these fixed sizes that the harness accepts, small ones if possible."""
     rng, given = random.Random(0), [size for size in fixed.values() if size]
-    usual = (_least_dims(domain, 2), _least_dims(domain, 1), dict(domain.nominal))
+    usual = (least_dims(domain, 2), least_dims(domain, 1), dict(domain.nominal))
     drawn = (
         {name: draw_size(dim, given, given, rng) for name, dim in domain.dims.items()}
         for _ in range(draws)

@@ -25,7 +25,7 @@ def recheck_json(seen: Rechecked) -> dict[str, Any]:
 def statistics_json(statistics: Statistics) -> dict[str, Any]:
     counted = ("cases", *OUTCOMES, "waived", "unconfirmed", "unexamined", "crashes", "recycled")
     counted += ("cleared", "unchecked", "errors", "reloaded", "killed", "stalled")
-    counted += ("variants", "handed_on", "rough")
+    counted += ("variants", "handed_on", "rough", "large")
     gaps = [
         {"name": name, "reason": reason, "prevented": prefix == PREVENTED}
         for prefix in (PREVENTED, UNEXERCISED)

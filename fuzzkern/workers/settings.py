@@ -82,6 +82,8 @@ class Settings:
     """Run value variants in batches. Never if every case is to get the costly checks."""
     structures_first: int = 4096
     """With `cases`, each worker runs so many before any variant, which would use the cases up."""
+    large_cases: bool = True
+    """Whether a further worker runs the sizes that the search seldom or never draws."""
 
     @property
     def must_repeat(self) -> bool:

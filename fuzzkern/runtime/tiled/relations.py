@@ -20,7 +20,7 @@ from fuzzkern.model import places
 from fuzzkern.model.blame import ReferenceRaised
 from fuzzkern.model.case import Case, Recipe
 from fuzzkern.model.shapes import Dims
-from fuzzkern.model.trace import TooCostly
+from fuzzkern.model.trace import TooCostly, Unrunnable
 from fuzzkern.runtime.call import Call
 from fuzzkern.runtime.reference.dispatch import is_machine_error
 from fuzzkern.runtime.reference.expected import Expected, run_reference
@@ -32,6 +32,7 @@ _TOLERANCE = 2.0**-36
 _GROWTH = 4
 _MOST_ELEMENTS, _MOST_COST = 2**19, 1e5
 """Once a test has this many elements, or costs this many microseconds, no longer one is made."""
+_COST_LIMIT = 3e6
 _SMALL_DIM = 4
 _MOST_KEPT = 256
 _TESTED: weakref.WeakKeyDictionary[Target, dict[Any, set[Any]]] = weakref.WeakKeyDictionary()
@@ -54,8 +55,7 @@ def relations_of(
 ) -> Relations:
     """`expected` is for the `tile` of this case. Raises Unrunnable if the case cannot be tiled."""
     options = []
-    may_be_sparse = bool(tile.gradients) and target.domain.upstream.admits(0)
-    for sparse in (False, True) if may_be_sparse else (False,):
+    for sparse in _upstream_modes(target, tile):
         found = Relations(sparse)
         options.append(found)
         dims = _few_copies(target, case)
@@ -76,6 +76,32 @@ def relations_of(
             break
     best = max(options, key=lambda each: len(each.values))
     return replace(best, cost=sum(each.cost for each in options))
+
+
+def share_compared(target: Target, case: Case, device: str) -> float | None:
+    """The share of the results that a tiled case should get compared; None if it cannot be built.
+
+    It runs only small cases, with ordinary values.
+    """
+    plain = _plain(target, case)
+    try:
+        tile = tile_call(target, plain, device)
+        whole_call(target, plain.with_dims(_few_copies(target, plain) or {}), tile, False)
+        if not target.has_reference:
+            return 1.0
+        results, share = run_reference(target, tile, _COST_LIMIT, fast=True).results, 0.0
+        for sparse in _upstream_modes(target, tile):
+            if share < 1:
+                known = {key[0] for key in _general_relations(target, case, device, sparse)}
+                share = max(share, len(known) / len(results))
+    except (Unrunnable, ReferenceRaised):
+        return None
+    return share
+
+
+def _upstream_modes(target: Target, tile: Call) -> tuple[bool, ...]:
+    """The values of `Relations.sparse_upstream` to try."""
+    return (False, True) if tile.gradients and target.domain.upstream.admits(0) else (False,)
 
 
 def _has_its_upstream(found: Relations, tile: Call, expected: Expected) -> bool:
@@ -126,6 +152,17 @@ def _general_relations(target: Target, case: Case, device: str, sparse: bool) ->
 
     The case's own values may hide a difference, and so may a block that is longer than its tile.
     """
+    plain = _plain(target, case)
+    known, key = _TESTED.setdefault(target, {}), (plain.dumps(), sparse)
+    if key not in known:
+        if len(known) >= _MOST_KEPT:
+            known.clear()
+        known[key] = _tested(target, plain, device, sparse)
+    return known[key]
+
+
+def _plain(target: Target, case: Case) -> Case:
+    """With ordinary values, the tiled dims at their largest, and the others small."""
     tensors = {n: r and Recipe() for n, r in case.tensors.items()}
     upstream = tuple(recipe and Recipe() for recipe in case.upstream)
     plain = replace(case, tensors=tensors, upstream=upstream, seed=0, config=0)
@@ -136,18 +173,13 @@ def _general_relations(target: Target, case: Case, device: str, sparse: bool) ->
             {**trial.dims, **case.periods}, case.scalars
         ):
             plain = trial
-    known, key = _TESTED.setdefault(target, {}), (plain.dumps(), sparse)
-    if key not in known:
-        if len(known) >= _MOST_KEPT:
-            known.clear()
-        known[key] = _tested(target, plain, device, sparse)
-    return known[key]
+    return plain
 
 
 def _tested(target: Target, case: Case, device: str, sparse: bool) -> set[Any]:
     tile, holding = tile_call(target, case, device), list[set[Any]]()
     try:
-        expected = run_reference(target, tile, math.inf, fast=True)
+        expected = run_reference(target, tile, _COST_LIMIT, fast=True)
     except ReferenceRaised:
         return set()
     few = _few_copies(target, case) or {}
@@ -155,7 +187,7 @@ def _tested(target: Target, case: Case, device: str, sparse: bool) -> set[Any]:
         sizes = {name: few[name] for name in case.periods}
         while dims := _allowed_near(target, case, sizes):
             try:
-                limit = _GROWTH**2 * _MOST_COST if holding else math.inf
+                limit = _GROWTH**2 * _MOST_COST if holding else _COST_LIMIT
                 longer = _reference_at(target, case, dims, tile, Relations(sparse), limit)
             except TooCostly:
                 break

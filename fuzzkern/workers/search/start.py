@@ -100,7 +100,8 @@ def search(
 
 def _survey(target: Target, code: Reach, device: str, channel: Channel) -> None:
     """Reports what cannot be exercised, and what no case has exercised yet."""
-    missed, prevented = {}, declared.out_of_reach(target.domain)
+    missed = dict.fromkeys(map(declared.name_of, declared.beyond_the_search(target.domain)), "")
+    prevented = declared.out_of_reach(target.domain)
     if code.names_triton_kernels and device == "cpu" and code.asks_for_cuda:
         prevented[declared.TRITON_KERNELS] = _TOOK_A_FALLBACK
     elif code.names_triton_kernels:
