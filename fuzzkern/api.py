@@ -141,7 +141,7 @@ def verify(
 
 def check(
     target: Target | str | os.PathLike[str],
-    inputs: Mapping[str, Any],
+    inputs: Mapping[str, Any] | None = None,
     upstream: Sequence[Any] = (),
     *,
     device: str = "auto",
@@ -152,6 +152,8 @@ def check(
     arch: str | Iterable[str] = (),
     history: Sequence[Mapping[str, Any]] = (),
     seed: int = 0,
+    case: str | None = None,
+    large_gb: float | None = None,
 ) -> None:
     """Puts one call through the gates, and raises AssertionError if it breaks one.
 
@@ -161,7 +163,8 @@ def check(
     family of violations, as exported scripts do. With `arch`, its launches must also fit those
     architectures. `history` lists calls to make first, each a dict with `inputs`, and perhaps
     `upstream`, `config` and `times`. torch's generators are set to `seed` for each run of the
-    kernel, and restored afterwards.
+    kernel, and restored afterwards. In place of `inputs`, `case` is the JSON of a stored case; a
+    large one may take `large_gb` of the device's memory.
 
     Raises UsageError if the call cannot be judged, and InternalError if fuzzkern itself fails.
     """
@@ -178,14 +181,20 @@ def check(
         raise UsageError(f"tries must be at least 1, not {tries!r}")
     if only is not None and not is_family(only):
         raise UsageError(f"only={only!r} names no family of violations")
+    if (inputs is None) == (case is None):
+        raise UsageError("give either inputs or case")
+    if case is not None and (upstream or config or arch or history or seed):
+        raise UsageError("case goes with none of upstream, config, arch, history and seed")
+    if not (large_gb is None or (type(large_gb) in (int, float) and 0 < large_gb < 2**30)):
+        raise UsageError(f"large_gb must be a positive number, not {large_gb!r}")
 
     def find() -> Target:
         if isinstance(target, Target):
             return target
         return _only([each for source in sources_of(target) for each in load(source)], target)
 
-    call = SavedCall(inputs, upstream, config)
-    request = CheckRequest(call, prepare(device), only, tries, timeout, history, seed)
+    call, large = SavedCall(inputs or {}, upstream, config), int((large_gb or 0) * 2**30)
+    request = CheckRequest(call, prepare(device), only, tries, timeout, history, seed, case, large)
     archs = architectures(arch or ())
     problems, gap = _check_architectures(target, archs, request) if archs else ([], "")
     try:
@@ -194,7 +203,11 @@ def check(
         # Compiling settles RES-02 even for a kernel that cannot run here, as Gluon cannot.
         if archs and only and only.startswith("RES-02"):
             pass
-        elif "needs a GPU" in str(error) and lacks_interpreter(request.device) and not history:
+        elif (
+            "needs a GPU" in str(error)
+            and lacks_interpreter(request.device)
+            and not (history or case)
+        ):
             problems = check_interpreted(_only(sources_of(target), target), request)
         else:
             raise

@@ -9,8 +9,9 @@ from itertools import islice
 
 from fuzzkern.campaign.store_writer import StoreWriter
 from fuzzkern.fuzzer.battery import battery
-from fuzzkern.fuzzer.nominal import excess, nominal_case
+from fuzzkern.fuzzer.nominal import excess, nominal_case, oversize
 from fuzzkern.fuzzer.seeds import seed_cases
+from fuzzkern.harness.domain import Domain
 from fuzzkern.model.case import Case
 from fuzzkern.store.workdir import Workdir
 from fuzzkern.workers.catalogue import TargetInfo
@@ -36,7 +37,10 @@ class Corpus:
             starts += [*seed_cases(target.source, target.domain, self.complaints.append), *stored]
         if problem := excess(target.domain, target.domain.nominal):
             self.complaints.append(f"{target.name}: its ordinary case is too large: {problem}")
-        self.starts = list(dict.fromkeys(case.dumps() for case in starts))
+        large = [case for case in starts if _is_large(case, target.domain)]
+        self.large_starts = list({case.dumps(): case for case in large}.values())
+        """Those that are for `LargeCases`, and not for the search."""
+        self.starts = list(dict.fromkeys(case.dumps() for case in starts if case not in large))
         # A CPU cannot reach all that a GPU did, so it would discard what the GPU needs.
         self._may_prune = "gpu" in target.environment or not writer.database.ran_on_gpu(target.name)
 
@@ -69,6 +73,11 @@ class Corpus:
             entries = self.entries()
             for case in (self._redundant | entries.keys()) - cover(entries):
                 self._workdir.remove_from_corpus(self._name, case)
+
+
+def _is_large(case: Case, domain: Domain) -> bool:
+    """The search needs the nominal case, however large it is."""
+    return case.is_large or bool(case.dims != domain.nominal and oversize(case, domain))
 
 
 def cover(entries: Mapping[str, Collection[str]]) -> set[str]:

@@ -6,6 +6,7 @@ Each target's goals come first, and then random large cases, within a share of t
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import random
 import time
@@ -34,7 +35,7 @@ _HEAD_START_SECONDS = {True: 120.0, False: 10.0}
 _DELAY_SECONDS = 2.0
 """The search finds a shallow bug in less, and at a size that is cheap to shrink."""
 _VISIT_SECONDS = 5.0
-_PAUSE_SECONDS = 30.0
+_PAUSE_SECONDS = Settings.shrink_seconds
 """After a large case has failed, since triage needs the same memory. It doubles each time."""
 _CASES_A_GOAL = 250
 """What a goal is taken to cost, in a run that is limited by its number of cases."""
@@ -70,10 +71,10 @@ class LargeCases:
         return time.monotonic() < self._resume
 
     def keep_goals(self, executor: WorkerExecutor, others: int) -> None:
-        """Drops all but the required goals, and the first few others."""
+        """Drops all but the starting cases, the required goals, and the first few others."""
         goals = self._planned(executor)
-        optional = [goal for goal in goals if not goal.is_required][:others]
-        self._goals = deque(goal for goal in goals if goal.is_required or goal in optional)
+        optional = [goal for goal in goals if not (goal.is_required or goal.start)]
+        self._goals = deque(goal for goal in goals if goal not in optional[others:])
 
     def step(self, executor: WorkerExecutor, turn: Turn) -> None:
         """Runs one case: for the next goal, or a random one."""
@@ -104,13 +105,16 @@ class LargeCases:
 
     def _planned(self, executor: WorkerExecutor) -> deque[Goal]:
         if self._goals is None:
-            self._goals = deque()  # If the worker does not survive this, it is not asked again.
+            starts = self.fuzzer.corpus.large_starts
+            self._goals = deque(Goal(case.dims, start=case.dumps()) for case in starts)
             with contextlib.suppress(Death):
                 self._goals += (Goal(**fields) for fields in executor.job(f"{_JOBS}:goals"))
             self.fuzzer.caveats.add(missed={g.name: "" for g in self._goals if g.is_named})
         return self._goals
 
     def _draw(self, executor: WorkerExecutor, goal: Goal) -> Any:
+        if goal.start:
+            return executor.job(f"{_JOBS}:fitted", start=json.loads(goal.start))
         if goal != Goal():
             capped = replace(goal, ceiling=min(goal.ceiling, self._ceiling))
             return executor.job(f"{_JOBS}:case_for", goal=asdict(capped))
@@ -122,9 +126,11 @@ class LargeCases:
     def _record(self, goal: Goal, case: Case, verdict: Verdict, largest: int) -> None:
         if any(v.kind != "repeat" for v in verdict.violations) and largest >= _WORTH_DRAWING:
             self._resume, self._pause = time.monotonic() + self._pause, 2 * self._pause
-        if not verdict.violations and (verdict.outcome != "judged" or verdict.note):
+        if verdict.outcome != "judged" or verdict.has_uncompared_values:
             prefix = f"{verdict.outcome}: " * (verdict.outcome not in ("judged", "invalid"))
             return self._miss(goal, prefix + verdict.note[:300])
+        if goal.start and not verdict.violations:
+            self.fuzzer.corpus.note_redundant(goal.start)
         met = [each for each in (goal, *(self._goals or ())) if each.is_met_by(case.dims)]
         self._goals = deque(each for each in self._goals or () if each not in met)
         used = used_by(case, self.fuzzer.target.domain, verdict.gradients)
@@ -169,7 +175,8 @@ class LargeCaseLoop:
         """For a run of so many cases. It goes by no clock, so that its seed repeats."""
         others = (self._settings.cases or 0) // _CASES_A_GOAL
         for target in self._targets:
-            if target.fuzzer.is_usable and (others or target.fuzzer.caveats.needs_large_cases):
+            is_needed = target.fuzzer.caveats.needs_large_cases or target.fuzzer.corpus.large_starts
+            if target.fuzzer.is_usable and (others or is_needed) and not self._is_over():
                 self._visit(target, math.inf, others)
 
     def _visit(self, target: LargeCases, seconds: float, others: int | None = None) -> bool:
@@ -180,7 +187,7 @@ class LargeCaseLoop:
             with contextlib.suppress(*troubles), contextlib.ExitStack() as stack:
                 if (turn := self._turn_of(target.fuzzer)) is None:
                     return False
-                executor = target.fuzzer.executor(turn.target)
+                executor = WorkerExecutor(turn.target, target.fuzzer.limits, turn.log)
                 stack.callback(executor.close)
                 executor.deadline = lambda: 0 if self._is_over() else math.inf
                 if others is not None:

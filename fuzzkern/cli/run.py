@@ -169,7 +169,7 @@ def _settings(options: _Options, seconds: float | None, fleet: Fleet, targets: i
         min_severity=options.min_severity,
         guided=not options.no_guidance,
         screen=not options.no_screen,
-        limits=Limits(options.timeout, memory, options.arch, int(large_gb * _GB)),
+        limits=Limits(options.timeout, memory, options.arch, large=int(large_gb * _GB)),
         caps=Caps(
             int(options.cache_gb * _GB), int(options.log_mb * _MB), int(options.disk_gb * _GB)
         ),

@@ -51,6 +51,11 @@ def case_for(target: Target, device: str, goal: Goal) -> Case | None:
     return max(options, key=worth)
 
 
+def fitted(target: Target, device: str, case: Case) -> Case:
+    """The case with a tiling, if it has none."""
+    return case if case.is_large else _Fitter(target, device, case).grown({}, ceiling=0)
+
+
 def random_case(target: Target, device: str, ceiling: float, seed: int) -> Case:
     """A fresh case, with finite values, in which some dims have grown."""
     rng, domain = random.Random(seed), target.domain

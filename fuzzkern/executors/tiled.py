@@ -24,7 +24,7 @@ def concluded(
     verdict: Verdict, runner: TiledRunner, seen: Observation, case: Case, quick: bool
 ) -> Verdict:
     """Unless `quick`, a wrong value has to stand against the reference's own at the whole size."""
-    violations = [_located(violation, runner) for violation in verdict.violations]
+    violations = [_located(violation, runner, seen.run) for violation in verdict.violations]
     doubted = [v for v in violations if _is_by_value(v)]
     if (doubted or runner.odd_shapes) and not (quick or seen.run.device_lost):
         if second := _second_opinion(runner, seen.run, case):
@@ -47,9 +47,9 @@ def _is_by_value(violation: Violation) -> bool:
     return violation.kind == "value" or GATES[violation.gate].about_special_values
 
 
-def _located(violation: Violation, runner: TiledRunner) -> Violation:
+def _located(violation: Violation, runner: TiledRunner, run: Run) -> Violation:
     """Adds where the error is in the whole result, since the message gives a place in the tile."""
-    worst, shape = runner.worst.get(violation.place), runner.relations.shapes.get(violation.place)
+    worst, shape = run.worst.get(violation.place), runner.relations.shapes.get(violation.place)
     if not (worst and shape) or shape == runner.expected.results[violation.place].shape:
         return violation
     where = (
@@ -66,7 +66,7 @@ def _second_opinion(runner: TiledRunner, first: Run, case: Case) -> tuple[TiledR
     if any(operand.logical for _, operand in runner.call.operands()):
         return None  # It would have to get other tensors than the kernel.
     native = replace(target, kernel=target.reference)
-    other = replace(runner, target=native, clock=Clock(), worst={}, odd_shapes={})
+    other = replace(runner, target=native, clock=Clock(), odd_shapes={})
     runner.clock.enter(Phase.OURS)
     try:
         with large_memory.failing_at_the_cap(device, memory_needs.wrap_zones(target, case, device)):

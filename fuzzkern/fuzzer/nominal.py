@@ -83,7 +83,8 @@ def unrunnable_size(domain: Domain) -> str | None:
     smallest = min(lows, domain.nominal, key=domain.elements)
     if domain.elements(smallest) <= _HOPELESS_ELEMENTS:
         return None
-    return f"its smallest case is too large: {excess(domain, smallest)}; declare smaller dims"
+    advice = "declare smaller dims too, and the large ones are still run"
+    return f"its smallest case is too large: {excess(domain, smallest)}; {advice}"
 
 
 def excess(domain: Domain, dims: Dims) -> str | None:

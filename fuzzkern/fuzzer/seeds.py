@@ -42,7 +42,7 @@ def seed_cases(
     cases = []
     for number, data in enumerate(listed, start=1):
         try:
-            case, ignored = read_case(data, domain)
+            case, ignored = read_case(data, domain, any_size=True)
         except ValueError as error:
             warn(f"skipped seed {number} of {path}: {error}")
             continue

@@ -30,13 +30,15 @@ class Goal:
     """Whether the summary names it until it has been run."""
     is_required: bool = False
     """Whether these are listed sizes that only a large case can have."""
+    start: str = ""
+    """The JSON of a seed or a stored case with these sizes, if it is that case which is to run."""
 
     @property
     def name(self) -> str:
         return declared.name_of(self.fixed)
 
     def is_met_by(self, dims: Dims) -> bool:
-        return bool(self.fixed) and all(dims[name] == size for name, size in self.fixed.items())
+        return bool(self.fixed) and not self.start and self.fixed.items() <= dims.items()
 
 
 def goals(domain: Domain) -> list[Goal]:

@@ -6,7 +6,7 @@ import functools
 import json
 import typing
 from collections.abc import Mapping
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from types import NoneType, UnionType
 from typing import Any
 
@@ -35,10 +35,13 @@ _TAKE_TEXT = {(Case, "dims"), (Case, "config"), (Case, "seed")}
 """Fields whose numbers `Case.from_json` also reads from text."""
 
 
-def read_case(data: Any, domain: Domain | None = None) -> tuple[Case, list[str]]:
+def read_case(
+    data: Any, domain: Domain | None = None, any_size: bool = False
+) -> tuple[Case, list[str]]:
     """The case that parsed JSON describes, and a remark on each field that it ignores.
 
-    Raises ValueError, naming the field, if it is no case, or none that the domain allows.
+    Raises ValueError, naming the field, if it is no case, or none that the domain allows. Unless
+    `any_size`, a case past the limit on elements has to be marked as a large one.
     """
     if not isinstance(data, dict):
         raise ValueError(f"not a case: it must be an object, not {_shown(data)}")
@@ -48,7 +51,9 @@ def read_case(data: Any, domain: Domain | None = None) -> tuple[Case, list[str]]
         raise ValueError(f"not a case: it has no {missing[0]!r}")
     ignored: list[str] = []
     case = Case.from_json(_checked(data, Case, "", None, ignored))
-    if domain and (problem := _unfit(case, domain)):
+    if domain and (
+        problem := _unfit(replace(case, tiling=case.tiling or ()) if any_size else case, domain)
+    ):
         raise ValueError(problem)
     return case, ignored
 

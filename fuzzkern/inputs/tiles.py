@@ -5,12 +5,10 @@ The copies are aligned with the end of each axis, so the last rows are the tile 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 
 
-def tile_views(whole: torch.Tensor, shape: Sequence[int]) -> list[tuple[torch.Tensor, tuple]]:
+def tile_views(whole: torch.Tensor, shape: tuple[int, ...]) -> list[tuple[torch.Tensor, tuple]]:
     """Views that cover `whole`, each with the part of the tile that its last axes hold.
 
     A view's other axes count the copies.
@@ -37,15 +35,15 @@ def sampled_rows(period: int, size: int, device: torch.device | str) -> torch.Te
     return rows - rows // period * share // 1024 * period
 
 
-def sampled_view(whole: torch.Tensor, shape: Sequence[int], axes: Sequence[int]) -> tuple:
+def sampled_view(whole: torch.Tensor, shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple:
     """`whole` with these axes moved to the front, and the index of its sampled rows there."""
     rows = (sampled_rows(shape[axis], whole.shape[axis], whole.device) for axis in axes)
     box = tuple(each.view(-1, *[1] * (len(axes) - 1 - at)) for at, each in enumerate(rows))
-    return whole.movedim(tuple(axes), tuple(range(len(axes)))), box
+    return whole.movedim(axes, tuple(range(len(axes)))), box
 
 
 def write_tiles(
-    whole: torch.Tensor, tile: torch.Tensor, sparse: Sequence[int] = (), rest: int = 0
+    whole: torch.Tensor, tile: torch.Tensor, sparse: tuple[int, ...] = (), rest: int = 0
 ) -> torch.Tensor:
     """Fills `whole` with copies. Along the `sparse` axes, all but the sampled rows hold `rest`."""
     target, source = whole.detach(), tile.detach().to(whole.device)
@@ -55,7 +53,7 @@ def write_tiles(
         shape = [(tile if axis in sparse else whole).shape[axis] for axis in range(whole.dim())]
         rows = write_tiles(source.new_empty(shape), source)
         view, box = sampled_view(target.fill_(rest), tile.shape, sparse)
-        view[box] = rows.movedim(tuple(sparse), tuple(range(len(sparse))))
+        view[box] = rows.movedim(sparse, tuple(range(len(sparse))))
     elif target.numel():
         for view, part in tile_views(target, tile.shape):
             view.copy_(source[part])

@@ -89,6 +89,11 @@ class Verdict:
         """Whether a violation that it does not list is known to be absent, or hidden by another."""
         return self.outcome in ("judged", "rejected")
 
+    @property
+    def has_uncompared_values(self) -> bool:
+        """Whether a large case was judged but for some results, which `note` then names."""
+        return self.outcome == "judged" and bool(self.note) and not self.violations
+
     def after_calls(self, calls: int) -> Verdict:
         """Returns the verdict with its first violation restated as ORD-02, if calls came before."""
         if not (calls and self.violations):

@@ -16,12 +16,15 @@ def reproducer(finding: Finding, statements: str, timeout: float) -> str:
     header = ["# Written by `fuzzkern export`. It fails while the bug is there.", "#"]
     header += [f"# {line}" for line in safe(explanation(finding)).split("\n")]
     imports = ["import functools"] if "functools.cache" in statements else []
-    imports += ["from math import inf, nan  # noqa: F401", "", "import torch", ""]
+    is_large = finding.case.is_large  # Its statements define only `case`.
+    imports += ["from math import inf, nan  # noqa: F401", "", "import torch", ""] * (not is_large)
     imports.append("import fuzzkern as fk")
     options: dict[str, object] = {"only": finding.family}
-    if finding.case.config:
+    if finding.case.config and not is_large:
         options["config"] = finding.case.config
-    if finding.case.seed:  # A kernel that draws from torch may fail only on some numbers.
+    if (
+        finding.case.seed and not is_large
+    ):  # A kernel that draws from torch may fail only on some numbers.
         options["seed"] = finding.case.seed
     if replays_needed(finding) > 1 and not finding.case.history:
         options["tries"] = replays_needed(finding)
@@ -32,6 +35,9 @@ def reproducer(finding: Finding, statements: str, timeout: float) -> str:
     if "gpu" not in finding.environment:
         options["device"] = "cpu"
     keywords = ", ".join(f"{key}={value!r}" for key, value in options.items())
-    keywords += ", history=earlier_calls" * bool(finding.case.history)
-    check = f'fk.check({finding.source!r}, inputs, upstream, {keywords})\nprint("passed")\n'
+    if is_large and (cap := finding.environment.get("large_memory")):
+        keywords += f", large_gb={int(cap) / 2**30!r}"
+    keywords += ", history=earlier_calls" * bool(finding.case.history and not is_large)
+    call = "case=case" if is_large else "inputs, upstream"
+    check = f'fk.check({finding.source!r}, {call}, {keywords})\nprint("passed")\n'
     return "\n\n".join(["\n".join(header), "\n".join(imports), statements, check])

@@ -55,13 +55,7 @@ class Call:
     def bind(self, make: Callable[[str, Operand], Any]) -> dict[str, Any]:
         """Keyword arguments, with each distinct operand turned into a tensor by `make`."""
         made = {operand: make(name, operand) for name, operand in self.operands()}
-
-        def bound(argument: Any) -> Any:
-            if type(argument) in (list, tuple):  # A copy, as the callee may change a list.
-                return type(argument)(map(bound, argument))
-            return made[argument] if isinstance(argument, Operand) else argument
-
-        return {name: bound(argument) for name, argument in self.arguments.items()}
+        return {name: _bound(argument, made) for name, argument in self.arguments.items()}
 
     @cached_property
     def logical(self) -> Call:
@@ -105,6 +99,13 @@ class Call:
             return dead.with_mask(replace(operand, values=values), operand.dead)
 
         return replace(self, arguments=self.bind(changed))
+
+
+def _bound(argument: Any, made: Mapping[Operand, Any]) -> Any:
+    """As a recursive closure this would be in a cycle, and keep the tensors alive."""
+    if type(argument) in (list, tuple):  # A copy, as the callee may change a list.
+        return type(argument)(_bound(item, made) for item in argument)
+    return made[argument] if isinstance(argument, Operand) else argument
 
 
 def operands_in(name: str, argument: Any) -> Iterator[tuple[str, Operand]]:

@@ -40,7 +40,12 @@ def call_earlier(target: Target, call: Call, times: int, clock: Clock) -> None:
 
 
 def case_statements(target: Target, case: Case, device: str) -> str:
-    """Source that defines `inputs` and `upstream`, and `earlier_calls` if there are any."""
+    """Source that defines `inputs` and `upstream`, and `earlier_calls` if there are any.
+
+    For a large case it defines `case` instead, from which `fk.check` builds them.
+    """
+    if case.is_large:
+        return f"case = {case.dumps()!r}"
     if not case.history:
         return input_statements(target, case, device)
     helpers: dict[str, None] = {}

@@ -7,7 +7,8 @@ from typing import Any
 from fuzzkern.harness.target import Target
 from fuzzkern.inputs.base import Operand
 from fuzzkern.model.case import Case
-from fuzzkern.runtime.call import build_call
+from fuzzkern.runtime.tiled.call import kernels_call
+from fuzzkern.runtime.tiled.operand import TiledOperand
 
 _MOST_ELEMENTS = 32
 _LONGEST_LINE = 200
@@ -21,7 +22,7 @@ def input_values(target: Target, case: Case, device: str) -> dict[str, str]:
     hidden = {*data, *domain.scalars, *domain.dims}
     if domain.inputs.keys() <= hidden:
         return {}
-    arguments = build_call(target, case, device).arguments
+    arguments = kernels_call(target, case, device).arguments
     lines = {name: _text(value) for name, value in arguments.items() if name not in hidden}
     return {
         name: line if len(line) <= _LONGEST_LINE else f"{line[: _LONGEST_LINE - 3]}..."
@@ -34,6 +35,9 @@ def _text(argument: Any) -> str:
         return f"[{', '.join(map(_text, argument[:_LONGEST_LINE]))}]"
     if not isinstance(argument, Operand):
         return repr(argument)
+    if isinstance(argument, TiledOperand):
+        tile = _text(Operand.like(argument.tile))
+        return f"shape {list(argument.values.shape)}, from copies of {tile}"
     values = argument.values
     if values.numel() <= _MOST_ELEMENTS:
         return _numbers(values.tolist())

@@ -19,6 +19,7 @@ POISONS = (0xFF, 0x7B)
 """Bytes that read as NaN, and as a huge finite number (352 in e4m3fn), in every floating dtype."""
 GUARD = 2**14
 """Bytes on each side: more than one block of an unmasked tail."""
+_FAR_SPAN = FAR // 4
 _ALIGNMENT = 512
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _in_use: weakref.WeakValueDictionary[tuple, torch.Tensor] = weakref.WeakValueDictionary()
@@ -35,7 +36,7 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def is_far(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    return span(shape, strides) >= FAR // 4
+    return span(shape, strides) >= _FAR_SPAN
 
 
 def wrap_zone(elements: int, itemsize: int) -> int:
@@ -73,6 +74,9 @@ class Damage:
 class Buffer:
     """One tensor with its guard zones. Its elements start out as poison too."""
 
+    _FAR_SPAN = _FAR_SPAN
+    """From this many elements on, only guard zones and likely places are poisoned."""
+
     def __init__(
         self,
         name: str,
@@ -86,7 +90,7 @@ class Buffer:
         """With `slack` the storage runs on into the guard zone, as that of a slice would."""
         self.name, self._poison = name, poison
         size = like.element_size()
-        self.is_far = is_far(like.shape, strides)
+        self.is_far = span(like.shape, strides) >= self._FAR_SPAN
         self._front = GUARD + (wrap_zone(span(like.shape, strides), size) if self.is_far else 0)
         used = (offset + max(span(like.shape, strides), like.numel() * slack)) * size
         total = self._front + used + GUARD

@@ -20,6 +20,7 @@ from fuzzkern.runtime.operator_calls import OperatorCall
 from fuzzkern.runtime.outputs import is_scalar, mask_of, scalar_tensor, upstream_of, zeroed
 from fuzzkern.runtime.randomness import Draw
 from fuzzkern.runtime.reference.expected import Expected
+from fuzzkern.runtime.tiled.results import Element
 
 Reduce = Callable[[str, torch.Tensor, bool], torch.Tensor]
 """Makes a small result of one that is too large to copy, given its place and if it has a mask."""
@@ -63,6 +64,8 @@ class Run:
     """What it drew from torch's generators."""
     operator_calls: list[OperatorCall] = field(default_factory=list)
     reduce: Reduce | None = None
+    worst: dict[str, Element] = field(default_factory=dict)
+    """For a tiled case: by place, the worst element of the whole result."""
 
 
 def collect(run: Run, target: Target, call: Call, expected: Expected) -> None:

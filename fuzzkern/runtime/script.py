@@ -13,22 +13,23 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from fuzzkern.harness.target import Target
-from fuzzkern.inputs import patterns
+from fuzzkern.inputs import patterns, tiles
 from fuzzkern.inputs.base import input_name
 from fuzzkern.model import layouts
 from fuzzkern.model.case import Case, Layout, Recipe, Values
 from fuzzkern.model.dtypes import dtype_name, is_float8, storable
 from fuzzkern.model.shapes import Dims
-from fuzzkern.runtime.call import Call, Operand, build_call, operands_in
+from fuzzkern.runtime.call import Call, Operand, operands_in
 from fuzzkern.runtime.memory import bits, span
 from fuzzkern.runtime.shown_dims import shown_dims, wanted_dims
-from fuzzkern.runtime.upstream import make_upstream
+from fuzzkern.runtime.tiled.operand import TiledOperand
+from fuzzkern.runtime.upstream import call_with_upstream
 
 _MAX_LITERAL = 64
 _MAX_EXCEPTIONS = 16
 _RESERVED = {"torch", "fk", "functools", "inputs", "upstream", "nan", "inf", "pattern", "strided"}
 _RESERVED |= {"random_tables", "len", "pow", "range", "enumerate", "zip", "str", "int", "tuple"}
-_RESERVED |= {"earlier_calls", "reference_inputs", "dead"}
+_RESERVED |= {"earlier_calls", "reference_inputs", "dead", "write_tiles", "DEVICE"}
 _STRIDED = '''
 def strided(values, strides, offset, storage):
     """The same values, laid out with these strides in a storage of this many elements."""
@@ -52,8 +53,7 @@ def input_statements(target: Target, case: Case, device: str, for_reference: boo
     `for_reference` adds `reference_inputs`: with zeros in dead elements, and with quantised
     tensors dequantised to float64 unless the reference takes their scales.
     """
-    call = build_call(target, case, device)
-    make_upstream(target, call)
+    call = call_with_upstream(target, case, device)
     lines: list[str] = []
     variables: dict[Operand, str] = {}
     named = [*call.operands(), *((f"upstream.{at}", made) for at, made in call.gradients.items())]
@@ -87,6 +87,9 @@ def input_statements(target: Target, case: Case, device: str, for_reference: boo
         helpers += [
             inspect.getsource(f).strip() for f in (patterns.random_tables, patterns.pattern)
         ]
+    if "= write_tiles(" in body:
+        functions = tiles.tile_views, tiles.sampled_rows, tiles.sampled_view, tiles.write_tiles
+        helpers += [inspect.getsource(function).strip() for function in functions]
     return "\n\n\n".join([*helpers, body])
 
 
@@ -120,6 +123,11 @@ def _recipe_values(case: Case, name: str) -> Values | None:
 
 
 def _tensor(variable: str, operand: Operand, recipe: Values | None, seed: int) -> list[str]:
+    if isinstance(operand, TiledOperand):
+        return [
+            *_tensor(variable, Operand.like(operand.tile.contiguous()), recipe, seed),
+            _tiled(variable, operand),
+        ]
     values = operand.values.cpu().contiguous()
     shape = tuple(values.shape)
     lines = _compact(variable, values, recipe, seed)
@@ -135,6 +143,15 @@ def _tensor(variable: str, operand: Operand, recipe: Values | None, seed: int) -
             f"{variable} = strided({variable}, {operand.strides}, {operand.offset}, {storage})"
         ]
     return lines
+
+
+def _tiled(variable: str, operand: TiledOperand) -> str:
+    """Only a standalone script has such a tensor, and it defines `DEVICE`."""
+    shape, strides = tuple(operand.values.shape), operand.strides
+    storage = f"{variable}.new_empty({operand.offset + span(shape, strides)}, device=DEVICE)"
+    whole = f"{storage}.as_strided({shape}, {strides}, {operand.offset})"
+    fill = f", {operand.sparse}, {operand.rest}" * bool(operand.sparse)
+    return f"{variable} = write_tiles({whole}, {variable}{fill})"
 
 
 def _compact_but_for_dead(

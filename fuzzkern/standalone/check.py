@@ -35,7 +35,8 @@ class Failure:
 
     def placed(self, poison: str = "") -> str:
         """A statement that puts new `inputs` and `upstream` on the device."""
-        is_padded = GATES[self.violation.gate].about_memory and not self.case.is_far
+        is_huge = self.case.is_far or self.case.periods
+        is_padded = GATES[self.violation.gate].about_memory and not is_huge
         how = f"padded, DEVICE{', ' * bool(poison)}{poison}" if is_padded else "on_device, DEVICE"
         return f"inputs, upstream = copies(make_inputs(), {how})"
 

@@ -12,6 +12,7 @@ from fuzzkern.model import places
 from fuzzkern.model.dtypes import is_float8
 from fuzzkern.standalone.check import BUG, Check, Failure, argument
 from fuzzkern.standalone.source import CannotStandAlone
+from fuzzkern.standalone.tiled_checks import tiled_checks
 from fuzzkern.standalone.value_checks import value_checks
 
 Checks = Iterator[Check]
@@ -31,7 +32,10 @@ def checks_for(failure: Failure) -> list[Check]:
     name = f"{violation.gate}:{violation.kind}"
     if name in _REFUSALS:
         raise CannotStandAlone(_REFUSALS[name])
-    found = [*(_CHECKS.get(name) or _CHECKS.get(violation.gate) or value_checks)(failure)]
+    checks = _CHECKS.get(name) or _CHECKS.get(violation.gate) or value_checks
+    if failure.case.periods and checks is not _returns:
+        checks = tiled_checks
+    found = [*checks(failure)]
     if not found:
         raise CannotStandAlone(f"only fuzzkern's own checks see this {name}")
     return found

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from fuzzkern.errors import HarnessError
+from fuzzkern.executors import memory_needs
 from fuzzkern.executors.in_process import InProcessExecutor
+from fuzzkern.fuzzer.sizes import MAX_ELEMENTS
 from fuzzkern.harness.calling import Caller, declared
 from fuzzkern.harness.target import Function, Target
 from fuzzkern.inputs.base import input_name
@@ -21,10 +23,11 @@ from fuzzkern.model.executor import ExecRequest, verdict_of
 from fuzzkern.model.symptoms import recurs
 from fuzzkern.model.verdict import Violation
 from fuzzkern.oracle import gates
-from fuzzkern.runtime.call import build_call, operands_in
+from fuzzkern.runtime.call import operands_in
 from fuzzkern.runtime.history import fitted
 from fuzzkern.runtime.reach import reach
 from fuzzkern.runtime.script import input_statements
+from fuzzkern.runtime.tiled.call import judged_call, kernels_call
 from fuzzkern.standalone import interpreter, parts
 from fuzzkern.standalone.bundle import Bundle
 from fuzzkern.standalone.check import Check, Failure
@@ -36,7 +39,8 @@ Json = dict[str, Any]
 _GAP = "\n\n\n"
 _ENDS_THE_PROCESS = ("signal", "device", "exit", "memory", "hang")
 _RESERVED = """DEVICE main make_inputs call_kernel call_reference result_of inputs out step results
-ensures strided pattern random_tables""".split()  # noqa: SIM905
+ensures strided pattern random_tables
+tile_views sampled_rows sampled_view write_tiles""".split()  # noqa: SIM905
 _HELPERS = {
     name: module
     for module in (parts, interpreter)
@@ -58,6 +62,11 @@ def drafts(
     stored, reason = fitted(Case.from_json(case), target.domain)
     if reason:
         raise HarnessError(f"the harness has changed: {reason}")
+    if (
+        stored.is_large
+        and memory_needs.elements(target, stored, device, stored.periods) > 2 * MAX_ELEMENTS
+    ):
+        return {"refused": "its tensors are too large to write out, and repeat no smaller ones"}
     try:
         failure = _failure(target, stored, device, clock, Violation(**violation), tries, timeout)
         clock.enter(Phase.OURS)
@@ -90,7 +99,7 @@ def _failure(
             kind = "hang" if stored.site == "RUN-02" else "signal"
             stored = replace(stored, gate=stored.site, kind=kind)
     if stored.kind in _ENDS_THE_PROCESS and stored.gate.startswith("RUN"):
-        return Failure(target, case, build_call(target, case, device), stored, None, timeout)
+        return Failure(target, case, judged_call(target, case, device), stored, None, timeout)
     for _ in range(tries):
         observed: list[gates.Observation] = []
         executor = InProcessExecutor(target, device, clock, on_observation=observed.append)
@@ -193,7 +202,7 @@ class _Script:
         lines = [line for line in body.split("\n") if line]
         if for_reference:
             lines += ["inputs = reference_inputs if for_reference else inputs"]
-        for key, value in build_call(target, case, device).arguments.items():
+        for key, value in kernels_call(target, case, device).arguments.items():
             is_plain = value is None or type(value) in (bool, int, float, str)
             if not (is_plain and repr(value) in body) and not [*operands_in(key, value)]:
                 lines += [f"inputs[{key!r}] = {self._expressions.of(value, key)}"]

@@ -9,7 +9,7 @@ from dataclasses import replace
 from fuzzkern.fuzzer.aspects import aspects
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.fuzzer.shrink import Shrinker
-from fuzzkern.fuzzer.sizes import fits
+from fuzzkern.fuzzer.sizes import fits, is_ordinary_size
 from fuzzkern.harness.domain import Domain
 from fuzzkern.model import symptoms
 from fuzzkern.model.case import Case, Values
@@ -44,6 +44,8 @@ _OTHER_SCALES = (2.0**-10, 2.0**-20, 2.0**7)
 _SEEN_IN_REPEATS = ("MEM-01", "MEM-02", "OPS-01")
 _VARIANT_ALLOWANCE, _LAUNCH_ALLOWANCE = 3e5, 1e4
 """Estimated microseconds. A launch that does not fit fails before it runs."""
+_LARGE_SIZES_ALLOWANCE, _LEAST_LARGE_COST = 2e7, 2.5e5
+"""Estimated microseconds: for all the large sizes that shrinking tries, and at least for each."""
 
 
 def replays_needed(finding: Finding) -> int:
@@ -87,7 +89,7 @@ class FailureAnalysis:
         """Requests that went into learning the failure's predicate."""
         self.failing: list[Case] = []
         """Other small cases that showed the failure meanwhile."""
-        self._known = known
+        self._known, self._spent_on_sizes = known, 0.0
         self._usual_drift = math.inf
         """What the first clear pass showed rounding to be."""
 
@@ -149,10 +151,13 @@ class FailureAnalysis:
 
     def attempt(self, case: Case, same_symptom: bool) -> bool:
         """Moves to `case` if it shows the failure."""
-        if self._is_spoiled(case):
+        is_large = case.is_large and not is_ordinary_size(self.domain, case.dims)
+        is_resized = is_large and case.dims != self.case.dims
+        if self._is_spoiled(case) or (is_resized and self._spent_on_sizes > _LARGE_SIZES_ALLOWANCE):
             return False
         for _ in range(self.tries):
             verdict = self.run(case)
+            self._spent_on_sizes += max(verdict.cost, _LEAST_LARGE_COST) * is_resized
             found = symptoms.of_family(verdict, self.family)
             if found and self._is_same_failure(case, found, verdict, same_symptom):
                 self.case, self.violation, self.verdict = case, found, verdict

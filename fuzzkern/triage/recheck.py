@@ -9,6 +9,7 @@ from fuzzkern.harness.contract import changed_terms, removed_check
 from fuzzkern.model import symptoms
 from fuzzkern.model.executor import ExecRequest, Executor, verdict_of
 from fuzzkern.model.finding import Finding
+from fuzzkern.model.gates import GATES
 from fuzzkern.model.status import FAILING
 from fuzzkern.model.verdict import Verdict, Violation
 from fuzzkern.triage.analysis import replays_needed
@@ -31,7 +32,8 @@ def why_unproven(
 ) -> str:
     """Returns why a replay without the violation says nothing of the kernel, or "" if it does."""
     then = finding.environment
-    if not verdict.is_conclusive:
+    is_by_value = finding.violation.kind == "value" or GATES[finding.gate].about_special_values
+    if not verdict.is_conclusive or (is_by_value and verdict.has_uncompared_values):
         changed = then.get("harness") != environment.get("harness")
         return "the harness has changed: " * changed + verdict.note
     if other := symptoms.hidden_by(finding.violation, verdict):

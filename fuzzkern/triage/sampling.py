@@ -141,6 +141,8 @@ class Sampler:
 
     def _is_usable(self, case: Case) -> bool:
         is_small = self._domain.elements(case.dims) <= self._most
+        if case.is_large:
+            return is_small and self._domain.admits(case.dims, case.scalars)
         return is_small and sizes.fits(self._domain, case.dims, case.scalars)
 
     def _aim_at(self, clauses: Sequence[Clause]) -> None:
@@ -165,6 +167,7 @@ class Sampler:
             for name in case.recipes():
                 case = case.with_layout(name, Layout())
         case = case if self._smallest.is_far else case.brought_near()
+        case = replace(case, tiling=self._smallest.tiling)
         for name in self._floats(case):
             if not self.odd_values or (name not in self.odd_values and self._rng.random() < 0.6):
                 case = case.with_values(name, Values())

@@ -17,6 +17,7 @@ from fuzzkern.model.symptoms import recurs
 from fuzzkern.model.trace import Unrunnable
 from fuzzkern.model.verdict import Violation
 from fuzzkern.oracle.gates import Observation
+from fuzzkern.runtime.history import case_statements
 from fuzzkern.runtime.input_values import input_values
 from fuzzkern.runtime.reach import reach
 from fuzzkern.runtime.script import input_statements
@@ -62,7 +63,7 @@ def wider_maps(
 ) -> list[Json]:
     """Returns the heat maps of a larger case, if that is cheap and it still fails."""
     fitted = _fitted(case, target)
-    if fitted.is_far or target.domain.elements(fitted.dims) > _WIDER_ELEMENTS:
+    if fitted.is_far or fitted.is_large or target.domain.elements(fitted.dims) > _WIDER_ELEMENTS:
         return []
     failure = _failure(target, fitted, device, clock, Violation(**violation), _WIDER_ALLOWANCE)
     return _maps(fitted, *failure) if failure else []
@@ -76,6 +77,8 @@ def _fitted(case: Json, target: Target) -> Case:
 
 
 def _statements(target: Target, case: Case, device: str, clock: Clock) -> str:
+    if case.is_large:
+        return case_statements(target, case, device)
     sizes = (
         math.prod(target.domain.shape(name, case.dims))
         for name, spec in target.domain.arrays.items()

@@ -28,6 +28,8 @@ def heat_map(violation: Violation, seen: Observation) -> dict[str, Any] | None:
         given = {f"upstream.{at}": grad for at, grad in seen.call.gradients.items()}
         if (operand := (given | dict(seen.call.operands())).get(place)) is None:
             return None
+        if place not in seen.run.inputs:  # A tiled run keeps no input.
+            return None
         return _changes(place, "overwritten", operand.values, seen.run.inputs[place].tensor)
     mismatches = [m for m in seen.mismatches if m.place == place]
     unsteady = seen.repeats is not None and place in seen.repeats.differing

@@ -9,6 +9,7 @@ from typing import Any
 
 from fuzzkern.executors import large_cases, memory_needs
 from fuzzkern.fuzzer import size_goals
+from fuzzkern.fuzzer.nominal import completed, misfit
 from fuzzkern.harness.target import Target
 from fuzzkern.model.case import Case
 from fuzzkern.model.clock import Clock, Phase
@@ -25,6 +26,14 @@ def case_for(target: Target, device: str, clock: Clock, goal: Json) -> Json | No
     with _timed(clock):
         case = large_cases.case_for(target, device, size_goals.Goal(**goal))
         return _described(target, device, case) if case else None
+
+
+def fitted(target: Target, device: str, clock: Clock, start: Json) -> Json:
+    with _timed(clock):
+        case = completed(Case.from_json(start), target.domain)
+        if not misfit(case, target.domain):  # If it does not fit the harness, its run says so.
+            case = large_cases.fitted(target, device, case)
+        return _described(target, device, case)
 
 
 def random_case(target: Target, device: str, clock: Clock, ceiling: float, seed: int) -> Json:

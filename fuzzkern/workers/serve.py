@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import importlib
 import os
@@ -12,7 +13,7 @@ import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -129,12 +130,30 @@ def _answer(
             channel.send("verdict", result=result.to_json())
         case "job":
             job = pkgutil.resolve_name(request["function"])
-            channel.send("result", value=job(targets[0], device, status, **request["arguments"]))
+            arguments = request["arguments"]
+            with _memory_for(arguments.get("case"), device, status):
+                value = job(targets[0], device, status, **arguments)
+            channel.send("result", value=value)
         case "script":
             case, reason = fitted(Case.from_json(request["case"]), targets[0].domain)
             if reason:
                 raise HarnessError(f"the harness has changed: {reason}")
             channel.send("script", text=case_statements(targets[0], case, device))
+
+
+@contextlib.contextmanager
+def _memory_for(case: Any, device: str, clock: Clock) -> Iterator[None]:
+    """A job on a large case keeps that case's tensors for longer than its run does."""
+    if not (isinstance(case, dict) and case.get("tiling") is not None):
+        yield
+        return
+    try:
+        with large_memory.held(device, clock):
+            yield
+    except Unrunnable as reason:
+        raise HarnessError(f"its case cannot be run here: {reason}") from None
+    finally:
+        clock.enter(Phase.IDLE)
 
 
 def run_request(
@@ -151,7 +170,7 @@ def run_request(
     if reason:
         return ExecResult(Verdict("invalid", note=reason))
     (result,) = InProcessExecutor(target, device, clock).run([request.in_process(case)])
-    if not (request.arch and emulators):
+    if not (request.arch and emulators) or case.is_large:
         return result
     answers = checks.ask_all(emulators, target.name, clock, case=case.to_json())
     return replace(result, verdict=checks.combined(result.verdict, answers, target.waive))

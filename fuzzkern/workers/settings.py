@@ -33,7 +33,7 @@ class Limits:
     def restored(cls, environment: Mapping[str, str]) -> Limits:
         timeout, memory = float(environment["timeout"]), int(environment["memory"])
         large = int(environment.get("large_memory", 0))
-        return cls(timeout, memory, environment.get("arch_limits", ""), large)
+        return cls(timeout, memory, environment.get("arch_limits", ""), large=large)
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,14 @@ from fuzzkern.backends import devices
 from fuzzkern.errors import HarnessError, InternalError, UsageError
 from fuzzkern.executors.in_process import InProcessExecutor
 from fuzzkern.executors.saved_call import SavedCall, call_of
+from fuzzkern.fuzzer.nominal import completed
+from fuzzkern.fuzzer.validation import parse_json, read_case
 from fuzzkern.harness.target import Target
 from fuzzkern.model.blame import OwnFailure
 from fuzzkern.model.clock import Clock, Phase, pause_during_imports
+from fuzzkern.model.executor import ExecRequest, verdict_of
 from fuzzkern.model.trace import Unrunnable
+from fuzzkern.runtime import large_memory
 from fuzzkern.runtime.call import Call
 from fuzzkern.runtime.forks import Fork, ForkDied
 from fuzzkern.runtime.grad_mode import allowing_gradients
@@ -43,6 +47,8 @@ class CheckRequest:
     timeout: float
     history: Sequence[Mapping[str, Any]] = ()
     seed: int = 0
+    case: str | None = None
+    large: int = 0
 
 
 class _Alarm(Clock):
@@ -108,6 +114,8 @@ def _as_in_a_worker(device: str) -> Iterator[None]:
 
 
 def _problems(target: Target, request: CheckRequest, clock: Clock) -> list[str]:
+    if request.case is not None:
+        return _problems_of_case(target, request.case, request, clock)
     call, history = call_of(target, request.call, request.device), _history(target, request)
     wants_gradients = any(each.grad for each in (call, *(earlier for earlier, _ in history)))
     executor = InProcessExecutor(target, request.device, clock)
@@ -130,6 +138,25 @@ def _problems(target: Target, request: CheckRequest, clock: Clock) -> list[str]:
         raise UsageError(
             f"this call cannot be judged: the reference gives {declared[0]} no gradient"
         )
+    return []
+
+
+def _problems_of_case(target: Target, text: str, request: CheckRequest, clock: Clock) -> list[str]:
+    try:
+        case = completed(read_case(parse_json(text.encode()), target.domain)[0], target.domain)
+    except (ValueError, AttributeError) as error:
+        raise UsageError(f"case: {error}") from None
+    large_memory.state_cap(request.large)
+    executor = InProcessExecutor(target, request.device, clock)
+    with _as_public_errors():
+        for _ in range(request.tries):
+            verdict = verdict_of(executor, ExecRequest(case))
+            if found := remaining(verdict, request.only):
+                return [f"{v.gate}:{v.kind} {v.message}" for v in found]
+            if not verdict.is_conclusive or (
+                verdict.has_uncompared_values and request.only is None
+            ):
+                raise UsageError(f"this call cannot be judged: {verdict.note}")
     return []
 
 

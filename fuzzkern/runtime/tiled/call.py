@@ -52,6 +52,12 @@ def judged_call(target: Target, case: Case, device: str) -> Call:
     return (tile_call if case.periods else build_call)(target, case, device)
 
 
+def kernels_call(target: Target, case: Case, device: str) -> Call:
+    """The arguments that the kernel gets, of any case. Tiled ones are not written out."""
+    call = judged_call(target, case, device)
+    return whole_call(target, case, call, sparse_upstream=False) if case.periods else call
+
+
 def whole_call(
     target: Target, case: Case, tile: Call, sparse_upstream: bool, written_out: bool = False
 ) -> Call:

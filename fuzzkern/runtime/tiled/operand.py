@@ -34,6 +34,8 @@ def placeholder(like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
 class TiledBuffer(Buffer):
     """It keeps a checksum of its contents, where a `Buffer` keeps a copy."""
 
+    _FAR_SPAN = 2**24
+
     def __init__(self, name: str, operand: TiledOperand, poison: int) -> None:
         super().__init__(name, operand.values, operand.strides, poison, operand.offset, slack=True)
         self._operand = operand

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import gc
+import math
 import traceback
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
@@ -17,6 +20,7 @@ from fuzzkern.runtime.tiled.operand import placeholder
 from fuzzkern.runtime.tiled.relations import Relations, relations_of
 from fuzzkern.runtime.tiled.results import Element, Relation, worst_copies
 
+_WORTH_COLLECTING = 2**28
 _UNKNOWN_PERIOD = 61
 """For a result that the reference does not give."""
 
@@ -27,8 +31,6 @@ class TiledRunner(Runner):
 
     whole: Call
     relations: Relations
-    worst: dict[str, Element] = field(default_factory=dict)
-    """By place: the worst element in the first run that gave that result."""
     odd_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """The outputs whose shapes are not those in `relations`."""
 
@@ -55,22 +57,27 @@ class TiledRunner(Runner):
             for place, want in self.expected.results.items()
         }
         expected = replace(self.expected, results=results)
-        whole = replace(self, call=self.whole, expected=expected, reduce=self._reduced)
+        reduce = partial(self._reduced, worst := dict[str, Element]())
+        whole = replace(self, call=self.whole, expected=expected, reduce=reduce)
         run = Runner._run(whole, conditions, None, probed, profiled)
+        run.worst = worst
         given = [*(x for _, x in self.whole.operands()), *self.whole.gradients.values()]
         elements = sum(operand.values.numel() for operand in given)
         run.cost += elements * ELEMENT_COST[self.call.device.partition(":")[0]] / 4
         self._drop_large_tensors(run)
+        if elements + sum(map(math.prod, shapes.values())) > _WORTH_COLLECTING:
+            gc.collect()  # The next run needs the memory, and the kernel may have made a cycle.
         return run
 
-    def _reduced(self, place: str, result: torch.Tensor, is_masked: bool) -> torch.Tensor:
+    def _reduced(
+        self, worst: dict[str, Element], place: str, result: torch.Tensor, is_masked: bool
+    ) -> torch.Tensor:
         want = self.expected.results.get(place)
         if want is not None and result.shape == self.relations.shapes.get(place):
             if relation := self.relations.values.get(place):
                 mask = self.expected.masks.get(place)
-                got, worst = worst_copies(result, want.to(result.device), relation, mask)
-                if worst:
-                    self.worst.setdefault(place, worst)
+                got, element = worst_copies(result, want.to(result.device), relation, mask)
+                worst |= {place: element} if element else {}
                 return got
         # With no values to expect, the largest copies still show what was left unwritten.
         shape = [min(n, _UNKNOWN_PERIOD) for n in result.shape] if want is None else want.shape
