@@ -14,7 +14,7 @@ from fuzzkern.executors import memory_needs, reference_doubts, remarks, tiled
 from fuzzkern.executors.autotuning import with_tuning
 from fuzzkern.executors.operators import check_operators
 from fuzzkern.executors.staleness import Compare, stale_output
-from fuzzkern.fuzzer.sizes import SMALL_CASE
+from fuzzkern.fuzzer.sizes import SMALL_CASE, takes_much_memory
 from fuzzkern.harness.target import Target
 from fuzzkern.inputs.base import input_name
 from fuzzkern.model import places
@@ -64,7 +64,7 @@ def examine_case(target: Target, device: str, request: ExecRequest, hooks: Hooks
     held = contextlib.ExitStack()  # Until an exception has let go of its tensors.
     try:
         cases = case, *(earlier.case for earlier in case.history)
-        if any(each.is_large or (device != "cpu" and each.is_far) for each in cases):
+        if any(takes_much_memory(each, target.domain) or (device != "cpu" and each.is_far) for each in cases):
             held.enter_context(large_memory.held(device, hooks.clock))
         with allowing_gradients(bool(case.grad)):
             for earlier in case.history:

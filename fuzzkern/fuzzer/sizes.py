@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from fuzzkern.harness.domain import Domain
 from fuzzkern.inputs.draw_size import draw_size
-from fuzzkern.model.case import Scalar
+from fuzzkern.model.case import Case, Scalar
 from fuzzkern.model.shapes import Dims
 
 MAX_ELEMENTS = 2**24 + 2**16
@@ -29,6 +29,11 @@ def is_ordinary_size(domain: Domain, dims: Dims) -> bool:
     """Whether the inputs fit an ordinary case, and so would a result as large as any two dims."""
     longest = sorted(dims.values())[-2:]
     return max(domain.elements(dims), math.prod(longest)) <= MAX_ELEMENTS // 4
+
+
+def takes_much_memory(case: Case, domain: Domain) -> bool:
+    """Whether it is a large case in more than name. Only such a one gets the larger cap."""
+    return case.is_large and not is_ordinary_size(domain, case.dims)
 
 
 def redraw(

@@ -9,7 +9,7 @@ from dataclasses import replace
 from fuzzkern.fuzzer.aspects import aspects
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.fuzzer.shrink import Shrinker
-from fuzzkern.fuzzer.sizes import fits, is_ordinary_size
+from fuzzkern.fuzzer.sizes import fits, takes_much_memory
 from fuzzkern.harness.domain import Domain
 from fuzzkern.model import symptoms
 from fuzzkern.model.case import Case, Values
@@ -151,8 +151,7 @@ class FailureAnalysis:
 
     def attempt(self, case: Case, same_symptom: bool) -> bool:
         """Moves to `case` if it shows the failure."""
-        is_large = case.is_large and not is_ordinary_size(self.domain, case.dims)
-        is_resized = is_large and case.dims != self.case.dims
+        is_resized = takes_much_memory(case, self.domain) and case.dims != self.case.dims
         if self._is_spoiled(case) or (is_resized and self._spent_on_sizes > _LARGE_SIZES_ALLOWANCE):
             return False
         for _ in range(self.tries):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fuzzkern.errors import InternalError
-from fuzzkern.fuzzer.sizes import SMALL_CASE
+from fuzzkern.fuzzer.sizes import SMALL_CASE, takes_much_memory
 from fuzzkern.harness.domain import Domain
 from fuzzkern.harness.loading import is_user_code
 from fuzzkern.model.case import Case
@@ -53,7 +53,8 @@ class Death(Exception):
         in_kernel = self.phase == Phase.KERNEL or compiler_crashed
         too_large = self.how == "memory" and domain.elements(case.dims) >= SMALL_CASE
         if case.is_large and self.how in ("memory", "timeout"):
-            option = "--large-gb" if self.how == "memory" else "--timeout"
+            option = "--large-gb" if takes_much_memory(case, domain) else "--memory-gb"
+            option = option if self.how == "memory" else "--timeout"
             return Verdict("invalid", note=f"on a large case, {self}; {option} raises that limit")
         if not in_kernel or too_large:
             compiling = self.phase in (Phase.COMPILING, Phase.PROBING)
