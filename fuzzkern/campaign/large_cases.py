@@ -121,7 +121,8 @@ class LargeCases:
         rng = self._rng
         ceiling = rng.choice((math.inf, JUST_FAR, 2 * JUST_FAR, 2 ** rng.uniform(20, 31)))
         arguments = {"ceiling": min(ceiling, self._ceiling), "seed": rng.getrandbits(32)}
-        return executor.job(f"{_JOBS}:random_case", **arguments)
+        configs = self.fuzzer.learned.get("config_count", 1)
+        return executor.job(f"{_JOBS}:random_case", configs=configs, **arguments)
 
     def _record(self, goal: Goal, case: Case, verdict: Verdict, largest: int) -> None:
         if any(v.kind != "repeat" for v in verdict.violations) and largest >= _WORTH_DRAWING:

@@ -64,7 +64,10 @@ def examine_case(target: Target, device: str, request: ExecRequest, hooks: Hooks
     held = contextlib.ExitStack()  # Until an exception has let go of its tensors.
     try:
         cases = case, *(earlier.case for earlier in case.history)
-        if any(takes_much_memory(each, target.domain) or (device != "cpu" and each.is_far) for each in cases):
+        if any(
+            takes_much_memory(each, target.domain) or (device != "cpu" and each.is_far)
+            for each in cases
+        ):
             held.enter_context(large_memory.held(device, hooks.clock))
         with allowing_gradients(bool(case.grad)):
             for earlier in case.history:

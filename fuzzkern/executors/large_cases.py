@@ -56,10 +56,10 @@ def fitted(target: Target, device: str, case: Case) -> Case:
     return case if case.is_large else _Fitter(target, device, case).grown({}, ceiling=0)
 
 
-def random_case(target: Target, device: str, ceiling: float, seed: int) -> Case:
+def random_case(target: Target, device: str, ceiling: float, seed: int, configs: int = 1) -> Case:
     """A fresh case, with finite values, in which some dims have grown."""
     rng, domain = random.Random(seed), target.domain
-    case = plain_tiles(mutate.fresh(mutate.Context(domain, rng, config_count=64)))
+    case = plain_tiles(mutate.fresh(mutate.Context(domain, rng, config_count=configs)))
     for name, recipe in case.recipes().items():
         is_tame = all(mark.is_finite for mark in recipe.values.marks)
         if domain.array(name).numeric and not (is_tame and rng.random() < 0.3):

@@ -36,9 +36,9 @@ def fitted(target: Target, device: str, clock: Clock, start: Json) -> Json:
         return _described(target, device, case)
 
 
-def random_case(target: Target, device: str, clock: Clock, ceiling: float, seed: int) -> Json:
+def random_case(target: Target, device: str, clock: Clock, **drawing: Any) -> Json:
     with _timed(clock):
-        return _described(target, device, large_cases.random_case(target, device, ceiling, seed))
+        return _described(target, device, large_cases.random_case(target, device, **drawing))
 
 
 def _described(target: Target, device: str, case: Case) -> Json:

@@ -10,7 +10,7 @@ import torch
 
 import fuzzkern as fk
 from fuzzkern.campaign.progress import Progress
-from fuzzkern.fuzzer.declared import out_of_reach
+from fuzzkern.fuzzer.declared import beyond_the_search
 from fuzzkern.model.executor import ExecResult
 from fuzzkern.model.statistics import Statistics
 from fuzzkern.model.verdict import Verdict, Violation
@@ -65,7 +65,7 @@ def vector_target(kernel, reference=lambda x: x * 2, **options):
             "N=9 cannot be exercised: invalid",
         ),
         ({"sizes": [4, 9], "options": "where=lambda N: N % 2 == 0"}, "N=9 cannot be exercised"),
-        ({"sizes": [4, 2**25]}, "N=33554432 cannot be exercised: it needs 33,554,432"),
+        ({"sizes": [4, 2**45]}, "N=35184372088832 cannot be exercised: it needs 131,072.0 GB"),
         (
             {"reference": "x.detach() * 2", "options": "grad=['x']"},
             "the gradient of x cannot be exercised",
@@ -87,14 +87,14 @@ def test_what_a_short_run_has_not_reached_is_named_and_a_longer_one_reaches_it(f
     assert "never exercised" not in summary(fuzz(file, cases=100, seed=1))
 
 
-def test_listed_dims_that_fit_alone_and_not_together_are_out_of_reach():
+def test_listed_dims_that_fit_alone_and_not_together_are_beyond_the_search():
     def domain(**options):
         inputs, dims = {"w": fk.tensor("B V H")}, {"B": (1, 4), "V": [8, 2**17], "H": [8, 2**12]}
         declare = fk.target(reference=lambda w: w, inputs=inputs, dims=dims, name="t", **options)
         return declare(lambda w: w).domain
 
-    assert list(out_of_reach(domain())) == ["V=131072 H=4096"]
-    assert out_of_reach(domain(where=lambda V, H: V * H < 2**24)) == {}
+    assert beyond_the_search(domain()) == [{"V": 2**17, "H": 2**12}]
+    assert beyond_the_search(domain(where=lambda V, H: V * H < 2**24)) == []
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from fuzzkern.harness.target import Target
+from fuzzkern.inputs.tiles import sampled_rows
 from fuzzkern.model import places
 from fuzzkern.model.blame import ReferenceRaised
 from fuzzkern.model.case import Case, Recipe
@@ -25,12 +26,13 @@ from fuzzkern.runtime.call import Call
 from fuzzkern.runtime.reference.dispatch import is_machine_error
 from fuzzkern.runtime.reference.expected import Expected, run_reference
 from fuzzkern.runtime.tiled.call import tile_call, whole_call
+from fuzzkern.runtime.tiled.operand import TiledOperand
 from fuzzkern.runtime.tiled.results import Relation, worst_copies
 
 _TOLERANCE = 2.0**-36
 """Of a result's largest element. It allows for float64 sums in another order."""
 _GROWTH = 4
-_MOST_ELEMENTS, _MOST_COST = 2**19, 1e5
+_MOST_ELEMENTS, _MOST_COST = 2**19, 4e4
 """Once a test has this many elements, or costs this many microseconds, no longer one is made."""
 _COST_LIMIT = 3e6
 _SMALL_DIM = 4
@@ -79,14 +81,17 @@ def relations_of(
 
 
 def share_compared(target: Target, case: Case, device: str) -> float | None:
-    """The share of the results that a tiled case should get compared; None if it cannot be built.
+    """The share of the results that a tiled case should get compared.
 
-    It runs only small cases, with ordinary values.
+    None if it cannot be built, or if no input takes its fill. It runs only small cases.
     """
     plain = _plain(target, case)
     try:
         tile = tile_call(target, plain, device)
-        whole_call(target, plain.with_dims(_few_copies(target, plain) or {}), tile, False)
+        whole = whole_call(target, plain.with_dims(_few_copies(target, plain) or {}), tile, False)
+        is_sparse = any(isinstance(x, TiledOperand) and x.sparse for _, x in whole.operands())
+        if not is_sparse and any(tiling.fill != "copies" for tiling in case.tiling or ()):
+            return None
         if not target.has_reference:
             return 1.0
         results, share = run_reference(target, tile, _COST_LIMIT, fast=True).results, 0.0
@@ -105,12 +110,12 @@ def _upstream_modes(target: Target, tile: Call) -> tuple[bool, ...]:
 
 
 def _has_its_upstream(found: Relations, tile: Call, expected: Expected) -> bool:
-    """Whether each upstream gradient can be made for the whole, with zeros outside its mask."""
+    """Whether each output that has an upstream gradient is compared, and its mask is known."""
     outputs = list(expected.outputs)
     for place in (outputs[position] for position in tile.gradients):
-        relation = found.values.get(place)
-        is_mask_known = relation and (found.sparse_upstream or not relation.sampled)
-        if place not in found.shapes or (place in expected.masks and not is_mask_known):
+        if (relation := found.values.get(place)) is None:
+            return False
+        if place in expected.masks and relation.sampled and not found.sparse_upstream:
             return False
     return True
 
@@ -165,7 +170,7 @@ def _plain(target: Target, case: Case) -> Case:
     """With ordinary values, the tiled dims at their largest, and the others small."""
     tensors = {n: r and Recipe() for n, r in case.tensors.items()}
     upstream = tuple(recipe and Recipe() for recipe in case.upstream)
-    plain = replace(case, tensors=tensors, upstream=upstream, seed=0, config=0)
+    plain = replace(case, tensors=tensors, upstream=upstream, seed=1, config=0)
     for name, dim in target.domain.dims.items():
         size = dim.high if name in case.periods else min(case.dims[name], dim.nearest(_SMALL_DIM))
         trial = plain.with_dims({name: size})
@@ -228,10 +233,25 @@ def _holding(
     for axes, rest in options:
         relation = Relation(axes, rests.get(rest))
         of_masks = Relation(axes, torch.ones_like(want) if rest else None)
-        if _is_close(got, want, relation):
+        # Rows that are not judged must still be alike, or the sampled ones may agree by luck.
+        tested = (
+            Relation(axes, _other_copy(got, want.shape, axes)) if axes and not rest else relation
+        )
+        if _is_close(got, want, tested):
             is_masked = place in expected.masks or place in longer.masks
             if not is_masked or _is_close(masks[1], masks[0], of_masks):
                 yield (place, axes, rest), relation
+
+
+def _other_copy(whole: torch.Tensor, shape: torch.Size, axes: tuple[int, ...]) -> torch.Tensor:
+    """For each element of the tile, a copy that is not in a sampled row, if there is one."""
+    for axis, (period, size) in enumerate(zip(shape, whole.shape, strict=True)):
+        rows = torch.arange(size - period, size, device=whole.device)
+        if axis in axes:
+            is_taken = rows == sampled_rows(period, size, whole.device)
+            rows = torch.where(is_taken & (rows >= period), rows - period, rows)
+        whole = whole.index_select(axis, rows)
+    return whole
 
 
 def _mask(expected: Expected, place: str, result: torch.Tensor) -> torch.Tensor:
