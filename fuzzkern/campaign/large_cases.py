@@ -37,7 +37,7 @@ _DELAY_SECONDS = 2.0
 _VISIT_SECONDS = 5.0
 _PAUSE_SECONDS = Settings.shrink_seconds
 """After a large case has failed, since triage needs the same memory. It doubles each time."""
-_CASES_A_GOAL = 250
+_CASES_A_GOAL = 1000
 """What a goal is taken to cost, in a run that is limited by its number of cases."""
 _COST_LIMIT, _COST_LIMIT_IF_FIXED = 3e6, 1e7
 _WORTH_DRAWING = 2**20

@@ -164,7 +164,7 @@ def test_gradients_are_judged_by_row_and_summed_over_rows(device, spoiled, place
 def test_indices_reach_the_far_rows_and_the_other_rows_must_not_change(device, fault):
     def append(x, new, slots, fault=""):
         x[slots % 512 if fault == "wraps" else slots] = new
-        x[600] += fault == "spills"
+        x[600:601] += fault == "spills"
 
     inputs = MATRIX | {"new": fk.tensor("B N"), "slots": fk.indices("B", below="M", unique=True)}
     target = target_of(
@@ -181,7 +181,7 @@ def test_sizes_derived_inputs_and_strides_are_those_of_the_whole(device):
         seen.append((rows, stride, x.stride()))
         return x * 2
 
-    inputs = MATRIX | {"rows": fk.size("M"), "stride": fk.derived(lambda x: x.stride(1))}
+    inputs = MATRIX | {"rows": fk.derived(lambda M: M), "stride": fk.derived(lambda x: x.stride(1))}
     target = target_of(kernel, lambda x: x * 2, inputs)
     case = case_of(target, {"M": ROWS, "N": 8}, tiling=(Tiling("M", 13),))
     assert is_clean(verdict_on(target, case.with_layout("x", Layout(order=(1,))), device))
