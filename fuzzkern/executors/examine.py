@@ -33,7 +33,7 @@ from fuzzkern.runtime.call import Call, build_call
 from fuzzkern.runtime.grad_mode import allowing_gradients
 from fuzzkern.runtime.history import call_earlier
 from fuzzkern.runtime.kernel import Conditions, Run, Runner, is_lost
-from fuzzkern.runtime.memory import POISONS
+from fuzzkern.runtime.memory import POISONS, wrap_zones
 from fuzzkern.runtime.modes import ELEMENT_COST
 from fuzzkern.runtime.outputs import Masks, zeroed
 from fuzzkern.runtime.reference.expected import Expected, run_reference
@@ -110,7 +110,8 @@ def _examine_large(target: Target, device: str, request: ExecRequest, hooks: Hoo
     if case.periods:  # A property may not hold of elements from several copies.
         target = _without_properties(target)
     call = judged_call(target, case, device)
-    verdict = examine(target, call, request, hooks, case if case.periods else None)
+    with wrap_zones(memory_needs.has_room_for_wrap_zones(target, case, device)):
+        verdict = examine(target, call, request, hooks, case if case.periods else None)
     if verdict.note.startswith("memory ran out") or "memory" in [
         v.kind for v in verdict.violations
     ]:

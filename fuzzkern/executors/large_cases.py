@@ -18,6 +18,7 @@ from fuzzkern.harness.target import Target
 from fuzzkern.inputs.draw_size import draw_size
 from fuzzkern.model.case import FILLS, Case, Tiling, Values
 from fuzzkern.model.shapes import Dim, Dims
+from fuzzkern.runtime import large_memory
 from fuzzkern.runtime.tiled.call import plain_tiles
 from fuzzkern.runtime.tiled.relations import share_compared
 
@@ -26,6 +27,8 @@ _PERIODS = (7, 11, 13, 19, 23, 29, 31, 59, 61, 67, 251, 263, 1021, 1031, 4093, 1
 _SMALL_TILE, _SMALL_WHOLE = 2**18, 2**20
 """Elements of a tile that is cheap to judge, and of a case that is, with no tile."""
 _FEWEST_COPIES = 4
+_FULL = 0.875
+"""The share of the cap that a case may grow to. The rest is for what the estimate leaves out."""
 _STEP = 0.94
 """Between the sizes that are tried for a dim, from the top of its range down."""
 
@@ -91,12 +94,11 @@ class _Fitter:
                 trial = {**dims, **{name: max(size, dims[name]) for name, size in change.items()}}
                 if trial == dims:
                     break
-                if self._is_allowed(trial, ceiling) and self._fitted(trial, must_compare):
+                if self._is_allowed(trial, ceiling) and self._fitted(trial, must_compare, _FULL):
                     dims = trial
                     break
-        options = [*self._tilings(dims, must_compare=False)]
-        need = lambda case: memory_needs.bytes_needed(self._target, case, self._device)  # noqa: E731
-        return self._fitted(dims, must_compare=False) or min(options, key=need)
+        fitted = self._fitted(dims, must_compare=False, share_of_cap=1)
+        return fitted or min(self._tilings(dims, must_compare=False), key=self._bytes)
 
     def _ladder(self, name: str, size: int) -> Iterator[dict[str, int]]:
         """Falling sizes, each also rounded down as `where` may ask."""
@@ -111,10 +113,13 @@ class _Fitter:
         is_admitted = self._domain.admits(dims, case.scalars)
         return is_admitted and memory_needs.largest(self._target, case, self._device) <= ceiling
 
-    def _fitted(self, dims: Dims, must_compare: bool) -> Case | None:
+    def _fitted(self, dims: Dims, must_compare: bool, share_of_cap: float) -> Case | None:
         tilings = self._tilings(dims, must_compare)
-        fitting = (c for c in tilings if not memory_needs.shortage(self._target, c, self._device))
-        return next(fitting, None)
+        room = large_memory.cap(self._device) * share_of_cap
+        return next((case for case in tilings if self._bytes(case) <= room), None)
+
+    def _bytes(self, case: Case) -> int:
+        return memory_needs.bytes_needed(self._target, case, self._device)
 
     def _tilings(self, dims: Dims, must_compare: bool) -> Iterator[Case]:
         """The case at these dims, under each tiling that is worth trying, best first."""

@@ -48,7 +48,7 @@ def wrap_zones(target: Target, case: Case, device: str) -> int:
 
 
 def bytes_needed(target: Target, case: Case, device: str) -> int:
-    """It leaves out the kernel's own temporaries, and those of the reference."""
+    """It leaves out wrap zones, the kernel's own temporaries, and those of the reference."""
     if not case.periods:
         return elements(target, case, device) * _BYTES_AN_ELEMENT
     few_copies = {dim: min(3 * n, case.dims[dim]) for dim, n in case.periods.items()}
@@ -59,7 +59,15 @@ def bytes_needed(target: Target, case: Case, device: str) -> int:
         return judging + held
     # The kernel's own tensor is allocated before the guarded one that replaces it.
     replaced = (n * size for n, size, is_own in tensors if is_own and is_far([n], [1]))
-    return judging + held + wrap_zones(target, case, device) + max(replaced, default=0)
+    return judging + held + max(replaced, default=0)
+
+
+def has_room_for_wrap_zones(target: Target, case: Case, device: str) -> bool:
+    """They double what a GPU needs, and a CPU does not commit them."""
+    needed = bytes_needed(target, case, device) + wrap_zones(target, case, device)
+    return device == "cpu" or needed * 9 // 8 <= min(
+        large_memory.cap(device), large_memory.free(device)
+    )
 
 
 def shortage(target: Target, case: Case, device: str) -> str:

@@ -33,6 +33,8 @@ def concluded(
             violations = [*shapes, *(v for v in violations if v not in agreed)]
             if agreed and not violations:
                 return replace(verdict, outcome="undecidable", violations=(), note=_NOT_TILES)
+        # torch's own operators overflow at some such sizes, which must not cost the finding.
+        verdict = replace(verdict, device_lost=is_lost(runner.call.device))
     note = verdict.note
     if skipped := [place for place in seen.expected.results if not runner.is_compared(place)]:
         note = note or (
@@ -74,11 +76,9 @@ def _second_opinion(runner: TiledRunner, first: Run, case: Case) -> tuple[TiledR
     except Unrunnable:
         return None
     except (RuntimeError, MemoryError) as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or is_lost(device):
             return None
         raise
-    if run.device_lost and is_lost(device):
-        raise RuntimeError(f"the reference faulted the device: {run.error}")
     return None if run.error else (other, run)
 
 

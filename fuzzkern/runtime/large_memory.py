@@ -68,7 +68,7 @@ def held(device: str, clock: Clock) -> Iterator[None]:
         else:
             index = torch.device(device).index
             usual = torch.cuda.get_per_process_memory_fraction(index)
-            undo.callback(torch.cuda.set_per_process_memory_fraction, usual, index)
+            undo.callback(_restore_fraction, usual, index)
             share = (torch.cuda.memory_allocated(device) + cap(device)) / total(device)
             torch.cuda.set_per_process_memory_fraction(min(share, usual), index)
         _is_held = True
@@ -76,6 +76,11 @@ def held(device: str, clock: Clock) -> Iterator[None]:
             yield
         finally:
             _is_held = False
+
+
+def _restore_fraction(usual: float, index: int | None) -> None:
+    with contextlib.suppress(RuntimeError):  # The device is lost, and this process will end.
+        torch.cuda.set_per_process_memory_fraction(usual, index)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import contextlib
 import math
 import mmap
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +22,7 @@ GUARD = 2**14
 _FAR_SPAN = FAR // 4
 _ALIGNMENT = 512
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_wrap_zones = True
 _in_use: weakref.WeakValueDictionary[tuple, torch.Tensor] = weakref.WeakValueDictionary()
 
 
@@ -42,6 +43,17 @@ def is_far(shape: Sequence[int], strides: Sequence[int]) -> bool:
 def wrap_zone(elements: int, itemsize: int) -> int:
     """The bytes before a tensor of this span in which a wrapped int32 offset can land."""
     return FAR * (itemsize if elements > FAR else elements * itemsize > FAR)
+
+
+@contextlib.contextmanager
+def wrap_zones(wanted: bool) -> Iterator[None]:
+    """Without them, a wrapped offset that no probe stops faults the device or hits a tensor."""
+    global _wrap_zones
+    usual, _wrap_zones = _wrap_zones, wanted
+    try:
+        yield
+    finally:
+        _wrap_zones = usual
 
 
 def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -91,7 +103,8 @@ class Buffer:
         self.name, self._poison = name, poison
         size = like.element_size()
         self.is_far = span(like.shape, strides) >= self._FAR_SPAN
-        self._front = GUARD + (wrap_zone(span(like.shape, strides), size) if self.is_far else 0)
+        has_zone = self.is_far and _wrap_zones
+        self._front = GUARD + (wrap_zone(span(like.shape, strides), size) if has_zone else 0)
         used = (offset + max(span(like.shape, strides), like.numel() * slack)) * size
         total = self._front + used + GUARD
         if self.is_far:
