@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -73,11 +73,17 @@ class Goals:
         self._open: dict[tuple[_Place, str], float] | None = None
 
     @np.errstate(all="ignore")
-    def observe(self, case: Case, operands: dict[Row, Values], is_fresh: bool) -> set[str]:
+    def observe(
+        self,
+        case: Case,
+        operands: dict[Row, Values],
+        is_fresh: bool,
+        outputs: Sequence[Sequence[int]] = (),
+    ) -> set[str]:
         """Learns from a run's operands, and returns the features that they show."""
         if not self._is_guided:
             return set()
-        sample = Sample(case, operands, self._context.domain, self._context.read_elements)
+        sample = Sample(case, operands, outputs, self._context)
         self._cases += 1
         self._fresh_cases += is_fresh
         features: set[str] = set()
@@ -147,8 +153,8 @@ class Goals:
         hits, tries = self._hits[feature], place.tries[state]
         if hits >= _ENOUGH_HITS or not self._is_rare(self._fresh_hits[feature]):
             return 0
-        depth = 1 if self._is_rare(place.fresh_count) else 0.25
-        return depth / (1 + tries) ** 2 / (1 + min(hits, 1) * 3)
+        weight, patience = (1, 4) if self._is_rare(place.fresh_count) else (0.25, 1)
+        return weight / (1 + tries / patience) ** 2 / (1 + min(hits, 1) * 7)
 
     @np.errstate(all="ignore")
     def aim(self) -> list[Case]:
@@ -177,7 +183,10 @@ class Goals:
         """The solver's cases, and whether every operand could be traced to its source."""
         sample, row, rng = visit.sample, visit.row, self._context.rng
         others = [*(each.sample for each in place.visits), *self._evidence]
-        explanation = Explanation(sample, others, rng)
+        any_lane = place.site.op in ("and", "or", "eq") and rng.random() < 0.5
+        explanation = Explanation(sample, others, rng, any_lane)
+        if place.tries[state]:  # The state may need a program that did not get this far.
+            row = rng.choice((row, row, *sample.other_programs(row)))
 
         def at(index: int, lane: int) -> Expression:
             return explanation.expression(row, index, lane)

@@ -10,13 +10,14 @@ import functools
 import math
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fuzzkern.fuzzer.expressions import Expression, apply, constant
-from fuzzkern.fuzzer.variables import Elements, Key, Quantities, holders
-from fuzzkern.harness.domain import Domain
+from fuzzkern.fuzzer.contents import SUMMARIES, holders
+from fuzzkern.fuzzer.expressions import Expression, Variable, apply, constant, of
+from fuzzkern.fuzzer.mutate import Context
+from fuzzkern.fuzzer.variables import Elements, Key, Quantities
 from fuzzkern.model.case import Case
 from fuzzkern.model.formulas import (
     ARITHMETIC,
@@ -27,6 +28,7 @@ from fuzzkern.model.formulas import (
     LOGIC,
     MARKERS,
     NAMED,
+    TURNS,
     UNKNOWN,
     Row,
     Values,
@@ -39,10 +41,11 @@ _NAMED_PRIOR = 5
 """The factor for a source whose name occurs in the input's source code."""
 _DOUBT_OF_A_MISS = 0.1
 _MOST_MISSES = 0.3
+_ROUNDING = 2.0**-7
 _SURE_AFTER = 6
 """Cases that have to agree on a source before the values of tensors are not even looked at."""
 _POSITIONS = (0, 1, 2, -2, -1)
-_SUMMARIES: dict[str, Callable[[np.ndarray], float]] = {"max": np.max, "min": np.min, "sum": np.sum}
+_MOST_COUNTED = 256
 _SHORT = 8
 """In an input of no more elements than this, each is a variable of its own."""
 _ALIGNMENT, _LEAST_ADDRESS = 64, 2**32
@@ -55,11 +58,12 @@ class Sample:
         self,
         case: Case,
         operands: dict[Row, Values],
-        domain: Domain,
-        read_elements: Callable[[Case], Elements],
+        outputs: Sequence[Sequence[int]],
+        context: Context,
     ) -> None:
-        self.case, self.operands, self.domain = case, operands, domain
-        self._read_elements = read_elements
+        """`outputs` has the shapes of its outputs."""
+        self.case, self.operands, self.domain = case, operands, context.domain
+        self._outputs, self._read_elements = outputs, context.read_elements
         self._values: dict[tuple[Row, int], Values] = {}
 
     def values(self, row: Row, lane: int = FIRST) -> Values:
@@ -68,9 +72,14 @@ class Sample:
             self._values[key] = row.formulas.evaluate(self.operands[row], key[1])
         return self._values[key]
 
+    def other_programs(self, row: Row) -> list[Row]:
+        """The same function in the other programs of the launch that noted their values."""
+        rows = (row._replace(turn=turn) for turn in TURNS if row.kernel and turn != row.turn)
+        return [other for other in rows if other in self.operands]
+
     @functools.cached_property
     def quantities(self) -> Quantities:
-        return Quantities(self.case, self.domain)
+        return Quantities(self.case, self.domain, self._outputs)
 
     @functools.cached_property
     def elements(self) -> Elements:
@@ -109,7 +118,9 @@ class Sample:
                     self.elements[name][at] == value
                 )
             case ("summary", name, how):
-                return math.isclose(_SUMMARIES[how](self.elements[name]), value, rel_tol=1e-6)
+                return math.isclose(
+                    SUMMARIES[how](self.elements[name]), value, rel_tol=_ROUNDING * (value % 1 != 0)
+                )
             case ("somewhere", name):
                 return bool((abs(self.elements[name]) == abs(value)).any())
         if (quantity := self.quantities.all.get(source)) is None:
@@ -122,9 +133,12 @@ class Sample:
 class Explanation:
     """One guess at what the formulas of a sample mean, in terms of its case's variables."""
 
-    def __init__(self, sample: Sample, others: Sequence[Sample], rng: random.Random) -> None:
-        """`others` are the evidence for choosing among sources that have the same value."""
-        self._sample, self._rng = sample, rng
+    def __init__(
+        self, sample: Sample, others: Sequence[Sample], rng: random.Random, any_lane: bool = False
+    ) -> None:
+        """`others` are the evidence for choosing among sources that have the same value. With
+        `any_lane`, the lane of a block is a variable too."""
+        self._sample, self._rng, self._any_lane = sample, rng, any_lane
         self._others = [other for other in dict.fromkeys(others) if other is not sample]
         self._made: dict[tuple[Row, int, int], Expression] = {}
         self._pending: set[tuple[Row, int]] = set()
@@ -144,12 +158,17 @@ class Explanation:
 
     def _explained(self, row: Row, index: int, lane: int) -> Expression:
         node, noted = row.formulas.nodes[index], self._sample.operands[row][index]
+        others = self._sample.other_programs(row)
+        if noted is None and node.op in LEAVES:
+            for other in others:
+                if self._sample.operands[other][index] is not None:
+                    return self.expression(other, index, lane)
         noted = UNKNOWN if noted is None else noted
         if node.op == "constant":
             return constant(node.about)
-        if node.op == "global" or (node.op == "program" and row.turn == FIRST):
+        if node.op == "global" or (node.op == "program" and row.turn != LAST and others):
             return constant(noted)
-        if node.op in ("input", "grid"):
+        if node.op in ("input", "item", "grid"):
             return self._input(row, index, noted)
         args = [self.expression(row, arg, lane) for arg in node.args]
         if node.op in MARKERS:
@@ -167,6 +186,11 @@ class Explanation:
             trips = apply("cdiv", apply("sub", end, start), step)
             last = apply("add", start, apply("mul", apply("sub", trips, 1), step))
             return last if last.now == noted or noted != noted else constant(noted)
+        if node.op == "count":
+            return self._count(row, index, noted, args[0])
+        if node.op == "lanes" and self._any_lane and args[0].now < args[1].now:
+            key, start, end = ("lane", row.formulas.name, index), args[0].now, args[1].now
+            return of(Variable(key, start, end - 1, start))
         if node.op == "lanes":
             return apply("sub", args[1], 1) if lane == LAST else args[0]
         if node.op == "trips":
@@ -210,7 +234,7 @@ class Explanation:
     def _element_sources(self, value: float) -> Iterator[Key]:
         for name in self._sample.elements:
             keys: list[Key] = [("element", name, at) for at in _POSITIONS]
-            keys += [("somewhere", name), *(("summary", name, how) for how in _SUMMARIES)]
+            keys += [("somewhere", name), *(("summary", name, how) for how in SUMMARIES)]
             yield from (key for key in keys if self._sample.gives(key, value))
 
     def _from(self, source: Key, value: float) -> Expression:
@@ -232,21 +256,24 @@ class Explanation:
         return quantity if quantity.now == value else apply("add", quantity, value - quantity.now)
 
     def _summary(self, name: str, how: str, value: float) -> Expression:
-        values = self._sample.elements[name]
-        if values.size <= _SHORT:
-            elements = [self._element(name, at) for at in range(values.size)]
-            return functools.reduce(functools.partial(apply, how.replace("sum", "add")), elements)
-        if how != "sum":
-            return self._element(name, int(values.argmax() if how == "max" else values.argmin()))
-        element = self._element(name, self._rng.randrange(values.size))
-        return apply("add", element, value - element.now)
+        size = self._sample.elements[name].size
+        if size > _SHORT or how not in ("max", "min", "sum"):
+            return self._variable(("summary", name, how), value)
+        elements = [self._element(name, at) for at in range(size)]
+        return functools.reduce(functools.partial(apply, how.replace("sum", "add")), elements)
 
     def _element(self, name: str, at: int) -> Expression:
+        """The first few are counted from the start, so that each has only one variable."""
         values = self._sample.elements[name]
-        at = at % values.size if at < 0 and values.size <= _SHORT else at
-        element, bounds = self._sample.quantities.element(("element", name, at), float(values[at]))
+        at %= values.size
+        is_last = at == values.size - 1 and (at > 0 or name in self._sample.domain.offsets)
+        at -= values.size * (is_last or at >= max(values.size - 2, _SHORT))
+        return self._variable(("element", name, at), float(values[at]))
+
+    def _variable(self, key: Key, value: float) -> Expression:
+        variable, bounds = self._sample.quantities.element(key, value)
         self.bounds += bounds
-        return element
+        return variable
 
     def _data(self, row: Row, index: int, value: float, words: set[str]) -> Expression:
         """A value that is likely to have been loaded from some input."""
@@ -255,12 +282,17 @@ class Explanation:
             return constant(value)
         (name,) = self._rng.choices(names, [_prior(("data", name), words) ** 2 for name in names])
         size = len(self._sample.elements.get(name, ()))
-        if 0 < size <= _SHORT and value != value and self._rng.random() < 0.7:
+        if 0 < size <= _SHORT and value != value and self._rng.random() < 0.5:
             return self._element(name, self._rng.randrange(size))
-        key = "data", name, row.formulas.name, index
-        element, bounds = self._sample.quantities.element(key, value)
-        self.bounds += bounds
-        return element
+        return self._variable(("data", name, row.formulas.name, index), value)
+
+    def _count(self, row: Row, index: int, value: float, condition: Expression) -> Expression:
+        """The number of elements that meet a condition."""
+        inputs = [variable.key[1] for variable in condition.variables if variable.key[0] == "data"]
+        if not inputs:
+            return self._input(row, index, value)
+        self.bounds.append(condition)
+        return of(Variable(("count", inputs[0], index), 0, _MOST_COUNTED, value))
 
     def _guess(
         self,

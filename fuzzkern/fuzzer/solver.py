@@ -7,7 +7,6 @@ complete, and its answers are only proposals: a run of the kernel shows whether 
 
 from __future__ import annotations
 
-import math
 import random
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -80,7 +79,8 @@ class _Guesses:
         self._known: dict[Hashable, Any] = {}
         boldness = 0.5 + self._uniform() if vary else self._uniform() ** 2
         for variable in {v: None for condition in conditions for v in condition.variables}:
-            is_drawn = (self._uniform() < boldness) | math.isnan(variable.now)
+            is_invalid = not variable.low <= variable.now <= variable.high
+            is_drawn = (self._uniform() < boldness) | is_invalid
             self._values[variable] = np.where(is_drawn, self._drawn(variable), variable.now)
 
     def holds(self, condition: Expression) -> np.ndarray:
@@ -127,7 +127,7 @@ class _Guesses:
     def _drawn(self, variable: Variable) -> np.ndarray:
         if variable.allowed:
             return np.take(variable.allowed, (self._uniform() * len(variable.allowed)).astype(int))
-        low, high = variable.low, variable.high
+        low, high = float(variable.low), float(variable.high)
         start = min(max(low, 0), high)
         room = np.where(self._uniform() * (high - low) < start - low, low - start, high - start)
         drawn = start + np.sign(room) * (
@@ -196,6 +196,18 @@ class _Guesses:
                 return wanted - np.floor(chance * wanted / 2)
             case "bit_length", _:
                 return np.floor(2 ** (wanted - 1) * (1 + chance))
-            case "min" | "max" | "trunc", _:
+            case "pow", 0:
+                return abs(wanted) ** (1 / other) * np.where(chance < 0.7, 1, -1)
+            case "pow", 1:
+                return np.log(wanted) / np.log(other)
+            case "sqrt", _:
+                return wanted**2
+            case "log2", _:
+                return 2**wanted
+            case "gcd", _:
+                return wanted * np.floor(2 ** (chance * 6))
+            case "floor" | "ceil", _:
+                return wanted + chance * (1 if op == "floor" else -1)
+            case "min" | "max" | "trunc" | "rint", _:
                 return wanted
         return chance * np.nan

@@ -126,7 +126,8 @@ class SearchState:
     def learn(self, run: CaseRun) -> None:
         """Keeps the case if it has new features, and notes what else it showed of the target."""
         case, verdict, context = run.case, run.verdict, self.context
-        from_operands = partial(self.goals.observe, case, is_fresh=run.is_fresh)
+        outputs = verdict.output_shapes if verdict else ()
+        from_operands = partial(self.goals.observe, case, is_fresh=run.is_fresh, outputs=outputs)
         features, run.new_features = self.feedback.finish(verdict, from_operands, case.dtype)
         self.goals.count(features, run.is_fresh)
         self.frontier.observe(features, run.is_fresh)

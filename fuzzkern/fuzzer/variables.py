@@ -6,8 +6,9 @@
 | `scalar`, name | a number, or the number for a choice's label |
 | `dtype` | the number for the working dtype's name |
 | `offset`, input; `pad` or `step`, input, axis | a part of a tensor's layout |
-| `element`, input, position | one of its values, counted in row-major order |
-| `data`, input, any further words | a value that a kernel loads from it, it is not known where |
+| `lane`, any further words | a lane of a block, which is no part of the case |
+
+`fuzzer/contents.py` has those for the values of inputs.
 """
 
 from __future__ import annotations
@@ -16,22 +17,23 @@ import functools
 import itertools
 import math
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fuzzkern.fuzzer import sizes
+from fuzzkern.fuzzer.contents import with_contents
 from fuzzkern.fuzzer.expressions import Expression, Variable, apply, constant, of
 from fuzzkern.fuzzer.nominal import misfit
 from fuzzkern.harness.domain import Domain
-from fuzzkern.inputs.array import ArrayInput, item_size
+from fuzzkern.inputs.array import item_size
 from fuzzkern.inputs.indices import IndexInput
 from fuzzkern.inputs.lengths import LengthsInput
 from fuzzkern.inputs.number import NumberInput
 from fuzzkern.inputs.offsets import OffsetsInput
-from fuzzkern.model.case import Case, Layout, Mark, Span
+from fuzzkern.model.case import Case, Layout
 from fuzzkern.model.dtypes import FLOATS, INTEGERS
 from fuzzkern.model.formulas import named, number_for
 from fuzzkern.model.shapes import evaluate
@@ -40,8 +42,8 @@ Key = tuple[Any, ...]
 Elements = Mapping[str, np.ndarray]
 """The values of a case's tensors, by input."""
 
+_ANY = 2.0**53
 _LAYOUT_RANGES = {"pad": (0, 1024), "step": (1, 32), "offset": (0, 256)}
-_MOST_MARKS, _MOST_LISTED = 6, 256
 
 
 class _Size:
@@ -62,7 +64,8 @@ for _op, _side in itertools.product(("add", "sub", "mul", "floordiv", "mod"), ("
 class Quantities:
     """What a launcher can read from a case's arguments, in terms of its variables."""
 
-    def __init__(self, case: Case, domain: Domain) -> None:
+    def __init__(self, case: Case, domain: Domain, outputs: Sequence[Sequence[int]] = ()) -> None:
+        """`outputs` has the shapes of the case's outputs, and so of its upstream gradients."""
         self._case, self._domain = case, domain
         self.all: dict[Key, Expression] = {}
         for name, dim in domain.dims.items():
@@ -83,7 +86,11 @@ class Quantities:
         for name, each in domain.inputs.items():
             self.all |= {("size", t): self.size(t) for t in each.sizes() if t not in domain.dims}
             if case.tensors.get(name) is not None and name not in case.same:
-                self._tensor(name, domain.arrays[name])
+                self._tensor(name, [self.size(axis) for axis in domain.arrays[name].shape])
+        axes = {found.now: found for key, found in self.all.items() if key[0] in ("size", "dim")}
+        for position, shape in enumerate(outputs):
+            if (name := f"upstream.{position}") in case.recipes():
+                self._tensor(name, [axes.get(size) or constant(size) for size in shape])
 
     def size(self, text: str) -> Expression:
         found: Any = evaluate(text, self._sizes)
@@ -94,12 +101,16 @@ class Quantities:
         spec = self._domain.inputs[key[1]]
         dtype = getattr(spec, "dtype", None) or self._case.dtype
         low, high = INTEGERS.get(dtype) or (-FLOATS[dtype].largest, FLOATS[dtype].largest)
+        if key[0] == "summary" and key[2] in ("sum", "mean"):
+            return of(Variable(key, -_ANY, _ANY, now, key[2] == "sum" and dtype in INTEGERS)), []
         if isinstance(spec, IndexInput):
             low, bound = min((0, *spec.also)), apply("sub", self.size(spec.below), 1)
         elif isinstance(spec, LengthsInput) and spec.high:
             low, bound = spec.bounds(self._case.dims)[0], self.size(spec.high)
         elif isinstance(spec, OffsetsInput):
             low, bound = 0, self.size(spec.total)
+            if key[0] == "element" and key[2] in (0, -1):
+                return bound if key[2] else constant(0), []
         else:
             least, most = getattr(spec, "range", None) or (low, high)
             return of(Variable(key, max(low, least), min(high, most), now, dtype in INTEGERS)), []
@@ -112,15 +123,15 @@ class Quantities:
         variable = Variable(key, allowed[0], allowed[-1], _label_number(now), False, allowed)
         self.all[key] = of(variable) if len(allowed) > 1 else constant(variable.now)
 
-    def _tensor(self, name: str, spec: ArrayInput) -> None:
-        case, axes = self._case, [self.size(axis) for axis in reversed(spec.shape)]
+    def _tensor(self, name: str, shape: Sequence[Expression]) -> None:
+        case, spec, axes = self._case, self._domain.array(name), shape[::-1]
         layout, dtype = case.recipes()[name].layout, spec.dtype or case.dtype
         for start, end in itertools.combinations(range(len(axes) + 1), 2):
             if end - start > 1:
                 self.all["product", name, start, end] = functools.reduce(
                     functools.partial(apply, "mul"), axes[start:end]
                 )
-        strides, offset = spec.placement(layout, spec.shape_at(case.dims), dtype)
+        strides, offset = spec.placement(layout, tuple(int(axis.now) for axis in shape), dtype)
         self.all["offset", name] = of(Variable(("offset", name), *_LAYOUT_RANGES["offset"], offset))
         self.all["address", name] = apply("mul", self.all["offset", name], item_size(dtype))
         extent = constant(1)
@@ -136,7 +147,7 @@ class Quantities:
         low, high = _LAYOUT_RANGES[kind]
         now = max((*getattr(layout, kind), *[0] * (axis + 1))[axis], low)
         probe = _with_gap(Layout(), kind, axis, 2)
-        is_free = self._domain.arrays[name].allowed_layout(probe) == probe
+        is_free = self._domain.array(name).allowed_layout(probe) == probe
         return of(Variable((kind, name, axis), low, high, now)) if is_free else constant(now)
 
 
@@ -151,25 +162,12 @@ def _with_gap(layout: Layout, kind: str, axis: int, value: int) -> Layout:
     return replace(layout, **changes)
 
 
-def holders(case: Case, domain: Domain) -> list[str]:
-    """The inputs of the case in which `assigned` can set a value."""
-    recipes, kinds = case.input_recipes(), (ArrayInput, LengthsInput, OffsetsInput)
-    return [
-        name
-        for name, spec in domain.inputs.items()
-        if isinstance(spec, kinds) and recipes[name] is not None and name not in case.same
-    ]
-
-
 def assigned(
     case: Case, choice: Mapping[Variable, float], domain: Domain, rng: random.Random
 ) -> Case | None:
     """The case with these values, or None if the harness does not accept that."""
-    values = []
     for variable, value in choice.items():
         match variable.key:
-            case ("element" | "data", _, *_):
-                values.append((variable, value))
             case _ if value == variable.now:
                 pass
             case ("dim", name):
@@ -187,51 +185,22 @@ def assigned(
                 case = case.with_layout(
                     name, replace(case.recipes()[name].layout, offset=int(value))
                 )
-            case (kind, name, axis):
+            case ("pad" | "step" as kind, name, axis):
                 layout = _with_gap(case.recipes()[name].layout, kind, axis, int(value))
                 case = case.with_layout(name, layout)
     if not sizes.fits(domain, case.dims, case.scalars) or any(_sprawling(case, domain, choice)):
         return None
-    # A write to an unknown place may cover much, so it comes before the others.
-    for variable, value in sorted(values, key=lambda pair: pair[0].key[0] == "element"):
-        case = _with_value(case, variable, value, domain, rng)
+    case = with_contents(case, choice, domain, rng)
     return None if misfit(case, domain) else case
 
 
 def _sprawling(case: Case, domain: Domain, choice: Mapping[Variable, float]) -> Iterator[bool]:
     """For each tensor whose gaps were chosen, whether they make it take too much memory."""
     for name in {v.key[1] for v in choice if v.key[0] in ("pad", "step")}:
-        spec, layout = domain.arrays[name], replace(case.recipes()[name].layout, far=None)
-        strides, _ = spec.placement(layout, shape := spec.shape_at(case.dims), "float32")
-        yield max(map(math.prod, zip(strides, shape, strict=True))) > sizes.MAX_ELEMENTS
-
-
-def _with_value(
-    case: Case, variable: Variable, value: float, domain: Domain, rng: random.Random
-) -> Case:
-    kind, name, at = variable.key[:3]
-    spec, recipe = domain.inputs[name], case.input_recipes()[name]
-    if isinstance(spec, LengthsInput | OffsetsInput):
-        is_lengths = isinstance(spec, LengthsInput)
-        if isinstance(spec, LengthsInput):
-            listed = list(itertools.islice(itertools.cycle(recipe), spec.elements(case.dims)))
-        else:
-            listed = spec.boundaries(recipe, case.dims)
-            listed[1:1] = [0] * (len(listed) == 2 and not spec.segments)
-        for place in range(len(listed)):
-            is_chosen = place == at % len(listed) if kind == "element" else rng.random() < 0.6
-            listed[place] = int(value) if is_chosen else listed[place]
-        listed = listed[:_MOST_LISTED] if is_lengths else listed[1:-1][:_MOST_LISTED]
-        return case.with_recipe(name, tuple(listed) or recipe)
-    if 0 in (shape := domain.shape(name, case.dims)):
-        return case
-    box: list[Span]
-    if kind == "element":
-        indices = np.unravel_index(at % math.prod(shape), shape)[::-1]
-        box = [(int(i) - n * (at < 0), 1) for i, n in zip(indices, shape[::-1], strict=True)]
-    else:
-        share = rng.choice((0, 0.5, 0.5, 1))
-        box = [None if rng.random() < share else (rng.choice((0, 0, -1)), 1) for _ in shape]
-    others = [mark for mark in recipe.values.marks if mark.box != tuple(box)]
-    marks = (*others[1 - _MOST_MARKS :], Mark(repr(float(value)), tuple(box)))
-    return case.with_values(name, replace(recipe.values, marks=marks))
+        layout = case.recipes()[name].layout
+        if name in domain.arrays:
+            shape = domain.shape(name, case.dims)
+            strides, _ = domain.arrays[name].placement(replace(layout, far=None), shape, "float32")
+            yield max(map(math.prod, zip(strides, shape, strict=True))) > sizes.MAX_ELEMENTS
+        else:  # An upstream gradient, whose shape is not known yet.
+            yield math.prod(filter(None, (*layout.pad, *layout.step))) > _LAYOUT_RANGES["pad"][1]

@@ -19,8 +19,8 @@ UNKNOWN = math.nan
 """The value of something that is no single number, such as a block of loaded data."""
 NAMED = 2**40
 """Values from here on may stand for a string, a dtype or None; see `named`."""
-FIRST, LAST = 0, 1
-"""The two programs of a launch that note their values, and the two lanes that are evaluated."""
+FIRST, LAST, SECOND = TURNS = 0, 1, 2
+"""The programs of a launch that note their values. FIRST and LAST name lanes of a block too."""
 
 Values = list[float | None]
 """One for each node. None if the node did not run, or is not noted."""
@@ -47,7 +47,9 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "lshift": lambda value, bits: value * 2.0**bits,
     "rshift": lambda value, bits: value // 2.0**bits,
     "cdiv": lambda value, divisor: -(-value // divisor),
-    "trunc": np.trunc,
+    **{name: getattr(np, name) for name in ("trunc", "floor", "ceil", "sqrt", "log2", "rint")},
+    "pow": np.float_power,
+    "gcd": _bits(np.gcd),
     "bit_length": lambda value: np.ceil(np.log2(abs(value) + 1.0)),
     "next_power_of_2": lambda value: 2.0 ** np.ceil(np.log2(np.maximum(value, 1.0))),
 }
@@ -56,7 +58,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
 MEASURES = ("magnitude", "terms", "ties")
 """What is noted of a block of floats: its largest magnitude, as a result or as the terms of a sum,
 and how many lanes share its greatest value."""
-LEAVES = ("input", "global", "grid", "program", "loop")
+LEAVES = ("input", "global", "grid", "program", "loop", "item", "count")
 MARKERS = ("operand", "test")
 """They note their one argument, which shows that the code ran."""
 
@@ -65,7 +67,8 @@ class Node(NamedTuple):
     op: str
     """One of those above, or "constant", "lanes", "trips" or "mask"."""
     args: tuple[int, ...] = ()
-    """Earlier nodes. A program's is the grid's size, and a loop variable's are its range."""
+    """Earlier nodes. A program's is the grid's size, a loop variable's are its range, an item's is
+    its position in a tuple, and a count's is the condition that is counted."""
     line: int = 0
     """0 for a node that stands for nothing in the source."""
     guard: int = -1
@@ -138,7 +141,7 @@ class Row(NamedTuple):
     kernel: str
     """The kernel that was launched. Empty for a launcher's function."""
     turn: int
-    """FIRST or LAST for a kernel's programs. The calls of a launcher's function are counted."""
+    """One of TURNS for a kernel. The calls of a launcher's function are counted."""
 
 
 def named(text: str) -> int:

@@ -41,14 +41,27 @@ _OPERATORS |= {
     ast.Gt: "gt",
     ast.GtE: "ge",
 }
+_OPERATORS[ast.Pow] = "pow"
 _FUNCTIONS = {
-    **{(name, 2): name for name in ("min", "max", "cdiv")},
+    **{(name, 2): name for name in ("min", "max", "cdiv", "gcd", "pow")},
     **{(name, 1): name for name in ("abs", "next_power_of_2", "bit_length")},
-    **{("minimum", 2): "min", ("maximum", 2): "max", ("int", 1): "trunc"},
+    **{(name, 1): name for name in ("floor", "ceil", "sqrt", "log2")},
+    **{("minimum", 2): "min", ("maximum", 2): "max", ("int", 1): "trunc", ("round", 1): "rint"},
 }
 """By name and number of arguments. A wrong guess is noticed, since operands are noted too."""
 _MODULES = ("tl", "triton", "math", "torch", "libdevice")
-_UNCHANGED = ("to", "cast", "item", "float", "long", "any", "all", "bool", "multiple_of")
+_UNCHANGED = (
+    "to",
+    "cast",
+    "item",
+    "float",
+    "long",
+    "any",
+    "all",
+    "bool",
+    "multiple_of",
+    "contiguous",
+)
 """Calls whose first argument can stand for their result."""
 _MEASURED = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sum", "cumsum", "dot")
 _SELECTIONS = ("max", "argmax")
@@ -384,6 +397,9 @@ class _Reader:
             ]:
                 if items and not any(isinstance(item, ast.Starred) for item in items):
                     return self._among(node, items, isinstance(op, ast.In))
+            case [ast.Eq() | ast.NotEq() as op], [ast.Tuple(items)] if not self._is_kernel:
+                if items and not any(isinstance(item, ast.Starred) for item in items):
+                    return self._same_items(node, items, isinstance(op, ast.Eq))
         if not all(type(op) in _OPERATORS for op in node.ops):
             self._inside(node)
             return self._input(node)
@@ -403,6 +419,16 @@ class _Reader:
         for other in others:
             whole = self._add("or", [whole, other])
         return whole if is_in else self._add("not", [whole], node)
+
+    def _same_items(self, node: ast.Compare, items: Sequence[ast.expr], is_equal: bool) -> int:
+        """A comparison with a tuple, as in `x.shape == (2, n)`."""
+        self._inside(node.left)
+        source, whole = ast.unparse(node.left)[:_LONGEST_SOURCE], -1
+        for position, item in enumerate(items):
+            left = self._noted("item", [self._constant(position)], node.left, source)
+            link = self._root(self._add("eq", [left, self._operand(item)], node))
+            whole = self._root(self._add("and", [whole, link], node)) if position else link
+        return whole if is_equal else self._add("not", [whole], node)
 
     def _call(self, call: ast.Call) -> int:
         name, owner = _called(call), getattr(call.func, "value", None)
@@ -424,6 +450,11 @@ class _Reader:
                 if self._is_kernel
                 else self._root(self._add(op, args, call))
             )
+        if name in ("sum", "count_nonzero") and args and self._is_boolean(args[0]):
+            return self._noted("count", args[:1], call, ast.unparse(call)[:_LONGEST_SOURCE])
+        if name == "divmod" and len(args) == 2:
+            for op in ("floordiv", "mod"):
+                self._root(self._add(op, args, call))
         if name in _UNCHANGED and args:
             return args[0]
         return self._input(call)

@@ -31,14 +31,15 @@ class _Recorder:
 
     formulas: Formulas
     _values: Values | None = None
-    _tested: frozenset[int] = frozenset()
 
     def prepare(self, formulas: Formulas) -> None:
         tested: set[int] = set()
         for index, node in reversed(list(enumerate(formulas.nodes))):
-            if node.op == "test" or index in tested:
+            if node.op == "test" or (index in tested and node.op != "count"):
                 tested.update(node.args, [index])
-        self.formulas, self._tested = formulas, frozenset(tested)
+        self.formulas, self._tested = formulas, tested
+        items = ((index, node) for index, node in enumerate(formulas.nodes) if node.op == "item")
+        self._items = {index: formulas.nodes[node.args[0]].about for index, node in items}
 
     def enter(self) -> None:
         if (trace := probed_trace()) is None:
@@ -51,7 +52,9 @@ class _Recorder:
 
     def note(self, index: int, value: Any) -> Any:
         if (values := self._values) is not None:
-            if type(value) is torch.Tensor:
+            if isinstance(value, tuple) and (at := self._items.get(index)) is not None:
+                values[index] = number_for(value[at]) if at < len(value) else UNKNOWN
+            elif type(value) is torch.Tensor:
                 values[index] = _element(value) if index in self._tested else UNKNOWN
             elif type(value) is torch.dtype:
                 values[index] = named(str(value).removeprefix("torch."))

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from fuzzkern.model.formulas import FIRST, LAST, SECOND
+
 HERE = Path(__file__).parent
 scenarios = runpy.run_path(str(HERE / "scenarios.py"), run_name="scenarios")
 CORRECT, STRAY = scenarios["CORRECT"], scenarios["STRAY"]
@@ -62,10 +64,11 @@ def test_operands_are_the_interpreters(seen, name):
     assert not seen["plain"][name]["operands"]
 
 
-def test_the_first_and_the_last_program_note_their_operands(seen):
+def test_the_first_second_and_last_programs_note_their_operands(seen):
     operands = seen["probed"]["ordinary"]["operands"]
-    compared = [[value for op, _, value in row if op == "operand"] for row in operands.values()]
-    assert [row[:2] for row in compared] == [["3", "11"], ["11", "11"]]
+    rows = [operands[f"soft_sum {turn}"] for turn in (FIRST, SECOND, LAST)]
+    compared = [[value for op, _, value in row if op == "operand"][:2] for row in rows]
+    assert compared == [["3", "11"], ["7", "11"], ["11", "11"]]
 
 
 @pytest.mark.parametrize("name", ["ordinary", "overflow", "underflow", "cancellation", "tie"])

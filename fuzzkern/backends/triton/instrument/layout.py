@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from fuzzkern.model.formulas import TURNS
+
 PARAMETERS = ("flags", "words", "stray", "launch")
 """The added int64 parameters: the address of the kernel's flags, a byte a feature; that of the
 words for its formulas; that of the `Stray`; and the launch's number. A start and a size follow for
 each pointer parameter."""
 
-WORDS_A_NODE = 3
-"""The first program's, the last one's, and one that all others write and nobody reads."""
+WORDS_A_NODE = len(TURNS) + 1
+"""One for each program that notes its values, and one that all others write and nobody reads."""
 
 
 class Stray(NamedTuple):

@@ -1,4 +1,4 @@
-"""Instructions that note the values of a kernel's formulas, in its first and its last program."""
+"""Instructions that note the values of a kernel's formulas, in three of its programs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import triton.language as tl
 
 from fuzzkern.backends.triton.instrument.emit import Emitter
 from fuzzkern.backends.triton.source import constant_number
-from fuzzkern.model.formulas import LEAVES, MEASURES, UNKNOWN, Node
+from fuzzkern.model.formulas import FIRST, LAST, LEAVES, MEASURES, SECOND, TURNS, UNKNOWN, Node
 
 _MAGNITUDE_BITS = 2**31 - 1
 
@@ -19,15 +19,12 @@ def words_of_program(emit: Emitter, words: Any) -> Any:
     """The address of this program's first word. `layout.WORDS_A_NODE` says whose each word is."""
     semantic = emit.semantic
     ids = [emit.call(tl.program_id, axis) for axis in range(3)]
-    left = [
-        semantic.sub(semantic.sub(emit.call(tl.num_programs, axis), 1, False), ids[axis], False)
-        for axis in range(3)
-    ]
-    is_first, is_last = (
-        semantic.equal(functools.reduce(semantic.or_, parts), semantic.to_tensor(0))
-        for parts in (ids, left)
-    )
-    turn = emit.call(tl.where, is_first, 0, emit.call(tl.where, is_last, 8, 16))
+    lasts = [semantic.sub(emit.call(tl.num_programs, axis), 1, False) for axis in range(3)]
+    seconds = [emit.call(tl.minimum, last, 1) for last in lasts]
+    turn: Any = 8 * len(TURNS)
+    for which, program in ((SECOND, seconds), (LAST, lasts), (FIRST, [semantic.to_tensor(0)] * 3)):
+        is_it = functools.reduce(semantic.and_, map(semantic.equal, ids, program))
+        turn = emit.call(tl.where, is_it, 8 * which, turn)
     return emit.add(words, turn)
 
 

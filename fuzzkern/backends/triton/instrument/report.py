@@ -29,7 +29,7 @@ from fuzzkern.backends.triton.interpreter.bounds import (
     tensor_argument,
 )
 from fuzzkern.backends.triton.source import site
-from fuzzkern.model.formulas import FIRST, LAST, Row
+from fuzzkern.model.formulas import TURNS, Row
 from fuzzkern.model.trace import BadAccess, FalsePromise, Launch, Mode, Trace, is_device_trouble
 
 # `layout` says what it holds. When it is full it is read early.
@@ -146,7 +146,7 @@ def _read_operands(kernel: InstrumentedKernel, data: bytes, offset: int, trace: 
     words = np.frombuffer(data, np.int64, (kernel.size - kernel.words_at) // 8, offset)
     found = (~words).view(np.float64).astype(object)
     found[words == 0] = None
-    for turn in (FIRST, LAST):
+    for turn in TURNS:
         column, start = found[turn::WORDS_A_NODE].tolist(), 0
         for formulas in kernel.formulas:
             values = column[start : (start := start + len(formulas.nodes))]

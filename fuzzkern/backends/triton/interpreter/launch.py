@@ -25,7 +25,7 @@ from fuzzkern.backends.triton.interpreter.rewrite import rewritten
 from fuzzkern.backends.triton.interpreter.running import running
 from fuzzkern.backends.triton.wrappers import kernel_id
 from fuzzkern.model.architectures import MOST_THREADS, WARP_SIZE
-from fuzzkern.model.formulas import FIRST, LAST
+from fuzzkern.model.formulas import FIRST, LAST, SECOND
 from fuzzkern.model.trace import Launch, Mode, Overrun, TooCostly, Trace, Unrunnable
 from fuzzkern.runtime.backend import current_trace, is_tracing
 from fuzzkern.runtime.frames import uncompiled
@@ -122,8 +122,8 @@ def _run_programs(kernel: Any, values: Mapping[str, Any], grid: Grid, trace: Tra
         running.function = kernel.fn
         running.bounds = Bounds(trace.regions, tensors) if is_tracing() else None
         running.programs_left, running.while_depth = math.prod(grid), 0
-        last = tuple(size - 1 for size in grid)
-        turns = {last: LAST, (0, 0, 0): FIRST} if trace.probed else {}
+        second, last = (tuple(min(size - 1, most) for size in grid) for most in (1, 2**32))
+        turns = {second: SECOND, last: LAST, (0, 0, 0): FIRST} if trace.probed else {}
         for running.program in ordering.programs(grid, reverse):
             running.turn = turns.get(running.program)
             running.programs_left -= 1

@@ -25,7 +25,7 @@ class Running:
     grid: Grid = (0, 0, 0)
     program: Grid = (0, 0, 0)
     turn: int | None = None
-    """FIRST or LAST, if the program is one of the two that note their operands."""
+    """One of `TURNS`, if the program is one of those that note their operands."""
     programs_left: int = 0
     bounds: Bounds | None = None
     """None outside `tracing`, where nobody has said what memory is valid."""
