@@ -189,8 +189,8 @@ class Explanation:
         if node.op == "count":
             return self._count(row, index, noted, args[0])
         if node.op == "lanes" and self._any_lane and args[0].now < args[1].now:
-            key, start, end = ("lane", row.formulas.name, index), args[0].now, args[1].now
-            return of(Variable(key, start, end - 1, start))
+            key = "lane", row.formulas.name, index
+            return of(Variable(key, args[0].now, args[1].now - 1, args[0].now))
         if node.op == "lanes":
             return apply("sub", args[1], 1) if lane == LAST else args[0]
         if node.op == "trips":
