@@ -32,8 +32,10 @@ def is_ordinary_size(domain: Domain, dims: Dims) -> bool:
 
 
 def takes_much_memory(case: Case, domain: Domain) -> bool:
-    """Whether it is a large case in more than name. Only such a one gets the larger cap."""
-    return case.is_large and not is_ordinary_size(domain, case.dims)
+    """Whether it has to take a turn, under the cap for large cases. A nominal case may have to."""
+    if case.is_large:
+        return not is_ordinary_size(domain, case.dims)
+    return domain.elements(case.dims) > MAX_ELEMENTS
 
 
 def redraw(

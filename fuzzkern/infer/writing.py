@@ -7,14 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fuzzkern.fuzzer.sizes import MAX_ELEMENTS
 from fuzzkern.harness.domain import Domain
 from fuzzkern.infer.arguments import accepted
 from fuzzkern.infer.declaration import Declaration, Input, derived
 from fuzzkern.infer.forms import Form, Recorder
 from fuzzkern.infer.naming import Namespace
 from fuzzkern.infer.observed import Seen
-from fuzzkern.infer.targets import halved
 from fuzzkern.model.case import Case, Layout, Recipe, Values
 
 _WIDTH = 100
@@ -80,7 +78,7 @@ class Recorded:
         )
 
     def seeds(self) -> list[dict[str, Any]]:
-        """A case for each shape that was seen, as far as it fits the limit on a case's size."""
+        """A case for each shape that was seen."""
         declaration, cases = self.declaration, {}
         tensors = {
             name: Recipe(values=Values(scale=spec.scale, shift=spec.shift))
@@ -93,7 +91,6 @@ class Recorded:
                 for name, spec in declaration.inputs.items()
                 if spec.function == "choice" and repr(call.numbers[name]) in spec.arguments
             }
-            dims = halved(self.domain, dims, MAX_ELEMENTS)
             case = Case(dims, declaration.dtype, tensors, scalars, grad=declaration.grad)
             cases[case.dumps()] = case.to_json()
         return list(cases.values())[:_MOST_SEEDS]

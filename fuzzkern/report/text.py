@@ -159,7 +159,8 @@ def facts(finding: Finding, values: Mapping[str, str] | None = None) -> dict[str
 
 def _case(finding: Finding) -> str:
     scalars = (f"{name}={value!r}" for name, value in finding.case.scalars.items())
-    return " ".join([shape_of(finding), *scalars])
+    tiles = ", ".join(f"{dim}={period}" for dim, period in finding.case.periods.items())
+    return " ".join([shape_of(finding), *scalars]) + f" (from a tile of {tiles})" * bool(tiles)
 
 
 def explanation(finding: Finding, values: Mapping[str, str] | None = None) -> str:

@@ -181,7 +181,8 @@ class Worker:
         large = self.status.allowed_memory
         if self.wear and (resident := resident_bytes(self._pid)):
             large = large or self.status.allowed_memory  # The case may have begun meanwhile.
-            if resident - self.wear.baseline > (limit := large or self._limits.memory):
+            limit = large if large and self._limits.large else max(large, self._limits.memory)
+            if resident - self.wear.baseline > limit:
                 raise self._death("memory", f"{limit / 2**30:.3g} GB")
             if not large:
                 self._sample_growth(self.wear, resident)
