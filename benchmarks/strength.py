@@ -13,6 +13,7 @@ import contextlib
 import itertools
 import json
 import math
+import os
 import sys
 import tempfile
 import time
@@ -169,6 +170,7 @@ def main():
     options = parser.parse_args()
     if options.step == "sum":
         return summarise(read(options.labels), read(*options.results))
+    os.environ["FUZZKERN_CPU_DISGUISE"] = "1"  # So that launchers take their paths for a GPU.
     with start_zygote(options.device) as zygote:
         {"label": label, "kill": kill}[options.step](options, zygote)
 

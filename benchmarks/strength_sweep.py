@@ -14,7 +14,7 @@ import torch
 
 from fuzzkern.backends.triton import planting
 from fuzzkern.fuzzer.nominal import misfit, nominal_case
-from fuzzkern.model.case import Recipe, Values
+from fuzzkern.model.case import Mark, Recipe, Values
 from fuzzkern.model.kernel_source import Edit, KernelSource
 from fuzzkern.model.trace import Unrunnable
 from fuzzkern.runtime.call import build_call
@@ -83,6 +83,9 @@ def cases(target):
                 case = case.with_recipe(name, None)
             elif name in domain.offsets:
                 case = case.with_recipe(name, rng.choice([(), (1, 1, 17), (16, -1), (-2,)]))
+            elif getattr(spec, "also", ()) and rng.random() < 0.6:  # One label is ignored.
+                ignored = Mark(str(float(spec.also[0])), ((1, 1),))
+                case = case.with_recipe(name, Recipe(values=Values(marks=(ignored,))))
             elif spec.optional:
                 case = case.with_recipe(name, Recipe())
         assert not misfit(case, domain), misfit(case, domain)
