@@ -87,10 +87,20 @@ def sweep(executor, mutant, scratch):
         if death.how != "timeout":
             raise
         return "changed", None  # It never ends.
-    # The sweep has no such tensors, so this errs towards more mutants that have to be killed.
-    if verdict == "same" and mutant.fault == "index narrowed":
+    if verdict == "same" and can_overflow(mutant, executor.target.domain):
         return "past 2^31", None
     return verdict, case
+
+
+def can_overflow(mutant, domain):
+    """Whether a program's index has lost its int64, and the harness allows 2^31 elements.
+
+    The sweep has no such tensors. All of these count as changing behaviour.
+    """
+    corner = {name: dim.high for name, dim in domain.dims.items()}
+    largest = max(math.prod(domain.shape(name, corner)) for name in domain.arrays)
+    is_an_index = mutant.fault == "index narrowed" and "program_id" in mutant.before
+    return is_an_index and largest > 2**31 and domain.admits(corner)
 
 
 def kill(options, zygote):

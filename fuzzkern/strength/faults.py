@@ -37,7 +37,7 @@ class Code(Program):
         factors = {
             side.id
             for node in self.nodes(key)
-            if _is(node, ast.Mult) and node in self.addresses
+            if _scales(node) and node in self.addresses
             for side in ast.iter_child_nodes(node)
             if isinstance(side, ast.Name)
         }
@@ -233,6 +233,12 @@ def _is(node: ast.AST, *operators: type) -> bool:
     return isinstance(node, ast.BinOp | ast.AugAssign) and isinstance(node.op, operators)
 
 
+def _scales(node: ast.AST) -> bool:
+    """Whether it is a product of two values that are not constants."""
+    sides = (node.left, node.right) if isinstance(node, ast.BinOp) else ()
+    return bool(sides) and _is(node, ast.Mult) and not any(map(_is_constant, sides))
+
+
 def _is_constant(node: ast.AST) -> bool:
     return set(names_in(node)) <= {"float"}
 
@@ -246,7 +252,7 @@ def _is_constexpr(parameter: ast.arg) -> bool:
 
 
 def _is_stride(name: ast.Name, code: Code) -> bool:
-    is_factor = name in code.addresses and _is(code.parent[name], ast.Mult)
+    is_factor = name in code.addresses and _scales(code.parent[name])
     return is_factor and name.id in code.strides(code.owner[name])
 
 
