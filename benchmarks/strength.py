@@ -118,6 +118,7 @@ def kill(options, zygote):
         wants=lambda target, mutant: (target, key(mutant)) in wanted,
         baseline=Budget(options.baseline_seconds),
         each=Budget(options.seconds, compiles=options.compiles),
+        limits=Limits(large=int(options.large_gb * 2**30)),
     )
     began, rows = time.monotonic(), {}
 
@@ -176,6 +177,7 @@ def main():
     parser.add_argument("--baseline-seconds", type=float, default=30)
     parser.add_argument("--seconds", type=float, default=5, help="for each mutant")
     parser.add_argument("--compiles", type=int, default=8)
+    parser.add_argument("--large-gb", type=float, default=0)
     parser.add_argument("--limit", type=float, default=math.inf, help="seconds in all")
     options = parser.parse_args()
     if options.step == "sum":

@@ -37,7 +37,7 @@ class Corpus:
             starts += [*seed_cases(target.source, target.domain, self.complaints.append), *stored]
         if problem := excess(target.domain, target.domain.nominal):
             self.complaints.append(f"{target.name}: its ordinary case is too large: {problem}")
-        large = [case for case in starts if _is_large(case, target.domain)]
+        large = [case for case in starts if needs_large_worker(case, target.domain)]
         self.large_starts = list({case.dumps(): case for case in large}.values())
         """Those that are for `LargeCases`, and not for the search."""
         self.starts = list(dict.fromkeys(case.dumps() for case in starts if case not in large))
@@ -75,7 +75,7 @@ class Corpus:
                 self._workdir.remove_from_corpus(self._name, case)
 
 
-def _is_large(case: Case, domain: Domain) -> bool:
+def needs_large_worker(case: Case, domain: Domain) -> bool:
     """The search needs the nominal case, however large it is."""
     return case.is_large or bool(case.dims != domain.nominal and oversize(case, domain))
 

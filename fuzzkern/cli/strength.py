@@ -54,6 +54,11 @@ _SECONDS, _COMPILES = 5.0, 8
 @click.option("--workers", type=_COUNT, help="In all.  [default: by the cores; 1 with --seed]")
 @common.timeout_option
 @click.option(
+    "--large-gb",
+    type=Positive(),
+    help="A GPU's memory for a case past 2^31 elements.  [default: 3/4 of it]",
+)
+@click.option(
     "--fail-under",
     type=click.FloatRange(0, 100),
     metavar="PERCENT",
@@ -72,6 +77,7 @@ def strength(
     device: str,
     workers: int | None,
     timeout: float,
+    large_gb: float | None,
     fail_under: float | None,
     as_json: bool,
     workdir: Workdir,
@@ -97,7 +103,7 @@ def strength(
                 seconds and seconds * baseline, cases and max(int(cases * baseline), 1)
             ),
             each=Budget(seconds, cases, compiles),
-            limits=Limits(timeout),
+            limits=Limits(timeout, large=int((large_gb or 0) * 2**30)),
         )
         starts = {target.name: first_cases(target, workdir, common.warn) for target in found}
         if not as_json:

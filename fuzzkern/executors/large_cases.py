@@ -13,10 +13,11 @@ import torch
 
 from fuzzkern.executors import memory_needs
 from fuzzkern.fuzzer import declared, mutate
-from fuzzkern.fuzzer.size_goals import Goal
+from fuzzkern.fuzzer.size_goals import JUST_FAR, Goal
 from fuzzkern.harness.target import Target
 from fuzzkern.inputs.draw_size import draw_size
 from fuzzkern.model.case import FILLS, Case, Tiling, Values
+from fuzzkern.model.layouts import FAR
 from fuzzkern.model.shapes import Dim, Dims
 from fuzzkern.runtime import large_memory
 from fuzzkern.runtime.tiled.call import plain_tiles
@@ -59,6 +60,22 @@ def fitted(target: Target, device: str, case: Case) -> Case:
     return case if case.is_large else _Fitter(target, device, case).grown({}, ceiling=0)
 
 
+def grown_far(target: Target, device: str, case: Case) -> list[Case]:
+    """The case in its narrowest dtype with a tensor just past 2^31 elements, if that fits.
+
+    One has its first dims grown first, and the other its last.
+    """
+    domain = target.domain
+    narrowest = min(domain.dtypes, key=lambda name: max(getattr(torch, name).itemsize, 2))
+    fitter = _Fitter(target, device, plain_tiles(replace(case, dtype=narrowest)))
+    highs = [(name, domain.dims[name].high) for name in domain.free_dims]
+    grown = (
+        fitter.grown(dict(order), JUST_FAR, for_values=False) for order in (highs, highs[::-1])
+    )
+    far = (each for each in grown if memory_needs.largest(target, each, device) > FAR)
+    return list({each.dumps(): each for each in far}.values())
+
+
 def random_case(target: Target, device: str, ceiling: float, seed: int, configs: int = 1) -> Case:
     """A fresh case, with finite values, in which some dims have grown."""
     rng, domain = random.Random(seed), target.domain
@@ -82,12 +99,12 @@ class _Fitter:
     def __init__(self, target: Target, device: str, case: Case) -> None:
         self._target, self._device, self._case, self._domain = target, device, case, target.domain
 
-    def grown(self, wanted: Dims, ceiling: float) -> Case:
+    def grown(self, wanted: Dims, ceiling: float, for_values: bool = True) -> Case:
         """Raises each dim in turn towards its size in `wanted`, as far as it fits.
 
-        Up to a finite `ceiling`, it stops where values could no longer be compared.
+        Up to a finite `ceiling`, and `for_values`, it stops where those could not be compared.
         """
-        dims, must_compare = dict(self._case.dims), ceiling < math.inf
+        dims, must_compare = dict(self._case.dims), for_values and ceiling < math.inf
         steps = [[dict(wanted)], *(self._ladder(name, size) for name, size in wanted.items())]
         for ladder in steps if ceiling else ():
             for change in ladder:

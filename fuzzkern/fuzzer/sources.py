@@ -14,6 +14,7 @@ from fuzzkern.fuzzer.battery import carry_sweep
 from fuzzkern.fuzzer.frontier import Entry
 from fuzzkern.fuzzer.nominal import completed, misfit, nominal_case
 from fuzzkern.fuzzer.opening import opening
+from fuzzkern.fuzzer.revisit import after_rare_code
 from fuzzkern.fuzzer.state import CaseRun, SearchState
 from fuzzkern.fuzzer.warm import WarmNeighbours
 from fuzzkern.model.case import Case
@@ -53,6 +54,7 @@ class CaseSources:
             Queued(at_first=state.job["starts"]),
             Queued(at_first=_opening(state)),
             Queued(after=self._carry_sweep),
+            Queued(after=partial(after_rare_code, state)),
             Queued(after=self._plain_cases),
             Queued(after=WarmNeighbours(state).after),
             # Fresh cases: mutation alone never finds a bug that no branch leads to.

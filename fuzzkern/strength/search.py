@@ -25,13 +25,21 @@ from fuzzkern.model.trace import Trace
 from fuzzkern.model.verdict import Verdict
 from fuzzkern.oracle.gates import Observation
 from fuzzkern.runtime import turns
-from fuzzkern.runtime.reach import reach
+from fuzzkern.runtime.elements import read_elements
+from fuzzkern.runtime.launcher_operands import note_operands
+from fuzzkern.runtime.reach import Reach, reach
 from fuzzkern.strength.coverage import entered
 from fuzzkern.strength.known import Known, traits
 from fuzzkern.workers.settings import Settings
 from fuzzkern.workers.shared_status import SharedStatus
 
-reach_of = functools.cache(reach)
+
+@functools.cache
+def reach_of(kernel: Any) -> Reach:
+    """The target's code, which from now on notes the operands of its comparisons."""
+    code = reach(kernel)
+    note_operands(code.functions)
+    return code
 
 
 @dataclass
@@ -94,6 +102,7 @@ class Search:
             **{"may_compile": device == "cpu", "may_cut_calls": False},
         }
         context = mutate.Context(target.domain, self._rng, code.integers, code.reals)
+        context.read_elements = functools.partial(read_elements, target, device)
         self.state = SearchState(job, context, self._feedback, _Reporter(self), device)
         self._loop = FuzzLoop(self.state, self)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import random
 import tempfile
 import threading
 import time
@@ -16,15 +17,18 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+from fuzzkern.campaign.corpus import needs_large_worker
 from fuzzkern.errors import InternalError
+from fuzzkern.fuzzer.mutate import Context
 from fuzzkern.fuzzer.nominal import nominal_case
+from fuzzkern.fuzzer.opening import opening
 from fuzzkern.fuzzer.seeds import seed_cases
 from fuzzkern.model.case import Case
 from fuzzkern.model.clock import Phase
 from fuzzkern.model.executor import OutOfTime
 from fuzzkern.model.kernel_source import KernelSource
 from fuzzkern.store.workdir import Workdir
-from fuzzkern.strength.known import Known, batches
+from fuzzkern.strength.known import Known, batches, sharpest
 from fuzzkern.strength.mutants import Mutant, all_mutants, callers, shuffled
 from fuzzkern.strength.results import Outcome, Plan, Strength, Trial
 from fuzzkern.workers.catalogue import TargetInfo
@@ -36,6 +40,8 @@ _SLICE_SECONDS, _SLICE_CASES = 2.0, 200
 """Of a baseline, after which the worker reports. A crash loses one slice."""
 _MOST_DEATHS = 3
 """Of workers, in one mutant's search, that the mutant cannot be blamed for."""
+_COST_MARGIN = 16
+"""A mutant may loop for ever so long. This many times the costliest known case is enough."""
 Task = Callable[[WorkerExecutor], None]
 Watcher = Callable[[Strength, Mutant, Trial], None]
 
@@ -47,8 +53,10 @@ def first_cases(
     stored, complaints = workdir.corpus(target.name, target.domain) if workdir else ([], [])
     for complaint in complaints:
         warn(complaint)
-    seeds = seed_cases(target.source, target.domain, warn)
-    return [*dict.fromkeys(c.dumps() for c in (nominal_case(target.domain), *seeds, *stored))]
+    domain = target.domain
+    common = nominal_case(domain), *opening(Context(domain, random.Random(0)))
+    cases = *common, *seed_cases(target.source, domain, warn), *stored
+    return [*dict.fromkeys(case.dumps() for case in cases if not needs_large_worker(case, domain))]
 
 
 class Supervisor:
@@ -265,7 +273,11 @@ class _Target:
 
     def _fuzz(self, mutant: Mutant, reaching: list[Known], executor: WorkerExecutor) -> Trial:
         kernels = callers(mutant.function, self._sources)
-        ordered, began = batches(reaching, kernels, self._is_compiled), time.monotonic()
+        ordered = [
+            *filter(None, [sharpest(reaching, self.info.domain)]),
+            *batches(reaching, kernels, self._is_compiled),
+        ]
+        began = time.monotonic()
         avoid: list[str] = []
         for _ in range(_MOST_DEATHS):
             try:
@@ -277,6 +289,8 @@ class _Target:
                     budget=asdict(self._plan.each),
                     evidence=sorted(mutant.evidence),
                     batches=ordered,
+                    cost_limit=_COST_MARGIN * max(known.cost for known in reaching),
+                    needs_far=mutant.fault == "index narrowed" and self._is_compiled,
                     avoid=avoid,
                     failing=sorted(self.strength.failing),
                     seed=self._seed(mutant.name),

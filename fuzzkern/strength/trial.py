@@ -13,9 +13,11 @@ import torch
 
 from fuzzkern.backends.triton import cache, planting
 from fuzzkern.executors.in_process import InProcessExecutor
+from fuzzkern.executors.large_cases import grown_far
 from fuzzkern.harness.target import Target
 from fuzzkern.model.case import Case
-from fuzzkern.model.executor import ExecRequest, ExecResult, When, verdict_of
+from fuzzkern.model.clock import Phase
+from fuzzkern.model.executor import Effort, ExecRequest, ExecResult, When, verdict_of
 from fuzzkern.model.kernel_source import Edit, KernelSource
 from fuzzkern.model.symptoms import family, hides_results
 from fuzzkern.model.verdict import Verdict, Violation
@@ -39,6 +41,10 @@ class _Job:
     evidence: list[str]
     batches: list[list[str]]
     """Known cases. The first of each batch may need the compiler."""
+    cost_limit: float
+    """For those."""
+    needs_far: bool
+    """Whether to start with tensors past 2^31 elements, where the harness allows them."""
     avoid: list[str]
     """Cases that ended an earlier worker."""
     failing: list[str]
@@ -80,6 +86,7 @@ class _Trial:
         job: _Job,
     ) -> None:
         self._target, self._change, self._budget, self._job = target, change, budget, job
+        self._device, self._status = device, status
         self._search = Search(target, device, status, job.seed, job.learned, self._execute, False)
         if budget.cases is None:
             self._search.share_the_device()
@@ -87,7 +94,7 @@ class _Trial:
         self._batches = deque(job.batches)
         self._given: str | None = None
         self._may_compile = True
-        self._began, self._compiling = time.monotonic(), 0.0
+        self._began, self._uncounted = time.monotonic(), 0.0
         self._ran = self._judged = self._compiles = self._refused = 0
         self._end: Trial | None = None
         self._differed: Trial | None = None
@@ -95,6 +102,8 @@ class _Trial:
         self._found: list[Any] = []
 
     def run(self) -> dict[str, Any]:
+        if self._job.needs_far:
+            self._try_far_cases()
         cases = self._cases()
         self._search.fuzz(self._is_over, lambda: next(cases))
         passed = (
@@ -105,9 +114,19 @@ class _Trial:
         trial = Trial(trial.outcome, trial.detail, trial.gate, trial.case, *counts)
         return {"trial": asdict(trial), "lost": self._is_lost, "known": self._found}
 
+    def _try_far_cases(self) -> None:
+        """They are kept from the search, which would mutate them. Their time is not counted."""
+        began, small = time.monotonic(), Case.loads(self._batches[0][0])
+        self._status.enter(Phase.OURS)
+        for case in grown_far(self._target, self._device, small):
+            if not self._end:
+                self._execute(ExecRequest(case, effort=Effort.SEARCH, repeats=When.NEVER))
+        self._status.enter(Phase.IDLE)
+        self._uncounted = time.monotonic() - began
+
     def _is_over(self) -> bool:
         seconds, cases = self._budget.seconds or math.inf, self._budget.cases or math.inf
-        is_late = self._ran and time.monotonic() - self._began - self._compiling > seconds
+        is_late = self._ran and time.monotonic() - self._began - self._uncounted > seconds
         is_done = self._ran >= cases or self._refused > 100 * cases
         return bool(self._end or self._is_lost or is_late or is_done)
 
@@ -134,10 +153,10 @@ class _Trial:
         has_compiles = self._compiles < (self._budget.compiles or math.inf)
         request = replace(request, may_compile=self._may_compile and has_compiles)
         if self._given:
-            request = replace(request, witnesses=When.ALWAYS, cost_limit=math.inf)
+            request = replace(request, witnesses=When.ALWAYS, cost_limit=self._job.cost_limit)
         with self._change.planted():
-            sample = self._search.sample(request, self._ran_the_line)
-        self._compiling += sample.trace.compile_seconds
+            sample = self._search.sample(request, self._guides)
+        self._uncounted += sample.trace.compile_seconds
         self._compiles += request.may_compile and sample.trace.compile_seconds > 0
         if sample.result.needs_compile is None:
             self._ran += 1
@@ -146,6 +165,9 @@ class _Trial:
             self._refused += 1
             self._batches += [[text]] * bool(self._given and has_compiles)
         return sample.result
+
+    def _guides(self, sample: Sample) -> bool:
+        return self._ran_the_line(sample) and not sample.request.case.is_large
 
     def _ran_the_line(self, sample: Sample) -> bool:
         return not sample.features.isdisjoint(self._job.evidence)
@@ -190,7 +212,8 @@ class _Trial:
                     return None
         if "ORD-02:repeat" in self._job.failing:  # It comes and goes in the unchanged kernels.
             violations = tuple(v for v in violations if (v.gate, v.kind) != ("ORD-02", "repeat"))
-        if violations and not self._given and not usual.verdict.violations:
+        is_drawn = not (self._given or request.case.is_large)
+        if violations and is_drawn and not usual.verdict.violations:
             self._found.append(asdict(usual.known(self._target)))
         return violations[0] if violations else None
 
@@ -217,7 +240,7 @@ class _Trial:
         repeats = checks if request.repeats is not When.NEVER else When.NEVER
         request = replace(request, may_compile=True, repeats=repeats, witnesses=checks)
         sample = self._search.sample(request)
-        self._compiling += sample.trace.compile_seconds
+        self._uncounted += sample.trace.compile_seconds
         self._is_lost |= sample.verdict.device_lost
         return sample
 
