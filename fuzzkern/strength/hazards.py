@@ -98,6 +98,6 @@ class Hazards:
 
     def _kinds(self, access: Access) -> set[str]:
         program = self._program
-        names = (n for n in program.slice([access.pointer]) if isinstance(n, ast.Name))
+        names = (n for n in program.slice([access.pointer], exact=True) if isinstance(n, ast.Name))
         kinds = (program.sources[program.owner[name]].pointers.get(name.id) for name in names)
         return set(filter(None, kinds))

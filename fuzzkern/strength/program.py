@@ -96,13 +96,19 @@ class Program:
             yield from (w.iter if isinstance(w, ast.For) else w for w in self.writers(node))
             yield from self._passed_for(key, node.id)
 
-    def slice(self, seeds: Iterable[ast.AST]) -> set[ast.AST]:
-        """The seeds and all that they are computed from, back to the accesses that read memory."""
+    def slice(self, seeds: Iterable[ast.AST], exact: bool = False) -> set[ast.AST]:
+        """The seeds and all that they are computed from, back to the accesses that read memory.
+
+        If `exact`, a helper's argument counts only if the helper computes its result from it.
+        """
         found, stack = set[ast.AST](), list(seeds)
         while stack:
             if (node := stack.pop()) not in found and node in self.owner:
                 found.add(node)
-                if node not in self.accesses:
+                callees = self.sources[self.owner[node]].callees
+                if exact and isinstance(node, ast.Call) and ast.unparse(node.func) in callees:
+                    stack.append(node.func)
+                elif node not in self.accesses:
                     stack += (*ast.iter_child_nodes(node), *self.feeders(node))
         return found
 

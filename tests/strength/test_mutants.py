@@ -135,6 +135,22 @@ def test_a_loop_bound_that_another_kernel_writes_stays_as_it_is_on_a_gpu():
     assert (safe, unsafe) == ({"data", "loop", "sum"}, {"count", "bound"})
 
 
+def test_a_helper_that_loads_the_bounds_leaves_the_rest_of_the_kernel_open_to_faults():
+    safe, unsafe = hazards(
+        """
+        def locate(bounds_ptr, row):
+            return tl.load(bounds_ptr + row), tl.load(bounds_ptr + row + 1)  # bounds
+
+        def kernel(x_ptr, bounds_ptr, stride):
+            first, end = locate(bounds_ptr, tl.program_id(0))
+            for at in range(first, end):  # loop
+                tl.store(x_ptr + (first + at) * stride, 1.0)  # store
+        """,
+        {"x_ptr": "float", "bounds_ptr": "int"},
+    )
+    assert (safe, unsafe) == ({"loop", "store"}, {"bounds"})
+
+
 def test_an_address_that_no_probe_checks_stays_as_it_is_on_a_gpu():
     text = """
     def kernel(x_ptr, y_ptr, stride, N):
