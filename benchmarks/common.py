@@ -19,13 +19,17 @@ _zygotes = {}
 _for_good = contextlib.ExitStack()
 
 
-def fuzz(harness, settings, device="cpu", watch=None):
-    """What `fuzzkern run` does in an empty workdir. `watch` gets the campaign and its progress."""
+def zygote_for(device):
+    """One for each device serves a whole process."""
     if device not in _zygotes:
         _zygotes[device] = _for_good.enter_context(start_zygote(device))
-    zygote = _zygotes[device]
+    return _zygotes[device]
+
+
+def fuzz(harness, settings, device="cpu", watch=None):
+    """What `fuzzkern run` does in an empty workdir. `watch` gets the campaign and its progress."""
     with tempfile.TemporaryDirectory() as folder:
-        targets = describe_all(zygote, resolve(str(harness)))
+        targets = describe_all(zygote_for(device), resolve(str(harness)))
         campaign = Campaign(targets, settings, Workdir(Path(folder)))
         return campaign.run(lambda progress: watch and watch(campaign, progress))
 

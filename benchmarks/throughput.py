@@ -7,14 +7,16 @@ the device. torch_softmax runs on the CPU, and the others on a GPU.
 """
 
 import argparse
+import os
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks.common import ROOT, fuzz, processor
-from fuzzkern.campaign.fleet import start_fleet
+from benchmarks.common import ROOT, fuzz, processor, zygote_for
+from fuzzkern.campaign.fleet import Fleet
 from fuzzkern.harness.loading import load
 from fuzzkern.harness.sources import Source
 from fuzzkern.model.statistics import structures
+from fuzzkern.report.text import explanation
 from fuzzkern.workers.settings import Settings
 
 HARNESSES = ROOT / "benchmarks" / "throughput_targets.py"
@@ -60,7 +62,8 @@ def fuzzer_rates(name, device, settings, warm_up):
             marks.append((progress.targets[0].seconds, progress.targets[0].counts))
 
     progress = fuzz(f"{HARNESSES}:{name}", settings, device, watch)
-    assert not progress.findings, progress.findings
+    for finding in progress.findings.values():
+        print("A FALSE ALARM:", explanation(finding), finding.case.dumps(), sep="\n")
     start, before = next(mark for mark in marks if mark[0] >= warm_up)
     end, counts = marks[-1][0], marks[-1][1] - before
     return [n / (end - start) for n in (counts["judged"], structures(counts), counts["handed_on"])]
@@ -76,15 +79,16 @@ def main():
     options = parser.parse_args()
     device = "cpu" if options.name == "torch_softmax" else "cuda"
     with ProcessPoolExecutor(1) as pool:
-        where, baseline = pool.submit(loop_rate, options.name, device).result()
+        loop = pool.submit(loop_rate, options.name, device)
+        zygote = zygote_for(device)
+        where, baseline = loop.result()
     print(f"{where}: the loop judges {baseline:.1f}/s", flush=True)
-    with start_fleet(device) as fleet:
-        usual, compilers = fleet.workers, fleet.compilers
-    for workers in options.workers or [usual]:
+    fleet = Fleet([zygote], len(os.sched_getaffinity(0)))
+    for workers in options.workers or [fleet.workers]:
         settings = Settings(
             seconds=options.warm_up + options.seconds,
             workers=workers,
-            compilers=compilers,
+            compilers=fleet.compilers,
             screen=not options.no_screen,
         )
         rate, fresh, handed_on = fuzzer_rates(options.name, device, settings, options.warm_up)

@@ -15,6 +15,8 @@ from fuzzkern.model.case import Case
 
 _TIME_PER_STRUCTURE_TIME = 1.0
 """What the screen may spend, on the cases that it hands on too, for each second of the others."""
+_FIRST = 32
+"""Structures before any variant, in a timed run. Most bugs show in one of them."""
 _FEWEST, _MOST = 8, 512
 """Variants of one structure."""
 _BATCH_COST = 2e6
@@ -27,7 +29,7 @@ _MEMORY = 512
 """Variants of a class, after which the older half of what is known of it is forgotten."""
 _MOST_RARE_CLASSES = 512
 _WITNESS_SHARE = 0.2
-"""Of the structures' work. It is less than usual, as the variants that err most get witnesses."""
+"""Of the structures' work, and of the screen's for the variants that err most."""
 _CONTRADICTORY = 32.0
 _COUNTED_VARIANT = 1 / 16
 """What a variant costs beside a structure, where a run has to repeat and may not read the clock."""
@@ -106,7 +108,8 @@ class Screening:
         self._charged = self._now()
         self._credit, self._variant_cost, self._count = 0.0, 1.0, 2 * _FEWEST
         self._handed_on: dict[str, tuple[Variant, Reading]] = {}
-        self._frames = 0
+        self._frames = self._structures = 0
+        self._witness_credit = 0.0
 
     def prepare(self, run: CaseRun) -> None:
         """Marks a case that the screen has handed on."""
@@ -119,11 +122,14 @@ class Screening:
         cost, verdict = self._elapsed(), run.verdict
         if entry := self._handed_on.pop(run.text, None):
             self._credit -= cost
-            if not run.wants_witnesses:
+            if run.wants_witnesses:
+                self._witness_credit -= cost
+            else:
                 self._costs.add_handed_on(entry[0], cost)
             self._note_contradiction(run, entry[1])
             return []
-        if self._quota and self._state.cases < self._state.job["structures_first"]:
+        self._structures += 1
+        if self._structures <= (self._state.job["structures_first"] if self._quota else _FIRST):
             return []
         # Credit does not pile up while there is nothing to screen.
         self._credit = min(self._credit, _SECONDS_A_STRUCTURE) + cost * _TIME_PER_STRUCTURE_TIME
@@ -156,7 +162,7 @@ class Screening:
             results = list(zip(variants, readings, strict=True))
             failed = [result for result in results if result[1].over_rough > 1]
             rough = [r for r in results if r[1].over_rough <= 1 < r[1].over_rounding]
-            if rough and done == count:  # By either measure in turn.
+            if rough and done == count and self._witness_credit >= 0:  # By either measure in turn.
                 rough.sort(key=lambda result: result[1][:2][self._frames % 2])
                 failed.append(rough.pop())
             self._handed_on |= {batch.case(v).dumps(): (v, reading) for v, reading in failed}
@@ -172,6 +178,7 @@ class Screening:
         if len(self._handed_on) < _SPEED_UP * done:
             self._count = min(self._count * 2, _MOST)
         cost, self._frames = (self._now() - started) / done, self._frames + 1
+        self._witness_credit = min(self._witness_credit + cost * done * _WITNESS_SHARE, 0)
         self._variant_cost += (cost - self._variant_cost) / min(self._frames, 8)
 
     def _next_count(self, most: int, done: int) -> int:

@@ -75,7 +75,7 @@ class ScreeningExecutor:
     @contextlib.contextmanager
     def frame(self, case: Case) -> Iterator[Frame | None]:
         seen, self._seen = self._seen, None
-        if seen is None or case.history or not any(x.numel() for x in _results(seen)):
+        if seen is None or case.history or not is_roughly_right(seen):
             yield None
             return
         if case.grad:

@@ -69,7 +69,9 @@ class Lane:
     def start(self, count: int, before_call: Callable[[], None] = lambda: None) -> set[int]:
         """Queues the first `count` rows, and returns those on which the step raised."""
         if self._wanted:
-            if self._call(0, before_call):  # What the step sets up lazily stays out of the graph.
+            # What the step sets up lazily stays out of the graph. Not on row 0, which has to show
+            # whether the graph does all the work.
+            if self._call(count - 1, before_call):
                 self._capture()
             self._wanted = 0
         if not self._graphs:
@@ -104,10 +106,12 @@ class Lane:
 
 
 class _Track:
-    """A stream and a pool of memory, which one graph after another uses."""
+    """Streams and a pool of memory, which one graph after another uses."""
 
     def __init__(self, device: str) -> None:
-        self.stream, self.pool = _blocking_stream(device), torch.cuda.graph_pool_handle()
+        self.capturing, self.pool = _blocking_stream(device), torch.cuda.graph_pool_handle()
+        self.stream = torch.cuda.Stream(device)
+        """For replays. Blocking streams would take turns."""
         self.index = torch.zeros(1, dtype=torch.int64, device=device)
         self.latest: torch.cuda.CUDAGraph | None = None
         """torch gives a pool up once no graph uses it."""
@@ -131,7 +135,7 @@ class _Graph:
     def __init__(self, track: _Track, step: Step, stride: int) -> None:
         """Each replay runs the step on the row at `track.index`, and adds `stride` to that."""
         self.track, self._graph = track, torch.cuda.CUDAGraph()
-        with torch.cuda.stream(track.stream), _waits_raising():
+        with torch.cuda.stream(track.capturing), _waits_raising():
             self._graph.capture_begin(track.pool, capture_error_mode="relaxed")
             try:
                 track.index.add_(stride)  # First, since torch warns of an empty graph.

@@ -120,8 +120,8 @@ def test_values_that_the_screen_cannot_pass_get_time_and_not_cases():
 
 
 @pytest.mark.gpu
-def test_a_launch_on_the_default_stream_turns_graphs_off(cli, tmp_path):
+def test_a_launch_on_the_default_stream_is_screened_with_no_graph(cli, tmp_path):
     body = "with torch.cuda.stream(torch.cuda.default_stream()): x = x.clone()"
     said = cli("run", "--target", harness(tmp_path, body), "--seconds", 20, "--workers", 1)
-    assert "with no CUDA graph, as a CUDA graph failed" in said
-    assert cli.json("status")["targets"]["twice"]["variants"] > 0
+    counts = cli.json("status")["targets"]["twice"]
+    assert "far off" not in said and counts["variants"] > 100 * counts["handed_on"]
