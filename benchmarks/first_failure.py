@@ -4,9 +4,9 @@ python -m benchmarks.first_failure OLD_TREE [NAME ...] [--pairs FOLDER] [--devic
 
 OLD_TREE holds `fuzzkern`, `harnesses` and `seeds`. The faults are the planted ones, those planted
 in the GLR kernels, and each NAME_bug of FOLDER's NAME.py. A NAME may also be `planted`, `glr` or
-`pairs`. Each tree searches with one worker and no triage. On a GPU it does so twice with the same
-seed, and the first search compiles what the second needs. A pair's case counts only if its sound
-twin NAME does not fail the same way. Rows are printed as they come.
+`pairs`. Each tree searches with one worker and no triage. On a GPU a Triton kernel is searched
+twice with the same seed, and the first search compiles what the second needs. A pair's case counts
+only if its sound twin NAME does not fail the same way. Rows are printed as they come.
 """
 
 import argparse
@@ -38,12 +38,14 @@ class Subject(NamedTuple):
     harness: str
     twin: str | None = None
     planted: glr_faults.Fault | None = None
+    uses_triton: bool = True
 
 
 class Tree:
     """A copy of a tree, in which faults can be planted, and a process that searches with it."""
 
     def __init__(self, source, folder, device):
+        self.is_used = False
         self._source, self._root = source, Path(tempfile.mkdtemp(dir=folder))
         for part in ("fuzzkern", "harnesses", "seeds"):
             shutil.copytree(source / part, self._root / part)
@@ -54,7 +56,7 @@ class Tree:
         self._process = subprocess.Popen(command, cwd=self._root, env=environment, **pipes)
 
     def search(self, subject, seed, seconds, compilers=0):
-        kernels = Path("fuzzkern", "glr")
+        self.is_used, kernels = True, Path("fuzzkern", "glr")
         shutil.rmtree(self._root / kernels)
         uncompiled = shutil.ignore_patterns("__pycache__")
         shutil.copytree(self._source / kernels, self._root / kernels, ignore=uncompiled)
@@ -72,7 +74,7 @@ class Tree:
 
 def subjects(options):
     runnable = (fault for fault in FAULTS if options.device == "cpu" or not fault.cpu_only)
-    found = [Subject(fault.name, "planted", str(fault.path)) for fault in runnable]
+    found = [Subject(f.name, "planted", str(f.path), uses_triton=f.uses_triton) for f in runnable]
     for path in sorted(options.pairs.resolve().glob("[!_]*.py")) if options.pairs else ():
         sound = f"{path}:{path.stem}"
         found.append(Subject(f"{path.stem}_bug", "pairs", f"{sound}_bug", sound))
@@ -88,7 +90,8 @@ def measure(subject, seed, idle, options):
     trees, answers = idle.get(), []
     try:
         for tree in trees:
-            if options.device != "cpu":
+            # A tree's first search also compiles its own kernels, and fills the system's caches.
+            if options.device != "cpu" and (subject.uses_triton or not tree.is_used):
                 warming = tree.search(subject, seed, options.warm_seconds)
                 if "seconds" not in warming:
                     answers.append(warming or {"unwarmed": True})

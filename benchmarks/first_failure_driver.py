@@ -95,7 +95,7 @@ def search(zygote, harness, twin, seed, seconds, compilers=0):
     with contextlib.ExitStack() as stack:
         settings = Settings(seed=seed, compilers=compilers)
         plain, found, started = zygote, {}, time.monotonic()
-        if zygote.device != "cpu" and hasattr(zygote, "standing_by"):  # As `run` does.
+        if compilers and hasattr(zygote, "standing_by"):  # As `run` does on a GPU.
             zygote = stack.enter_context(zygote.standing_by())
         targets = describe_all(zygote, resolve(harness))
         workdir = Workdir(Path(stack.enter_context(tempfile.TemporaryDirectory())))

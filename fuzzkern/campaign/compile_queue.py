@@ -30,6 +30,8 @@ class ColdCase:
     judged: Callable[[Case, Verdict], None]
     failed: Callable[[InternalError], None] = lambda error: None
     builds: Sequence[MissingBuild] = ()
+    is_start: bool = False
+    """It is one that the search starts with: a seed, say, or an entry of the stored corpus."""
 
 
 @dataclass(eq=False)
@@ -44,6 +46,7 @@ class Request:
     demand: int = 1
     is_resumed: bool = False
     """One of its cases has had an earlier kernel compiled."""
+    has_start: bool = False
     unfinished: int = 0
     is_declined: bool = False
     """A compile worker could not make one of its builds."""
@@ -54,7 +57,8 @@ class _Target:
     waiting: dict[str, Request] = field(default_factory=dict)
     """The one that was last asked for comes last."""
     started: dict[str, Request] = field(default_factory=dict)
-    ready: deque[Case] = field(default_factory=lambda: deque(maxlen=_BACKLOG))
+    ready: deque[Case] = field(default_factory=deque)
+    """The backlog bounds it, since only a search that takes these makes further requests."""
     given_back: deque[Case] = field(default_factory=lambda: deque(maxlen=_BACKLOG))
     traits: set[str] = field(default_factory=set)
     """The paths and hints of all that was started."""
@@ -64,7 +68,7 @@ class _Target:
 
     def urgency(self, request: Request) -> tuple[bool, ...]:
         new_path, new_hint = not request.paths <= self.traits, not request.hints <= self.traits
-        return request.is_resumed, new_path, new_hint
+        return request.is_resumed, request.has_start, new_path, new_hint
 
     def pick(self) -> Request:
         """Takes the next request, by the order that `CompileQueue` describes."""
@@ -87,9 +91,10 @@ class CompileQueue:
     A target's requests go in this order:
 
     1. the next kernel of a case that has had one compiled, since the case is of no use till then;
-    2. a dtype or a constant that no build has had, since it may choose other code;
-    3. an argument that is 1, aligned or misaligned for the first time;
-    4. in turn, the one that most cases have asked for, and the last that was asked for, a new
+    2. a starting case, since those were chosen for what they reach;
+    3. a dtype or a constant that no build has had, since it may choose other code;
+    4. an argument that is 1, aligned or misaligned for the first time;
+    5. in turn, the one that most cases have asked for, and the last that was asked for, a new
        combination of constants first. The last is a fair sample of what the search draws, so large
        and rare sizes get their share however popular the small ones are.
     """
@@ -106,18 +111,20 @@ class CompileQueue:
             target = self._targets[cold.target]
             if request := target.started.get(key) or target.waiting.pop(key, None):
                 request.demand += 1
-                if len(request.cases) < _CASES_A_REQUEST and cold.case not in request.cases:
-                    request.cases.append(cold.case)
             else:
                 paths = frozenset(path for build in cold.builds for path in build["paths"])
                 hints = frozenset(hint for build in cold.builds for hint in build["hints"])
                 request = Request(key, cold, [cold.case], paths, hints)
+            if is_resumed := cold.case in target.given_back:
+                target.given_back.remove(cold.case)
+            if is_resumed or cold.is_start:  # It must come back, and first.
+                request.cases = [cold.case, *(case for case in request.cases if case != cold.case)]
+            elif len(request.cases) < _CASES_A_REQUEST and cold.case not in request.cases:
+                request.cases.append(cold.case)
+            request.is_resumed |= is_resumed
+            request.has_start |= cold.is_start
             if key in target.started:
                 return
-            if cold.case in target.given_back:
-                target.given_back.remove(cold.case)
-                request.is_resumed = True
-                request.cases += [cold.case] * (cold.case not in request.cases)
             if len(target.waiting) >= _BACKLOG:
                 least = min(target.waiting.values(), key=lambda r: (target.urgency(r), r.demand))
                 del target.waiting[least.key]
@@ -156,7 +163,10 @@ class CompileQueue:
                 self._add_run(request)
                 return
             del target.started[request.key]
-            target.ready += request.cases
+            if request.has_start:
+                target.ready.extendleft(reversed(request.cases))
+            else:
+                target.ready += request.cases
             # Only one, or the work for a case of many kernels would multiply at each.
             target.given_back += request.cases[:1]
 

@@ -96,7 +96,8 @@ class SearchWorker:
             case "cold":
                 executor, case = partial(fuzzer.executor, turn.target), Case.loads(message["case"])
                 judged, failed = partial(fuzzer.add_cold_verdict, turn), fuzzer.caveats.add_error
-                cold = ColdCase(fuzzer.name, case, executor, judged, failed, message["builds"])
+                details = message["builds"], message["is_start"]
+                cold = ColdCase(fuzzer.name, case, executor, judged, failed, *details)
                 turn.cold_cases.offer(cold, message["key"])
             case "suspect":
                 case, verdict = Case.loads(message["case"]), Verdict.from_json(message["verdict"])

@@ -6,6 +6,7 @@ round the same ones. Whatever is masked here is left to them.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -88,6 +89,18 @@ def opening(at: mutate.Context) -> Iterator[Case]:
         case = _with_tensors(replace(case, config=turn - 1), domain, row)
         if domain.elements(case.dims) <= _most_elements(domain) and not misfit(case, domain):
             yield case
+    yield from _far(nominal, domain)
+
+
+def _far(nominal: Case, domain: Domain) -> Iterator[Case]:
+    """The largest tensor that may have one gets an outermost stride past 2^31."""
+    shapes = {name: domain.shape(name, nominal.dims) for name in domain.arrays}
+    for name in sorted(shapes, key=lambda name: -math.prod(shapes[name])):
+        layout = Layout(far=len(shapes[name]) - 1)
+        is_possible = len(shapes[name]) > 1 and name in nominal.recipes()
+        if is_possible and domain.array(name).allowed_layout(layout) == layout:
+            yield nominal.with_layout(name, layout)
+            return
 
 
 def _with_tensors(case: Case, domain: Domain, row: _Row) -> Case:

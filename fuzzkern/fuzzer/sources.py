@@ -20,7 +20,7 @@ from fuzzkern.fuzzer.warm import WarmNeighbours
 from fuzzkern.model.case import Case
 
 _RETRY_EVERY_SECONDS = 0.5
-"""For the starting cases that are waiting for their kernels to be compiled."""
+"""For the starting cases that are waiting for their kernels to be compiled, or for memory."""
 _FIRST_SWEEP = 64
 """From this case on, at each doubling, whatever is declared and has not been drawn gets a case."""
 
@@ -88,16 +88,20 @@ class CaseSources:
                 self._queue.append(text.encode())
 
     def resume(self, cases: Iterable[str]) -> None:
-        """Queues cases that were put off until their kernels were compiled."""
-        self._queue += (text.encode() for text in cases)
+        """Queues cases that were put off until their kernels were compiled. Starting ones lead."""
+        for data in map(str.encode, cases):
+            (self._queue.appendleft if data in self._starts else self._queue.append)(data)
 
     def draw(self, parent: bytes, other: bytes | None) -> bytes:
         state, self._is_fresh, self._stepped_from = self._state, False, None
-        if self._queue:
-            return self._queue.popleft()
-        if self._waiting and time.monotonic() - self._retried > _RETRY_EVERY_SECONDS:
+        is_due = self._waiting and time.monotonic() - self._retried > _RETRY_EVERY_SECONDS
+        if is_due and not self._queue:
             self._retried = time.monotonic()
-            return self._waiting.popleft()
+            self._queue.append(self._waiting.popleft())
+        while self._queue:
+            if not self._is_blocked(data := self._queue.popleft()):
+                return data
+            self._waiting += [data] * (data not in self._waiting)
         (source,) = state.rng.choices(self._weighted, [row.weight() for row in self._weighted])
         draw = source.draw(parent, other) if state.job["guided"] else None
         self._is_fresh = draw is None
@@ -134,6 +138,11 @@ class CaseSources:
     def retry_later(self, run: CaseRun) -> None:
         """A starting case is tried again until its kernels are compiled, and so is never lost."""
         self._waiting += [run.start] if run.start else []
+
+    def _is_blocked(self, data: bytes) -> bool:
+        """Whether it is a starting case that would wait for another process's turn at memory."""
+        is_far = data in self._starts and self._decode(data).is_far
+        return is_far and self._state.costs.far_must_wait()
 
     def _carry_sweep(self, run: CaseRun) -> Iterable[Case]:
         """Tests what a loop carries from one trip to the next, once it first makes several."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 from fuzzkern.fuzzer import sizes
 from fuzzkern.fuzzer.nominal import misfit
 from fuzzkern.fuzzer.state import CaseRun, SearchState
-from fuzzkern.model.case import Case
+from fuzzkern.model.case import Case, Recipe
 from fuzzkern.model.shapes import Dim
 
 _MOST_KEPT = 256
@@ -35,9 +35,10 @@ class WarmNeighbours:
         size, so that large cases stay large, and if that is cold too, at the warm one's."""
         state, case = self._state, run.case
         options = self._next.pop(run.text, None)
-        if state.job["may_compile"] or case.is_far:
+        if state.job["may_compile"]:
             return
-        if run.verdict and run.verdict.outcome == "judged" and not run.verdict.violations:
+        has_passed = run.verdict and run.verdict.outcome == "judged" and not run.verdict.violations
+        if has_passed and not case.is_far:
             self._keep(case)
         if not run.is_cold or run.start or state.costs.is_long_shot(case):
             return
@@ -61,7 +62,10 @@ class WarmNeighbours:
         warm = min(small, key=lambda case: _distance(cold, case))
         exact = replace(warm, seed=cold.seed, garbage=cold.garbage)
         for name in cold.recipes().keys() & warm.recipes().keys():
-            exact = exact.with_values(name, cold.recipes()[name].values)
+            # A stride past 2^31 is drawn too seldom to be lost.
+            own = cold.recipes()[name]
+            layout = replace(warm.recipes()[name].layout, far=own.layout.far)
+            exact = exact.with_recipe(name, Recipe(layout, own.values))
         cuts = {name: own for name, own in cold.cuts.items() if own and warm.cuts[name] is not None}
         exact = replace(exact, cuts={**warm.cuts, **cuts})
         dims = {

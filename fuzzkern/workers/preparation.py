@@ -65,7 +65,8 @@ def _steps(device: str) -> Iterator[Callable[[], object]]:
                 frame.run(batch, batch.draw(domain))
 
     for case in (nominal, *opening(mutate.Context(domain, random.Random(0)))):
-        yield partial(run, case)
+        if not case.is_far:
+            yield partial(run, case)
     for dtype in domain.dtypes:
         yield partial(run_batch, replace(nominal, dtype=dtype))
     # A wrong result takes other code, which measures and describes the error.

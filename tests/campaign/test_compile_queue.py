@@ -73,6 +73,19 @@ def test_a_case_comes_back_once_compiled_and_its_next_kernel_goes_first():
     assert compile_all(queue) == ["backward", "large"]
 
 
+def test_a_starting_case_is_compiled_and_given_back_ahead_of_drawn_ones():
+    queue = warmed()
+    offer(queue, "earlier", size=2)
+    compile_all(queue)
+    offer(queue, "large", paths=["BLOCK=4096"])
+    for size in range(10, 20):
+        offer(queue, "shared", size=size)
+    seed = Case({"N": 7}, "float32")
+    queue.offer(ColdCase("t", seed, None, None, is_start=True), "shared")
+    assert compile_all(queue) == ["shared", "large"]
+    assert queue.take_ready("t")[0] == seed
+
+
 def test_targets_share_the_workers():
     queue = CompileQueue()
     for number in range(6):

@@ -5,12 +5,13 @@ from collections import Counter
 from unittest.mock import Mock
 
 import fuzzkern as fk
-from fuzzkern.fuzzer import mutate
+from fuzzkern.fuzzer import mutate, sources
 from fuzzkern.fuzzer.battery import carry_sweep
 from fuzzkern.fuzzer.feedback import Feedback
 from fuzzkern.fuzzer.loop import FuzzLoop
 from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.fuzzer.state import SearchState
+from fuzzkern.model.case import Layout
 from fuzzkern.model.executor import ExecResult
 from fuzzkern.model.trace import Trace
 from fuzzkern.model.verdict import Verdict
@@ -25,7 +26,7 @@ FIRST, SECOND = (nominal_case(copy.domain).with_dims({"N": size}) for size in (5
 JUDGED = ExecResult(Verdict("judged"))
 
 
-def search(answer, steps, corpus=None):
+def search(answer, steps, corpus=None, is_busy=lambda ran: False):
     """Starts from FIRST and SECOND. Returns the cases that were executed, and the state."""
     job = {"starts": [FIRST.dumps(), SECOND.dumps()], "corpus": corpus or {}, "learned": {}}
     job |= {"exercised": (), "repeat_share": 0.1}
@@ -33,6 +34,8 @@ def search(answer, steps, corpus=None):
     feedback, context = Feedback(Mock(branches=set)), mutate.Context(copy.domain, random.Random(0))
     reporter = Mock(fetch_corpus=dict, take_compiled=list)
     state, ran = SearchState(job, context, feedback, reporter, "cpu"), []
+
+    state.costs.far_must_wait = lambda: is_busy(ran)
 
     def run(requests):
         ran.extend(request.case for request in requests)
@@ -62,6 +65,14 @@ def test_a_starting_case_that_needs_the_compiler_is_not_counted_and_is_tried_aga
     ran, state = search(lambda ran, _: cold if len(ran) == 1 else JUDGED, 3)
     assert (ran, state.cases) == ([FIRST, SECOND, FIRST], 2)
     assert [call.args[1] for call in state.reporter.needs_compile.mock_calls] == ["key"]
+
+
+def test_a_far_starting_case_waits_while_another_process_has_the_memory(monkeypatch):
+    monkeypatch.setattr(sources, "_RETRY_EVERY_SECONDS", 0)
+    monkeypatch.setitem(globals(), "SECOND", SECOND.with_layout("x", Layout(far=0)))
+
+    ran, _ = search(lambda *_: JUDGED, 6, is_busy=lambda ran: len(ran) < 4)
+    assert ran.index(SECOND) == 4
 
 
 def test_a_restored_entry_gives_the_engine_its_features_and_is_not_run():

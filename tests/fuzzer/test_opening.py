@@ -36,6 +36,16 @@ def test_it_keeps_to_the_declaration_and_takes_every_choice_and_dtype():
         assert copy.domain.elements(case.dims) <= 2**15
 
 
+def test_it_takes_the_largest_tensor_that_may_be_strided_past_2_to_the_31():
+    inputs = {"w": fk.tensor("N"), "x": fk.tensor("M N"), "y": fk.tensor("M N N", contiguous=True)}
+    dims = {"M": (1, 8), "N": (1, 8)}
+    target = fk.target(reference=lambda w, x, y: x, inputs=inputs, dims=dims, name="t")(
+        lambda w, x, y: x
+    )
+    (far,) = (case for case in cases_of(target) if case.is_far)
+    assert {name: r.layout.far for name, r in far.tensors.items()} == {"w": None, "x": 1, "y": None}
+
+
 @pytest.mark.parametrize("control", (CONTROLS + BLIND)[3::9], ids=lambda entry: entry.name)
 def test_a_correct_kernel_passes_it(control, device):
     target = control.load()

@@ -83,7 +83,7 @@ class ChannelReporter:
         """
         self._misses[key] += 1
         if run.start or run.text in self._resumed or self._misses[key].bit_count() == 1:
-            self.send("cold", case=run.text, key=key, builds=builds)
+            self.send("cold", case=run.text, key=key, builds=builds, is_start=bool(run.start))
         if self._cold_in_a_row >= _COLD_CASES:  # The compilers have more use for the core.
             time.sleep(_COLD_PAUSE_SECONDS)
         self._status.add_compiler_wait(time.monotonic() - self._started)
