@@ -17,6 +17,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy.random  # Loaded here, since it would take each worker longer than its first case.
 import torch
 
 from fuzzkern.backends import devices
@@ -75,6 +76,7 @@ def serve(
     warnings.simplefilter("ignore", UserWarning)
     # A kernel's own randomness must differ between workers, as it would between real processes.
     torch.default_generator.seed()
+    numpy.random.seed()
     pause_during_imports(status)
     try:
         if (message := channel.receive())["kind"] == "prepare":
