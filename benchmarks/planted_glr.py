@@ -2,9 +2,10 @@
 
 python -m benchmarks.planted_glr [NAME ...] [--device cuda] [--jobs 4] [--warm 0]
 
-It gives three times: from the command's start to its first confirmed finding; and from the first
-failing case until that finding is shown, and until it is minimised. The sound kernels are fuzzed
-first: that must find nothing, and it warms the compile cache, as earlier runs would have.
+It gives four times: from the command's start to its first confirmed finding; and from the first
+failing case until that finding is shown, until its smallest case is, and until it is minimised,
+which includes its worst case and its cause. The sound kernels are fuzzed first: that must find
+nothing, and it warms the compile cache, as earlier runs would have.
 """
 
 import argparse
@@ -25,8 +26,8 @@ from benchmarks.glr_faults import FAULTS
 from fuzzkern.store.workdir import Workdir
 
 SHOWN_WITHIN, SMALL_WITHIN = 10, 30
-AFTER_A_FAILURE = ("found", "minimised")
-EVENT = re.compile(r"\[[\d:]+\] (failed|found|minimised) (\w+)")
+AFTER_A_FAILURE = ("found", "shrunk", "minimised")
+EVENT = re.compile(r"\[[\d:]+\] (failed|found|shrunk|minimised) (\w+)")
 ANNOUNCING = """
 from fuzzkern.campaign.suspect_queue import SuspectQueue
 from fuzzkern.cli.main import main
@@ -119,18 +120,20 @@ def main():
         if alarms := [finding for _, finding in (run.result() for run in controls) if finding]:
             sys.exit(f"the sound kernels have findings: {alarms}")
 
-        print("| fault | area | found as | seconds | case | shown after | minimised after |")
-        print("| --- " * 7 + "|", flush=True)
+        print("| fault | area | found as | seconds | case | shown after | shrunk | minimised |")
+        print("| --- " * 8 + "|", flush=True)
         results = pool.map(partial(search_for, options=options), faults)
         for fault, (times, found) in zip(faults, results, strict=True):
-            cells = ("not found" if "failed" not in times else "not confirmed", "", "", "", "")
+            cells = ("not found" if "failed" not in times else "not confirmed", *[""] * 5)
             if found and found.status == "open":
                 good += times["found"] <= options.seconds
-                shown, small = (times.get(e, math.inf) - times["failed"] for e in AFTER_A_FAILURE)
+                after = [times.get(event, math.inf) - times["failed"] for event in AFTER_A_FAILURE]
+                shown, small = after[0], after[2]
+                after[1] = min(after[1:])
                 prompt, quick = prompt + (shown <= SHOWN_WITHIN), quick + (small <= SMALL_WITHIN)
                 gate = f"{found.severity} {found.gate}:{found.kind}"
                 cells = (gate, f"{times['found']:.0f}", str(found.found_at_case))
-                cells += (f"{shown:.1f}", f"{small:.1f}" if small < math.inf else "not in time")
+                cells += tuple(f"{s:.1f}" if s < math.inf else "not in time" for s in after)
             print(f"| {' | '.join((fault.name, fault.area, *cells))} |", flush=True)
     print(f"\n{good} of {len(faults)} found within {options.seconds:g} s")
     print(f"after the first failing case, {prompt} shown within {SHOWN_WITHIN} s", end="")

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fuzzkern.campaign.progress import Progress
+from fuzzkern.model.case import Case
 from fuzzkern.model.finding import Finding
 from fuzzkern.model.severity import Severity
 from fuzzkern.model.verdict import OUTCOMES
@@ -26,6 +27,7 @@ class Display:
         self._live = Live(console=self._console, transient=True, auto_refresh=False)
         self._limit, self._shown = limit, 0.0
         self._announced: dict[str, bool] = {}
+        self._cases: dict[str, Case] = {}
         self._warnings = 0
         if self._console.is_terminal:
             self._live.start()
@@ -61,6 +63,10 @@ class Display:
                 self._announced[finding.id] = finding.minimised
                 style = "yellow" if finding.severity is Severity.MINOR else "red"
                 self._print(f"[{clock}] {verb} {headline(finding)}", style)
+            elif finding.id in self._announced and not finding.minimised:
+                if finding.case != self._cases[finding.id]:
+                    self._print(f"[{clock}] shrunk {headline(finding)}")
+            self._cases[finding.id] = finding.case
 
     def _is_news(self, finding: Finding, progress: Progress) -> bool:
         """Returns whether to print it. One that may be a known bug waits until it is shrunk."""

@@ -45,8 +45,9 @@ def minimised(
         if not (analysis.is_serious or amplifier.worst.is_minor):
             analysis.move_to(amplifier.worst)
         _shrink(analysis)
-        amplifier.simplify()
-        amplifier.run()
+        for step in (amplifier.simplify, amplifier.run):  # The cause can take as long again.
+            step()
+            save_progress(_partly_shrunk(rated(), analysis))
         finding = _concluded(rated(), analysis)
     except OutOfTime:
         save_progress(_partly_shrunk(rated(), analysis))
