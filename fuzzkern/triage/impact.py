@@ -53,7 +53,7 @@ def _who(worst: Failure, domain: Domain) -> str:
 
 def _what(worst: Failure) -> str:
     violation, harm = worst.violation, worst.violation.harm
-    kind, place = violation.kind, violation.place
+    kind, place = violation.kind, "a tile of " * bool(worst.case.periods) + violation.place
     if harm and harm.total:
         if kind in _NOT_FINITE:
             return _NOT_FINITE[kind].format(elements=_elements(harm), place=place)

@@ -34,6 +34,8 @@ _REFERENCE_SECONDS = 120
 """For the reference, or one witness, and for loading a harness."""
 _LAST_REFERENCE_SECONDS = 10.0
 """For the reference once a time limit has passed, unless the kernel's timeout is longer."""
+_LARGE_REFERENCE_SECONDS = 30
+"""For a large case's reference on a CPU, since other processes wait for its memory meanwhile."""
 _COMPILE_SECONDS = 1200
 _COMPILERS = {"ninja", "nvcc", "ptxas", "cicc", "cc1", "cc1plus", "clang", "ld", "cmake"}
 _DEVICE_FAILURE = re.compile(r"CUDA (driver |unknown )?(error|init|out of memory)|No CUDA GPUs")
@@ -189,7 +191,7 @@ class Worker:
         phase = self.status.phase
         allowed = {
             Phase.KERNEL: timeout,
-            Phase.OURS: max(self._reference_seconds, timeout),
+            Phase.OURS: max(_LARGE_REFERENCE_SECONDS if large else self._reference_seconds, timeout),
             Phase.COMPILING: _COMPILE_SECONDS,
             Phase.PROBING: _COMPILE_SECONDS,
         }.get(phase, float("inf"))
