@@ -20,7 +20,7 @@ from fuzzkern.errors import InternalError, UsageError
 from fuzzkern.fuzzer.declared import used_by
 from fuzzkern.fuzzer.size_goals import JUST_FAR, Goal
 from fuzzkern.model.case import Case
-from fuzzkern.model.executor import Effort, ExecRequest, OutOfTime, verdict_of
+from fuzzkern.model.executor import Effort, ExecRequest, OutOfTime
 from fuzzkern.model.verdict import Verdict
 from fuzzkern.workers.deaths import Death
 from fuzzkern.workers.executor import WorkerExecutor
@@ -42,6 +42,8 @@ _CASES_A_GOAL = 1000
 _COST_LIMIT, _COST_LIMIT_IF_FIXED = 3e6, 1e7
 _WORTH_DRAWING = 2**20
 """A target whose tensors never have this many elements gets no random large cases."""
+_RANDOM = Goal()
+_MOST_FAILURES = 20
 _FALL = 16
 """After a case that took too much time or memory, the next is this many times smaller."""
 
@@ -53,6 +55,9 @@ class LargeCases:
         self.fuzzer, self._rng = fuzzer, random.Random(seed)
         self._goals: deque[Goal] | None = None
         self._tried: set[str] = set()
+        self._starved: set[str] = set()
+        self._failures = 0
+        """Cases of free size in a row that could not be made or judged."""
         self._ceiling, self._largest = math.inf, 0
         """The most elements of one tensor: to try, and so far."""
         self._pause, self._resume = _PAUSE_SECONDS, 0.0
@@ -64,7 +69,8 @@ class LargeCases:
 
     @property
     def has_work(self) -> bool:
-        return self.fuzzer.is_usable and (self.has_goals or self._largest >= _WORTH_DRAWING)
+        is_worthwhile = self._largest >= _WORTH_DRAWING and self._failures < _MOST_FAILURES
+        return self.fuzzer.is_usable and (self.has_goals or is_worthwhile)
 
     @property
     def is_paused(self) -> bool:
@@ -73,33 +79,39 @@ class LargeCases:
     def keep_goals(self, executor: WorkerExecutor, others: int) -> None:
         """Drops all but the starting cases, the required goals, and the first few others."""
         goals = self._planned(executor)
-        optional = [goal for goal in goals if not (goal.is_required or goal.start)]
+        optional = [goal for goal in goals if not (goal.is_required or (goal.start and goal.fixed))]
         self._goals = deque(goal for goal in goals if goal not in optional[others:])
 
     def step(self, executor: WorkerExecutor, turn: Turn) -> None:
         """Runs one case: for the next goal, or a random one."""
         goals = self._planned(executor)
-        goal = goals.popleft() if goals else Goal()
+        goal = goals.popleft() if goals else _RANDOM
         try:
             drawn = self._draw(executor, goal)
         except Death as death:
             if death.how == "failed":
                 raise InternalError(death.detail, "") from None
             return self._miss(goal, f"while its case was made, {death}")
-        if drawn is None or (text := str(drawn["case"])) in self._tried:
+        if "trouble" in drawn:
+            executor.close()  # Its device may be lost.
+            return self._miss(goal, drawn["trouble"][:300])
+        if (text := str(drawn["case"])) in self._tried:
             return None
         case, largest = Case.from_json(drawn["case"]), drawn["largest"]
         limit = _COST_LIMIT_IF_FIXED if goal.fixed else _COST_LIMIT
-        verdict = verdict_of(executor, ExecRequest(case, effort=Effort.SEARCH, cost_limit=limit))
+        (result,) = executor.run([ExecRequest(case, effort=Effort.SEARCH, cost_limit=limit)])
+        verdict = result.verdict
         self.fuzzer.add_large_verdict(turn, case, verdict)
         self._largest = max(self._largest, largest)
-        if verdict.outcome == "invalid" and not goal.fixed:
+        if verdict.outcome == "invalid" and goal.is_free:
             self._ceiling = max(largest // _FALL, 1)
-            if goal.ceiling and self._ceiling > _WORTH_DRAWING // _FALL:
-                goals.append(goal)
-        elif goal == Goal():
+            goals += [goal] * bool(goal.ceiling and self._ceiling > _WORTH_DRAWING // _FALL)
+        elif goal == _RANDOM:
             self._ceiling *= 1.5
-        if not goal.fixed and goal.ceiling:
+        elif result.starved and text not in self._starved:  # Another process may have had it.
+            self._starved.add(text)
+            goals.append(goal)
+        if goal.is_free and goal.ceiling:
             self._tried.add(text)
         return self._record(goal, case, verdict, largest)
 
@@ -115,7 +127,7 @@ class LargeCases:
     def _draw(self, executor: WorkerExecutor, goal: Goal) -> Any:
         if goal.start:
             return executor.job(f"{_JOBS}:fitted", start=json.loads(goal.start))
-        if goal != Goal():
+        if goal != _RANDOM:
             capped = replace(goal, ceiling=min(goal.ceiling, self._ceiling))
             return executor.job(f"{_JOBS}:case_for", goal=asdict(capped))
         rng = self._rng
@@ -132,14 +144,19 @@ class LargeCases:
             return self._miss(goal, prefix + verdict.note[:300])
         if goal.start and not verdict.violations:
             self.fuzzer.corpus.note_redundant(goal.start)
+        self._failures = 0
         met = [each for each in (goal, *(self._goals or ())) if each.is_met_by(case.dims)]
         self._goals = deque(each for each in self._goals or () if each not in met)
         used = used_by(case, self.fuzzer.target.domain, verdict.gradients)
         sizes = (f"{name}={size}" for name, size in case.dims.items())
-        self.fuzzer.caveats.add([*used, *(sizes if met else ()), *(each.name for each in met)])
+        self.fuzzer.caveats.add(
+            [*used, *(sizes if met else ()), *(each.name for each in (goal, *met))]
+        )
 
     def _miss(self, goal: Goal, why: str) -> None:
-        if goal.fixed:
+        if goal.is_free:
+            self._failures += 1
+        else:
             prevented = {goal.name: why} if goal.is_required else {}
             self.fuzzer.caveats.add(missed={goal.name: why}, prevented=prevented)
 

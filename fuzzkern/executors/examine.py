@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -64,10 +65,11 @@ def examine_case(target: Target, device: str, request: ExecRequest, hooks: Hooks
     held = contextlib.ExitStack()  # Until an exception has let go of its tensors.
     try:
         cases = case, *(earlier.case for earlier in case.history)
-        if any(
-            takes_much_memory(each, target.domain) or (device != "cpu" and each.is_far)
-            for each in cases
-        ):
+        has_large_results = memory_needs.has_large_results(target, case, device)
+        if has_large_results and request.cost_limit < math.inf:
+            raise TooCostly("its results are too large, except for a large case")
+        is_far = device != "cpu" and any(each.is_far for each in cases)
+        if is_far or has_large_results or any(takes_much_memory(c, target.domain) for c in cases):
             held.enter_context(large_memory.held(device, hooks.clock))
         with allowing_gradients(bool(case.grad)):
             for earlier in case.history:
@@ -104,9 +106,7 @@ def _examine_large(target: Target, device: str, request: ExecRequest, hooks: Hoo
     case = request.case
     if reason := memory_needs.shortage(target, case, device):
         raise Unrunnable(reason)
-    needed, free = memory_needs.bytes_needed(target, case, device), large_memory.free(device)
-    if needed > free:
-        raise Unrunnable(f"it needs {needed / 2**30:.1f} GB, and other processes leave less free")
+    large_memory.wait_for(memory_needs.bytes_needed(target, case, device), device)
     if case.periods:  # A property may not hold of elements from several copies.
         target = _without_properties(target)
     call = judged_call(target, case, device)

@@ -13,7 +13,8 @@ import torch
 
 from fuzzkern.executors import memory_needs
 from fuzzkern.fuzzer import declared, mutate
-from fuzzkern.fuzzer.size_goals import JUST_FAR, Goal
+from fuzzkern.fuzzer.nominal import oversize
+from fuzzkern.fuzzer.size_goals import JUST_FAR, Goal, narrowest_dtype
 from fuzzkern.harness.target import Target
 from fuzzkern.inputs.draw_size import draw_size
 from fuzzkern.model.case import FILLS, Case, Tiling, Values
@@ -38,10 +39,8 @@ def case_for(target: Target, device: str, goal: Goal) -> Case | None:
     """An ordinary case but for its size, which may not fit. None if `where` allows none."""
     if (small := declared.small_case(target.domain, goal.fixed)) is None:
         return None
-    # A narrow dtype lets more elements fit.
-    narrowest = min(target.domain.dtypes, key=lambda name: max(getattr(torch, name).itemsize, 2))
     options = []
-    for dtype in dict.fromkeys((small.dtype, narrowest)):
+    for dtype in dict.fromkeys((small.dtype, narrowest_dtype(target.domain))):
         fitter = _Fitter(target, device, replace(small, dtype=dtype))
         free = [name for name in reversed(target.domain.free_dims) if name not in goal.fixed]
         free.sort(key=lambda name: not target.domain.dims[name].allowed)
@@ -56,8 +55,9 @@ def case_for(target: Target, device: str, goal: Goal) -> Case | None:
 
 
 def fitted(target: Target, device: str, case: Case) -> Case:
-    """The case with a tiling, if it has none."""
-    return case if case.is_large else _Fitter(target, device, case).grown({}, ceiling=0)
+    """The case with a tiling, if it needs one and has none."""
+    needs_one = not case.is_large and oversize(case, target.domain)
+    return _Fitter(target, device, case).grown({}, ceiling=0) if needs_one else case
 
 
 def grown_far(target: Target, device: str, case: Case) -> list[Case]:
@@ -66,8 +66,7 @@ def grown_far(target: Target, device: str, case: Case) -> list[Case]:
     One has its first dims grown first, and the other its last.
     """
     domain = target.domain
-    narrowest = min(domain.dtypes, key=lambda name: max(getattr(torch, name).itemsize, 2))
-    fitter = _Fitter(target, device, plain_tiles(replace(case, dtype=narrowest)))
+    fitter = _Fitter(target, device, plain_tiles(replace(case, dtype=narrowest_dtype(domain))))
     highs = [(name, domain.dims[name].high) for name in domain.free_dims]
     grown = (
         fitter.grown(dict(order), JUST_FAR, for_values=False) for order in (highs, highs[::-1])

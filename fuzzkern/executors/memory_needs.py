@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import torch
 
+from fuzzkern.fuzzer.sizes import MAX_ELEMENTS
 from fuzzkern.harness.target import Target
 from fuzzkern.model.case import Case
 from fuzzkern.model.shapes import Dims
@@ -41,6 +43,15 @@ def elements(target: Target, case: Case, device: str, dims: Dims | None = None) 
 def largest(target: Target, case: Case, device: str) -> int:
     """The elements of the largest tensor."""
     return max((n for n, _, _ in tensor_sizes(target, case, device)), default=0)
+
+
+def has_large_results(target: Target, case: Case, device: str) -> bool:
+    """Whether an ordinary case has a result far larger than any that its inputs may be."""
+    sizes = case.dims.values()
+    if case.is_large or max(math.prod(sizes), max(sizes, default=0) ** 2) <= 2 * MAX_ELEMENTS:
+        return False
+    inputs = max(target.domain.elements(case.dims), MAX_ELEMENTS)
+    return largest(target, case, device) > 2 * inputs
 
 
 def wrap_zones(target: Target, case: Case, device: str) -> int:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fuzzkern.fuzzer import declared
-from fuzzkern.fuzzer.sizes import MAX_ELEMENTS
+from fuzzkern.fuzzer.aspects import aspects
+from fuzzkern.fuzzer.nominal import nominal_case
+from fuzzkern.fuzzer.sizes import MAX_ELEMENTS, fits
 from fuzzkern.harness.domain import Domain
+from fuzzkern.inputs.array import ITEM_SIZES
+from fuzzkern.model.case import Layout
 from fuzzkern.model.layouts import FAR
 from fuzzkern.model.shapes import Dims
 
@@ -17,6 +21,7 @@ JUST_FAR = FAR + FAR // 8
 _SELDOM_DRAWN = 2**16
 """The search draws a case with more elements too seldom to count on it."""
 _MOST_COMBINATIONS = 256
+_FIRST_FAR, _FAR_ROWS = 4, 5
 
 
 @dataclass(frozen=True)
@@ -31,11 +36,18 @@ class Goal:
     is_required: bool = False
     """Whether these are listed sizes that only a large case can have."""
     start: str = ""
-    """The JSON of a seed or a stored case with these sizes, if it is that case which is to run."""
+    """The JSON of the case to run, if the goal is just that one, as for a seed."""
+    label: str = ""
+    """What the summary calls it, if not its sizes."""
 
     @property
     def name(self) -> str:
-        return declared.name_of(self.fixed)
+        return self.label or declared.name_of(self.fixed)
+
+    @property
+    def is_free(self) -> bool:
+        """Whether it prescribes nothing, so that a smaller case will do if one is too large."""
+        return not (self.fixed or self.start)
 
     def is_met_by(self, dims: Dims) -> bool:
         return bool(self.fixed) and not self.start and self.fixed.items() <= dims.items()
@@ -44,14 +56,40 @@ class Goal:
 def goals(domain: Domain) -> list[Goal]:
     """In the order in which to try them: one large case meets many goals."""
     required = [Goal(dims, 0, True, True) for dims in declared.beyond_the_search(domain)]
+    far = [*_far_strides(domain)]
     corner = {name: dim.high for name, dim in domain.dims.items()}
-    found = [Goal(ceiling=JUST_FAR), *required, Goal(ceiling=math.inf)]
+    found = [Goal(ceiling=JUST_FAR), *required, *far[:_FIRST_FAR], Goal(ceiling=math.inf)]
     if domain.admits(corner):
         found += [Goal({name: corner[name] for name in domain.free_dims})]
     found += (Goal(end, 0, _elements(domain, end) > MAX_ELEMENTS) for end in _ends(domain))
     seldom = (d for d in declared.combinations(domain) if _elements(domain, d) > _SELDOM_DRAWN)
     largest = sorted(seldom, key=lambda dims: -_elements(domain, dims))[:_MOST_COMBINATIONS]
-    return found + [Goal(dims) for dims in largest if declared.is_possible(domain, dims, draws=50)]
+    found += (Goal(dims) for dims in largest if declared.is_possible(domain, dims, draws=50))
+    return found + far[_FIRST_FAR:]
+
+
+def _far_strides(domain: Domain) -> Iterator[Goal]:
+    """A small case for each axis of each tensor that may have a stride past 2^31, outer ones first.
+
+    On a GPU the search can afford few of these, and has to compile each.
+    """
+    usual = replace(nominal_case(domain), dtype=narrowest_dtype(domain))
+    roomy = {name: dim.nearest(_FAR_ROWS) for name, dim in domain.dims.items()}
+    cases = [c for c in (usual, usual.with_dims(roomy)) if fits(domain, c.dims)]
+    ranks = {name: len(spec.shape) for name, spec in domain.arrays.items() if not spec.parameter}
+    ranks |= {"upstream.0": 2} if domain.grad else {}
+    for depth in range(max(ranks.values(), default=0)):
+        for name, axis in ((n, rank - 1 - depth) for n, rank in ranks.items() if rank > depth):
+            if domain.array(name).allowed_layout(layout := Layout(far=axis)) != layout:
+                continue
+            options = (case.with_layout(name, layout) for case in cases)
+            if case := next((c for c in options if "far" in aspects(c, domain)), None):
+                yield Goal(start=case.dumps(), label=f"a stride past 2^31 in {name}")
+
+
+def narrowest_dtype(domain: Domain) -> str:
+    """The dtype in which most elements fit. float8 counts as a half, since few kernels want it."""
+    return min(domain.dtypes, key=lambda dtype: max(ITEM_SIZES[dtype], 2))
 
 
 def _ends(domain: Domain) -> Iterator[dict[str, int]]:

@@ -20,8 +20,8 @@ from fuzzkern.model.case import Case
 from fuzzkern.model.executor import Effort, ExecRequest, When
 from fuzzkern.model.verdict import Verdict
 
-_FAR_COST_ON_A_GPU = 1e5
-"""A GPU has to allocate and poison all that a stride past 2^31 spans."""
+_FAR_COST_ON_A_GPU = 5e4
+"""A GPU has to allocate and free all that a stride past 2^31 spans."""
 _NO_GRADIENT = "the reference gave none: its outputs are detached, or do not depend on that input"
 
 

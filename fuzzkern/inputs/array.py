@@ -20,7 +20,7 @@ LAYOUT_ASPECTS = frozenset(("strides", "offset", "far"))
 _NOMINAL = Recipe()
 _ALIGNMENTS = tuple(2**bits for bits in range(10))
 """Up to the 512 bytes to which torch aligns CUDA memory."""
-_ITEM_SIZES = {
+ITEM_SIZES = {
     **dict.fromkeys(("bool", "uint8", "int8", "float8_e4m3fn", "float8_e5m2"), 1),
     **dict.fromkeys(("int16", "float16", "bfloat16"), 2),
     **{"int32": 4, "float32": 4, "int64": 8, "float64": 8},
@@ -205,7 +205,7 @@ def layout_fields(shape: tuple[str, ...], contiguous: object, align: object) -> 
 
 
 def item_size(dtype: str) -> int:
-    return _ITEM_SIZES[dtype]
+    return ITEM_SIZES[dtype]
 
 
 def holds(dtype: str, special: float) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import resource
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,11 +13,13 @@ import psutil
 import torch
 
 from fuzzkern.model.clock import Clock
+from fuzzkern.model.trace import Unrunnable
 from fuzzkern.runtime import turns
 
 _SHARE_OF_HOST, _SHARE_OF_GPU = 0.25, 0.75
 """Of all the memory. The host also holds every worker, and whatever else the user runs."""
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_WAIT_SECONDS = 3.0
 _stated = 0
 _is_held = False
 
@@ -48,6 +51,16 @@ def free(device: str) -> int:
         return psutil.virtual_memory().available
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def wait_for(size: int, device: str) -> None:
+    """Raises Unrunnable if so many bytes are not free, even after a few seconds."""
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while (left := free(device)) < size:
+        if time.monotonic() > deadline:
+            needs = f"it needs {size / 2**30:.1f} GB"
+            raise Unrunnable(f"out of memory: {needs}, and {left / 2**30:.1f} GB are free")
+        time.sleep(0.1)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fuzzkern.fuzzer.nominal import nominal_case
+from fuzzkern.harness.domain import Domain
 from fuzzkern.harness.target import Target
 from fuzzkern.model.blame import ReferenceRaised
 from fuzzkern.model.case import Case
@@ -17,7 +18,7 @@ from fuzzkern.model.trace import Unrunnable
 from fuzzkern.runtime.call import build_call
 from fuzzkern.runtime.reference.expected import run_reference
 
-_MOST_ELEMENTS = 2**16
+_MOST_ELEMENTS = 2**20
 _ALLOWANCE = 2e6
 _KNOWN: weakref.WeakKeyDictionary[Target, list[OutputSize]] = weakref.WeakKeyDictionary()
 
@@ -36,7 +37,7 @@ class OutputSize:
 
 
 def output_sizes(target: Target, device: str) -> list[OutputSize]:
-    """Doubles each dim in turn. It is empty if there is no reference, or that raises."""
+    """Changes each dim in turn. It is empty if there is no reference, or that raises."""
     if target not in _KNOWN:
         _KNOWN[target] = _measured(target, device) if target.has_reference else []
     return _KNOWN[target]
@@ -46,14 +47,13 @@ def _measured(target: Target, device: str) -> list[OutputSize]:
     case = _small(target)
     usual, powers = _outputs(target, case, device), dict[str, dict[str, int]]()
     for name, size in case.dims.items():
-        doubled = _outputs(target, case.with_dims({name: 2 * size}), device)
-        halved = {} if doubled else _outputs(target, case.with_dims({name: size // 2}), device)
-        for place, (elements, _) in usual.items():
-            other = (doubled or halved).get(place, (elements,))[0]
-            ratio = max(other, 1) / max(elements, 1)
-            powers.setdefault(place, {})[name] = max(
-                round(math.log2(ratio)) * (-1) ** (not doubled), 0
-            )
+        if not (size and (changed := _with_other_size(target.domain, case, name))):
+            continue
+        others = _outputs(target, changed, device)
+        for place in usual.keys() & others.keys():
+            growth = math.log(max(others[place][0], 1) / max(usual[place][0], 1))
+            power = round(growth / math.log(changed.dims[name] / size))
+            powers.setdefault(place, {})[name] = max(power, 0)
     working, found = getattr(torch, case.dtype), []
     for place, (elements, dtype) in usual.items():
         of_dims = powers.get(place, {})
@@ -63,8 +63,18 @@ def _measured(target: Target, device: str) -> list[OutputSize]:
     return found
 
 
+def _with_other_size(domain: Domain, case: Case, name: str) -> Case | None:
+    """A declared size if the case has one, since a reference may fault the device on others."""
+    dim, size = domain.dims[name], case.dims[name]
+    sizes = [2 * size, size // 2]
+    if size in dim:
+        sizes = [*map(dim.nearest, sizes), *dim.allowed]
+    options = (case.with_dims({name: other}) for other in sizes if other not in (0, size))
+    return next((each for each in options if domain.is_consistent(each.dims)), None)
+
+
 def _small(target: Target) -> Case:
-    """The nominal case, with its dims halved until it is small."""
+    """The nominal case, with its dims halved if it is too large to run several times."""
     domain, case = target.domain, replace(nominal_case(target.domain), grad=())
     while domain.elements(case.dims) > _MOST_ELEMENTS:
         names = sorted((n for n in case.dims if case.dims[n] > 1), key=lambda n: -case.dims[n])
@@ -77,7 +87,7 @@ def _small(target: Target) -> Case:
 
 def _outputs(target: Target, case: Case, device: str) -> dict[str, tuple[int, torch.dtype]]:
     domain = target.domain
-    if not domain.is_consistent(case.dims) or domain.elements(case.dims) > 64 * _MOST_ELEMENTS:
+    if not domain.is_consistent(case.dims) or domain.elements(case.dims) > 16 * _MOST_ELEMENTS:
         return {}
     try:
         expected = run_reference(target, build_call(target, case, device), _ALLOWANCE, fast=True)

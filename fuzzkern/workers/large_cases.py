@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -13,43 +12,41 @@ from fuzzkern.fuzzer.nominal import completed, misfit
 from fuzzkern.harness.target import Target
 from fuzzkern.model.case import Case
 from fuzzkern.model.clock import Clock, Phase
+from fuzzkern.model.trace import is_device_trouble
 
 Json = dict[str, Any]
 
 
 def goals(target: Target, device: str, clock: Clock) -> list[Json]:
-    with _timed(clock):
-        return [asdict(goal) for goal in size_goals.goals(target.domain)]
+    return [asdict(goal) for goal in size_goals.goals(target.domain)]
 
 
-def case_for(target: Target, device: str, clock: Clock, goal: Json) -> Json | None:
-    with _timed(clock):
-        case = large_cases.case_for(target, device, size_goals.Goal(**goal))
-        return _described(target, device, case) if case else None
+def case_for(target: Target, device: str, clock: Clock, goal: Json) -> Json:
+    wanted = size_goals.Goal(**goal)
+    return _made(target, device, clock, lambda: large_cases.case_for(target, device, wanted))
 
 
 def fitted(target: Target, device: str, clock: Clock, start: Json) -> Json:
-    with _timed(clock):
-        case = completed(Case.from_json(start), target.domain)
-        if not misfit(case, target.domain):  # If it does not fit the harness, its run says so.
-            case = large_cases.fitted(target, device, case)
-        return _described(target, device, case)
+    case = completed(Case.from_json(start), target.domain)
+    if reason := misfit(case, target.domain):
+        return {"trouble": reason}
+    return _made(target, device, clock, lambda: large_cases.fitted(target, device, case))
 
 
 def random_case(target: Target, device: str, clock: Clock, **drawing: Any) -> Json:
-    with _timed(clock):
-        return _described(target, device, large_cases.random_case(target, device, **drawing))
+    return _made(target, device, clock, lambda: large_cases.random_case(target, device, **drawing))
 
 
-def _described(target: Target, device: str, case: Case) -> Json:
-    """The case, and the elements of its largest tensor."""
-    return {"case": case.to_json(), "largest": memory_needs.largest(target, case, device)}
-
-
-@contextlib.contextmanager
-def _timed(clock: Clock) -> Iterator[None]:
+def _made(target: Target, device: str, clock: Clock, make: Callable[[], Case | None]) -> Json:
+    """The `case` and the elements of its `largest` tensor, or else the `trouble` in making it."""
     clock.enter(Phase.OURS)
     try:
-        yield
+        if (case := make()) is None:
+            return {"trouble": "no dims that satisfy `where` were found with it"}
+        return {"case": case.to_json(), "largest": memory_needs.largest(target, case, device)}
+    except (RuntimeError, MemoryError) as error:
+        if not is_device_trouble(error):
+            raise
+        return {"trouble": f"while the reference was tried on tiles: {error}".splitlines()[0]}
     finally:
         clock.enter(Phase.IDLE)

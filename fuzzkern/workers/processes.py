@@ -191,7 +191,9 @@ class Worker:
         phase = self.status.phase
         allowed = {
             Phase.KERNEL: timeout,
-            Phase.OURS: max(_LARGE_REFERENCE_SECONDS if large else self._reference_seconds, timeout),
+            Phase.OURS: max(
+                _LARGE_REFERENCE_SECONDS if large else self._reference_seconds, timeout
+            ),
             Phase.COMPILING: _COMPILE_SECONDS,
             Phase.PROBING: _COMPILE_SECONDS,
         }.get(phase, float("inf"))

@@ -253,8 +253,30 @@ def test_goals_hold_each_end_that_where_allows_and_each_large_product():
     dims = {"M": (1, 1000), "N": [8, 512], "K": [8, 4096, 2**17]}
     inputs = {"x": fk.tensor("M N K")}
     domain = target_of(lambda x: -x, None, inputs, dims, where=lambda M: M % 16 == 0).domain
-    names = {goal.name: goal.is_required for goal in reversed(goals(domain))}
+    names = {goal.name: goal.is_required for goal in reversed(goals(domain)) if not goal.start}
     assert names == {
         **dict.fromkeys(("", "M=992", "M=16", "N=512 K=4096", "N=8 K=131072"), False),
         "N=512 K=131072": True,
     }
+
+
+def test_each_axis_that_may_have_a_far_stride_is_a_goal():
+    inputs = MATRIX | {"y": fk.tensor("M N", contiguous="N"), "z": fk.tensor("N", contiguous=True)}
+    domain = target_of(lambda x, y, z: x * y * z, None, inputs, nominal={"M": 1}).domain
+    cases = [Case.loads(goal.start) for goal in goals(domain) if goal.start]
+    far = [(n, r.layout.far) for c in cases for n, r in c.tensors.items() if r.layout != Layout()]
+    assert far == [("x", 1), ("y", 1), ("x", 0)]
+    assert [case.dims["M"] for case in cases] == [5, 5, 1]
+
+
+def test_a_search_leaves_a_huge_result_of_small_inputs_to_large_cases(device):
+    sizes = []
+
+    def outer(a, b):
+        sizes.append(len(a) * len(b))
+        return a[:, None] * b
+
+    inputs, dims = {"a": fk.tensor("M"), "b": fk.tensor("N")}, {"N": (1, 2**20)}
+    target = target_of(outer, None, inputs, dims)
+    verdict = verdict_on(target, case_of(target, {"M": 2**13, "N": 2**13}), device, cost_limit=1e8)
+    assert verdict.outcome == "invalid" and verdict.cost and max(sizes) < 2**20
