@@ -83,9 +83,11 @@ class ScreeningExecutor:
             case = replace(case, upstream=(case.upstream * count)[:count])
         varied = varied_tensors(case, seen)
         self.clock.enter(Phase.OURS)
+        is_made = False
         try:
             with allowing_gradients(bool(case.grad)):
-                yield Frame(self, case, seen, varied) if varied else None
+                frame, is_made = Frame(self, case, seen, varied) if varied else None, True
+                yield frame
         except CaptureFailed as error:
             self.reporter.screen_crashed(f"a CUDA graph failed: {error}", by_a_variant=False)
         except (RuntimeError, MemoryError) as error:
@@ -95,6 +97,8 @@ class ScreeningExecutor:
                 raise
         finally:
             self.clock.enter(Phase.IDLE)
+        if not is_made:
+            yield None
 
     def would_pass(self) -> bool:
         return self._seen is not None and is_roughly_right(self._seen)
