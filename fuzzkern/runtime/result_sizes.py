@@ -64,13 +64,13 @@ def _measured(target: Target, device: str) -> list[OutputSize]:
 
 
 def _with_other_size(domain: Domain, case: Case, name: str) -> Case | None:
-    """A declared size if the case has one, since a reference may fault the device on others."""
+    """A declared size if one is small enough, since a reference may fault the device on others."""
     dim, size = domain.dims[name], case.dims[name]
-    sizes = [2 * size, size // 2]
-    if size in dim:
-        sizes = [*map(dim.nearest, sizes), *dim.allowed]
+    near = [2 * size, size // 2]
+    sizes = [*map(dim.nearest, near), *dim.allowed, *near]
     options = (case.with_dims({name: other}) for other in sizes if other not in (0, size))
-    return next((each for each in options if domain.is_consistent(each.dims)), None)
+    small = (each for each in options if domain.elements(each.dims) <= 2 * _MOST_ELEMENTS)
+    return next((each for each in small if domain.is_consistent(each.dims)), None)
 
 
 def _small(target: Target) -> Case:
