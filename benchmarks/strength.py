@@ -10,32 +10,40 @@ ends. `kill` fuzzes those, and prints a line for each. With `--shard 2/4` it tak
 
 import argparse
 import contextlib
+import gzip
 import itertools
 import json
 import math
 import os
+import random
 import sys
 import tempfile
 import time
 import zlib
 from collections import Counter
-from dataclasses import asdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from benchmarks.strength_sweep import SHAPES
+from fuzzkern.fuzzer.revisit import revisits
 from fuzzkern.harness.sources import resolve
+from fuzzkern.model.case import Case
 from fuzzkern.model.kernel_source import KernelSource
+from fuzzkern.strength.known import Known
 from fuzzkern.strength.mutants import all_mutants, shuffled
 from fuzzkern.strength.report import mutant_json
 from fuzzkern.strength.results import Budget, Plan
+from fuzzkern.strength.sharpest import broadest
 from fuzzkern.strength.supervisor import Supervisor, first_cases
-from fuzzkern.workers.catalogue import describe_all
+from fuzzkern.workers.catalogue import describe
 from fuzzkern.workers.deaths import Death
 from fuzzkern.workers.executor import WorkerExecutor
 from fuzzkern.workers.settings import Limits
 from fuzzkern.workers.zygotes import start_zygote
 
-TARGETS = [name for name in SHAPES if name != "glr_bwd"]  # glr_packed has the same kernels.
+BEGAN = time.monotonic()
+LIGER = "cross_entropy group_norm kl_div rms_norm layer_norm softmax rope geglu swiglu"
+TARGETS = ["glr_packed", "glr_rg_lru", *(f"liger_{name}" for name in LIGER.split())]
 CHANGED = ("changed", "past 2^31")
 
 
@@ -52,7 +60,8 @@ def read(*paths):
 
 
 def load(zygote, names):
-    return describe_all(zygote, [source for name in names for source in resolve(name)])
+    with ThreadPoolExecutor(len(names)) as pool:
+        return [*pool.map(lambda name: describe(zygote, *resolve(name), check=False)[0], names)]
 
 
 def label(options, zygote):
@@ -61,7 +70,7 @@ def label(options, zygote):
         (target,) = load(zygote, [name])
         executor = WorkerExecutor(target, Limits(memory=2**32), None)
         with contextlib.closing(executor), tempfile.TemporaryDirectory() as scratch:
-            job = {"seed": 0, "starts": [], "seconds": 0, "cases": 0, "is_timed": False}
+            job = {"seed": 0, "starts": [], "left": {"cases": 0}}
             found = executor.job("fuzzkern.strength.baseline:explore", **job)["sources"]
             mutants = all_mutants(KernelSource(**source) for source in found)
             for mutant in itertools.islice(shuffled(mutants, options.seed), options.mutants):
@@ -103,44 +112,89 @@ def can_overflow(mutant, domain):
     return is_an_index and largest > 2**31 and domain.admits(corner)
 
 
+def explore(options, zygote):
+    """Runs the baselines alone, and saves the cases that they keep."""
+    for name in options.targets:
+        (target,) = load(zygote, [name])
+        plan = Plan(
+            options.seed,
+            mutants=0,
+            baseline=Budget(options.baseline_seconds, compiles=6 * options.compiles),
+        )
+        (found,) = Supervisor(
+            [target], [zygote], plan, {name: first_cases(target, None, print)}
+        ).run()
+        saved = {"failing": sorted(found.failing), "known": [*map(asdict, found.known)]}
+        path = options.baselines / f"{name}.{zygote.device.partition(':')[0]}{options.seed}.json.gz"
+        with gzip.open(path, "wt") as file:
+            json.dump(saved, file)
+        print(f"{name}: kept {len(found.known)} of {found.baseline_cases} cases", flush=True)
+
+
 def kill(options, zygote):
     labels = read(options.labels)
-    wanted = [k for k, row in labels.items() if row["label"] in options.kinds]
+    wanted = sorted(k for k, row in labels.items() if row["label"] in options.kinds)
+    random.Random(options.seed).shuffle(wanted)
     first, step = map(int, options.shard.split("/"))
-    wanted = {k for k in wanted[first - 1 :: step] if k[0] in options.targets} - {
-        *read(*options.skip)
-    }
+    wanted = {k for k in wanted[: options.sample][first - 1 :: step] if k[0] in options.targets}
     targets = load(zygote, [name for name in options.targets if name in dict(wanted)])
+    print(f"{len(wanted)} mutants; loaded after {time.monotonic() - BEGAN:.0f} s", flush=True)
     plan = Plan(
         seed=options.seed,
         workers=options.workers,
         mutants=len(wanted),
         wants=lambda target, mutant: (target, key(mutant)) in wanted,
-        baseline=Budget(options.baseline_seconds),
+        baseline=Budget(options.baseline_seconds, compiles=6 * options.compiles),
         each=Budget(options.seconds, compiles=options.compiles),
         limits=Limits(large=int(options.large_gb * 2**30)),
     )
-    began, rows = time.monotonic(), {}
+    rows = {}
 
     def watch(strength, mutant, trial):
         row = {"target": strength.target, "mutant": key(mutant), **mutant_json(mutant, trial)}
         kept = ("target", "mutant", "outcome", "gate", "cases", "compiles", "seconds")
         kept += ("before", "after", "detail") * (trial.outcome != "killed")
         rows[row["target"], row["mutant"]] = row = {name: row[name] for name in kept}
-        print(json.dumps(row | {"at": round(time.monotonic() - began)}), flush=True)
+        print(json.dumps(row | {"at": round(time.monotonic() - BEGAN)}), flush=True)
 
     def tick():
-        if time.monotonic() - began > options.limit:
+        if time.monotonic() - BEGAN > options.limit:
             supervisor.stop()
 
-    starts = {target.name: first_cases(target, None, print) for target in targets}
-    supervisor = Supervisor(targets, [zygote], plan, starts, watch)
-    for each in supervisor.run(tick):
-        baseline = f"{each.baseline_cases} cases, which broke {sorted(each.failing)}"
-        print(f"{each.target}: baseline of {baseline}; {each.chosen} mutants {each.problem}")
+    if options.baselines:
+        supervisor = resumed(options.baselines, targets, zygote, plan, watch)
+    else:
+        starts = {target.name: first_cases(target, None, print) for target in targets}
+        supervisor = Supervisor(targets, [zygote], plan, starts, watch)
+    results = supervisor.run(tick)
+    for each in results:
+        done = f"{len(each.trials)} of {each.chosen} mutants"
+        print(f"{each.target}: {done}; unchanged, it broke {sorted(each.failing)} {each.problem}")
         print(*each.errors, sep="\n", end="")
-    print(f"{targets[0].environment.get('gpu', 'CPU')}, {time.monotonic() - began:.0f} s")
+    print(f"{targets[0].environment.get('gpu', 'CPU')}, {time.monotonic() - BEGAN:.0f} s")
     summarise(labels, rows)
+    print(f"{sum(each.started - len(each.trials) for each in results)} were cut off by --limit")
+
+
+def resumed(folder, targets, zygote, plan, watch):
+    """A supervisor that starts from saved baselines. One case of each target gives its kernels."""
+    saved, starts = {}, {}
+    for target in targets:
+        files = sorted(folder.glob(f"{target.name}.*.json.gz"))
+        found = [json.loads(gzip.decompress(file.read_bytes())) for file in files]
+        known = [Known(**case) for each in found for case in each["known"]]
+        saved[target.name] = known, [gate for each in found for gate in each["failing"]]
+        *_, case = revisits(Case.loads(broadest(known).case), target.domain)
+        starts[target.name] = [case.dumps()] * plan.workers
+    supervisor = Supervisor(
+        targets, [zygote], replace(plan, baseline=Budget(cases=1)), starts, watch
+    )
+    for each in supervisor.results:
+        known, failing = saved[each.target]
+        each.known += known
+        each.failing.update(failing)
+        each.baseline_passed = sum(case.passed for case in known)
+    return supervisor
 
 
 def summarise(labels, rows):
@@ -163,7 +217,7 @@ def summarise(labels, rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("step", choices=("label", "kill", "sum"))
+    parser.add_argument("step", choices=("label", "explore", "kill", "sum"))
     parser.add_argument("labels", type=Path)
     parser.add_argument("results", type=Path, nargs="*")
     parser.add_argument("--device", default="auto")
@@ -172,8 +226,9 @@ def main():
     parser.add_argument("--mutants", type=int, default=40, help="to label, for each target")
     parser.add_argument("--kinds", nargs="+", default=CHANGED, help="the labels to fuzz")
     parser.add_argument("--shard", default="1/1")
-    parser.add_argument("--skip", type=Path, nargs="+", default=[], help="earlier results")
+    parser.add_argument("--sample", type=int, help="fuzz only so many, picked by the seed")
     parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--baselines", type=Path, help="the folder that `explore` writes")
     parser.add_argument("--baseline-seconds", type=float, default=30)
     parser.add_argument("--seconds", type=float, default=5, help="for each mutant")
     parser.add_argument("--compiles", type=int, default=8)
@@ -184,7 +239,7 @@ def main():
         return summarise(read(options.labels), read(*options.results))
     os.environ["FUZZKERN_CPU_DISGUISE"] = "1"  # So that launchers take their paths for a GPU.
     with start_zygote(options.device) as zygote:
-        {"label": label, "kill": kill}[options.step](options, zygote)
+        {"label": label, "explore": explore, "kill": kill}[options.step](options, zygote)
 
 
 if __name__ == "__main__":

@@ -47,7 +47,6 @@ SHAPES = {
     "liger_rope": ("B HQ HK T R", [(2, 3, 5, 4, 7), (3, 4, 2, 2, 8), (2, 6, 1, 3, 1)]),
     "glr_rg_lru": ("B T D", [(2, 33, 35), (3, 70, 5), (2, 32, 64), (3, 1, 3), (2, 0, 3)]),
     "glr_packed": ("N T H K V", [*CHUNKED, (5, 20, 1, 3, 3), (2, 0, 1, 3, 3)]),
-    "glr_bwd": ("B T H K V", [*CHUNKED, (2, 0, 1, 3, 3)]),
 }
 VALUES = (
     Values(),

@@ -47,7 +47,7 @@ _SECONDS, _COMPILES = 5.0, 8
     type=Positive(),
     default=6,
     show_default=True,
-    help="The unchanged kernels are fuzzed first, for this many times --seconds or --cases.",
+    help="The unchanged kernels are fuzzed first, for this many times what a mutant gets.",
 )
 @click.option("--seed", type=int, help="Picks the mutants. With --cases it repeats the whole run.")
 @common.device_option
@@ -99,9 +99,7 @@ def strength(
             seed=random.getrandbits(31) if seed is None else seed,
             workers=workers or (max(fleet.workers, fleet.compilers) if seed is None else 1),
             mutants=mutants,
-            baseline=Budget(
-                seconds and seconds * baseline, cases and max(int(cases * baseline), 1)
-            ),
+            baseline=Budget(seconds, cases, compiles).times(baseline),
             each=Budget(seconds, cases, compiles),
             limits=Limits(timeout, large=int((large_gb or 0) * 2**30)),
         )

@@ -144,7 +144,7 @@ def examine(
     runner = Runner(target, call, expected, hooks.clock, *limits, margin, options.blocking)
     runner = TiledRunner.of(runner, whole, allowance) if whole else runner
     poison = POISONS[call.seed % 2]
-    if options.gross and call.device != "cpu":  # Probes would be one more build to compile.
+    if (options.gross or not options.probes) and call.device != "cpu":  # One build fewer.
         run = runner.run(Conditions(poison, poison))
     else:
         run = runner.first_run(Conditions(poison, poison), options.profiled)

@@ -32,7 +32,7 @@ def after_rare_code(state: SearchState, run: CaseRun) -> list[Case]:
 
 def revisits(case: Case, domain: Domain) -> Iterator[Case]:
     """Yields the case with ordinary values, the widest dtype, every gradient and no dim below 2,
-    and then that with its largest dim just past a power of two, where a last tile has one lane."""
+    and then that with partial tiles, its largest dim being just past a power of two."""
     plain = replace(case, dtype=nominal_dtype(domain), grad=domain.grad, upstream=(Recipe(),))
     plain = replace(plain.brought_near(), same={})
     for name in plain.recipes():
@@ -47,5 +47,10 @@ def revisits(case: Case, domain: Domain) -> Iterator[Case]:
     yield plain
     for name in sorted(domain.free_dims, key=lambda name: -plain.dims[name])[:1]:
         edge = plain.with_dims({name: 2 ** max((plain.dims[name] - 1).bit_length() - 1, 0) + 1})
-        if edge != plain and fits(domain, edge.dims, case.scalars):
+        edge = edge if fits(domain, edge.dims, case.scalars) else plain
+        for other in (n for n in domain.free_dims if edge.dims[n].bit_count() == 1):
+            ragged = edge.with_dims({other: max(edge.dims[other] - 1, 3)})
+            if fits(domain, ragged.dims, case.scalars) and domain.elements(ragged.dims) <= most:
+                edge = ragged
+        if edge != plain:
             yield edge

@@ -59,6 +59,8 @@ class ExecOptions:
     """Add the launcher's Python branches to those `lines`, which slows every Python call."""
     scales: bool = False
     """Fill in `Verdict.scales`."""
+    probes: bool = True
+    """If not, no launch is instrumented, and so on a GPU nothing stops a stray access."""
     gross: float = 0.0
     """For shrinking a gross error. An element that errs by this share of its result's largest is
     wrong with no witness and no repeat, and on a GPU no launch is instrumented."""

@@ -11,11 +11,13 @@ from typing import Any
 from fuzzkern.backends.triton import planting
 from fuzzkern.harness.target import Target
 from fuzzkern.model.executor import ExecRequest, ExecResult
+from fuzzkern.strength.results import Budget
+from fuzzkern.strength.sample import Sample
 from fuzzkern.strength.search import Search, reach_of
 from fuzzkern.workers.shared_status import SharedStatus
 
-_COMPILER_SHARE = 0.8
-"""Of a timed search. The rest finds further cases for the builds that there are."""
+_SLICE_SECONDS, _SLICE_CASES = 2.0, 200
+"""After either, the worker reports. A crash loses one slice."""
 _searches: dict[int, _Baseline] = {}
 
 
@@ -25,57 +27,76 @@ def explore(
     status: SharedStatus,
     seed: int,
     starts: list[str],
-    seconds: float,
-    cases: int,
-    is_timed: bool,
+    left: dict[str, Any],
 ) -> dict[str, Any]:
     """A job that goes on with the search of this seed. Returns what is new since the last one."""
+    budget = Budget(**left)
     if seed not in _searches:
-        _searches[seed] = _Baseline(target, device, status, seed, is_timed)
-    return _searches[seed].explore(starts, seconds, cases)
+        _searches[seed] = _Baseline(target, device, status, seed, budget)
+    return _searches[seed].explore(starts, budget)
 
 
 class _Baseline:
     def __init__(
-        self, target: Target, device: str, status: SharedStatus, seed: int, is_timed: bool
+        self, target: Target, device: str, status: SharedStatus, seed: int, budget: Budget
     ) -> None:
-        self._target, self._is_timed, self._is_compiled = target, is_timed, device != "cpu"
+        self._target, self._is_compiled, self._left = target, device != "cpu", budget
         self._search = Search(target, device, status, seed, {}, self._execute, True)
-        if is_timed:
+        if budget.cases is None:
             self._search.share_the_device()
         self._kernels: dict[FunctionType, None] = dict.fromkeys(reach_of(target.kernel).kernels)
         self._tags: set[object] = set()
-        self._began, self._compiling = time.monotonic(), 0.0
+        self._paths: set[str] = set()
+        self._patience = (budget.seconds or 0) / (budget.compiles or 1)
+        self._compiled_at = time.monotonic()
         self._news: dict[str, Any] = {}
-        self._is_start = False
 
-    def explore(self, starts: list[str], seconds: float, cases: int) -> dict[str, Any]:
+    def explore(self, starts: list[str], left: Budget) -> dict[str, Any]:
         news = self._news = {"cases": 0, "passed": 0, "known": [], "failing": [], "lost": False}
-        end, waiting = time.monotonic() + seconds, deque(starts)
+        news |= {"compiles": 0, "seconds": 0.0}
+        began, waiting, self._left = time.monotonic(), deque(starts), left
+        seconds = min(left.seconds, _SLICE_SECONDS) if left.seconds else None
+        cases = _SLICE_CASES if left.cases is None else min(left.cases, _SLICE_CASES)
 
         def is_over() -> bool:
-            is_late = news["cases"] and time.monotonic() > end
-            return bool(is_late or news["cases"] >= cases or news["lost"])
+            is_late = seconds is not None and time.monotonic() - began > seconds
+            return is_late or news["cases"] >= cases or news["lost"]
 
-        def given() -> str | None:
-            self._is_start = bool(waiting)
-            return waiting.popleft() if waiting else None
-
-        self._search.fuzz(is_over, given)
+        self._search.fuzz(is_over, lambda: waiting.popleft() if waiting else None)
+        news["seconds"] += time.monotonic() - began
         sources = [asdict(source) for source in planting.sources(self._kernels)]
-        news["seconds"] = time.monotonic() - end + seconds
         return news | {"starts": [*waiting], "sources": sources, "learned": self._search.learned}
 
     def _execute(self, request: ExecRequest) -> ExecResult:
-        is_due = self._is_start or not self._is_timed or not self._news["cases"]
-        has_time = self._compiling < _COMPILER_SHARE * (time.monotonic() - self._began)
-        request = replace(request, may_compile=is_due or has_time)
-        sample = self._search.sample(request, guides=lambda sample: True)
+        sample = self._sample(replace(request, may_compile=self._left.compiles is None))
+        if sample.result.needs_compile is not None and self._is_worth_compiling(sample.result):
+            sample = self._sample(replace(request, may_compile=True))
+            self._news["compiles"] += 1
+            self._compiled_at = time.monotonic()
+        if sample.result.needs_compile is None:
+            self._record(sample)
+        return sample.result
+
+    def _sample(self, request: ExecRequest) -> Sample:
+        sample = self._search.sample(request, guides=True)
+        self._news["seconds"] -= sample.trace.compile_seconds
+        return sample
+
+    def _is_worth_compiling(self, refused: ExecResult) -> bool:
+        """A kernel that has never run always is. While compiles are left, so is a new dtype or
+        constant, and now and then any case."""
+        paths = {path for build in refused.builds for path in build["paths"]}
+        names = {path.partition(":")[0] for path in paths}
+        is_due = not paths <= self._paths or time.monotonic() - self._compiled_at > self._patience
+        has_compiles = self._news["compiles"] < (self._left.compiles or 0)
+        if worth := not names <= self._paths or (is_due and has_compiles):
+            self._paths |= paths | names
+        return worth
+
+    def _record(self, sample: Sample) -> None:
         verdict, news = sample.verdict, self._news
-        self._compiling += sample.trace.compile_seconds
-        if sample.result.needs_compile is not None:
-            return sample.result
         self._kernels |= dict.fromkeys(sorted(sample.trace.kernels, key=lambda f: f.__name__))
+        self._paths.update(function.__name__ for function in sample.trace.kernels)
         news["cases"] += 1
         news["lost"] = verdict.device_lost
         news["failing"] += (f"{v.gate}:{v.kind}" for v in verdict.violations)
@@ -84,10 +105,9 @@ class _Baseline:
         elif not verdict.device_lost:
             news["passed"] += not verdict.violations
             known = sample.known(self._target)
-            tags: set[object] = {(tag, bool(verdict.violations)) for tag in known.tags()}
+            tags: set[object] = {(tag, known.passed) for tag in known.tags()}
             if self._is_compiled:  # Each build gets a varied set of its own.
                 tags |= {(build, tag) for build in known.builds.values() for tag in known.traits}
             if not tags <= self._tags:
                 self._tags |= tags
                 news["known"].append(asdict(known))
-        return sample.result

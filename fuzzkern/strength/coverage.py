@@ -7,6 +7,8 @@ import ast
 from fuzzkern.strength.program import Program
 
 _LOOPED = ("trips:1", "trips:2", "trips:many")
+UNPROBED = "a launch without probes"
+"""The feature of a case that may have run any line, for all that is known."""
 
 
 def entered(function: str) -> str:

@@ -42,6 +42,8 @@ class Hazards:
         program = self._program
         makers = {node for node in program.nodes() if called(node) in _UNCHECKED}
         yield from (node for node in makers if called(node) != "pointer_type")
+        if self._strays_are_waived:  # A branch may be all that keeps an access in bounds.
+            yield from (n.test for n in program.nodes() if isinstance(n, ast.If | ast.IfExp))
         for call, access in program.accesses.items():
             assert isinstance(call, ast.Call)
             is_method = access.pointer is getattr(call.func, "value", None)

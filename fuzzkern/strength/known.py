@@ -4,25 +4,18 @@ from __future__ import annotations
 
 import heapq
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 from fuzzkern.fuzzer.aspects import aspects
-from fuzzkern.fuzzer.revisit import revisits
 from fuzzkern.harness.domain import Domain
-from fuzzkern.inputs.base import input_name
-from fuzzkern.model.case import Case, Values
+from fuzzkern.model.case import Case
 
 T = TypeVar("T")
 _MOST_CASES = 256
 _CPU_BATCH, _GPU_BATCH = 8, 16
-_VALUES = (
-    *(Values(scale=2.0**3), Values(scale=2.0**-12), Values(shift=-1e3), Values("ramp", 2.0**3)),
-    *(Values(scale=2.0**7), Values(shift=1e3), Values("constant", 0.0), Values("integers")),
-)
 
 
 @dataclass(frozen=True)
@@ -53,33 +46,6 @@ def traits(case: Case, domain: Domain) -> list[str]:
     found += (f"{name} < 8^{size.bit_length() // 3 + 1}" for name, size in sizes.items())
     pairs = itertools.permutations(sizes.items(), 2)
     return found + [f"{a} > {b} > 1" for (a, first), (b, second) in pairs if first > second > 1]
-
-
-def sharpest(known: Sequence[Known], domain: Domain) -> list[str]:
-    """Variants of one known case that kill most mutants, and as a rule share one build.
-
-    The case is one that passed, and has many kinds of loops and masks for what it costs.
-    """
-
-    def worth(case: Known) -> float:
-        return (
-            sum(":trips:" in f or ":mask:" in f for f in case.features) / max(case.cost, 1) ** 0.25
-        )
-
-    shapes = [
-        *revisits(Case.loads(max(known, key=lambda case: (case.passed, worth(case))).case), domain)
-    ]
-    found = list(shapes)
-    for case, values in itertools.product(shapes[:1], _VALUES):
-        numeric = [name for name in case.recipes() if domain.array(name).numeric]
-        largest = sorted(numeric, key=lambda name: -_size(case, name, domain))[:1]
-        found += (case.with_values(name, values) for name in largest)
-    return [case.dumps() for case in found]
-
-
-def _size(case: Case, name: str, domain: Domain) -> int:
-    is_input = input_name(name) in domain.all_arrays
-    return math.prod(domain.shape(name, case.dims)) if is_input else 0
 
 
 def batches(known: Sequence[Known], kernels: Collection[str], compiled: bool) -> list[list[str]]:

@@ -6,11 +6,11 @@ import ast
 import itertools
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from fuzzkern.model.kernel_source import Edit, KernelSource
-from fuzzkern.strength.coverage import evidence
+from fuzzkern.strength.coverage import UNPROBED, evidence
 from fuzzkern.strength.faults import FAULTS, Code
 from fuzzkern.strength.hazards import Hazards
 from fuzzkern.strength.program import called
@@ -34,6 +34,11 @@ class Mutant:
     """A case ran the changed line if it has any of these features."""
     is_hazardous: bool = False
     """On a GPU it might never end, or stray where no probe can stop it."""
+    needs_probes: bool = True
+    """If not, it changes only values: no address, mask, branch or loop depends on it."""
+
+    def is_run_by(self, features: Collection[str]) -> bool:
+        return UNPROBED in features or not self.evidence.isdisjoint(features)
 
     @property
     def name(self) -> str:
@@ -53,6 +58,7 @@ def all_mutants(sources: Iterable[KernelSource], strays_are_waived: bool = False
     """Every mutant of the functions, in the order of their files and lines."""
     code = Code(sorted(sources, key=lambda source: (source.file, source.line)))
     hazards, found = Hazards(code, strays_are_waived), dict[Edit, Mutant]()
+    accesses = Hazards(code, strays_are_waived=True)
     for place in code.nodes():
         for fault, changes in FAULTS.items():
             for node, text in changes(place, code):
@@ -60,7 +66,16 @@ def all_mutants(sources: Iterable[KernelSource], strays_are_waived: bool = False
                 edit, features = _edit(source.file, node, text, code), evidence(code, node)
                 unsafe = hazards.forbids(node, shortens_a_loop=fault == "loop cut short")
                 if text != before and not _is_an_assertion(node, code):
-                    mutant = Mutant(source, fault, edit, before, text, frozenset(features), unsafe)
+                    mutant = Mutant(
+                        source,
+                        fault,
+                        edit,
+                        before,
+                        text,
+                        frozenset(features),
+                        unsafe,
+                        accesses.forbids(node),
+                    )
                     found.setdefault(edit, mutant)
     return sorted(found.values(), key=lambda m: (m.edit.file, m.edit.line, m.edit.column))
 

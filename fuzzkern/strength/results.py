@@ -2,24 +2,44 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 from fuzzkern.errors import InternalError
+from fuzzkern.strength.known import Known
 from fuzzkern.strength.mutants import Mutant
 from fuzzkern.workers.settings import Limits
 
 
 @dataclass(frozen=True)
 class Budget:
-    """When a search ends. None is no limit."""
+    """When a search ends. None is no limit, and `seconds` do not count compiling."""
 
     seconds: float | None = None
     cases: int | None = None
     compiles: int | None = None
     """On a GPU: how many of its cases may need the compiler."""
+
+    def less(self, seconds: float, cases: int, compiles: int) -> Budget:
+        return Budget(
+            self.seconds and max(self.seconds - seconds, 0),
+            self.cases and max(self.cases - cases, 0),
+            self.compiles and max(self.compiles - compiles, 0),
+        )
+
+    def times(self, factor: float, shares: int = 1) -> Budget:
+        """For one of several workers, which search side by side for the whole time."""
+        cases, compiles = (
+            n and math.ceil(n * factor / shares) for n in (self.cases, self.compiles)
+        )
+        return Budget(self.seconds and self.seconds * factor, cases, compiles)
+
+    @property
+    def is_spent(self) -> bool:
+        return 0 in (self.seconds, self.cases)
 
 
 @dataclass(frozen=True)
@@ -29,10 +49,10 @@ class Plan:
     mutants: int = 100
     """The most for each target."""
     wants: Callable[[str, Mutant], bool] = lambda target, mutant: True
-    baseline: Budget = Budget(seconds=30)
+    baseline: Budget = Budget(seconds=30, compiles=48)
     """For the unchanged kernels of each target."""
     each: Budget = Budget(seconds=5, compiles=8)
-    """For each mutant. Its seconds do not count compiling."""
+    """For each mutant."""
     limits: Limits = field(default_factory=Limits)
 
 
@@ -76,6 +96,7 @@ class Strength:
     target: str
     baseline_cases: int = 0
     baseline_passed: int = 0
+    known: list[Known] = field(default_factory=list)
     failing: set[str] = field(default_factory=set)
     """The gates, with their kinds, that the unchanged kernels broke."""
     possible: int = 0
@@ -83,6 +104,7 @@ class Strength:
     hazardous: int = 0
     """How many more there would be on a CPU."""
     chosen: int = 0
+    started: int = 0
     trials: list[tuple[Mutant, Trial]] = field(default_factory=list)
     has_kernels: bool = True
     problem: str = ""

@@ -6,10 +6,8 @@ import contextlib
 import functools
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
-
-import torch
 
 from fuzzkern.executors.in_process import InProcessExecutor
 from fuzzkern.fuzzer import mutate
@@ -22,14 +20,12 @@ from fuzzkern.model.builds import MissingBuild
 from fuzzkern.model.case import MAX_CASE_BYTES
 from fuzzkern.model.executor import ExecRequest, ExecResult
 from fuzzkern.model.trace import Trace
-from fuzzkern.model.verdict import Verdict
 from fuzzkern.oracle.gates import Observation
 from fuzzkern.runtime import turns
 from fuzzkern.runtime.elements import read_elements
 from fuzzkern.runtime.launcher_operands import note_operands
 from fuzzkern.runtime.reach import Reach, reach
-from fuzzkern.strength.coverage import entered
-from fuzzkern.strength.known import Known, traits
+from fuzzkern.strength.sample import Sample
 from fuzzkern.workers.settings import Settings
 from fuzzkern.workers.shared_status import SharedStatus
 
@@ -40,39 +36,6 @@ def reach_of(kernel: Any) -> Reach:
     code = reach(kernel)
     note_operands(code.functions)
     return code
-
-
-@dataclass
-class Sample:
-    """One case as it ran, on the unchanged kernels or on a mutant."""
-
-    request: ExecRequest
-    result: ExecResult = field(init=False)
-    trace: Trace = field(default_factory=Trace)
-    results: Mapping[str, torch.Tensor | None] = field(default_factory=dict)
-    error: BaseException | None = None
-
-    @property
-    def verdict(self) -> Verdict:
-        return self.result.verdict
-
-    @property
-    def features(self) -> set[str]:
-        """With one for each function that was launched, or was a kernel's argument."""
-        found = set(self.trace.features)
-        passed = (feature.rpartition("=")[2] for feature in found if "=" in feature)
-        launched = (function.__name__ for function in self.trace.kernels)
-        return found | {entered(name) for name in (*launched, *passed) if name.isidentifier()}
-
-    def known(self, target: Target) -> Known:
-        case, builds = self.request.case, dict[str, str]()
-        for launch in self.trace.launched:
-            if launch.count:
-                name = launch.kernel.name
-                config = self.trace.configs.get(name, "")
-                builds[name] = " ".join((case.dtype, config, *sorted(launch.features)))
-        described = sorted(self.features), traits(case, target.domain), case.dtype, builds
-        return Known(case.dumps(), *described, self.verdict.cost, not self.verdict.violations)
 
 
 class Search:
@@ -129,22 +92,25 @@ class Search:
         self.count += len(requests)
         return [self._execute(replace(request, profiled=False)) for request in requests]
 
-    def sample(
-        self, request: ExecRequest, guides: Callable[[Sample], bool] = lambda sample: False
-    ) -> Sample:
-        """Runs a case. The search learns from its features if `guides` says so."""
-        sample, feedback = Sample(request), self._feedback
+    def guide(self, trace: Trace) -> None:
+        """Gives the search the features of the case that it is running."""
+        self._feedback.inspect(trace)
+
+    def sample(self, request: ExecRequest, guides: bool = False) -> Sample:
+        """Runs a case. If it `guides`, the search learns from its features."""
+        sample = Sample(request)
 
         def on_trace(trace: Trace) -> None:
             sample.trace = trace
-            if guides(sample):
-                feedback.inspect(trace)
+            if guides:
+                self.guide(trace)
 
         def observe(seen: Observation) -> None:
             sample.results, sample.error = seen.run.results, seen.run.error
+            sample.has_error = seen.run.error is not None
 
         self._status.post(request.case.dumps().encode())
-        callbacks = feedback.reached_new_code, on_trace, observe
+        callbacks = self._feedback.reached_new_code, on_trace, observe
         executor = InProcessExecutor(self._target, self._device, self._status, *callbacks)
         (sample.result,) = executor.run([request])
         return sample

@@ -28,16 +28,18 @@ from fuzzkern.model.clock import Phase
 from fuzzkern.model.executor import OutOfTime
 from fuzzkern.model.kernel_source import KernelSource
 from fuzzkern.store.workdir import Workdir
-from fuzzkern.strength.known import Known, batches, sharpest
+from fuzzkern.strength.coverage import UNPROBED
+from fuzzkern.strength.known import Known, batches
 from fuzzkern.strength.mutants import Mutant, all_mutants, callers, shuffled
 from fuzzkern.strength.results import Outcome, Plan, Strength, Trial
+from fuzzkern.strength.sharpest import sharpest
 from fuzzkern.workers.catalogue import TargetInfo
 from fuzzkern.workers.deaths import Death
 from fuzzkern.workers.executor import WorkerExecutor
 from fuzzkern.workers.launcher import WorkerLauncher
 
-_SLICE_SECONDS, _SLICE_CASES = 2.0, 200
-"""Of a baseline, after which the worker reports. A crash loses one slice."""
+_ENOUGH_WITHOUT_KERNELS = 200
+"""Cases that passed, after which a target that has shown no Triton kernel is taken to have none."""
 _MOST_DEATHS = 3
 """Of workers, in one mutant's search, that the mutant cannot be blamed for."""
 _COST_MARGIN = 16
@@ -155,7 +157,7 @@ class _Target:
         self.info, self.strength = info, Strength(info.name)
         self._plan, self._scratch, self._watch = plan, scratch, watch
         self._is_compiled = info.zygote.device != "cpu"
-        self._known: list[Known] = []
+        self._known = self.strength.known
         self._sources: dict[str, KernelSource] = {}
         self._learned: dict[str, Any] = {}
         self._note, self._lock = "", threading.Lock()
@@ -168,30 +170,17 @@ class _Target:
         return zlib.crc32(repr((self._plan.seed, self.info.name, *parts)).encode())
 
     def _explore(self, share: int, starts: list[str], executor: WorkerExecutor) -> None:
-        budget = self._plan.baseline
-        seconds = budget.seconds or math.inf
-        cases = math.ceil(budget.cases / self._shares) if budget.cases else math.inf
-        deaths = 0
-        while cases > 0 and seconds > 0 and not self._lacks_kernels:
-            began = time.monotonic()
+        left, deaths = self._plan.baseline.times(1, self._shares), 0
+        while not (left.is_spent or self._lacks_kernels):
+            began, seed = time.monotonic(), self._seed("baseline", share, deaths)
             try:
-                news = executor.job(
-                    "fuzzkern.strength.baseline:explore",
-                    seed=self._seed("baseline", share, deaths),
-                    starts=starts,
-                    seconds=1e9
-                    if budget.cases and not budget.seconds
-                    else min(seconds, _SLICE_SECONDS),
-                    cases=min(cases, _SLICE_CASES),
-                    is_timed=not budget.cases,
-                )
+                job = "fuzzkern.strength.baseline:explore"
+                news = executor.job(job, seed=seed, starts=starts, left=asdict(left))
             except Death as death:
-                news = self._news_of(death, starts)
-                news["seconds"] = time.monotonic() - began
+                news = self._news_of(death, starts) | {"seconds": time.monotonic() - began}
             self._merge(news)
-            seconds, cases, starts = (
-                seconds - news["seconds"],
-                cases - news["cases"],
+            left, starts = (
+                left.less(news["seconds"], news["cases"], news["compiles"]),
                 news["starts"],
             )
             if news["lost"]:
@@ -204,7 +193,7 @@ class _Target:
 
     @property
     def _lacks_kernels(self) -> bool:
-        return not self._sources and self.strength.baseline_passed >= _SLICE_CASES
+        return not self._sources and self.strength.baseline_passed >= _ENOUGH_WITHOUT_KERNELS
 
     def _news_of(self, death: Death, starts: list[str]) -> dict[str, Any]:
         if not death.case:
@@ -212,7 +201,8 @@ class _Target:
         text = death.case.decode()
         verdict = death.verdict(Case.loads(text), self.info.domain)
         return {
-            **{"cases": 1, "passed": 0, "lost": True, "known": [], "sources": [], "learned": {}},
+            **{"cases": 1, "passed": 0, "lost": True, "known": [], "sources": []},
+            **{"learned": {}, "compiles": 0},
             "failing": [f"{v.gate}:{v.kind}" for v in verdict.violations],
             "starts": [start for start in starts if start != text],
             "note": verdict.note or str(death),
@@ -258,25 +248,28 @@ class _Target:
         strength.chosen = len(chosen)
         if not chosen:
             strength.problem = "its Triton kernels have no place for a fault"
+            strength.problem += " that is safe on a GPU; use --device cpu" * bool(
+                mutants and not safe
+            )
         chosen.sort(key=lambda mutant: not self._reaching(mutant))
         self.tasks += [partial(self._test, mutant) for mutant in chosen]
 
     def _reaching(self, mutant: Mutant) -> list[Known]:
-        return [known for known in self._known[:] if not mutant.evidence.isdisjoint(known.features)]
+        return [known for known in self._known[:] if mutant.is_run_by(known.features)]
 
     def _test(self, mutant: Mutant, executor: WorkerExecutor) -> None:
         reaching = self._reaching(mutant)
+        with self._lock:
+            self.strength.started += 1
         trial = self._fuzz(mutant, reaching, executor) if reaching else Trial(Outcome.UNREACHED)
         with self._lock:
             self.strength.trials.append((mutant, trial))
             self._watch(self.strength, mutant, trial)
 
     def _fuzz(self, mutant: Mutant, reaching: list[Known], executor: WorkerExecutor) -> Trial:
-        kernels = callers(mutant.function, self._sources)
-        ordered = [
-            *filter(None, [sharpest(reaching, self.info.domain)]),
-            *batches(reaching, kernels, self._is_compiled),
-        ]
+        made = sharpest(mutant, self._known[:], self.info.domain)
+        known = batches(reaching, callers(mutant.function, self._sources), self._is_compiled)
+        ordered = [*made[:2], *known[:1], *made[2:], *known[1:]]
         began = time.monotonic()
         avoid: list[str] = []
         for _ in range(_MOST_DEATHS):
@@ -287,9 +280,10 @@ class _Target:
                     edit=asdict(mutant.edit),
                     scratch=self._scratch,
                     budget=asdict(self._plan.each),
-                    evidence=sorted(mutant.evidence),
+                    evidence=[*sorted(mutant.evidence), UNPROBED],
+                    needs_probes=mutant.needs_probes,
                     batches=ordered,
-                    cost_limit=_COST_MARGIN * max(known.cost for known in reaching),
+                    cost_limit=_COST_MARGIN * max(case.cost for case in self._known[:]),
                     needs_far=mutant.fault == "index narrowed" and self._is_compiled,
                     avoid=avoid,
                     failing=sorted(self.strength.failing),

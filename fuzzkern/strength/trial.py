@@ -9,8 +9,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import torch
-
 from fuzzkern.backends.triton import cache, planting
 from fuzzkern.executors.in_process import InProcessExecutor
 from fuzzkern.executors.large_cases import grown_far
@@ -21,19 +19,20 @@ from fuzzkern.model.executor import Effort, ExecRequest, ExecResult, When, verdi
 from fuzzkern.model.kernel_source import Edit, KernelSource
 from fuzzkern.model.symptoms import family, hides_results
 from fuzzkern.model.verdict import Verdict, Violation
-from fuzzkern.oracle import outputs
 from fuzzkern.strength.results import Budget, Outcome, Trial
-from fuzzkern.strength.search import Sample, Search
+from fuzzkern.strength.sample import Sample, difference
+from fuzzkern.strength.search import Search
 from fuzzkern.workers.shared_status import SharedStatus
 
-_DRAWS_FOR_A_KNOWN_CASE = {"cpu": 1, "cuda": 4}
-"""On a GPU most drawn cases are dropped at once, since they would need another build."""
+_DRAWS_FOR_A_KNOWN_CASE = {"cpu": 0.5, "cuda": 1}
 _GROSS = 2.0**-3
 """An error of this share of a result's scale needs no second look."""
-_MOST_REMEMBERED = 4096
+_MOST_REMEMBERED = 1024
 _FLAKY_RUNS = 4
-_digests: dict[str, str] = {}
-"""By case: a checksum of the unchanged kernels' results."""
+_MOST_SKIPPED = 100
+"""For each case of a budget of so many: drawn cases that the mutant did not get."""
+_remembered: dict[tuple[str, When], Sample] = {}
+"""What the unchanged kernels did on known cases, by the case and how thoroughly it was judged."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,8 @@ class _Job:
     """Known cases. The first of each batch may need the compiler."""
     cost_limit: float
     """For those."""
+    needs_probes: bool
+    """If not, the mutant makes the same accesses as the unchanged kernels, which run first."""
     needs_far: bool
     """Whether to start with tensors past 2^31 elements, where the harness allows them."""
     avoid: list[str]
@@ -85,17 +86,15 @@ class _Trial:
         budget: Budget,
         job: _Job,
     ) -> None:
-        self._target, self._change, self._budget, self._job = target, change, budget, job
-        self._device, self._status = device, status
+        self._target, self._device, self._status = target, device, status
+        self._change, self._budget, self._job = change, budget, job
         self._search = Search(target, device, status, job.seed, job.learned, self._execute, False)
         if budget.cases is None:
             self._search.share_the_device()
-        self._draws = _DRAWS_FOR_A_KNOWN_CASE[device.partition(":")[0]]
         self._batches = deque(job.batches)
-        self._given: str | None = None
-        self._may_compile = True
+        self._is_known = self._may_compile = True
         self._began, self._uncounted = time.monotonic(), 0.0
-        self._ran = self._judged = self._compiles = self._refused = 0
+        self._ran = self._skipped = self._judged = self._compiles = 0
         self._end: Trial | None = None
         self._differed: Trial | None = None
         self._why_unjudged, self._is_lost = "no case ran its line", False
@@ -106,139 +105,140 @@ class _Trial:
             self._try_far_cases()
         cases = self._cases()
         self._search.fuzz(self._is_over, lambda: next(cases))
-        passed = (
-            Trial(Outcome.SAME) if self._judged else Trial(Outcome.UNJUDGED, self._why_unjudged)
-        )
-        trial = self._end or self._differed or passed
-        counts = self._judged, self._compiles, round(time.monotonic() - self._began, 3)
-        trial = Trial(trial.outcome, trial.detail, trial.gate, trial.case, *counts)
+        unjudged = Trial(Outcome.UNJUDGED, self._why_unjudged)
+        trial = self._end or self._differed or (Trial(Outcome.SAME) if self._judged else unjudged)
+        seconds = round(time.monotonic() - self._began, 3)
+        trial = replace(trial, cases=self._judged, compiles=self._compiles, seconds=seconds)
         return {"trial": asdict(trial), "lost": self._is_lost, "known": self._found}
 
     def _try_far_cases(self) -> None:
         """They are kept from the search, which would mutate them. Their time is not counted."""
-        began, small = time.monotonic(), Case.loads(self._batches[0][0])
         self._status.enter(Phase.OURS)
-        for case in grown_far(self._target, self._device, small):
-            if not self._end:
+        for case in grown_far(self._target, self._device, Case.loads(self._batches[0][0])):
+            if not (self._end or self._is_lost):
                 self._execute(ExecRequest(case, effort=Effort.SEARCH, repeats=When.NEVER))
         self._status.enter(Phase.IDLE)
-        self._uncounted = time.monotonic() - began
+        self._uncounted = time.monotonic() - self._began
 
     def _is_over(self) -> bool:
         seconds, cases = self._budget.seconds or math.inf, self._budget.cases or math.inf
-        is_late = self._ran and time.monotonic() - self._began - self._uncounted > seconds
-        is_done = self._ran >= cases or self._refused > 100 * cases
+        spent = time.monotonic() - self._began - self._uncounted
+        is_late = spent > seconds and bool(self._ran or not self._batches)
+        is_done = self._ran >= cases or self._skipped > _MOST_SKIPPED * cases
         return bool(self._end or self._is_lost or is_late or is_done)
 
     def _cases(self) -> Iterator[str | None]:
         """Known cases a batch at a time, and between them None, for cases drawn near them."""
-        while self._batches:
-            batch = self._batches.popleft()
-            for position, self._given in enumerate(batch):
-                self._may_compile = position == 0
-                yield self._given
-            self._given, self._may_compile = None, False
-            yield from [None] * (len(batch) * self._draws)
+        share = _DRAWS_FOR_A_KNOWN_CASE[self._device.partition(":")[0]]
         while True:
-            self._may_compile = not self._batches
-            self._given = self._batches.popleft()[0] if self._batches else None
-            self._may_compile |= self._given is not None
-            yield self._given
+            self._is_known, self._may_compile, judged = bool(self._batches), True, self._judged
+            if not self._batches:
+                yield None
+                continue
+            batch = self._batches.popleft()
+            for text in batch:
+                yield text
+                self._may_compile = False
+                if self._judged == judged and self._batches:  # The others are much the same.
+                    break
+            self._is_known = False
+            yield from [None] * math.ceil((self._judged - judged) * share)
 
     def _execute(self, request: ExecRequest) -> ExecResult:
-        text = request.case.dumps()
-        if text in self._job.avoid:
-            self._refused += 1
-            return ExecResult(Verdict("invalid", note="it ended an earlier worker"))
+        """The mutant gets a case only if the unchanged kernels have run its line on it."""
+        case, text = request.case, request.case.dumps()
         has_compiles = self._compiles < (self._budget.compiles or math.inf)
         request = replace(request, may_compile=self._may_compile and has_compiles)
-        if self._given:
+        if self._is_known and not case.is_large:
             request = replace(request, witnesses=When.ALWAYS, cost_limit=self._job.cost_limit)
-        with self._change.planted():
-            sample = self._search.sample(request, self._guides)
-        self._uncounted += sample.trace.compile_seconds
-        self._compiles += request.may_compile and sample.trace.compile_seconds > 0
-        if sample.result.needs_compile is None:
-            self._ran += 1
-            self._judge(sample)
-        else:
-            self._refused += 1
-            self._batches += [[text]] * bool(self._given and has_compiles)
+        self._skipped += 1
+        if text in self._job.avoid:
+            return ExecResult(Verdict("invalid", note="it ended an earlier worker"))
+        before = self._uncounted
+        sample = usual = self._unchanged(request, When.NEVER)
+        if usual.verdict.outcome == "invalid":
+            self._why_unjudged = usual.verdict.note[:300]
+        elif usual.has_error or any(map(hides_results, usual.verdict.violations)):
+            self._why_unjudged = "the unchanged kernels fail the same cases"
+        elif not usual.features.isdisjoint(self._job.evidence):
+            if not case.is_large:
+                self._search.guide(usual.trace)
+            sample = self._mutated(request)
+            if sample.result.needs_compile is None:
+                self._ran, self._skipped = self._ran + 1, self._skipped - 1
+                self._judge(sample, usual)
+        self._compiles += request.may_compile and self._uncounted > before
+        if sample.result.needs_compile is not None and self._is_known and has_compiles:
+            self._batches.append([text])
         return sample.result
 
-    def _guides(self, sample: Sample) -> bool:
-        return self._ran_the_line(sample) and not sample.request.case.is_large
-
-    def _ran_the_line(self, sample: Sample) -> bool:
-        return not sample.features.isdisjoint(self._job.evidence)
-
-    def _judge(self, sample: Sample) -> None:
+    def _judge(self, sample: Sample, usual: Sample) -> None:
         verdict, text = sample.verdict, sample.request.case.dumps()
+        strayed = any(violation.gate == "MEM-01" for violation in verdict.violations)
         if verdict.device_lost:
-            self._is_lost = True
             self._end = Trial(Outcome.UNJUDGED, verdict.note)
             self._end = _killed(verdict.violations[0], text) if verdict.violations else self._end
-        elif (error := sample.error) and planting.is_build_error(error) and not _strayed(sample):
-            if self._unchanged(sample.request, When.NEVER).error is None:
-                self._end = Trial(Outcome.UNCOMPILABLE, cache.reason(error))
+        elif sample.error and planting.is_build_error(sample.error) and not strayed:
+            self._end = Trial(Outcome.UNCOMPILABLE, cache.reason(sample.error))
         elif verdict.violations and (violation := self._own_violation(sample)):
             self._judged += 1
             self._end = _killed(violation, text)
+            if not (self._is_known or usual.verdict.violations):
+                self._found.append(asdict(usual.known(self._target)))
         elif verdict.violations:
             self._why_unjudged = "the unchanged kernels fail the same cases"
-        elif verdict.outcome != "judged" and not sample.results:
+        elif verdict.outcome != "judged":
             self._why_unjudged = verdict.note[:300]
-        elif self._ran_the_line(sample):
-            self._judged += verdict.outcome == "judged"
-            if self._differed is None:
-                self._compare(sample)
+        else:
+            self._judged += 1
+            if self._differed is None and sample.digest != usual.digest:
+                self._compare(sample, usual)
 
     def _own_violation(self, sample: Sample) -> Violation | None:
         """One that the full judgement confirms, and that the unchanged kernels do not share."""
-        request, violations = sample.request, sample.verdict.violations
-        usual = self._unchanged(request, When.ALWAYS)
-        if not (violations := _beyond(violations, usual.verdict)):
-            return None
-        is_flaky = any(f"{v.gate}:{v.kind}" in self._job.failing for v in violations)
-        if is_flaky or not any(v.tolerance_free or v.drift > _GROSS for v in violations):
-            request = ExecRequest(request.case)
-            for _ in range(_FLAKY_RUNS if is_flaky else 1):
-                with self._change.planted():
-                    again = {family(v) for v in self._search.sample(request).verdict.violations}
-                violations = tuple(v for v in violations if family(v) in again)
-                if violations and is_flaky:
-                    violations = _beyond(violations, self._unchanged(request, When.ALWAYS).verdict)
-                if not violations:
-                    return None
-        if "ORD-02:repeat" in self._job.failing:  # It comes and goes in the unchanged kernels.
+        request, violations, failing = sample.request, sample.verdict.violations, self._job.failing
+        if "ORD-02:repeat" in failing:  # It comes and goes in the unchanged kernels.
             violations = tuple(v for v in violations if (v.gate, v.kind) != ("ORD-02", "repeat"))
-        is_drawn = not (self._given or request.case.is_large)
-        if violations and is_drawn and not usual.verdict.violations:
-            self._found.append(asdict(usual.known(self._target)))
+        if violations and not request.case.is_large:
+            violations = _beyond(violations, self._unchanged(request, When.ALWAYS).verdict)
+        elif violations:
+            violations = _beyond(violations, self._unchanged(request, When.NEVER).verdict)
+        is_flaky = any(name.startswith("ORD-02") for name in failing)
+        is_flaky &= any(f"{v.gate}:{v.kind}" in failing for v in violations)
+        is_plain = any(v.tolerance_free or v.drift > _GROSS for v in violations)
+        for _ in range(_FLAKY_RUNS if is_flaky else 0 if is_plain else 1):
+            if violations:
+                again = self._mutated(ExecRequest(request.case)).verdict.violations
+                violations = tuple(v for v in violations if family(v) in map(family, again))
+            if violations and is_flaky:
+                violations = _beyond(violations, self._run(ExecRequest(request.case)).verdict)
         return violations[0] if violations else None
 
-    def _compare(self, sample: Sample) -> None:
-        """Notes whether the results differ from the unchanged kernels', and not by chance."""
-        request, text = sample.request, sample.request.case.dumps()
-        if len(_digests) > _MOST_REMEMBERED:
-            _digests.clear()
-        if text not in _digests:
-            _digests[text] = outputs.digest(self._unchanged(request, When.NEVER).results)
-        if (digest := outputs.digest(sample.results)) == _digests[text]:
-            return
-        usual = self._unchanged(request, When.NEVER)
+    def _compare(self, sample: Sample, usual: Sample) -> None:
+        """Notes how the results differ from the unchanged kernels', unless that is by chance."""
+        request = replace(usual.request, may_compile=True)
+        unchanged, mutated = self._run(request), self._mutated(request)
+        if (unchanged.digest, mutated.digest) == (usual.digest, sample.digest):
+            if detail := difference(mutated.results, unchanged.results):
+                self._differed = Trial(Outcome.DIFFERED, detail, case=request.case.dumps())
+
+    def _mutated(self, request: ExecRequest) -> Sample:
         with self._change.planted():
-            again = self._search.sample(usual.request)
-        if (outputs.digest(again.results), outputs.digest(usual.results)) == (
-            digest,
-            _digests[text],
-        ):
-            if detail := _difference(sample.results, usual.results):
-                self._differed = Trial(Outcome.DIFFERED, detail, case=text)
+            return self._run(replace(request, probes=self._job.needs_probes))
 
     def _unchanged(self, request: ExecRequest, checks: When) -> Sample:
-        repeats = checks if request.repeats is not When.NEVER else When.NEVER
-        request = replace(request, may_compile=True, repeats=repeats, witnesses=checks)
+        if (key := (request.case.dumps(), checks)) in _remembered:
+            return _remembered[key]
+        may_compile = request.may_compile or checks is When.ALWAYS
+        request = replace(request, repeats=checks, witnesses=checks, may_compile=may_compile)
+        sample = self._run(request).without_tensors()
+        if len(_remembered) > _MOST_REMEMBERED:
+            _remembered.clear()
+        if self._is_known and sample.verdict.outcome != "invalid":
+            _remembered[key] = sample
+        return sample
+
+    def _run(self, request: ExecRequest) -> Sample:
         sample = self._search.sample(request)
         self._uncounted += sample.trace.compile_seconds
         self._is_lost |= sample.verdict.device_lost
@@ -249,31 +249,9 @@ def _killed(violation: Violation, case: str) -> Trial:
     return Trial(Outcome.KILLED, violation.message, f"{violation.gate}:{violation.kind}", case)
 
 
-def _strayed(sample: Sample) -> bool:
-    return any(violation.gate == "MEM-01" for violation in sample.verdict.violations)
-
-
 def _beyond(violations: tuple[Violation, ...], usual: Verdict) -> tuple[Violation, ...]:
     """Those that the unchanged kernels' verdict neither has nor could be hiding."""
     if usual.outcome in ("invalid", "unsettled") or any(map(hides_results, usual.violations)):
         return ()
     shared = {family(violation) for violation in usual.violations}
     return tuple(violation for violation in violations if family(violation) not in shared)
-
-
-def _difference(
-    results: Mapping[str, torch.Tensor | None], usual: Mapping[str, torch.Tensor | None]
-) -> str:
-    """Describes the result that differs most. Empty if only the signs of zeros do."""
-    gaps = {}
-    for place, got in results.items():
-        if got is not None and (want := usual.get(place)) is not None and got.numel():
-            got, want = got.double(), want.double()
-            is_same = (got == want) | (got.isnan() & want.isnan())
-            gap = (got - want).abs().nan_to_num(math.inf, math.inf).masked_fill(is_same, 0).max()
-            scale = want.nan_to_num(0, 0, 0).abs().max()
-            gaps[place] = float(gap / scale if scale else gap)
-    place = max(gaps, key=lambda place: gaps[place], default="")
-    if gaps.get(place) == math.inf:
-        return f"{place} differs in its NaN or Inf"
-    return f"{place} differs by {gaps[place]:.1e} of its scale" if gaps.get(place) else ""

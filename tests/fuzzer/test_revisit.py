@@ -18,7 +18,7 @@ def test_one_odd_row_becomes_several_ordinary_ones_and_then_has_a_tile_of_one_la
     odd = Case({"M": 1, "N": 3000}, "bfloat16", nominal_case(domain).tensors)
     odd = odd.with_values("x", Values("constant", 0.0)).with_layout("x", Layout(step=(2,)))
     plain, edge = revisits(odd, domain)
-    assert (plain.dims, edge.dims) == ({"M": 2, "N": 3000}, {"M": 2, "N": 2049})
+    assert (plain.dims, edge.dims) == ({"M": 2, "N": 3000}, {"M": 3, "N": 2049})
     for case in (plain, edge):
         assert (case.dtype, case.grad) == ("float32", ("x",))
         assert (case.tensors["x"].values, case.tensors["x"].layout.step) == (Values(), (2,))

@@ -164,6 +164,26 @@ def test_an_address_that_no_probe_checks_stays_as_it_is_on_a_gpu():
     assert "pointer" in hazards(text, strays_are_waived=True)[1]
 
 
+def test_only_a_fault_that_no_access_depends_on_goes_without_probes():
+    text = """
+    def kernel(x_ptr, y_ptr, stride, N, scale):
+        row = tl.program_id(0) * stride  # row
+        limit = N * 2  # limit
+        if row < limit:  # guard
+            x = tl.load(x_ptr + row) * scale  # value
+            at = tl.argmax(tl.load(y_ptr + tl.arange(0, 4)) > 0, 0)  # index
+            tl.atomic_add(counts_ptr + at, x)
+    """
+    mutants = all_mutants(
+        functions(text, {"x_ptr": "float", "y_ptr": "float", "counts_ptr": "int"})
+    )
+    marked = [(m.lines()[0].partition("# ")[2], m.needs_probes) for m in mutants]
+    assert {pair for pair in marked if pair[0]} == {
+        *((mark, True) for mark in ("row", "limit", "guard", "index")),
+        ("value", False),
+    }
+
+
 def test_a_line_has_run_if_the_arm_or_the_loop_that_holds_it_has():
     mutants = all_mutants(
         functions("""

@@ -140,11 +140,9 @@ def test_compiled_mutants_stay_out_of_the_cache_and_never_run_without_probes(tmp
 @pytest.mark.gpu
 def test_mutants_are_killed_on_a_gpu(cli):
     command = "strength", "--target", f"{KERNELS}:row_sum", "--target", f"{KERNELS}:countdown"
-    summed, counted = cli.json(*command, "--seconds", 1, "--seed", 0)["targets"]
+    summed, counted = cli.json(*command, "--seconds", 1, "--seed", 0, code=3)["targets"]
     outcomes = {(MARKS[m["line"]], m["fault"]): m["outcome"] for m in summed["mutants"]}
     for killed in (("load", "mask dropped"), ("sum", "accumulator narrowed")):
         assert outcomes[killed] == "killed"
     assert outcomes["store", "stride dropped"] == "same"
-    assert counted["hazardous"] and "countdown" not in [
-        MARKS[m["line"]] for m in counted["mutants"]
-    ]
+    assert counted["hazardous"] and "use --device cpu" in counted["problem"]

@@ -1,0 +1,92 @@
+"""Cases made for one mutant from the known ones. They kill most mutants with a single build."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from fuzzkern.fuzzer.revisit import revisits
+from fuzzkern.fuzzer.sizes import fits
+from fuzzkern.harness.domain import Domain
+from fuzzkern.model.case import Case, Values
+from fuzzkern.strength.known import Known
+from fuzzkern.strength.mutants import Mutant
+
+_VALUES = (
+    *(Values(scale=2.0**3), Values(scale=2.0**-12), Values(shift=-1e3), Values("ramp", 2.0**3)),
+    *(Values(scale=2.0**7), Values(shift=1e3), Values("constant", 0.0), Values("integers")),
+)
+_REPEATS = (":trips:2", ":trips:many")
+_ARMS = (":if", ":else")
+
+
+def sharpest(mutant: Mutant, known: Sequence[Known], domain: Domain) -> list[list[str]]:
+    """Batches of cases, best first. Those of a batch differ only in their values."""
+    batches = []
+    for base in _bases(mutant, known, domain):
+        for case in [*revisits(base, domain)][-1:]:
+            if mutant.fault == "upcast dropped":  # It does nothing to float32.
+                narrow = (name for name in ("bfloat16", "float16") if name in domain.dtypes)
+                case = replace(case, dtype=next(narrow, case.dtype))
+            batches.append(tuple(each.dumps() for each in _with_values(case, domain)))
+    return [list(batch) for batch in dict.fromkeys(batches)]
+
+
+def _bases(mutant: Mutant, known: Sequence[Known], domain: Domain) -> list[Case]:
+    """A cheap case that runs much of the function; the same at sizes at which its loops repeat;
+    and the case whose branches are most unlike the first one's."""
+    prefix = f"{mutant.function.name}:"
+
+    def own(case: Known, endings: tuple[str, ...]) -> set[str]:
+        return {
+            name for name in case.features if name.startswith(prefix) and name.endswith(endings)
+        }
+
+    def best(cases: Sequence[Known], gains: list[int]) -> Case | None:
+        worths = [
+            (bool(n), c.passed, n / max(c.cost, 1) ** 0.25)
+            for c, n in zip(cases, gains, strict=True)
+        ]
+        at = max(range(len(cases)), key=worths.__getitem__)
+        return Case.loads(cases[at].case) if gains[at] else None
+
+    reaching = [case for case in known if mutant.is_run_by(case.features)]
+    first = broadest(reaching)
+    usual, seen = _without_neutrals(Case.loads(first.case), domain), set(first.features)
+    bases = [usual]
+    if longer := best(known, [len(own(case, _REPEATS) - seen) for case in known]):
+        if fits(domain, longer.dims, usual.scalars):
+            is_about_loops = mutant.fault.startswith("accumulator")
+            bases.insert(0 if is_about_loops else 1, usual.with_dims(longer.dims))
+    if other := best(reaching, [len(own(case, _ARMS) - seen) for case in reaching]):
+        bases.append(other)
+    return [*bases, Case.loads(first.case)]
+
+
+def _without_neutrals(case: Case, domain: Domain) -> Case:
+    """A factor of 1.0, or a term of 0.0, hides a fault in the code that uses it."""
+    for name, value in case.scalars.items():
+        others = [x for x in domain.inputs[name].labels if type(x) is float and x not in (0, 1)]
+        if type(value) is float and value in (0, 1) and others:
+            changed = case.with_recipe(name, others[0])
+            case = changed if domain.admits(changed.dims, changed.scalars) else case
+    return case
+
+
+def broadest(known: Sequence[Known]) -> Known:
+    """A case that passed, and has many kinds of loops and masks for what it costs."""
+
+    def worth(case: Known) -> tuple[bool, float]:
+        kinds = sum(":trips:" in name or ":mask:" in name for name in case.features)
+        return case.passed, (1 + kinds) / max(case.cost, 1) ** 0.5
+
+    return max(known, key=worth)
+
+
+def _with_values(case: Case, domain: Domain) -> Iterator[Case]:
+    """The case, and then with other values in its largest input."""
+    yield case
+    numeric = [n for n, spec in domain.arrays.items() if spec.numeric and n in case.recipes()]
+    for name in sorted(numeric, key=lambda n: -math.prod(domain.shape(n, case.dims)))[:1]:
+        yield from (case.with_values(name, values) for values in _VALUES)
