@@ -13,6 +13,8 @@ from fuzzkern.workers.settings import Settings
 
 _PROGRESS_BONUS = 4.0
 """A target that has stalled keeps a quarter of the share: many bugs come with no new feature."""
+_LEARNING_BONUS = 4.0
+"""Added for the target that finds new features fastest, and in proportion for the others."""
 _LONGEST_TURN = 120.0
 _WORTHWHILE_TURN = 20.0
 """A worker takes seconds to start on a GPU."""
@@ -82,4 +84,6 @@ class TargetScheduler:
 
     def _weight(self, target: TargetFuzzer) -> float:
         bonus = _PROGRESS_BONUS if target.makes_progress else 1
+        if target.makes_progress and (fastest := max(each.learning_rate for each in self._targets)):
+            bonus += _LEARNING_BONUS * target.learning_rate / fastest
         return self._weights.get(target.name, 1.0) * bonus

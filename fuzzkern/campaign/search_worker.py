@@ -91,6 +91,8 @@ class SearchWorker:
                 fuzzer.note_progress()
             case "redundant":
                 fuzzer.corpus.note_redundant(message["case"])
+            case "out_of_reach":
+                fuzzer.rule_out(message["features"])
             case "kernels":
                 fuzzer.add_kernels(message["feedback"], message["possible"])
             case "cold":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 import threading
 import time
@@ -69,12 +70,15 @@ class TargetFuzzer:
         self._settings, self._log, self._lock = settings, log, threading.Lock()
         self._kernels: dict[str, str] = {}
         self._possible: dict[str, list[Any]] = {}
+        self._ruled_out: set[str] = set()
         self._starts, self._unclaimed = corpus.starts, settings.cases or math.inf
         self._counts: Counter[str] = Counter()
         self._running: dict[AnyWorker, float] = {}
         """When each live worker started."""
         self._crashes = deque([-math.inf], _CRASHES)
         self._seconds = self._busy_since = self._slowest = self._worked = self._progressed = 0.0
+        self._discoveries: list[float] = []
+        """The worker seconds at which each corpus entry was found."""
         self._may_cut_calls = True
         is_screened = settings.screen and settings.repeat_share < 1
         self._screen = ScreenMode.GRAPH if is_screened else ScreenMode.OFF
@@ -84,7 +88,8 @@ class TargetFuzzer:
     def statistics(self) -> Statistics:
         worked = self.worker_seconds()
         with self._lock:
-            features = self.corpus.features
+            features, ruled_out = self.corpus.features, self._ruled_out
+            missed = [(name, line) for name, line in self._possible.items() if name not in features]
             return Statistics(
                 self.name,
                 str(self.target.source),
@@ -96,9 +101,10 @@ class TargetFuzzer:
                 len(self.corpus),
                 self.notes | self.caveats.notes(),
                 dict(self._kernels),
-                {name: line for name, line in self._possible.items() if name not in features},
+                {name: line for name, line in missed if name not in ruled_out},
                 inapplicable_gates(self.target.domain),
                 worked,
+                {name: line for name, line in missed if name in ruled_out},
             )
 
     @property
@@ -114,6 +120,13 @@ class TargetFuzzer:
         worked = self.worker_seconds()
         keeps_crashing = worked - self._crashes[0] < _STALL_SECONDS
         return worked - self._progressed < max(_STALL_SECONDS, worked / 4) and not keeps_crashing
+
+    @property
+    def learning_rate(self) -> float:
+        """Corpus entries a second, over the later half of its workers' time."""
+        worked = self.worker_seconds()
+        recent = len(self._discoveries) - bisect.bisect(self._discoveries, worked / 2)
+        return recent / max(worked / 2, 1)
 
     def executor(self, target: TargetInfo, slots: WorkerSlots | None = None) -> WorkerExecutor:
         return WorkerExecutor(target, self.limits, self._log, slots)
@@ -186,6 +199,7 @@ class TargetFuzzer:
 
     def note_progress(self) -> None:
         self._progressed = self.worker_seconds()
+        bisect.insort(self._discoveries, self._progressed)
 
     def note_crash(self) -> None:
         self._crashes.append(self.worker_seconds())
@@ -198,6 +212,11 @@ class TargetFuzzer:
         with self._lock:
             self._kernels |= feedback
             self._possible |= possible
+
+    def rule_out(self, features: list[str]) -> None:
+        """Records features of its kernels that no case can reach."""
+        with self._lock:
+            self._ruled_out.update(features)
 
     def add_cold_verdict(self, turn: Turn, case: Case, verdict: Verdict) -> None:
         """Counts and reports a case that the search left to a spare worker to compile and run."""

@@ -65,16 +65,19 @@ class Feedback:
     def finish(
         self,
         verdict: Verdict | None,
-        from_operands: Callable[[dict[Row, Values]], Iterable[str]] = lambda operands: (),
+        from_operands: Callable[[dict[Row, Values], bool], Iterable[str]] = lambda *_: (),
         dtype: str = "",
     ) -> tuple[set[str], set[str]]:
-        """Reports the case to the engine. Returns its features, and those that are new."""
+        """Reports the case to the engine. Returns its features, and those that are new.
+
+        `from_operands` gives further ones, and is told whether any of the others is new.
+        """
         operands = self._trace.operands
         features, self._trace = self._trace.features | self.engine.branches(), Trace()
         if verdict is None or verdict.outcome == "invalid":
             features.clear()
         else:
-            features.update(from_operands(operands))
+            features.update(from_operands(operands, not features <= self._seen))
             if verdict.witnesses and verdict.ratio > 0 and not verdict.violations:
                 features.add(f"{_closeness(verdict)}:{dtype}")
         self.engine.report(features)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,6 +18,7 @@ from fuzzkern.fuzzer.expressions import Expression, apply
 from fuzzkern.fuzzer.nominal import misfit
 from fuzzkern.fuzzer.operand_features import Site, condition, sites, state_of, value_classes
 from fuzzkern.fuzzer.operand_sources import Explanation, Sample
+from fuzzkern.fuzzer.out_of_reach import OutOfReach
 from fuzzkern.fuzzer.solver import solve
 from fuzzkern.fuzzer.variables import assigned
 from fuzzkern.model.case import Case
@@ -32,8 +33,12 @@ _ENOUGH_HITS = 12
 """The first cases to reach a state may be too small, or too even, for a mistake there to show."""
 _RARE_SHARE = 0.15
 """A site or a state is rare if fewer of the fresh cases reach it."""
-_MOST_WISHES = 10
+_MOST_WISHES = 12
+"""Other comparisons whose outcomes a case for a rare site tries to keep."""
 _REWEIGH_EVERY = 8
+_QUIET_CASES, _SPARSEST = 128, 8
+"""Looking at operands takes time. For each so many cases with no new feature, one more is skipped
+between two that are looked at."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class Visit:
 class _Place:
     """A site, and some of the cases that reached it."""
 
+    formulas: Formulas
     site: Site
     visits: deque[Visit] = field(default_factory=lambda: deque(maxlen=_KEPT_VISITS))
     first: Visit | None = None
@@ -71,26 +77,36 @@ class Goals:
         self._evidence: list[Sample] = []
         self._cases = self._fresh_cases = 0
         self._open: dict[tuple[_Place, str], float] | None = None
+        self._latest: Sample | None = None
+        self._quiet = 0
+        """Cases since the last new feature."""
+        self._aimed: list[Case] = []
+        self.out_of_reach = OutOfReach(context)
 
     @np.errstate(all="ignore")
     def observe(
         self,
         case: Case,
         operands: dict[Row, Values],
+        is_new: bool,
         is_fresh: bool,
         outputs: Sequence[Sequence[int]] = (),
     ) -> set[str]:
         """Learns from a run's operands, and returns the features that they show."""
-        if not self._is_guided:
+        self._quiet = 0 if is_new else self._quiet + 1
+        is_due = self._quiet % min(1 + self._quiet // _QUIET_CASES, _SPARSEST) == 0
+        if not (self._is_guided and (is_due or case in self._aimed)):
             return set()
-        sample = Sample(case, operands, outputs, self._context)
+        sample = self._latest = Sample(case, operands, outputs, self._context)
         self._cases += 1
         self._fresh_cases += is_fresh
         features: set[str] = set()
         for row, noted in operands.items():
             features.update(value_classes(row.formulas, noted))
             if row.formulas not in self._places:
-                self._places[row.formulas] = [_Place(site) for site in sites(row.formulas)]
+                self._places[row.formulas] = [
+                    _Place(row.formulas, site) for site in sites(row.formulas)
+                ]
             for lane in (FIRST, LAST) if row.formulas.has_lanes else (FIRST,):
                 values = sample.values(row, lane)
                 for place in self._places[row.formulas]:
@@ -104,11 +120,18 @@ class Goals:
             self._open = None
         return features
 
-    def count(self, features: set[str], is_fresh: bool) -> None:
-        """Takes all the features of a case, with those that `observe` gave."""
+    def count(self, features: set[str], is_fresh: bool) -> bool:
+        """Takes all the features of a case, with those that `observe` gave. Returns whether more
+        features are now known to be out of reach."""
+        sample, self._latest, known = self._latest, None, len(self._hits)
+        if sample is None:
+            return False
         self._hits.update(features)
         if is_fresh:
             self._fresh_hits.update(features)
+        if is_new := len(self._hits) > known:
+            self._quiet = 0
+        return self.out_of_reach.observe(sample, is_new, self._hits)
 
     def _visit(
         self, place: _Place, visit: Visit, state: str, gap: float, is_fresh: bool, found: set[str]
@@ -128,7 +151,7 @@ class Goals:
             elif self._context.rng.random() < 0.5:
                 place.visits[-1] = visit
         if 0 < abs(gap) < place.gap:
-            # Where the solver has failed, coming twice as near counts as progress.
+            # Where the solver has failed, coming four times as near counts as progress.
             if place.tries["equal"] > 1 and not self._hits[site.features["equal"]]:
                 found.add(f"{site.name}:within:{4 ** max(math.ceil(math.log(abs(gap), 4)), 0)}")
             place.gap, place.nearest = abs(gap), visit
@@ -153,6 +176,8 @@ class Goals:
         hits, tries = self._hits[feature], place.tries[state]
         if hits >= _ENOUGH_HITS or not self._is_rare(self._fresh_hits[feature]):
             return 0
+        if (place.formulas, place.site.index, state) in self.out_of_reach.states:
+            return 0
         weight, patience = (1, 4) if self._is_rare(place.fresh_count) else (0.25, 1)
         return weight / (1 + tries / patience) ** 2 / (1 + min(hits, 1) * 7)
 
@@ -175,6 +200,7 @@ class Goals:
                 cases, effort = [mutate.step(visit.sample.case, self._context)], 0.25
         place.tries[state] += effort * (0.3 if cases and is_reached else 1)
         weights[place, state] = self._weight(place, state) or 1e-9
+        self._aimed = cases
         return cases
 
     def _solved(
@@ -197,26 +223,27 @@ class Goals:
         needed, is_understood = [goal], explanation.is_complete
         if (guard := row.formulas.nodes[place.site.index].guard) >= 0:
             needed.append(at(guard, visit.lane))
-        wished = [*self._rare_outcomes(visit, place, explanation)][:_MOST_WISHES]
+        wished, most = [], _MOST_WISHES // (1 if self._is_rare(place.fresh_count) else 3)
+        for other, index, is_true in self._rare_outcomes(sample, place)[:most]:
+            kept = explanation.expression(other, index, FIRST)
+            wished.append(kept if is_true else apply("not", kept))
         choices = solve([*needed, *explanation.bounds], wished, rng, vary)
         cases = (assigned(sample.case, choice, self._context.domain, rng) for choice in choices)
         return [case for case in cases if case and case != sample.case], is_understood
 
-    def _rare_outcomes(
-        self, visit: Visit, aim: _Place, explanation: Explanation
-    ) -> Iterator[Expression]:
-        """Conditions that keep what else was unusual about the run: it may lead to the site."""
-        for row in visit.sample.operands:
-            values = visit.sample.values(row)
+    def _rare_outcomes(self, sample: Sample, aim: _Place) -> list[tuple[Row, int, bool]]:
+        """What else was unusual about a run, the rarest first. It may have led to the site."""
+        found = []
+        for row in sample.operands:
+            values, at_last_lane = sample.values(row), sample.values(row, LAST)
             for place in self._places[row.formulas]:
                 site, value = place.site, values[place.site.index]
                 if place is aim or site.op not in ("test", *COMPARISONS) or value is None:
                     continue
-                if value != value or value != visit.sample.values(row, LAST)[site.index]:
-                    continue
-                if self._is_rare(self._fresh_count(site, values) // 3):
-                    kept = explanation.expression(row, site.index, FIRST)
-                    yield kept if value else apply("not", kept)
+                if value == value and value == at_last_lane[site.index]:
+                    if (count := self._fresh_count(site, values)) <= self._fresh_cases / 2:
+                        found.append((count, (row, site.index, bool(value))))
+        return [outcome for _, outcome in sorted(found, key=lambda pair: pair[0])]
 
     def _fresh_count(self, site: Site, values: Values) -> int:
         """How many fresh cases gave the site the same outcome."""

@@ -23,6 +23,7 @@ from fuzzkern.model.formulas import (
     ARITHMETIC,
     COMPARISONS,
     FIRST,
+    INPUTS,
     LAST,
     LEAVES,
     LOGIC,
@@ -37,6 +38,7 @@ from fuzzkern.model.formulas import (
 _COMPUTED = frozenset((*ARITHMETIC, *COMPARISONS, *LOGIC))
 _PRIORS = {"dim": 4, "scalar": 4, "dtype": 4, "size": 2, "node": 2, "somewhere": 0.2}
 """How likely each kind of source is, against 1 for the rest."""
+_ALWAYS_PRESENT = ("dim", "scalar", "size")
 _NAMED_PRIOR = 5
 """The factor for a source whose name occurs in the input's source code."""
 _DOUBT_OF_A_MISS = 0.1
@@ -105,6 +107,13 @@ class Sample:
                     found.setdefault(value, []).append(("node", row, index))
         return found
 
+    def may_hold(self, value: float) -> bool:
+        """Whether an input is likely to hold the number. It spares building them."""
+        inputs, recipes = self.domain.inputs, self.case.recipes().values()
+        if value % 1 or not all(inputs[name].floating for name in holders(self.case, self.domain)):
+            return True
+        return any(abs(float(m.value)) == abs(value) for r in recipes for m in r.values.marks)
+
     def gives(self, source: Key, value: float) -> bool:
         match source:
             case ("constant", known):
@@ -149,7 +158,9 @@ class Explanation:
 
     def expression(self, row: Row, index: int, lane: int) -> Expression:
         node = row.formulas.nodes[index]
-        key = row, index, FIRST if node.op in LEAVES else lane
+        value = self._sample.values(row)[index]
+        is_passed = node.op in ("parameter", "result") and value != value
+        key = row, index, FIRST if node.op in LEAVES and not is_passed else lane
         if key not in self._made:
             self._pending.add((row, index))
             self._made[key] = self._explained(row, index, lane)
@@ -168,7 +179,9 @@ class Explanation:
             return constant(node.about)
         if node.op == "global" or (node.op == "program" and row.turn != LAST and others):
             return constant(noted)
-        if node.op in ("input", "item", "grid"):
+        if node.op in INPUTS:
+            if noted != noted and (origin := self._passed_from(row, index)):
+                return self.expression(*origin, lane)
             return self._input(row, index, noted)
         args = [self.expression(row, arg, lane) for arg in node.args]
         if node.op in MARKERS:
@@ -197,6 +210,19 @@ class Explanation:
             return apply("max", apply("cdiv", apply("sub", args[1], args[0]), args[2]), 0)
         return args[0] if node.op == "mask" else apply(node.op, *args)
 
+    def _passed_from(self, row: Row, index: int) -> tuple[Row, int] | None:
+        """The node of another function of the kernel that made a block, which cannot be noted."""
+        op, args, _, _, about = row.formulas.nodes[index]
+        for other in (each for each in self._sample.operands if each[1:] == row[1:] and row.kernel):
+            found = None
+            if op == "result" and args[0] in row.formulas.calls_of(other.formulas.name):
+                found = other.formulas.returned(about)
+            elif op == "parameter" and (calls := other.formulas.calls_of(row.formulas.name)):
+                found = other.formulas.argument(calls[-1], about)
+            if found is not None and (other, found) not in self._pending:
+                return other, found
+        return None
+
     def _input(self, row: Row, index: int, value: float) -> Expression:
         words = set(re.findall(r"[a-z0-9]+", str(row.formulas.nodes[index].about).lower()))
         if not math.isfinite(value):
@@ -208,7 +234,8 @@ class Explanation:
             return {key: sum(not s.gives(key, v) for s, v in evidence) for key in sources}
 
         misses = with_misses(self._simple_sources(row, index, value))
-        if min(misses.values()) or len(evidence) < _SURE_AFTER:
+        is_sure = not min(misses.values()) and len(evidence) >= _SURE_AFTER
+        if not is_sure and self._sample.may_hold(value):
             misses |= with_misses(self._element_sources(value))
         fewest = min(misses.values())
         if fewest > _MOST_MISSES * len(evidence):
@@ -281,7 +308,8 @@ class Explanation:
         if not (names := holders(self._sample.case, self._sample.domain)):
             return constant(value)
         (name,) = self._rng.choices(names, [_prior(("data", name), words) ** 2 for name in names])
-        size = len(self._sample.elements.get(name, ()))
+        is_integer = not self._sample.domain.inputs[name].floating
+        size = len(self._sample.elements.get(name, ())) if is_integer else 0
         if 0 < size <= _SHORT and value != value and self._rng.random() < 0.5:
             return self._element(name, self._rng.randrange(size))
         return self._variable(("data", name, row.formulas.name, index), value)
@@ -304,8 +332,7 @@ class Explanation:
     ) -> Expression:
         """For an input with no source: a line through the quantity that it follows best."""
         pairs = [(self._sample, value), *((s, v) for s, v in evidence if math.isfinite(v))]
-        keys = [k for k, quantity in self._sample.quantities.all.items() if quantity.variables]
-        keys = [key for key in keys if all(key in s.quantities.all for s, _ in pairs)]
+        keys = [key for key in self._sample.quantities.all if key[0] in _ALWAYS_PRESENT]
         if keys and len(pairs) > 2:
             xs = np.array([[s.quantities.all[key].now for key in keys] for s, _ in pairs], float)
             ys = np.array([v for _, v in pairs], float)

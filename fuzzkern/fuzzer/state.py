@@ -129,7 +129,8 @@ class SearchState:
         outputs = verdict.output_shapes if verdict else ()
         from_operands = partial(self.goals.observe, case, is_fresh=run.is_fresh, outputs=outputs)
         features, run.new_features = self.feedback.finish(verdict, from_operands, case.dtype)
-        self.goals.count(features, run.is_fresh)
+        if self.goals.count(features, run.is_fresh):
+            self.reporter.send("out_of_reach", features=sorted(self.goals.out_of_reach.features))
         self.frontier.observe(features, run.is_fresh)
         if run.stepped_from and features:
             entry, parent = run.stepped_from

@@ -58,23 +58,28 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
 MEASURES = ("magnitude", "terms", "ties")
 """What is noted of a block of floats: its largest magnitude, as a result or as the terms of a sum,
 and how many lanes share its greatest value."""
-LEAVES = ("input", "global", "grid", "program", "loop", "item", "count")
+INPUTS = ("input", "parameter", "result", "static", "item", "grid")
+"""Values with no formula. A static one is known when a kernel is compiled, as `x is None` is."""
+LEAVES = (*INPUTS, "global", "program", "loop", "count")
+CHECK = "check"
+"""What a comparison or a test is about, if all that it can do is raise an exception."""
 MARKERS = ("operand", "test")
 """They note their one argument, which shows that the code ran."""
 
 
 class Node(NamedTuple):
     op: str
-    """One of those above, or "constant", "lanes", "trips" or "mask"."""
+    """One of those above, or "constant", "lanes", "trips", "mask", "call" or "return"."""
     args: tuple[int, ...] = ()
     """Earlier nodes. A program's is the grid's size, a loop variable's are its range, an item's is
-    its position in a tuple, and a count's is the condition that is counted."""
+    its position in a tuple, a count's is the condition that is counted, and a result's its call."""
     line: int = 0
     """0 for a node that stands for nothing in the source."""
     guard: int = -1
     """The node that is true wherever this one runs, if there is any."""
     about: Any = ""
-    """A constant's value, an input's source, or a program id's axis."""
+    """A constant's value, an input's source, a program id's axis, a parameter's position and name,
+    a call's function and keywords, or a result's position in a tuple (None for all of it)."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +92,27 @@ class Formulas:
     @functools.cached_property
     def has_lanes(self) -> bool:
         return any(node.op == "lanes" for node in self.nodes)
+
+    def calls_of(self, name: str) -> list[int]:
+        calls = ((at, node) for at, node in enumerate(self.nodes) if node.op == "call")
+        return [at for at, node in calls if node.about.split()[0] == name]
+
+    def argument(self, call: int, parameter: str) -> int | None:
+        """The node that a call passes for a parameter, given what that is about."""
+        args, (_, *keywords) = self.nodes[call].args, self.nodes[call].about.split()
+        (position, name), positional = parameter.split(), len(args) - len(keywords)
+        if name in keywords:
+            return args[positional + keywords.index(name)]
+        return args[int(position)] if int(position) < positional else None
+
+    def returned(self, position: int | None) -> int | None:
+        """The node for a result, if the function returns in only one place."""
+        match [node for node in self.nodes if node.op == "return"], position:
+            case [Node(args=(only,), about="")], None:
+                return only
+            case [Node(args=items, about="tuple")], int() if position < len(items):
+                return items[position]
+        return None
 
     def evaluate(self, noted: Values, lane: int) -> Values:
         """Every node's value, with each `tl.arange` at its FIRST or its LAST lane."""
@@ -141,7 +167,7 @@ class Row(NamedTuple):
     kernel: str
     """The kernel that was launched. Empty for a launcher's function."""
     turn: int
-    """One of TURNS for a kernel. The calls of a launcher's function are counted."""
+    """One of TURNS for a kernel. For a launcher's function, the place that called it."""
 
 
 def named(text: str) -> int:

@@ -38,11 +38,13 @@ class Statistics:
     kernels: Mapping[str, str] = field(default_factory=dict)
     """Each Triton kernel launched, and the feedback that it gives."""
     unreached: Mapping[str, list[Any]] = field(default_factory=dict)
-    """Each feature inside them that no case reached, with its file, line and source."""
+    """Their features that no case reached and some may, each with its file, line and source."""
     inapplicable: Mapping[str, str] = field(default_factory=dict)
     """Each gate that the harness rules out, and why."""
     worker_seconds: float = 0.0
     """`seconds` is time on the clock; this adds up that of each search worker."""
+    out_of_reach: Mapping[str, list[Any]] = field(default_factory=dict)
+    """The features that are left out of `unreached`, because no case of the harness can."""
     latest: Statistics | None = field(default=None, init=False, compare=False)
     """On totals over several runs: the latest run's own figures, which decide `tested`."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -20,6 +21,13 @@ def finding_json(finding: Finding) -> dict[str, Any]:
 def recheck_json(seen: Rechecked) -> dict[str, Any]:
     outcome = {"was": seen.was, "result": seen.result, "detail": seen.detail}
     return finding_json(seen.finding) | outcome
+
+
+def _features_json(features: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+    return [
+        {"feature": feature, "file": file, "line": line, "source": source}
+        for feature, (file, line, source) in features.items()
+    ]
 
 
 def statistics_json(statistics: Statistics) -> dict[str, Any]:
@@ -41,10 +49,8 @@ def statistics_json(statistics: Statistics) -> dict[str, Any]:
         "corpus": statistics.corpus,
         "compiler_wait_seconds": round(statistics.counts["compiler_us"] / 1e6, 2),
         "kernels": statistics.kernels,
-        "unreached": [
-            {"feature": feature, "file": file, "line": line, "source": source}
-            for feature, (file, line, source) in statistics.unreached.items()
-        ],
+        "unreached": _features_json(statistics.unreached),
+        "out_of_reach": _features_json(statistics.out_of_reach),
         "tested": statistics.tested,
         "unexercised": gaps,
         "waivers": statistics.waivers,

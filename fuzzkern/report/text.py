@@ -200,6 +200,8 @@ def unreached(statistics: Statistics) -> Iterator[str]:
         yield f"{file}:{line}: never {', '.join(missed)}: {source}"
     if not states:
         yield "nothing is unreached" if statistics.kernels else "no Triton kernel was launched"
+    if count := len(statistics.out_of_reach):
+        yield f"left out: {count} that no case of this harness can reach; `status --json` has them"
 
 
 def verification_table(result: Verification) -> str:

@@ -7,12 +7,14 @@ have been the last. Anything else is an input, whose value is noted when it is c
 from __future__ import annotations
 
 import ast
+import builtins
 import contextlib
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from fuzzkern.model.formulas import (
-    ARITHMETIC,
+    CHECK,
     COMPARISONS,
     LOGIC,
     Formulas,
@@ -63,6 +65,8 @@ _UNCHANGED = (
     "contiguous",
 )
 """Calls whose first argument can stand for their result."""
+_NARROW_INTEGER = re.compile(r"uint|int(1|8|16)\b")
+"""A cast to such a type may change a number."""
 _MEASURED = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sum", "cumsum", "dot")
 _SELECTIONS = ("max", "argmax")
 _MASK_POSITIONS = {"load": 1, "store": 2}
@@ -139,7 +143,8 @@ class _Reader:
 
     def _add(self, op: str, args: Iterable[int], at: Any = None, about: Any = "") -> int:
         line = at.lineno + self._lines_above if at else 0
-        self.nodes.append(Node(op, tuple(args), line, self._guard, about))
+        args = tuple(args)
+        self.nodes.append(Node(op, args, line, self._guard, about))
         return len(self.nodes) - 1
 
     def _root(self, index: int) -> int:
@@ -153,8 +158,9 @@ class _Reader:
     def _input(self, at: ast.expr) -> int:
         return self._noted("input", (), at, ast.unparse(at)[:_LONGEST_SOURCE])
 
-    def _bind(self, name: str, at: ast.AST, source: str, op: str = "input", args: Any = ()) -> None:
-        index = self._variables[name] = self._add(op, args, at, source[:_LONGEST_SOURCE])
+    def _bind(self, name: str, at: ast.AST, about: Any, op: str = "input", args: Any = ()) -> None:
+        about = about[:_LONGEST_SOURCE] if op == "input" else about
+        index = self._variables[name] = self._add(op, args, at, about)
         self.places[index] = [(True, at, name)]
 
     def _forget(self, parts: Iterable[ast.AST]) -> None:
@@ -174,13 +180,22 @@ class _Reader:
         yield
         self._variables, self._guard = before
 
+    @contextlib.contextmanager
+    def _checking(self, only_raises: bool) -> Iterator[None]:
+        """Marks the comparisons and tests that the block reads."""
+        first = len(self.nodes)
+        yield
+        for index, node in enumerate(self.nodes[first:] if only_raises else (), first):
+            if node.op in ("test", *COMPARISONS):
+                self.nodes[index] = node._replace(about=CHECK)
+
     # Statements
 
     def _function(self, definition: ast.FunctionDef) -> None:
         given = definition.args
         self._variables = {}
-        for parameter in (*given.posonlyargs, *given.args, *given.kwonlyargs):
-            self._bind(parameter.arg, definition, parameter.arg)
+        for position, each in enumerate((*given.posonlyargs, *given.args, *given.kwonlyargs)):
+            self._bind(each.arg, definition, f"{position} {each.arg}", "parameter")
         self._block(definition.body)
 
     def _block(self, statements: Sequence[ast.stmt]) -> None:
@@ -200,11 +215,12 @@ class _Reader:
                 case ast.For() | ast.While():
                     self._loop(statement)
                 case ast.Assert(test):
-                    with self._perhaps():  # Triton and `python -O` may skip it.
+                    with self._perhaps(), self._checking(True):  # `python -O` may skip it.
                         self._value(test)
-                case ast.Return(ast.expr() as value):
-                    for item in value.elts if isinstance(value, ast.Tuple) else [value]:
-                        self._passed_on(item)
+                case ast.Return(ast.Tuple(items)) if self._is_kernel:
+                    self._root(self._add("return", map(self._value, items), about="tuple"))
+                case ast.Return(ast.expr() as value) if self._is_kernel:
+                    self._root(self._add("return", [self._value(value)]))
                 case ast.FunctionDef(decorator_list=[]) if not self._is_kernel:
                     with self._perhaps():
                         self._function(statement)
@@ -238,19 +254,25 @@ class _Reader:
         for (part, source), index in zip(pairs, found, strict=True):
             if isinstance(part, ast.Name):
                 self._variables[part.id] = index
+            elif self.nodes[index].op == "result" and (names := _plain_names(part)):
+                for position, name in enumerate(names):
+                    self._bind(name, statement, position, "result", self.nodes[index].args)
             else:
                 for name in _assigned([part]):
                     self._bind(name, statement, ast.unparse(source))
 
-    def _test(self, test: ast.expr) -> int:
-        condition = self._value(test)
-        if self.nodes[condition].op == "constant":
+    def _test(self, branch: ast.If | ast.IfExp | ast.While) -> int:
+        condition, about = self._value(branch.test), "while" * isinstance(branch, ast.While)
+        if isinstance(branch.test, ast.Constant):
             return condition
-        return self._root(self._noted("test", [condition], test))
+        self.places[index := self._add("test", [condition], branch, about)] = [
+            (False, branch.test, "")
+        ]
+        return self._root(index)
 
     def _if(self, statement: ast.If) -> None:
-        test = self._test(statement.test)
-        self.nodes[test] = self.nodes[test]._replace(line=statement.lineno + self._lines_above)
+        with self._checking(isinstance(statement.body[-1], ast.Raise) and not statement.orelse):
+            test = self._test(statement)
         staying = []
         for arm, is_true in ((statement.body, True), (statement.orelse, False)):
             with self._perhaps(self._given(test, is_true)):
@@ -266,7 +288,7 @@ class _Reader:
         guard, bounds = self._guard, None
         if isinstance(loop, ast.While):
             self._forget([loop])
-            guard = self._given(self._test(loop.test))
+            guard = self._given(self._test(loop))
         elif bounds := self._range(loop.iter):
             guard = self._given(self._root(self._add("trips", bounds, loop)))
         else:
@@ -301,11 +323,6 @@ class _Reader:
     def _operand(self, node: ast.expr) -> int:
         index = self._value(node)
         return index if isinstance(node, ast.Constant) else self._noted("operand", [index], node)
-
-    def _passed_on(self, node: ast.expr) -> int:
-        """Another function may compare the value, so its formula is kept."""
-        index = self._value(node)
-        return self._root(index) if self.nodes[index].op in ARITHMETIC else index
 
     def _is_boolean(self, index: int) -> bool:
         return self.nodes[index].op in (*COMPARISONS, *LOGIC)
@@ -342,14 +359,18 @@ class _Reader:
                 return self._joined(_OPERATORS[type(operator)], self._value(first), others, node)
             case ast.Compare():
                 return self._compare(node)
-            case ast.IfExp(test, body, orelse):
-                condition = self._test(test)
+            case ast.IfExp(_, body, orelse):
+                condition = self._test(node)
                 for arm, is_true in ((body, True), (orelse, False)):
                     with self._perhaps(self._given(condition, is_true)):
-                        self._passed_on(arm)
+                        self._value(arm)
                 return self._input(node)
             case ast.Call():
                 return self._call(node)
+            case ast.Attribute(_, "dtype" | "element_ty", ast.Load()) if self._is_kernel:
+                return self._noted("static", (), node, "dtype")
+            case ast.Attribute(ctx=ast.Load()) if _is_module(node):
+                return self._noted("global", (), node, node.attr)
             case ast.Subscript(value, index, ast.Load()) if _only_adds_axes(index):
                 return self._value(value)
         self._inside(node)
@@ -402,7 +423,8 @@ class _Reader:
                     return self._same_items(node, items, isinstance(op, ast.Eq))
         if not all(type(op) in _OPERATORS for op in node.ops):
             self._inside(node)
-            return self._input(node)
+            is_static = self._is_kernel and isinstance(node.ops[0], ast.Is | ast.IsNot)
+            return self._noted("static", (), node) if is_static else self._input(node)
         left, whole = self._operand(node.left), None
         with self._perhaps():
             for operator, comparator in zip(node.ops, node.comparators, strict=True):
@@ -434,11 +456,10 @@ class _Reader:
         name, owner = _called(call), getattr(call.func, "value", None)
         is_method = isinstance(call.func, ast.Attribute) and not _is_module(owner)
         parts = [owner, *call.args] if is_method and owner else call.args
-        read = self._passed_on if isinstance(call.func, ast.Name) else self._value
         if not isinstance(call.func, ast.Name | ast.Attribute):
             self._value(call.func)
-        args = [read(part) for part in parts]
-        keywords = {keyword.arg: read(keyword.value) for keyword in call.keywords}
+        args = [self._value(part) for part in parts]
+        keywords = {keyword.arg: self._value(keyword.value) for keyword in call.keywords}
         if _has_stars(call):
             return self._input(call)
         if self._is_kernel and (index := self._builtin(call, parts, args, keywords)) is not None:
@@ -452,11 +473,22 @@ class _Reader:
             )
         if name in ("sum", "count_nonzero") and args and self._is_boolean(args[0]):
             return self._noted("count", args[:1], call, ast.unparse(call)[:_LONGEST_SOURCE])
+        if name == "float" and parts and isinstance(parts[0], ast.Constant):
+            return self._noted("global", (), call)
         if name == "divmod" and len(args) == 2:
             for op in ("floordiv", "mod"):
                 self._root(self._add(op, args, call))
-        if name in _UNCHANGED and args:
+        if (
+            name in _UNCHANGED
+            and args
+            and not _NARROW_INTEGER.search(" ".join(map(ast.unparse, call.args[-1:])))
+        ):
             return args[0]
+        is_helper = isinstance(call.func, ast.Name) and not hasattr(builtins, name)
+        if self._is_kernel and is_helper and None not in keywords:
+            about = " ".join([name, *map(str, keywords)])
+            made = self._root(self._add("call", [*args, *keywords.values()], about=about))
+            return self._noted("result", [made], call, None)
         return self._input(call)
 
     def _builtin(
@@ -510,6 +542,12 @@ def _paired(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast.e
                 yield from _paired(*pair)
             return
     yield target, value
+
+
+def _plain_names(target: ast.expr) -> list[str]:
+    """Those of `a, b`. Empty for any other target."""
+    names = [getattr(part, "id", "") for part in getattr(target, "elts", ())]
+    return names if all(names) else []
 
 
 def _assigned(parts: Iterable[ast.AST]) -> list[str]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import linecache
+import sys
 import warnings
 from collections.abc import Iterable
 from types import CodeType, FunctionType
@@ -21,8 +22,8 @@ from fuzzkern.runtime import torch_compile
 from fuzzkern.runtime.backend import probed_trace
 from fuzzkern.runtime.formula_reader import read_formulas
 
-_MOST_TURNS = 4
-"""Calls of one function that are told apart. Later ones replace the last."""
+_MOST_TURNS = 8
+"""Places that call one function and are told apart. Of each, only the latest call is kept."""
 _PLACEHOLDER = "fuzzkern's recorder "
 
 
@@ -38,6 +39,7 @@ class _Recorder:
             if node.op == "test" or (index in tested and node.op != "count"):
                 tested.update(node.args, [index])
         self.formulas, self._tested = formulas, tested
+        self._turns: dict[object, int] = {}
         items = ((index, node) for index, node in enumerate(formulas.nodes) if node.op == "item")
         self._items = {index: formulas.nodes[node.args[0]].about for index, node in items}
 
@@ -45,9 +47,11 @@ class _Recorder:
         if (trace := probed_trace()) is None:
             self._values = None
             return
-        for turn in range(_MOST_TURNS):
-            if (row := Row(self.formulas, "", turn)) not in trace.operands:
-                break
+        caller = sys._getframe(1).f_back
+        place = caller and (caller.f_code.co_filename, caller.f_lineno, caller.f_lasti)
+        if place not in self._turns and len(self._turns) < _MOST_TURNS:
+            self._turns[place] = len(self._turns)
+        row = Row(self.formulas, "", self._turns.get(place, _MOST_TURNS))
         self._values = trace.operands[row] = [None] * len(self.formulas.nodes)
 
     def note(self, index: int, value: Any) -> Any:

@@ -147,6 +147,9 @@ class Database:
 
     def save_statistics(self, run: int, statistics: Statistics) -> None:
         fields = {name: value for name, value in vars(statistics).items() if name != "latest"}
+        # They share a column, where a fourth item marks those that are out of reach.
+        marked = {name: [*line, True] for name, line in fields.pop("out_of_reach").items()}
+        fields["unreached"] = {**statistics.unreached, **marked}
         row = {k: json.dumps(v) if isinstance(v, Mapping) else v for k, v in fields.items()}
         self.put("run_targets", {"run": run, **row, "source": rows.storable(statistics.source)})
 
@@ -188,4 +191,8 @@ class Database:
         row = self.connection.execute(query, [run, target]).fetchone()
         plain = {key: row[key] for key in ("target", "features", "corpus")}
         plain["source"] = os.fsdecode(row["source"])
-        return Statistics(**plain, **{key: json.loads(row[key]) for key in _MAPPINGS})
+        mappings = {key: json.loads(row[key]) for key in _MAPPINGS}
+        missed = mappings["unreached"].items()
+        mappings["unreached"] = {name: line for name, line in missed if len(line) == 3}
+        mappings["out_of_reach"] = {name: line[:3] for name, line in missed if len(line) > 3}
+        return Statistics(**plain, **mappings)

@@ -37,7 +37,8 @@ def noted(emit: Emitter, node: Node, value: Any) -> Any:
     if is_tensor and not (value.type.is_block() or value.dtype.is_ptr() or value.dtype.is_fp8()):
         return value
     number = UNKNOWN if is_tensor else constant_number(value)
-    return None if math.isnan(number) and node.op in LEAVES else number
+    # A parameter shows that its function ran, whatever it holds.
+    return None if math.isnan(number) and node.op in LEAVES and node.op != "parameter" else number
 
 
 def word(emit: Emitter, value: Any) -> Any:
