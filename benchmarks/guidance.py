@@ -96,6 +96,7 @@ def main():
     parser.add_argument("--match", nargs="+", default=[""], help="the starts of the files' names")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--blind-seeds", type=int, help="fewer, as they take the most time")
     parser.add_argument("--cap", type=int, help="cases for one search, which then repeats")
     parser.add_argument("--seconds", type=float, default=30, help="for one search")
     parser.add_argument("--jobs", type=int, default=1)
@@ -105,8 +106,9 @@ def main():
     if not (faults := [path for path in files if path.stem.startswith(tuple(options.match))]):
         parser.error(f"{options.folder} has no harness that matches")
     modes = (options.only == "guided",) if options.only else (True, False)
+    seeds = {True: options.seeds, False: options.blind_seeds or options.seeds}
     measures = Search._fields[1:]
-    print(f"{processor()}, --device {options.device}; geometric means of {options.seeds} seeds\n")
+    print(f"{processor()}, --device {options.device}; geometric means\n")
     names = ("guided" if mode else "blind" for mode in modes)
     columns = [f"{name}: {column}" for name in names for column in ("found", *measures)]
     columns += [] if options.only else [f"ratio of {measure}" for measure in measures]
@@ -123,10 +125,10 @@ def main():
 
     totals = {}
     with jobs(options.jobs, cores_each=2) as pool:
-        trials = itertools.product(faults, modes, range(options.seeds))
+        trials = ((path, mode, n) for path in faults for mode in modes for n in range(seeds[mode]))
         results = pool.map(partial(attempt, options=options), trials)
         for path in faults:
-            by_mode = [list(itertools.islice(results, options.seeds)) for _ in modes]
+            by_mode = [list(itertools.islice(results, seeds[mode])) for mode in modes]
             if any(None in searches for searches in by_mode):
                 print(f"| {path.stem} | could not be run |", flush=True)
                 continue

@@ -6,9 +6,10 @@ what the solver says, while the comparisons that led there keep their outcomes.
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -33,6 +34,8 @@ _ENOUGH_HITS = 12
 """The first cases to reach a state may be too small, or too even, for a mistake there to show."""
 _RARE_SHARE = 0.15
 """A site or a state is rare if fewer of the fresh cases reach it."""
+_SHALLOW, _REACHED = 1 / 4, 1 / 8
+"""Factors for the weight of a goal whose site is not rare, and of one that has been reached."""
 _MOST_WISHES = 12
 """Other comparisons whose outcomes a case for a rare site tries to keep."""
 _REWEIGH_EVERY = 8
@@ -78,6 +81,8 @@ class Goals:
         self._cases = self._fresh_cases = 0
         self._open: dict[tuple[_Place, str], float] | None = None
         self._latest: Sample | None = None
+        self._promise: float | None = None
+        self._restored: set[str] = set()
         self._quiet = 0
         """Cases since the last new feature."""
         self._aimed: list[Case] = []
@@ -158,14 +163,26 @@ class Goals:
 
     @property
     def promise(self) -> float:
-        """From 0 to 1: how much there is to aim at."""
-        return min(sum(self._weights().values()), 1) if self._cases >= _WARM_UP else 0
+        """From 0 to 1: how good the best few goals are."""
+        if self._promise is None or self._open is None:
+            self._promise = min(sum(heapq.nlargest(4, self._weights().values())), 1)
+        return self._promise if self._cases >= _WARM_UP else 0
+
+    @property
+    def is_deepening(self) -> bool:
+        """Whether there is a new site, where fresh cases do not get, with a state to reach."""
+        return self.promise == 1 and max(self._weights().values()) > _SHALLOW
+
+    def restore(self, features: Iterable[str]) -> None:
+        """Takes those of a case that another worker ran."""
+        self._restored.update(features)
 
     def _weights(self) -> dict[tuple[_Place, str], float]:
         if self._open is None:
             places = (place for each in self._places.values() for place in each if place.count)
             goals = ((place, state) for place in places for state in place.site.features)
             self._open = {goal: weight for goal in goals if (weight := self._weight(*goal))}
+            self._promise = None
         return self._open
 
     def _is_rare(self, fresh_count: int) -> bool:
@@ -178,8 +195,9 @@ class Goals:
             return 0
         if (place.formulas, place.site.index, state) in self.out_of_reach.states:
             return 0
-        weight, patience = (1, 4) if self._is_rare(place.fresh_count) else (0.25, 1)
-        return weight / (1 + tries / patience) ** 2 / (1 + min(hits, 1) * 7)
+        weight, patience = (1, 4) if self._is_rare(place.fresh_count) else (_SHALLOW, 1)
+        weight *= _REACHED if hits or feature in self._restored else 1
+        return weight / (1 + tries / patience) ** 2
 
     @np.errstate(all="ignore")
     def aim(self) -> list[Case]:
@@ -200,7 +218,7 @@ class Goals:
                 cases, effort = [mutate.step(visit.sample.case, self._context)], 0.25
         place.tries[state] += effort * (0.3 if cases and is_reached else 1)
         weights[place, state] = self._weight(place, state) or 1e-9
-        self._aimed = cases
+        self._aimed, self._promise = cases, None
         return cases
 
     def _solved(

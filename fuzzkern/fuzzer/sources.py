@@ -85,6 +85,7 @@ class CaseSources:
             if self._state.feedback.note(features):
                 self._restored[text.encode()] = features
                 self._state.frontier.add(Case.loads(text), features)
+                self._state.goals.restore(features)
                 self._queue.append(text.encode())
 
     def resume(self, cases: Iterable[str]) -> None:
@@ -129,8 +130,8 @@ class CaseSources:
 
     @property
     def is_drawing(self) -> bool:
-        """Whether no case is queued."""
-        return not self._queue
+        """Whether no case is queued, and no goal is pressing."""
+        return not (self._queue or self._state.goals.is_deepening)
 
     def queue(self, cases: Iterable[str]) -> None:
         self._queue += (case.encode() for case in cases)

@@ -123,6 +123,8 @@ def _parts(thing: Any) -> Iterable[Any]:
         return [member for kind in classes for member in vars(kind).values()]
     if isinstance(thing, staticmethod | classmethod | functools._lru_cache_wrapper):
         return [thing.__wrapped__]
+    if isinstance(thing, property | functools.cached_property):
+        return [thing.fget if isinstance(thing, property) else thing.func]
     if type(thing).__name__ == "constexpr":
         return [thing.value]
     if isinstance(thing, torch.nn.Module) and not hasattr(thing, "_orig_mod"):
