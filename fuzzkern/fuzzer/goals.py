@@ -14,15 +14,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fuzzkern.fuzzer import mutate
-from fuzzkern.fuzzer.expressions import Expression, apply
+from fuzzkern.fuzzer import mutate, sizes
+from fuzzkern.fuzzer.expressions import Expression, Variable, apply
 from fuzzkern.fuzzer.nominal import misfit
 from fuzzkern.fuzzer.operand_features import Site, condition, sites, state_of, value_classes
 from fuzzkern.fuzzer.operand_sources import Explanation, Sample
 from fuzzkern.fuzzer.out_of_reach import OutOfReach
 from fuzzkern.fuzzer.solver import solve
 from fuzzkern.fuzzer.variables import assigned
-from fuzzkern.model.case import Case
+from fuzzkern.model.case import Case, Recipe
 from fuzzkern.model.formulas import COMPARISONS, FIRST, LAST, Formulas, Row, Values
 
 _KEPT_VISITS = 6
@@ -30,11 +30,13 @@ _EVIDENCE = 12
 """Fresh cases that are kept, to tell where operands come from."""
 _WARM_UP = 12
 """Cases before the first aim. Most states are reached by then."""
-_ENOUGH_HITS = 12
+_ENOUGH_HITS = 24
 """The first cases to reach a state may be too small, or too even, for a mistake there to show."""
 _RARE_SHARE = 0.15
 """A site or a state is rare if fewer of the fresh cases reach it."""
-_SHALLOW, _REACHED = 1 / 4, 1 / 8
+_PATIENCE = 4
+"""Tries that bring the weight of a goal at a rare site down to a quarter. Elsewhere it is one."""
+_SHALLOW, _REACHED = 1 / 4, 1 / 4
 """Factors for the weight of a goal whose site is not rare, and of one that has been reached."""
 _MOST_WISHES = 12
 """Other comparisons whose outcomes a case for a rare site tries to keep."""
@@ -68,6 +70,8 @@ class _Place:
     """The number of the last case that reached it."""
     tries: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     """For each state."""
+    is_visible: bool = False
+    """Whether a run has shown its state, which that of a comparison on a block of data never is."""
     neighbours: list[Case] | None = None
 
 
@@ -142,6 +146,7 @@ class Goals:
         self, place: _Place, visit: Visit, state: str, gap: float, is_fresh: bool, found: set[str]
     ) -> None:
         site = place.site
+        place.is_visible |= bool(state) or site.op == "mask"
         if feature := site.features.get(state):
             if site.op != "trips" or not visit.row.kernel:
                 found.add(feature)
@@ -195,9 +200,13 @@ class Goals:
             return 0
         if (place.formulas, place.site.index, state) in self.out_of_reach.states:
             return 0
-        weight, patience = (1, 4) if self._is_rare(place.fresh_count) else (_SHALLOW, 1)
-        weight *= _REACHED if hits or feature in self._restored else 1
-        return weight / (1 + tries / patience) ** 2
+        if not place.is_visible and state in ("edge", "unequal"):
+            return 0
+        is_deep = self._is_rare(place.fresh_count)
+        weight = (1 if is_deep else _SHALLOW) * (
+            _REACHED if hits or feature in self._restored else 1
+        )
+        return weight / (1 + tries / (_PATIENCE if is_deep and place.is_visible else 1)) ** 2
 
     @np.errstate(all="ignore")
     def aim(self) -> list[Case]:
@@ -211,10 +220,11 @@ class Goals:
         is_reached = self._hits[place.site.features[state]] > 0
         cases, is_understood = self._solved(place, state, visit, vary=is_reached)
         effort = 1.0
-        if not (cases or is_reached) and self._is_rare(place.fresh_count):
-            if cases := self._neighbour(place):
-                effort = 0.1
-            elif not is_understood:
+        is_doubted = not cases or rng.random() < min(place.tries[state] / 4, 0.5)
+        if is_doubted and not is_reached and self._is_rare(place.fresh_count):
+            if neighbour := self._neighbour(place):
+                cases, effort = neighbour, 0.1
+            elif not (cases or is_understood):
                 cases, effort = [mutate.step(visit.sample.case, self._context)], 0.25
         place.tries[state] += effort * (0.3 if cases and is_reached else 1)
         weights[place, state] = self._weight(place, state) or 1e-9
@@ -246,8 +256,22 @@ class Goals:
             kept = explanation.expression(other, index, FIRST)
             wished.append(kept if is_true else apply("not", kept))
         choices = solve([*needed, *explanation.bounds], wished, rng, vary)
-        cases = (assigned(sample.case, choice, self._context.domain, rng) for choice in choices)
+        parent = self._varied(sample.case, choices[0]) if vary and choices else sample.case
+        cases = (assigned(parent, choice, self._context.domain, rng) for choice in choices)
         return [case for case in cases if case and case != sample.case], is_understood
+
+    def _varied(self, case: Case, solved: Iterable[Variable]) -> Case:
+        """Changes what the solver leaves alone, since that too may keep a mistake from showing."""
+        context, rng = self._context, self._context.rng
+        taken = {variable.key[1] for variable in solved if len(variable.key) > 1}
+        for name in case.recipes():
+            if name not in taken and rng.random() < 0.5:
+                case = case.with_values(name, Recipe().values)
+        free = [
+            name for name in context.domain.free_dims if name not in taken and rng.random() < 0.5
+        ]
+        dims = sizes.redraw(context.domain, case.dims, free, (), rng, case.scalars)
+        return case.with_dims({name: dims[name] for name in free})
 
     def _rare_outcomes(self, sample: Sample, aim: _Place) -> list[tuple[Row, int, bool]]:
         """What else was unusual about a run, the rarest first. It may have led to the site."""

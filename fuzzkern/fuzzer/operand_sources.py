@@ -151,6 +151,7 @@ class Explanation:
         self._others = [other for other in dict.fromkeys(others) if other is not sample]
         self._made: dict[tuple[Row, int, int], Expression] = {}
         self._pending: set[tuple[Row, int]] = set()
+        self._boundaries: dict[str, dict[int, Expression]] = {}
         self.bounds: list[Expression] = []
         """Conditions for the elements that were used to be valid."""
         self.is_complete = True
@@ -261,7 +262,8 @@ class Explanation:
     def _element_sources(self, value: float) -> Iterator[Key]:
         for name in self._sample.elements:
             keys: list[Key] = [("element", name, at) for at in _POSITIONS]
-            keys += [("somewhere", name), *(("summary", name, how) for how in SUMMARIES)]
+            summaries = () if name in self._sample.domain.offsets else SUMMARIES
+            keys += [("somewhere", name), *(("summary", name, how) for how in summaries)]
             yield from (key for key in keys if self._sample.gives(key, value))
 
     def _from(self, source: Key, value: float) -> Expression:
@@ -295,7 +297,15 @@ class Explanation:
         at %= values.size
         is_last = at == values.size - 1 and (at > 0 or name in self._sample.domain.offsets)
         at -= values.size * (is_last or at >= max(values.size - 2, _SHORT))
-        return self._variable(("element", name, at), float(values[at]))
+        element = self._variable(("element", name, at), float(values[at]))
+        if name in self._sample.domain.offsets:
+            known = self._boundaries.setdefault(name, {})
+            for other, bound in known.items():
+                self.bounds.append(
+                    apply("le" if other < at % values.size else "ge", bound, element)
+                )
+            known[at % values.size] = element
+        return element
 
     def _variable(self, key: Key, value: float) -> Expression:
         variable, bounds = self._sample.quantities.element(key, value)

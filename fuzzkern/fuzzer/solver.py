@@ -22,7 +22,7 @@ _ANSWERS = 12
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "le": "gt", "gt": "le"}
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 _WEIGHT_OF_A_WISH = 12.0
-"""Against 1 for each variable that changes, and for each doubling of one."""
+"""Against 1 for each variable that changes, and up to half as much for each doubling of one."""
 
 
 def solve(
@@ -92,10 +92,11 @@ class _Guesses:
     def costs(self) -> np.ndarray:
         """Large sizes take long to run, and a tiny one can keep a mistake from showing."""
         total = self._uniform() * (6 if self._vary else 1)
+        thrift = self._rng.uniform(-0.5, 0.3) if self._vary else 0.5
         for variable, values in self._values.items():
             total += (values == variable.now) if self._vary else (values != variable.now)
             if variable.key[0] in ("dim", "pad", "step"):
-                total += np.log2(1 + values) / 2
+                total += np.log2(1 + values) * (thrift if variable.key[0] == "dim" else 0.5)
             total += 3 * ((values <= 1) & (values >= 0) & (variable.key[0] in ("dim", "scalar")))
         return total
 
