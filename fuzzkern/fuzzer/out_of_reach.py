@@ -52,7 +52,8 @@ class OutOfReach:
         if is_new or traits or self._cases <= _FIRST_REVIEW:
             if len(self._samples) < _MOST_SAMPLES or traits:
                 self._samples.append(sample)
-        if self._cases < _FIRST_REVIEW or self._cases.bit_count() > 1:
+        is_due = self._cases.bit_count() == 1 or (traits and self._wanted() <= self._traits)
+        if self._cases < _FIRST_REVIEW or not is_due:
             return False
         before = len(self.features)
         with np.errstate(all="ignore"):
