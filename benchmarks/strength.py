@@ -25,7 +25,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from fuzzkern.fuzzer.revisit import revisits
 from fuzzkern.harness.sources import resolve
 from fuzzkern.model.case import Case
 from fuzzkern.model.kernel_source import KernelSource
@@ -33,7 +32,7 @@ from fuzzkern.strength.known import Known
 from fuzzkern.strength.mutants import all_mutants, shuffled
 from fuzzkern.strength.report import mutant_json
 from fuzzkern.strength.results import Budget, Plan
-from fuzzkern.strength.sharpest import broadest
+from fuzzkern.strength.sharpest import broadest, sharpened
 from fuzzkern.strength.supervisor import Supervisor, first_cases
 from fuzzkern.workers.catalogue import describe
 from fuzzkern.workers.deaths import Death
@@ -62,6 +61,10 @@ def read(*paths):
 def load(zygote, names):
     with ThreadPoolExecutor(len(names)) as pool:
         return [*pool.map(lambda name: describe(zygote, *resolve(name), check=False)[0], names)]
+
+
+def run(supervisor, limit):
+    return supervisor.run(lambda: time.monotonic() - BEGAN > limit and supervisor.stop())
 
 
 def label(options, zygote):
@@ -121,9 +124,8 @@ def explore(options, zygote):
             mutants=0,
             baseline=Budget(options.baseline_seconds, compiles=6 * options.compiles),
         )
-        (found,) = Supervisor(
-            [target], [zygote], plan, {name: first_cases(target, None, print)}
-        ).run()
+        starts = {name: first_cases(target, None, print)}
+        (found,) = run(Supervisor([target], [zygote], plan, starts), options.limit)
         saved = {"failing": sorted(found.failing), "known": [*map(asdict, found.known)]}
         path = options.baselines / f"{name}.{zygote.device.partition(':')[0]}{options.seed}.json.gz"
         with gzip.open(path, "wt") as file:
@@ -157,16 +159,12 @@ def kill(options, zygote):
         rows[row["target"], row["mutant"]] = row = {name: row[name] for name in kept}
         print(json.dumps(row | {"at": round(time.monotonic() - BEGAN)}), flush=True)
 
-    def tick():
-        if time.monotonic() - BEGAN > options.limit:
-            supervisor.stop()
-
     if options.baselines:
         supervisor = resumed(options.baselines, targets, zygote, plan, watch)
     else:
         starts = {target.name: first_cases(target, None, print) for target in targets}
         supervisor = Supervisor(targets, [zygote], plan, starts, watch)
-    results = supervisor.run(tick)
+    results = run(supervisor, options.limit)
     for each in results:
         done = f"{len(each.trials)} of {each.chosen} mutants"
         print(f"{each.target}: {done}; unchanged, it broke {sorted(each.failing)} {each.problem}")
@@ -184,7 +182,7 @@ def resumed(folder, targets, zygote, plan, watch):
         found = [json.loads(gzip.decompress(file.read_bytes())) for file in files]
         known = [Known(**case) for each in found for case in each["known"]]
         saved[target.name] = known, [gate for each in found for gate in each["failing"]]
-        *_, case = revisits(Case.loads(broadest(known).case), target.domain)
+        case = sharpened(Case.loads(broadest(known).case), target.domain)
         starts[target.name] = [case.dumps()] * plan.workers
     supervisor = Supervisor(
         targets, [zygote], replace(plan, baseline=Budget(cases=1)), starts, watch

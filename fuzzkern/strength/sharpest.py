@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import cycle
 
 from fuzzkern.fuzzer.revisit import revisits
 from fuzzkern.fuzzer.sizes import fits
@@ -17,25 +18,44 @@ _VALUES = (
     *(Values(scale=2.0**3), Values(scale=2.0**-12), Values(shift=-1e3), Values("ramp", 2.0**3)),
     *(Values(scale=2.0**7), Values(shift=1e3), Values("constant", 0.0), Values("integers")),
 )
+_COUNTS, _LENGTHS = (3, 2, 5), (33, 17, 21, 13)
+"""Least sizes: for dims that are nominally small, such as a batch, and for the others."""
+_ELEMENTS = 2**16
 _REPEATS = (":trips:2", ":trips:many")
 _ARMS = (":if", ":else")
 
 
 def sharpest(mutant: Mutant, known: Sequence[Known], domain: Domain) -> list[list[str]]:
     """Batches of cases, best first. Those of a batch differ only in their values."""
-    batches = []
-    for base in _bases(mutant, known, domain):
-        for case in [*revisits(base, domain)][-1:]:
-            if mutant.fault == "upcast dropped":  # It does nothing to float32.
-                narrow = (name for name in ("bfloat16", "float16") if name in domain.dtypes)
-                case = replace(case, dtype=next(narrow, case.dtype))
-            batches.append(tuple(each.dumps() for each in _with_values(case, domain)))
+    reaching = [case for case in known if mutant.is_run_by(case.features)]
+    first = broadest(reaching)
+    cases = [sharpened(base, domain) for base in _bases(mutant, first, reaching, known, domain)]
+    cases += [*revisits(Case.loads(first.case), domain)][:1]  # The others may miss the line.
+    if mutant.fault == "upcast dropped":  # It does nothing to float32.
+        narrow = [name for name in ("bfloat16", "float16") if name in domain.dtypes]
+        cases = [replace(c, dtype=d) for c, d in zip(cases, cycle(narrow), strict=False)] or cases
+    batches = (tuple(each.dumps() for each in _with_values(case, domain)) for case in cases)
     return [list(batch) for batch in dict.fromkeys(batches)]
 
 
-def _bases(mutant: Mutant, known: Sequence[Known], domain: Domain) -> list[Case]:
-    """A cheap case that runs much of the function; the same at sizes at which its loops repeat;
-    and the case whose branches are most unlike the first one's."""
+def sharpened(case: Case, domain: Domain) -> Case:
+    """The case with nothing that would hide a fault: no tiny dim, equal dims or neutral scalar."""
+    *_, case = case, *revisits(_without_neutrals(case, domain), domain)
+    counts, lengths = cycle(_COUNTS), cycle(_LENGTHS)
+    for name in sorted(domain.free_dims, key=lambda name: -domain.nominal[name]):
+        size = next(lengths if domain.nominal[name] > max(_COUNTS) else counts)
+        wider = case.with_dims({name: domain.dims[name].nearest(size)})
+        is_small = domain.elements(wider.dims) <= max(_ELEMENTS, 2 * domain.elements(case.dims))
+        if case.dims[name] < size and is_small and fits(domain, wider.dims, case.scalars):
+            case = wider
+    return case
+
+
+def _bases(
+    mutant: Mutant, first: Known, reaching: Sequence[Known], known: Sequence[Known], domain: Domain
+) -> list[Case]:
+    """The first case; the same at sizes at which the function's loops repeat; and the case whose
+    branches are most unlike the first one's."""
     prefix = f"{mutant.function.name}:"
 
     def own(case: Known, endings: tuple[str, ...]) -> set[str]:
@@ -51,17 +71,12 @@ def _bases(mutant: Mutant, known: Sequence[Known], domain: Domain) -> list[Case]
         at = max(range(len(cases)), key=worths.__getitem__)
         return Case.loads(cases[at].case) if gains[at] else None
 
-    reaching = [case for case in known if mutant.is_run_by(case.features)]
-    first = broadest(reaching)
-    usual, seen = _without_neutrals(Case.loads(first.case), domain), set(first.features)
-    bases = [usual]
-    if longer := best(known, [len(own(case, _REPEATS) - seen) for case in known]):
-        if fits(domain, longer.dims, usual.scalars):
-            is_about_loops = mutant.fault.startswith("accumulator")
-            bases.insert(0 if is_about_loops else 1, usual.with_dims(longer.dims))
-    if other := best(reaching, [len(own(case, _ARMS) - seen) for case in reaching]):
-        bases.append(other)
-    return [*bases, Case.loads(first.case)]
+    bases, seen = [usual := Case.loads(first.case)], set(first.features)
+    longer = best(known, [len(own(case, _REPEATS) - seen) for case in known])
+    if longer and fits(domain, longer.dims, usual.scalars):
+        bases.append(usual.with_dims(longer.dims))
+    other = best(reaching, [len(own(case, _ARMS) - seen) for case in reaching])
+    return [*bases, other] if other else bases
 
 
 def _without_neutrals(case: Case, domain: Domain) -> Case:
