@@ -21,6 +21,8 @@ from fuzzkern.model.case import Case
 
 _RETRY_EVERY_SECONDS = 0.5
 """For the starting cases that are waiting for their kernels to be compiled, or for memory."""
+_MOST_BLOCKED_SECONDS = 3.0
+"""After this a far starting case waits in line for the memory, which may never be idle."""
 _FIRST_SWEEP = 64
 """From this case on, at each doubling, whatever is declared and has not been drawn gets a case."""
 
@@ -78,6 +80,7 @@ class CaseSources:
         self._starts = set(self._queue) - self._restored.keys()
         self._waiting: deque[bytes] = deque()
         self._retried = 0.0
+        self._blocked_since: dict[bytes, float] = {}
 
     def restore(self, corpus: Mapping[str, list[str]]) -> None:
         """Adds corpus entries, with the features that they are known to have. They are not run."""
@@ -143,7 +146,10 @@ class CaseSources:
     def _is_blocked(self, data: bytes) -> bool:
         """Whether it is a starting case that would wait for another process's turn at memory."""
         is_far = data in self._starts and self._decode(data).is_far
-        return is_far and self._state.costs.far_must_wait()
+        if not (is_far and self._state.costs.far_must_wait()):
+            return False
+        since = self._blocked_since.setdefault(data, time.monotonic())
+        return time.monotonic() - since < _MOST_BLOCKED_SECONDS
 
     def _carry_sweep(self, run: CaseRun) -> Iterable[Case]:
         """Tests what a loop carries from one trip to the next, once it first makes several."""

@@ -73,6 +73,8 @@ def test_a_far_starting_case_waits_while_another_process_has_the_memory(monkeypa
 
     ran, _ = search(lambda *_: JUDGED, 6, is_busy=lambda ran: len(ran) < 4)
     assert ran.index(SECOND) == 4
+    monkeypatch.setattr(sources, "_MOST_BLOCKED_SECONDS", 0)
+    assert SECOND in search(lambda *_: JUDGED, 3, is_busy=lambda ran: True)[0]
 
 
 def test_a_restored_entry_gives_the_engine_its_features_and_is_not_run():
