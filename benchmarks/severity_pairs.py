@@ -83,7 +83,7 @@ def main():
     parser.add_argument("--cases", type=int, help="for each target, instead of --seconds")
     parser.add_argument("--first", action="store_true", help="stop a faulty one once it is caught")
     parser.add_argument("--seed", type=int, default=1)
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     sources = targets_in(options.folder, options.names)
     if unknown := set(options.names) - sources.keys():
         parser.error(f"no such target: {', '.join(sorted(unknown))}")

@@ -156,10 +156,16 @@ class Triager:
             self._unrationed -= unrationed
             self._spent_on_minor += unrationed * amplifier.worst.is_minor
             finding = replace(finding, hits=self.findings.pop(finding.id, finding).hits)
-            self.save(replace(finding, status="duplicate", merged_into=known.id))
             covers = absorption.covering(known, smallest, self.domain, finding.cause.primary)
             covers = tuple(sorted({*covers, *finding.covers}))
-            finding = deduplication.merged(replace(known, covers=covers), finding)
+            both = deduplication.merged(replace(known, covers=covers), finding)
+            is_waiting = known.id in self._made and not known.minimised
+            if is_waiting and known.found_at_case >= finding.found_at_case:
+                # The user has seen this one's id first.
+                both = replace(both, id=finding.id, found_at_case=finding.found_at_case)
+                finding = self.findings.pop(known.id)
+            self.save(replace(finding, status="duplicate", merged_into=both.id))
+            finding = both
         return self._with_waiting_duplicates(self._record(finding))
 
     def _with_waiting_duplicates(self, finding: Finding) -> Finding:
