@@ -10,7 +10,7 @@ from itertools import cycle
 from fuzzkern.fuzzer.revisit import revisits
 from fuzzkern.fuzzer.sizes import fits
 from fuzzkern.harness.domain import Domain
-from fuzzkern.model.case import Case, Values
+from fuzzkern.model.case import Case, Layout, Values
 from fuzzkern.strength.known import Known
 from fuzzkern.strength.mutants import Mutant
 
@@ -26,7 +26,7 @@ _ARMS = (":if", ":else")
 
 
 def sharpest(mutant: Mutant, known: Sequence[Known], domain: Domain) -> list[list[str]]:
-    """Batches of cases, best first. Those of a batch differ only in their values."""
+    """Batches of cases, best first. Those of a batch tend to share a build."""
     reaching = [case for case in known if mutant.is_run_by(case.features)]
     first = broadest(reaching)
     cases = [sharpened(base, domain) for base in _bases(mutant, first, reaching, known, domain)]
@@ -34,7 +34,10 @@ def sharpest(mutant: Mutant, known: Sequence[Known], domain: Domain) -> list[lis
     if mutant.fault == "upcast dropped":  # It does nothing to float32.
         narrow = [name for name in ("bfloat16", "float16") if name in domain.dtypes]
         cases = [replace(c, dtype=d) for c, d in zip(cases, cycle(narrow), strict=False)] or cases
-    batches = (tuple(each.dumps() for each in _with_values(case, domain)) for case in cases)
+    if mutant.fault.startswith("stride"):
+        cases[0] = _with_gaps(cases[0], domain)
+    variants = _with_far_strides if mutant.fault == "index narrowed" else _with_values
+    batches = (tuple(each.dumps() for each in variants(case, domain)) for case in cases)
     return [list(batch) for batch in dict.fromkeys(batches)]
 
 
@@ -97,6 +100,23 @@ def broadest(known: Sequence[Known]) -> Known:
         return case.passed, (1 + kinds) / max(case.cost, 1) ** 0.5
 
     return max(known, key=worth)
+
+
+def _with_gaps(case: Case, domain: Domain) -> Case:
+    """No two tensors have the same strides, and none a stride of 1, if the harness allows."""
+    for position, name in enumerate(case.recipes()):
+        layout = Layout(pad=(1 + position,), step=(2,))
+        case = case.with_layout(name, domain.array(name).allowed_layout(layout))
+    return case
+
+
+def _with_far_strides(case: Case, domain: Domain) -> Iterator[Case]:
+    """The case, and then with each axis of each input in turn reaching past element 2^31."""
+    yield case
+    for name in (name for name in domain.arrays if name in case.recipes()):
+        for axis in range(len(domain.shape(name, case.dims))):
+            if (layout := domain.array(name).allowed_layout(Layout(far=axis))).far is not None:
+                yield case.with_layout(name, layout)
 
 
 def _with_values(case: Case, domain: Domain) -> Iterator[Case]:

@@ -16,7 +16,7 @@ def tile(row_ptr, start, N, BLOCK: tl.constexpr):
 @triton.autotune([triton.Config({"BLOCK": 16}), triton.Config({"BLOCK": 32})], key=["N"])
 @triton.jit
 def sum_kernel(x_ptr, y_ptr, x_stride, y_stride, N, DOUBLED: tl.constexpr, BLOCK: tl.constexpr):
-    row = tl.program_id(0).to(tl.int64)
+    row = tl.program_id(0).to(tl.int64)  # row
     total = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, N, BLOCK):  # loop
         total += tile(x_ptr + row * x_stride, start, N, BLOCK).to(tl.float32)  # sum

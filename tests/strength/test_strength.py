@@ -52,6 +52,7 @@ def test_the_report_gives_each_survivor_and_changes_nothing(cli):
         ("loop", "loop cut short", "N"),
         ("sum", "stride swapped", "x_stride"),
         ("store", "stride swapped", "y_stride"),
+        ("row", "index narrowed", "tl.program_id(0).to(tl.int64)"),
     ):
         assert outcomes[killed]["outcome"] == "killed", killed
     dropped = outcomes["load", "mask dropped", "columns < N"]
