@@ -25,6 +25,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from fuzzkern.fuzzer.seeds import seed_cases
 from fuzzkern.harness.sources import resolve
 from fuzzkern.model.case import Case
 from fuzzkern.model.kernel_source import KernelSource
@@ -175,7 +176,7 @@ def kill(options, zygote):
 
 
 def resumed(folder, targets, zygote, plan, watch):
-    """A supervisor that starts from saved baselines. One case of each target gives its kernels."""
+    """A supervisor that starts from saved baselines. Three cases give each target's kernels."""
     saved, starts = {}, {}
     for target in targets:
         files = sorted(folder.glob(f"{target.name}.*.json.gz"))
@@ -183,9 +184,13 @@ def resumed(folder, targets, zygote, plan, watch):
         known = [Known(**case) for each in found for case in each["known"]]
         saved[target.name] = known, [gate for each in found for gate in each["failing"]]
         case = sharpened(Case.loads(broadest(known).case), target.domain)
-        starts[target.name] = [case.dumps()] * plan.workers
+        # Liger's seeds are too large for an interpreted baseline. The GLR ones were part of it.
+        seeds = seed_cases(target.source, target.domain) if "liger" in target.name else []
+        starts[target.name] = [each.dumps() for each in (case, *seeds, case, case)][
+            :3
+        ] * plan.workers
     supervisor = Supervisor(
-        targets, [zygote], replace(plan, baseline=Budget(cases=1)), starts, watch
+        targets, [zygote], replace(plan, baseline=Budget(cases=3)), starts, watch
     )
     for each in supervisor.results:
         known, failing = saved[each.target]

@@ -103,7 +103,7 @@ class _Baseline:
         if verdict.outcome != "judged":
             news["note"] = f"{verdict.outcome}: {verdict.note[:300]}"
         elif not verdict.device_lost:
-            news["passed"] += not verdict.violations
+            news["passed"] += sample.passed
             known = sample.known(self._target)
             tags: set[object] = {(tag, known.passed) for tag in known.tags()}
             if self._is_compiled:  # Each build gets a varied set of its own.

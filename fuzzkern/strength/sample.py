@@ -12,7 +12,7 @@ import torch
 from fuzzkern.harness.target import Target
 from fuzzkern.model.executor import ExecRequest, ExecResult
 from fuzzkern.model.trace import Mode, Trace
-from fuzzkern.model.verdict import Verdict
+from fuzzkern.model.verdict import Verdict, Violation
 from fuzzkern.oracle import outputs
 from fuzzkern.strength.coverage import UNPROBED, entered
 from fuzzkern.strength.known import Known, traits
@@ -32,6 +32,11 @@ class Sample:
     @property
     def verdict(self) -> Verdict:
         return self.result.verdict
+
+    @property
+    def passed(self) -> bool:
+        """Whether it broke no gate, unless by differing from call to call, as atomics make it."""
+        return self.verdict.outcome == "judged" and all(map(is_by_chance, self.verdict.violations))
 
     @cached_property
     def digest(self) -> str:
@@ -60,7 +65,11 @@ class Sample:
                 config = self.trace.configs.get(name, "")
                 builds[name] = " ".join((case.dtype, config, *sorted(launch.features)))
         described = sorted(self.features), traits(case, target.domain), case.dtype, builds
-        return Known(case.dumps(), *described, self.verdict.cost, not self.verdict.violations)
+        return Known(case.dumps(), *described, self.verdict.cost, self.passed)
+
+
+def is_by_chance(violation: Violation) -> bool:
+    return (violation.gate, violation.kind) == ("ORD-02", "repeat")
 
 
 def difference(results: Results, usual: Results) -> str:

@@ -284,7 +284,7 @@ class _Target:
                     needs_probes=mutant.needs_probes,
                     batches=ordered,
                     cost_limit=_COST_MARGIN * max(case.cost for case in self._known[:]),
-                    needs_far=mutant.fault == "index narrowed" and self._is_compiled,
+                    needs_far=mutant.fault == "index narrowed",
                     avoid=avoid,
                     failing=sorted(self.strength.failing),
                     seed=self._seed(mutant.name),

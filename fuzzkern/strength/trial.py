@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections import deque
@@ -20,7 +21,7 @@ from fuzzkern.model.kernel_source import Edit, KernelSource
 from fuzzkern.model.symptoms import family, hides_results
 from fuzzkern.model.verdict import Verdict, Violation
 from fuzzkern.strength.results import Budget, Outcome, Trial
-from fuzzkern.strength.sample import Sample, difference
+from fuzzkern.strength.sample import Sample, difference, is_by_chance
 from fuzzkern.strength.search import Search
 from fuzzkern.workers.shared_status import SharedStatus
 
@@ -28,9 +29,10 @@ _DRAWS_FOR_A_KNOWN_CASE = {"cpu": 0.5, "cuda": 1}
 _GROSS = 2.0**-3
 """An error of this share of a result's scale needs no second look."""
 _MOST_REMEMBERED = 1024
-_FLAKY_RUNS = 4
+_UNSTEADY_RUNS = 3
 _MOST_SKIPPED = 100
 """For each case of a budget of so many: drawn cases that the mutant did not get."""
+_NO_FAR_CASE = "none had 2^31 elements, which takes a GPU, large dims and enough --large-gb"
 _remembered: dict[tuple[str, When], Sample] = {}
 """What the unchanged kernels did on known cases, by the case and how thoroughly it was judged."""
 
@@ -45,7 +47,7 @@ class _Job:
     needs_probes: bool
     """If not, the mutant makes the same accesses as the unchanged kernels, which run first."""
     needs_far: bool
-    """Whether to start with tensors past 2^31 elements, where the harness allows them."""
+    """Whether to start with tensors past 2^31 elements, where that is possible."""
     avoid: list[str]
     """Cases that ended an earlier worker."""
     failing: list[str]
@@ -98,15 +100,17 @@ class _Trial:
         self._end: Trial | None = None
         self._differed: Trial | None = None
         self._why_unjudged, self._is_lost = "no case ran its line", False
+        self._remark = _NO_FAR_CASE if job.needs_far else ""
         self._found: list[Any] = []
 
     def run(self) -> dict[str, Any]:
-        if self._job.needs_far:
+        if self._job.needs_far and self._device != "cpu":
             self._try_far_cases()
         cases = self._cases()
         self._search.fuzz(self._is_over, lambda: next(cases))
         unjudged = Trial(Outcome.UNJUDGED, self._why_unjudged)
-        trial = self._end or self._differed or (Trial(Outcome.SAME) if self._judged else unjudged)
+        same = Trial(Outcome.SAME, self._remark)
+        trial = self._end or self._differed or (same if self._judged else unjudged)
         seconds = round(time.monotonic() - self._began, 3)
         trial = replace(trial, cases=self._judged, compiles=self._compiles, seconds=seconds)
         return {"trial": asdict(trial), "lost": self._is_lost, "known": self._found}
@@ -114,11 +118,12 @@ class _Trial:
     def _try_far_cases(self) -> None:
         """They are kept from the search, which would mutate them. Their time is not counted."""
         self._status.enter(Phase.OURS)
-        for case in grown_far(self._target, self._device, Case.loads(self._batches[0][0])):
+        for case in _far_cases(self._target, self._device, self._batches[0][0]):
             if not (self._end or self._is_lost):
                 self._execute(ExecRequest(case, effort=Effort.SEARCH, repeats=When.NEVER))
         self._status.enter(Phase.IDLE)
         self._uncounted = time.monotonic() - self._began
+        self._remark = "" if self._judged else _NO_FAR_CASE
 
     def _is_over(self) -> bool:
         seconds, cases = self._budget.seconds or math.inf, self._budget.cases or math.inf
@@ -150,7 +155,8 @@ class _Trial:
         has_compiles = self._compiles < (self._budget.compiles or math.inf)
         request = replace(request, may_compile=self._may_compile and has_compiles)
         if self._is_known and not case.is_large:
-            request = replace(request, witnesses=When.ALWAYS, cost_limit=self._job.cost_limit)
+            limit = max(request.cost_limit, self._job.cost_limit)
+            request = replace(request, witnesses=When.ALWAYS, cost_limit=limit)
         self._skipped += 1
         if text in self._job.avoid:
             return ExecResult(Verdict("invalid", note="it ended an earlier worker"))
@@ -185,7 +191,7 @@ class _Trial:
             self._end = _killed(violation, text)
             if not (self._is_known or usual.verdict.violations):
                 self._found.append(asdict(usual.known(self._target)))
-        elif verdict.violations:
+        elif verdict.violations and not sample.passed:
             self._why_unjudged = "the unchanged kernels fail the same cases"
         elif verdict.outcome != "judged":
             self._why_unjudged = verdict.note[:300]
@@ -196,23 +202,21 @@ class _Trial:
 
     def _own_violation(self, sample: Sample) -> Violation | None:
         """One that the full judgement confirms, and that the unchanged kernels do not share."""
-        request, violations, failing = sample.request, sample.verdict.violations, self._job.failing
-        if "ORD-02:repeat" in failing:  # It comes and goes in the unchanged kernels.
-            violations = tuple(v for v in violations if (v.gate, v.kind) != ("ORD-02", "repeat"))
-        if violations and not request.case.is_large:
-            violations = _beyond(violations, self._unchanged(request, When.ALWAYS).verdict)
-        elif violations:
-            violations = _beyond(violations, self._unchanged(request, When.NEVER).verdict)
-        is_flaky = any(name.startswith("ORD-02") for name in failing)
-        is_flaky &= any(f"{v.gate}:{v.kind}" in failing for v in violations)
-        is_plain = any(v.tolerance_free or v.drift > _GROSS for v in violations)
-        for _ in range(_FLAKY_RUNS if is_flaky else 0 if is_plain else 1):
-            if violations:
+        request, is_unsteady = sample.request, "ORD-02:repeat" in self._job.failing
+        found = [v for v in sample.verdict.violations if not (is_unsteady and is_by_chance(v))]
+        checks = When.NEVER if request.case.is_large else When.ALWAYS
+        found = _beyond(found, self._unchanged(request, checks).verdict) if found else []
+        if plain := [v for v in found if v.drift > _GROSS or hides_results(v)]:
+            return plain[0]
+        # What varies from call to call may break any gate now and then, with or without the fault.
+        is_unsteady |= any(violation.gate == "ORD-02" for violation in found)
+        for _ in range(_UNSTEADY_RUNS if is_unsteady else 1):
+            if families := {family(violation) for violation in found}:
                 again = self._mutated(ExecRequest(request.case)).verdict.violations
-                violations = tuple(v for v in violations if family(v) in map(family, again))
-            if violations and is_flaky:
-                violations = _beyond(violations, self._run(ExecRequest(request.case)).verdict)
-        return violations[0] if violations else None
+                found = [violation for violation in again if family(violation) in families]
+            if found and is_unsteady:
+                found = _beyond(found, self._run(ExecRequest(request.case)).verdict)
+        return found[0] if found else None
 
     def _compare(self, sample: Sample, usual: Sample) -> None:
         """Notes how the results differ from the unchanged kernels', unless that is by chance."""
@@ -245,13 +249,18 @@ class _Trial:
         return sample
 
 
+@functools.lru_cache(maxsize=8)
+def _far_cases(target: Target, device: str, small: str) -> list[Case]:
+    return grown_far(target, device, Case.loads(small))
+
+
 def _killed(violation: Violation, case: str) -> Trial:
     return Trial(Outcome.KILLED, violation.message, f"{violation.gate}:{violation.kind}", case)
 
 
-def _beyond(violations: tuple[Violation, ...], usual: Verdict) -> tuple[Violation, ...]:
+def _beyond(violations: list[Violation], usual: Verdict) -> list[Violation]:
     """Those that the unchanged kernels' verdict neither has nor could be hiding."""
     if usual.outcome in ("invalid", "unsettled") or any(map(hides_results, usual.violations)):
-        return ()
+        return []
     shared = {family(violation) for violation in usual.violations}
-    return tuple(violation for violation in violations if family(violation) not in shared)
+    return [violation for violation in violations if family(violation) not in shared]

@@ -1,10 +1,14 @@
 """Targets for the tests of `strength`. A comment marks each line that a test looks for."""
 
+import itertools
+
 import torch
 import triton
 import triton.language as tl
 
 import fuzzkern as fk
+
+_CALLS = itertools.count()
 
 
 @triton.jit
@@ -65,6 +69,11 @@ def wrong_when_ragged(x):
 @declared()
 def always_wrong(x):
     return launch(x) + 1
+
+
+@declared()
+def unsteady(x):
+    return launch(x) * (1 + next(_CALLS) % 3 * 2**-23)
 
 
 @declared()

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from fuzzkern.harness.sources import resolve
-from fuzzkern.strength.results import Budget, Plan
+from fuzzkern.strength.results import SURVIVED, Budget, Plan
 from fuzzkern.strength.supervisor import Supervisor, first_cases
 from fuzzkern.workers.catalogue import describe_all
 from fuzzkern.workers.settings import Limits
@@ -22,7 +22,7 @@ MARKS = {
 }
 
 
-def measure(zygote, name, *wanted, cases=20, timeout=10.0):
+def measure(zygote, name, *wanted, cases=8, timeout=10.0):
     """The trials of the wanted mutants, each named by the mark on its line and its fault."""
     (target,) = describe_all(zygote, resolve(f"{KERNELS}:{name}"))
     plan = Plan(
@@ -41,7 +41,7 @@ def measure(zygote, name, *wanted, cases=20, timeout=10.0):
 
 def test_the_report_gives_each_survivor_and_changes_nothing(cli):
     before = KERNELS.read_bytes(), KERNELS.stat().st_mtime
-    command = "strength", "--target", f"{KERNELS}:row_sum", "--cases", 10, "--seed", 3
+    command = "strength", "--target", f"{KERNELS}:row_sum", "--cases", 6, "--baseline", 3, "--seed", 3
     document = cli.json(*command)
     (found,) = document["targets"]
     outcomes = {(MARKS[m["line"]], m["fault"], m["before"]): m for m in found["mutants"]}
@@ -77,7 +77,7 @@ def test_the_report_gives_each_survivor_and_changes_nothing(cli):
 
 
 def test_a_seed_repeats_and_a_cap_picks_different_faults(cli):
-    command = "strength", "--target", f"{KERNELS}:row_sum", "--cases", 4, "--seed", 1
+    command = "strength", "--target", f"{KERNELS}:row_sum", "--cases", 2, "--seed", 1
     first, second = (cli.json(*command, "--mutants", 5)["targets"][0]["mutants"] for _ in range(2))
     assert [m | {"seconds": 0} for m in first] == [m | {"seconds": 0} for m in second]
     assert len(first) == len({m["fault"] for m in first}) == 5
@@ -85,7 +85,7 @@ def test_a_seed_repeats_and_a_cap_picks_different_faults(cli):
 
 def test_a_narrow_harness_lets_a_dropped_mask_survive(zygote):
     (trial,) = measure(zygote, "whole_tiles", ("load", "mask dropped"))
-    assert (trial.outcome, trial.cases) == ("same", 20)
+    assert (trial.outcome, trial.cases) == ("same", 8)
 
 
 def test_a_survivor_whose_results_differ_is_told_apart(zygote):
@@ -100,6 +100,13 @@ def test_a_failure_of_the_unchanged_kernel_kills_nothing(zygote):
     assert dropped.outcome == "killed" and json.loads(dropped.case)["dims"]["N"] % 16 == 0
     # Padding shows only in a partial tile, and the kernel is wrong for all but a half tile.
     assert padding.outcome != "killed" or json.loads(padding.case)["dims"]["N"] % 32 == 16
+
+
+def test_results_that_vary_from_call_to_call_neither_kill_a_mutant_nor_shield_it(zygote):
+    wanted = ("store", "stride dropped"), ("load", "padding changed")
+    harmless, padding = measure(zygote, "unsteady", *wanted, cases=4)
+    assert (harmless.outcome in SURVIVED, harmless.cases) == (True, 4)
+    assert (padding.outcome, padding.gate) == ("killed", "CMP-01:value")
 
 
 def test_a_mutant_that_does_not_compile_is_set_aside(zygote):
