@@ -41,7 +41,17 @@ def measure(zygote, name, *wanted, cases=8, timeout=10.0):
 
 def test_the_report_gives_each_survivor_and_changes_nothing(cli):
     before = KERNELS.read_bytes(), KERNELS.stat().st_mtime
-    command = "strength", "--target", f"{KERNELS}:row_sum", "--cases", 6, "--baseline", 3, "--seed", 3
+    command = (
+        "strength",
+        "--target",
+        f"{KERNELS}:row_sum",
+        "--cases",
+        6,
+        "--baseline",
+        3,
+        "--seed",
+        3,
+    )
     document = cli.json(*command)
     (found,) = document["targets"]
     outcomes = {(MARKS[m["line"]], m["fault"], m["before"]): m for m in found["mutants"]}
