@@ -10,14 +10,13 @@ import argparse
 import os
 import time
 
-from benchmarks.common import ROOT, fuzz
+from benchmarks.common import ROOT, fuzz, zygote_for
 from fuzzkern.campaign.fleet import Fleet
 from fuzzkern.harness.sources import resolve
 from fuzzkern.report.caveats import caveats
 from fuzzkern.report.text import headline
-from fuzzkern.workers.catalogue import describe_all
+from fuzzkern.workers.catalogue import describe
 from fuzzkern.workers.settings import Limits, Settings
-from fuzzkern.workers.zygotes import start_zygote
 
 
 def measure(source, fleet, options):
@@ -49,12 +48,12 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shrink", action="store_true")
     options = parser.parse_args()
-    with start_zygote(options.device) as zygote:
-        fleet = Fleet([zygote], len(os.sched_getaffinity(0)))
-        sources = [source for harness in options.harnesses for source in resolve(str(harness))]
-        sources = [target.source for target in describe_all(zygote, sources)]
-    for source in sources:
-        measure(source, fleet, options)
+    zygote = zygote_for(options.device)
+    fleet = Fleet([zygote], len(os.sched_getaffinity(0)))
+    for harness in options.harnesses:
+        for source in resolve(str(harness)):
+            for named in [source] if source.name else (t.source for t in describe(zygote, source)):
+                measure(named, fleet, options)
 
 
 if __name__ == "__main__":

@@ -182,7 +182,7 @@ _HINTS = {
 def counts_line(statistics: Statistics) -> str:
     counts = statistics.counts
     outcomes = ", ".join(f"{counts[name]} {name}" for name in OUTCOMES if counts[name])
-    large = f"; {counts['large']} at the largest and least sizes" * bool(counts["large"])
+    large = f"; {counts['large']} large cases" * bool(counts["large"])
     split = f"; {structures(counts)} structures, {counts['variants']} value variants"
     return (
         f"{statistics.target}: {counts['cases']} cases ({statistics.cases_per_second:.1f}/s)"
