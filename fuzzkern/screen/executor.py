@@ -81,24 +81,28 @@ class ScreeningExecutor:
         if case.grad:
             count = len(seen.expected.outputs) or 1
             case = replace(case, upstream=(case.upstream * count)[:count])
-        varied = varied_tensors(case, seen)
-        self.clock.enter(Phase.OURS)
-        is_made = False
-        try:
-            with allowing_gradients(bool(case.grad)):
-                frame, is_made = Frame(self, case, seen, varied) if varied else None, True
+        frame, varied = None, varied_tensors(case, seen)
+        with allowing_gradients(bool(case.grad)):
+            with self._working(seen.call.device):
+                frame = Frame(self, case, seen, varied) if varied else None
+            with self._working(seen.call.device):
                 yield frame
+
+    @contextlib.contextmanager
+    def _working(self, device: str) -> Iterator[None]:
+        """Ends the worker if the block spoils the device, and only the block if memory runs out."""
+        self.clock.enter(Phase.OURS)
+        try:
+            yield
         except CaptureFailed as error:
             self.reporter.screen_crashed(f"a CUDA graph failed: {error}", by_a_variant=False)
         except (RuntimeError, MemoryError) as error:
-            if is_lost(seen.call.device):
+            if is_lost(device):
                 self.reporter.screen_crashed("a batch faulted the device", by_a_variant=True)
-            elif not is_out_of_memory(error):  # With no room, there are just no variants.
+            elif not is_out_of_memory(error):
                 raise
         finally:
             self.clock.enter(Phase.IDLE)
-        if not is_made:
-            yield None
 
     def would_pass(self) -> bool:
         return self._seen is not None and is_roughly_right(self._seen)

@@ -1,6 +1,7 @@
 """The screen runs exactly the cases that it names, and passes none that a search would report."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -180,6 +181,13 @@ def test_far_and_broadcast_tensors_are_left_to_single_cases():
         case = replace(case_of(target), tensors={"x": Recipe(layout)})
         with frame_of(target, case, "cpu") as frame:
             assert frame is None
+
+
+def test_with_no_memory_for_a_frame_there_are_no_variants(monkeypatch):
+    target = target_of(double)
+    monkeypatch.setattr("fuzzkern.screen.executor.Bank", Mock(side_effect=MemoryError))
+    with frame_of(target, case_of(target), "cpu") as frame:
+        assert frame is None
 
 
 @pytest.mark.gpu
