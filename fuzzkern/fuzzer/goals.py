@@ -155,7 +155,7 @@ class Goals:
             place.fresh_count += is_fresh
             if place.first is None:
                 place.first, self._open = visit, None
-        if place.count <= _ENOUGH_HITS or place.count % (place.count // 4) == 0:
+        if place.count <= _ENOUGH_HITS or place.count.bit_count() <= 2:
             if not place.visits or place.visits[-1].sample is not visit.sample:
                 place.visits.append(visit)
             elif self._context.rng.random() < 0.5:

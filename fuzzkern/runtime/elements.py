@@ -7,10 +7,10 @@ import numpy as np
 from fuzzkern.harness.target import Target
 from fuzzkern.inputs.base import Operand
 from fuzzkern.model.case import Case
-from fuzzkern.model.trace import Unrunnable
+from fuzzkern.model.trace import Unrunnable, is_device_trouble
 from fuzzkern.runtime.call import build_call
 
-_MOST_ELEMENTS = 2**17
+_MOST_ELEMENTS = 2**16
 
 
 def read_elements(target: Target, device: str, case: Case) -> dict[str, np.ndarray]:
@@ -18,11 +18,14 @@ def read_elements(target: Target, device: str, case: Case) -> dict[str, np.ndarr
     if target.domain.elements(case.dims) > _MOST_ELEMENTS:
         return {}
     try:
-        arguments = build_call(target, case, device).arguments
+        return {
+            name: argument.values.detach().cpu().double().flatten().numpy()
+            for name, argument in build_call(target, case, device).arguments.items()
+            if isinstance(argument, Operand)
+        }
     except Unrunnable:
         return {}
-    return {
-        name: argument.values.detach().double().flatten().cpu().numpy()
-        for name, argument in arguments.items()
-        if isinstance(argument, Operand)
-    }
+    except (RuntimeError, MemoryError) as error:
+        if not is_device_trouble(error):
+            raise
+        return {}  # The next case meets the same trouble, and reports it.
