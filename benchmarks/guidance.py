@@ -19,6 +19,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from benchmarks.common import ROOT, fuzz, jobs, processor
+from fuzzkern.campaign.search_worker import SearchWorker
 from fuzzkern.campaign.target_fuzzer import TargetFuzzer
 from fuzzkern.model.statistics import structures
 from fuzzkern.workers.settings import Settings
@@ -37,14 +38,15 @@ class Search(NamedTuple):
 def search(trial, options):
     path, guided, seed = trial
     started, suspects, latest = [], {}, []
-    note_progress, report = TargetFuzzer.note_progress, TargetFuzzer.report
+    handle, report = SearchWorker._handle, TargetFuzzer.report
 
     def elapsed():
         return max(time.monotonic() - started[0], LEAST_SECONDS)
 
-    def on_first_case(fuzzer):
-        started.append(time.monotonic())
-        note_progress(fuzzer)
+    def on_message(worker, message):
+        if message["kind"] == "learned":  # A worker's first follows its first case.
+            started.append(time.monotonic())
+        handle(worker, message)
 
     def on_suspect(fuzzer, turn, case, verdict, number, *details):
         if verdict.violations:
@@ -62,7 +64,10 @@ def search(trial, options):
 
     longest = None if options.cap else options.seconds + STARTING_SECONDS
     settings = Settings(seed=seed, cases=options.cap, seconds=longest, guided=guided)
-    with mock.patch.multiple(TargetFuzzer, note_progress=on_first_case, report=on_suspect):
+    with (
+        mock.patch.object(SearchWorker, "_handle", on_message),
+        mock.patch.object(TargetFuzzer, "report", on_suspect),
+    ):
         progress = fuzz(path, settings, options.device, watch)
     if numbers := [finding.found_at_case for finding in progress.findings.values()]:
         return Search(True, *suspects[min(numbers)])
