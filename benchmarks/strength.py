@@ -1,11 +1,13 @@
 """The share of the mutants of the GLR kernels and Liger-Kernel's that `fuzzkern strength` kills.
 
     python -m benchmarks.strength label LABELS.jsonl --device cpu
-    python -m benchmarks.strength kill LABELS.jsonl --device cuda > RESULTS.jsonl
+    python -m benchmarks.strength kill LABELS.jsonl --device cuda --workers 16 > RESULTS.jsonl
     python -m benchmarks.strength sum LABELS.jsonl RESULTS.jsonl
 
 `label` picks mutants and asks strength_sweep.py which change behaviour; it goes on where the file
-ends. `kill` fuzzes those, and prints a line for each. With `--shard 2/4` it takes every fourth.
+ends. `kill` fuzzes those, and prints a line for each. With `--shard 2/4` it takes every fourth, and
+`sum` adds the shards up. Where time on a GPU is short, `explore LABELS.jsonl --baselines FOLDER`
+runs the baselines elsewhere, and `kill --baselines FOLDER` starts from the cases that they kept.
 """
 
 import argparse
@@ -238,6 +240,8 @@ def main():
     parser.add_argument("--large-gb", type=float, default=0)
     parser.add_argument("--limit", type=float, default=math.inf, help="seconds in all")
     options = parser.parse_args()
+    if options.step == "explore" and not (options.baselines and options.baselines.is_dir()):
+        parser.error("explore needs --baselines, a folder that exists")
     if options.step == "sum":
         return summarise(read(options.labels), read(*options.results))
     os.environ["FUZZKERN_CPU_DISGUISE"] = "1"  # So that launchers take their paths for a GPU.

@@ -21,6 +21,10 @@ _VALUES = (
 _COUNTS, _LENGTHS = (3, 2, 5), (33, 17, 21, 13)
 """Least sizes: for dims that are nominally small, such as a batch, and for the others."""
 _ELEMENTS = 2**16
+_ABOUT_SHAPES = (
+    *("mask dropped", "off by one", "loop cut short", "rounded down", "accumulator overwritten"),
+    *("stride swapped", "stride dropped"),
+)
 _REPEATS = (":trips:2", ":trips:many")
 _ARMS = (":if", ":else")
 
@@ -37,8 +41,10 @@ def sharpest(mutant: Mutant, known: Sequence[Known], domain: Domain) -> list[lis
     if mutant.fault.startswith("stride"):
         cases[0] = _with_gaps(cases[0], domain)
     variants = _with_far_strides if mutant.fault == "index narrowed" else _with_values
-    batches = (tuple(each.dumps() for each in variants(case, domain)) for case in cases)
-    return [list(batch) for batch in dict.fromkeys(batches)]
+    batches = [tuple(each.dumps() for each in variants(case, domain)) for case in cases]
+    if mutant.fault in _ABOUT_SHAPES:  # Every shape comes before any other values.
+        batches = [*(batch[:1] for batch in batches), *(batch[1:] for batch in batches)]
+    return [list(batch) for batch in dict.fromkeys(batches) if batch]
 
 
 def sharpened(case: Case, domain: Domain) -> Case:
