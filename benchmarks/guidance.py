@@ -63,7 +63,9 @@ def search(trial, options):
             campaign.interrupt(grace=CONFIRMING_SECONDS)
 
     longest = None if options.cap else options.seconds + STARTING_SECONDS
-    settings = Settings(seed=seed, cases=options.cap, seconds=longest, guided=guided)
+    settings = Settings(
+        seed=seed, cases=options.cap, seconds=longest, guided=guided, compilers=options.compilers
+    )
     with (
         mock.patch.object(SearchWorker, "_handle", on_message),
         mock.patch.object(TargetFuzzer, "report", on_suspect),
@@ -105,6 +107,7 @@ def main():
     parser.add_argument("--cap", type=int, help="cases for one search, which then repeats")
     parser.add_argument("--seconds", type=float, default=30, help="for one search")
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--compilers", type=int, default=0, help="for each search on a GPU")
     parser.add_argument("--only", choices=["guided", "blind"])
     options = parser.parse_args()
     files = sorted(options.folder.glob("[!_]*.py"))

@@ -228,8 +228,11 @@ class _Proof:
         if op in ARITHMETIC:
             return prover.apply(op, given, False)
         start, end, step = given
-        if not prover.refutes(compared("le", step, {}, True)):  # It may count downward.
-            return prover.unknown((call, index))
+        if not prover.refutes(compared("le", step, {}, True)):
+            steps = self._facts.values(call.formulas, args[2]) or [0]
+            counts_upward = op == "loop" and min(steps) > 0
+            bounds = ([start], [_before(end)]) if counts_upward else ()
+            return prover.unknown((call, index), *bounds)
         trips = prover.apply("cdiv", [prover.apply("sub", [end, start], False), step], False)
         if op == "trips":
             return prover.apply("max", [trips, {}], False)

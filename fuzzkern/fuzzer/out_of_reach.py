@@ -10,22 +10,27 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Container, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from fuzzkern.fuzzer import sizes
 from fuzzkern.fuzzer.inequalities import Prover, compared
 from fuzzkern.fuzzer.kernel_proofs import ExactExplanation, LaunchFacts, form_of, is_impossible
 from fuzzkern.fuzzer.mutate import Context
+from fuzzkern.fuzzer.nominal import nominal_case
 from fuzzkern.fuzzer.operand_features import sites
 from fuzzkern.fuzzer.operand_sources import Sample
 from fuzzkern.inputs.number import NumberInput
+from fuzzkern.model.case import Case
 from fuzzkern.model.formulas import CHECK, COMPARISONS, FIRST, Formulas, Row
 
 _FIRST_REVIEW = 32
 _TYPICAL_AFTER = 128
 """Cases, however soon all else has been seen."""
 _MOST_SAMPLES = 400
+_MOST_LACKING = 8
 _EXPLANATIONS = 3
 _ARMS = {"true": "if", "false": "else"}
 
@@ -35,6 +40,7 @@ class OutOfReach:
         self._context, self._rng = context, random.Random(0)
         self._samples: list[Sample] = []
         self._traits: set[tuple[Any, ...]] = set()
+        self._lacking: list[tuple[Any, ...]] = []
         self._cases = 0
         self.features: set[str] = set()
         self.states: set[tuple[Formulas, int, str]] = set()
@@ -59,6 +65,23 @@ class OutOfReach:
         with np.errstate(all="ignore"):
             self._review(reached)
         return len(self.features) > before
+
+    def take_lacking(self) -> list[Case]:
+        """After a review: small cases for the sizes and choices that no sample has had."""
+        lacking, self._lacking, domain = self._lacking, [], self._context.domain
+        if not lacking:
+            return []
+        nominal, found = nominal_case(domain), []
+        least = {name: dim.nearest(1) for name, dim in domain.dims.items()}
+        for name, value in (trait for trait in lacking if len(trait) == 2):
+            if name in domain.dims:
+                options = [nominal.with_dims({**dims, name: value}) for dims in (least, {})]
+            elif name in domain.scalars:
+                options = [nominal.with_recipe(name, value)]
+            else:
+                options = [replace(nominal, **{name: value})] if name in ("dtype", "config") else []
+            found += [case for case in options if sizes.fits(domain, case.dims, case.scalars)][:1]
+        return found
 
     def _wanted(self) -> set[tuple[Any, ...]]:
         domain = self._context.domain
@@ -97,6 +120,8 @@ class OutOfReach:
             if proven.issuperset(needed):
                 self.features.add(feature)
                 self.states.update(claim[1:] for claim in needed)
+        if claims.keys() - self.features and self._cases >= _TYPICAL_AFTER / 2:
+            self._lacking = sorted(self._wanted() - self._traits, key=repr)[:_MOST_LACKING]
 
     def _is_settled(self, row: Row) -> bool:
         """Whether no case is expected to take another way through this call of the launcher."""

@@ -58,6 +58,7 @@ class CaseSources:
             Queued(after=self._carry_sweep),
             Queued(after=partial(after_rare_code, state)),
             Queued(after=self._plain_cases),
+            Queued(after=lambda run: state.goals.out_of_reach.take_lacking()),
             Queued(after=WarmNeighbours(state).after),
             # Fresh cases: mutation alone never finds a bug that no branch leads to.
             Weighted(lambda: 4, lambda *parents: None),
