@@ -131,8 +131,8 @@ class Screening:
         self._structures += 1
         if self._structures <= (self._state.job["structures_first"] if self._quota else _FIRST):
             return []
-        # Credit does not pile up while there is nothing to screen.
-        self._credit = min(self._credit, _SECONDS_A_STRUCTURE) + cost * _TIME_PER_STRUCTURE_TIME
+        # Neither a long wait for the compiler nor a stretch with nothing to screen piles credit up.
+        self._credit = min(self._credit + cost * _TIME_PER_STRUCTURE_TIME, _SECONDS_A_STRUCTURE)
         if not (verdict and _has_passed(run) and may_screen and self._credit > 0):
             return []
         with self._screen.frame(run.case) as frame:

@@ -7,11 +7,13 @@ from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from types import FunctionType
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from fuzzkern.model.builds import MissingBuild
-from fuzzkern.model.formulas import Row, Values
 from fuzzkern.model.tuning import Choice, TunedArgument, Tuning
+
+if TYPE_CHECKING:  # It imports numpy, which loading a harness does not need.
+    from fuzzkern.model.formulas import Row, Values
 
 _DEVICE_TROUBLE = re.compile(r"out of memory|can't allocate memory|(CUDA|HIP) error|Error \[CUDA\]")
 

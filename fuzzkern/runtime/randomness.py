@@ -30,7 +30,7 @@ class Draw(NamedTuple):
 def seeded(device: str, seed: int) -> Iterator[None]:
     """Seeds the CPU's and the device's generators, and restores them after the block."""
     generators = [torch.default_generator]
-    if device != "cpu" and not torch.cuda.is_current_stream_capturing():
+    if device != "cpu" and not _is_capturing():
         current = torch.cuda.current_device()  # This also creates the generators.
         index = torch.device(device).index
         generators.append(torch.cuda.default_generators[current if index is None else index])
@@ -44,6 +44,11 @@ def seeded(device: str, seed: int) -> Iterator[None]:
             # A CUDA generator asks about its stream, which raises once the device has faulted.
             with contextlib.suppress(RuntimeError):
                 generator.set_state(state)
+
+
+def _is_capturing() -> bool:
+    """A device's generator cannot be seeded while a CUDA graph is captured."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def draw_of(operator: Any, result: Any) -> Draw:
