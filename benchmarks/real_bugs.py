@@ -51,7 +51,7 @@ class Signature:
     dims: Callable[[dict[str, int]], bool] = lambda _: True
 
     def matches(self, finding: Finding) -> bool:
-        causes = "\n".join(finding["depends_on"])
+        causes = re.sub("in the smallest case, | and ", "\n", "\n".join(finding["depends_on"]))
         return bool(
             re.search(self.gate, f"{finding['gate']}:{finding['kind']}")
             and re.search(self.message, finding["message"])
