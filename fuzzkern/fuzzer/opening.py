@@ -22,6 +22,8 @@ from fuzzkern.model.shapes import Dims
 
 _ELEMENTS = 2**15
 """What a case may have, or twice as many as the nominal one if that is more."""
+_PRODUCT_ON_A_CPU = 2**14
+"""Of all dims. The interpreter's time follows the number of programs, and not of elements."""
 _LONGEST = 4099
 _RAGGED = (67, 35, 19, 41, 5)
 _LAST, _ROW = ((-1, 1),) * 8, (None, *((0, 1),) * 7)
@@ -68,14 +70,14 @@ _ROWS = (
 )
 
 
-def opening(at: mutate.Context) -> Iterator[Case]:
+def opening(at: mutate.Context, on_cpu: bool = False) -> Iterator[Case]:
     """Choices take their values in turn. Other inputs that are no tensors are drawn as usual."""
     domain, nominal = at.domain, nominal_case(at.domain)
     narrow = cycle([dtype for dtype in domain.dtypes if dtype != nominal.dtype] or domain.dtypes)
     for turn, row in enumerate(_ROWS, start=1):
         dtype = next(narrow) if row.is_narrow else nominal.dtype
         case = replace(nominal, dtype=dtype, seed=at.rng.getrandbits(24))
-        case = case.with_dims(_affordable(domain, row.dims(domain, turn)))
+        case = case.with_dims(_affordable(domain, row.dims(domain, turn), on_cpu))
         if not sizes.fits(at.any_scalars, case.dims):  # They break `where`.
             drawn = sizes.redraw(at.any_scalars, case.dims, domain.free_dims[-1:], (), at.rng)
             is_small = domain.elements(drawn) <= _most_elements(domain)
@@ -120,10 +122,10 @@ def _most_elements(domain: Domain) -> int:
     return max(_ELEMENTS, 2 * domain.elements(domain.nominal))
 
 
-def _affordable(domain: Domain, wanted: Dims) -> Dims:
+def _affordable(domain: Domain, wanted: Dims, on_cpu: bool) -> Dims:
     """Halves the largest dim until the case is small enough."""
-    dims = dict(wanted)
-    while domain.elements(dims) > _most_elements(domain):
+    dims, most = dict(wanted), _PRODUCT_ON_A_CPU if on_cpu else math.inf
+    while domain.elements(dims) > _most_elements(domain) or math.prod(dims.values()) > most:
         halves = {name: domain.dims[name].nearest(size // 2 | 1) for name, size in dims.items()}
         if not (smaller := [name for name in dims if halves[name] < dims[name]]):
             break

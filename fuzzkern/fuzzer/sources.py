@@ -47,7 +47,7 @@ def _opening(state: SearchState) -> list[str]:
     """For a target's first worker. A run of so many cases keeps the cases that its seed gives."""
     job = state.job
     is_due = job["guided"] and job["starts"] and not job["corpus"] and job.get("cases", 1) is None
-    return [case.dumps() for case in opening(state.context)] if is_due else []
+    return [case.dumps() for case in opening(state.context, state.on_cpu)] if is_due else []
 
 
 class CaseSources:

@@ -78,7 +78,8 @@ class SearchState:
         self.domain, self.rng, learned = context.domain, context.rng, job["learned"]
         context.output_shapes = learned.get("output_shapes", context.output_shapes)
         context.config_count = learned.get("config_count", 1)
-        far_cost = 0 if device == "cpu" else _FAR_COST_ON_A_GPU
+        self.on_cpu = device == "cpu"
+        far_cost = 0 if self.on_cpu else _FAR_COST_ON_A_GPU
         self.costs = CostModel(self.domain, learned.get("history", ()), far_cost)
         self.costs.takes_long_shots = job["may_cut_calls"]
         self.frontier, self.avoidance = Frontier(), Avoidance(self.domain)

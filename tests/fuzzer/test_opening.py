@@ -1,5 +1,6 @@
 """The first cases of a timed search."""
 
+import math
 import random
 
 import pytest
@@ -34,6 +35,18 @@ def test_it_keeps_to_the_declaration_and_takes_every_choice_and_dtype():
         assert recipe.layout == Layout(offset=recipe.layout.offset)
         assert all(mark.is_finite for mark in recipe.values.marks)
         assert copy.domain.elements(case.dims) <= 2**15
+
+
+def test_on_a_cpu_many_dims_are_all_short():
+    inputs = {"x": fk.tensor("A B C"), "y": fk.tensor("D E F")}
+    dims = dict.fromkeys("ABCDEF", (1, 256))
+    target = fk.target(reference=lambda x, y: x, inputs=inputs, dims=dims, name="t")(lambda x, y: x)
+
+    def largest(on_cpu):
+        cases = opening(mutate.Context(target.domain, random.Random(0)), on_cpu)
+        return max(math.prod(case.dims.values()) for case in cases if not case.is_far)
+
+    assert largest(on_cpu=True) <= 2**14 < largest(on_cpu=False)
 
 
 def test_it_takes_the_largest_tensor_that_may_be_strided_past_2_to_the_31():
