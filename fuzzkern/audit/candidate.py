@@ -23,6 +23,7 @@ from fuzzkern.backends.fake_gpu import without_streams
 from fuzzkern.errors import HarnessError
 from fuzzkern.model.dtypes import dtype_name
 from fuzzkern.model.trace import Breach, Unrunnable
+from fuzzkern.runtime import randomness
 from fuzzkern.runtime.modes import Mode
 from fuzzkern.synth import modules
 from fuzzkern.synth.blame import users_code
@@ -30,6 +31,7 @@ from fuzzkern.synth.matching import in_form
 from fuzzkern.synth.modules import SEED, as_bytes, tensors_of
 from fuzzkern.synth.plan import Link
 from fuzzkern.synth.reference import Given, Reference, exact_backward, exact_torch, grad_mode
+from fuzzkern.synth.shared_draws import SharedDraws, difference
 from fuzzkern.synth.task import Task, Values
 
 
@@ -145,7 +147,9 @@ class Caller:
         """Returns the outputs, and leaves in `given` the buffers that the plan lists as updated."""
         plan, device = self._plan, self._reference.device(given)
         with contextlib.ExitStack() as stack, grad_mode(given):
-            with _disable_current_modes():
+            with _disable_current_modes(), contextlib.ExitStack() as building:
+                if plan.draws:  # A constructor may set a seed of its own.
+                    building.enter_context(randomness.seeded(str(device), SEED))
                 self._prepare(candidate, given, dtype)
                 arguments = self._reference.arguments(given)
                 arguments = as_floats(arguments, dtype) if plan.float_inputs else arguments
@@ -154,11 +158,16 @@ class Caller:
             with contextlib.ExitStack() as inner, candidate.guarded(), exact_torch():
                 if plan.precision and device.type != "cpu":
                     inner.enter_context(_CudnnLayouts())
+                shared = inner.enter_context(SharedDraws(device)) if plan.draws else None
                 outputs = finished_outputs(
                     lambda: candidate.forward(self._model, arguments, device), device
                 )
             self._read_buffers(given)
         candidate.check_patches()
+        form, draws = self._reference.latest_draws
+        if shared and form == self._reference.call_form(given):
+            if why := difference(draws, shared.draws):
+                raise Unrunnable(why)
         return exact_backward(outputs)
 
     def _learnt(self, given: Given) -> dict[str, torch.Tensor]:

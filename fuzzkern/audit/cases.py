@@ -90,6 +90,7 @@ def first_sizes(space: Space) -> Iterator[dict[str, int]]:
             for name, size in plan.declared.items()
             if not plan.sizes[name].axis
         }
+        wanted |= {name: min(wanted[name], most) for name, most in plan.longest.items()}
         dims = space.nearest(plan.reduced, {n: max(wanted[n], plan.reduced[n]) for n in wanted})
         if _is_allowed(space, dims) and space.domain.elements(dims) < space.domain.elements(
             plan.largest
@@ -108,9 +109,10 @@ def sections(space: Space, base: Dims) -> Iterator[tuple[str, dict[str, int]]]:
     """Yields each reduced dim, with sizes at which it is as declared and the others are small."""
     plan, domain = space.plan, space.domain
     for name in _largest_first(plan):
-        if base[name] == plan.declared[name]:
+        size = plan.longest.get(name, plan.declared[name])
+        if base[name] in (size, plan.declared[name]):
             continue
-        dims = space.completed({**base, name: plan.declared[name]})
+        dims = space.completed({**base, name: size})
         while domain.elements(dims) > _SECTION_ELEMENTS:
             halves = {n: domain.dims[n].nearest(max(dims[n] // 2, 2)) for n in _largest_first(plan)}
             if not (larger := [n for n in halves if n != name and halves[n] < dims[n]]):
@@ -199,7 +201,8 @@ def further(space: Space, base: Case, configs: int) -> Iterator[Case]:
             yield replace(base, scalars={**base.scalars, name: label})
     small = {name: dim.nearest(max(2, dim.low + 1)) for name, dim in domain.dims.items()}
     for name in _largest_first(plan):
-        longer = domain.dims[name].nearest(min(2 * plan.declared[name], _LONGEST) + 1)
+        longest = plan.longest.get(name, 2 * plan.declared[name])
+        longer = domain.dims[name].nearest(min(longest, _LONGEST) + 1)
         yield from _resized(space, base, space.completed(small | {name: longer}))
     yield _laid_out(space, base, Layout(order=(1,)))
     yield from (replace(base, dtype=dtype) for dtype in plan.dtypes[2:])

@@ -27,6 +27,7 @@ from fuzzkern.synth import modules
 from fuzzkern.synth.blame import fuzzkerns_code, users_code
 from fuzzkern.synth.dry_run import DryRun
 from fuzzkern.synth.reference import Reference
+from fuzzkern.synth.shared_draws import SharedDraws
 
 DRAWS = 5
 _CHUNK = 2**24
@@ -116,7 +117,7 @@ class TorchComparison:
             inputs = tree_map_only(torch.Tensor, lambda x: x.to(device), task.inputs(sizes, device))
             overwrites = any(argument.overwritten for argument in plan.arguments.values())
             copies = tree_map_only(torch.Tensor, torch.clone, inputs) if overwrites else inputs
-            with modules.Relocated(device):
+            with modules.Relocated(device), self._same_draws():
                 wanted = modules.outputs_of(model, copies, device)
         with self._in_candidate():
             model_new = self.candidate.model(task, sizes)
@@ -124,8 +125,16 @@ class TorchComparison:
             with users_code():
                 modules.set_mode(model_new.to(device), plan.training[0])
         inputs = as_floats(inputs, getattr(torch, plan.dtypes[0])) if plan.float_inputs else inputs
-        if (error := self._compared(wanted, model_new, inputs, _relative_error)) > _GROSS:
+        with self._same_draws():
+            error = self._compared(wanted, model_new, inputs, _relative_error)
+        if error > _GROSS:
             raise Failed(f"its error is {error:.2g} times the size of the result")
+
+    def _same_draws(self) -> contextlib.AbstractContextManager[Any]:
+        if not self.reference.plan.draws:
+            return contextlib.nullcontext()
+        torch.manual_seed(modules.SEED)
+        return SharedDraws(self.device)
 
     def _compared(
         self, wanted: list[Any], model: nn.Module, inputs: list[Any], measure: Callable[..., float]

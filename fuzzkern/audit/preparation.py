@@ -12,7 +12,7 @@ from fuzzkern.audit.files import Files
 from fuzzkern.audit.pair_executor import NoVerdict, PairExecutor, quick_request
 from fuzzkern.audit.suite import Suite
 from fuzzkern.errors import HarnessError
-from fuzzkern.model.executor import verdict_of
+from fuzzkern.model.executor import When, verdict_of
 from fuzzkern.model.gates import GATES
 from fuzzkern.model.shapes import evaluate
 from fuzzkern.model.symptoms import WRONG_RESULT, family
@@ -107,6 +107,8 @@ def adopt_match(executor: PairExecutor, plan: Plan, interpreted: bool, notes: li
     if drawn := [name for name in plan.undeclared_integers if name not in same]:
         how = "with skewed draws" if plan.skews else "under other seeds"
         notes.append(f"varied only by calling get_inputs {how}: {', '.join(drawn)}")
+    if plan.draws:
+        notes.append("forward draws random numbers, so both models get the same ones")
     if not plan.sizes:
         notes.append("no other shape is tried, since no size of the task could be changed")
     if lost := [plan.state[name].path for name in plan.updated if name not in settled.updated]:
@@ -191,10 +193,12 @@ def _is_slow(executor: PairExecutor, plan: Plan) -> bool:
 
 
 def _first_verdict(executor: PairExecutor, plan: Plan, training: bool) -> Verdict:
-    """That on the outputs for ordinary values, at the first size that is not refused."""
+    """That on the outputs for ordinary values, at the first size that is not refused. Outputs
+    that are roughly right pass, with no witness."""
     executor.adopt(replace(plan, training=[training], updated=[]))
     for dims, _ in itertools.groupby(cases.first_sizes(executor)):
-        verdict = verdict_of(executor, quick_request(cases.ordinary(plan, executor.domain, dims)))
+        case = cases.ordinary(plan, executor.domain, dims)
+        verdict = verdict_of(executor, quick_request(case, witnesses=When.NEVER))
         if verdict.outcome != "rejected":
             break
     if verdict.outcome == "invalid" and not training:

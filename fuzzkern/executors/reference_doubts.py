@@ -20,6 +20,7 @@ from fuzzkern.oracle.compare import Comparison
 from fuzzkern.oracle.elements import UNDERFLOW_FLOOR
 from fuzzkern.runtime.modes import DrawWatch
 from fuzzkern.runtime.reference.expected import run_reference
+from fuzzkern.runtime.repeats import known_equal
 
 IS_RANDOM = (
     "the reference draws random numbers that the kernel does not share, so values cannot be"
@@ -107,7 +108,9 @@ def _changes(seen: gates.Observation, mode: DrawWatch) -> bool:
             again = run_reference(seen.target, seen.call, math.inf, seen.expected.fused).results
     except ReferenceRaised:
         return True
-    return any(_differ(want, again.get(place)) for place, want in seen.expected.results.items())
+    pairs = {place: (want, again.get(place)) for place, want in seen.expected.results.items()}
+    equal = known_equal(pairs)
+    return any(_differ(*pair) for place, pair in pairs.items() if place not in equal)
 
 
 def _other_generators() -> tuple[object, ...]:

@@ -17,12 +17,13 @@ from fuzzkern.model import places
 from fuzzkern.model.clock import Clock
 from fuzzkern.oracle import rough, subnormals
 from fuzzkern.oracle.budget_estimator import BudgetEstimator
-from fuzzkern.oracle.elements import Mismatch, Pair
+from fuzzkern.oracle.elements import Mismatch, Pair, drifts
 from fuzzkern.oracle.noise import STYLES, Arithmetic
 from fuzzkern.oracle.taint import CallTaint, is_tainted, judged_error
 from fuzzkern.oracle.witness import Witnesses
 from fuzzkern.runtime.call import Call
 from fuzzkern.runtime.device_checks import Gap
+from fuzzkern.runtime.memory import read_all
 from fuzzkern.runtime.reference.expected import Expected
 
 _ORDINARY = 2.0**10
@@ -94,22 +95,30 @@ class ValueOracle:
     def _excuse_quotients(self) -> None:
         """Where the reference computes 0 / 0 it has no answer, so any finite value passes."""
         defined, errors = None, self._errors
-        for pair, error in errors.items():
-            floating = self.expected.results[pair.place].is_floating_point()
-            undefined = pair.want.isnan() & pair.got.isfinite() if floating else error > 0
-            if places.is_gradient(pair.place) or not undefined.any():
-                continue
+
+        def is_floating(pair: Pair) -> bool:
+            return self.expected.results[pair.place].is_floating_point()
+
+        def where_undefined(pair: Pair) -> torch.Tensor:
+            return (
+                pair.want.isnan() & pair.got.isfinite() if is_floating(pair) else errors[pair] > 0
+            )
+
+        outputs = [pair for pair in errors if not places.is_gradient(pair.place)]
+        has_undefined = read_all([where_undefined(pair).any() for pair in outputs])
+        for pair in itertools.compress(outputs, has_undefined):
+            error, undefined = errors[pair], where_undefined(pair)
             defined = self._witnesses.with_defined_quotients() if defined is None else defined
             if (other := defined.get(pair.place)) is None or other.shape != error.shape:
                 continue
-            if floating:
+            if is_floating(pair):
                 errors[pair] = error.masked_fill(undefined & ~other.isnan(), 0)
             elif not self._taint.inputs:  # The NaN has been cast to some integer.
                 errors[pair] = error.masked_fill(other.double() == pair.got, 0)
 
     def _estimate_budgets(self) -> None:
         errors, comparison = self._errors, self._comparison
-        comparison.drift = max(pair.drift(error) for pair, error in errors.items())
+        comparison.drift = max(drifts(errors))
         near = self._roughly_right(errors)
         judged = {p: error for p, error in errors.items() if not (self.lenient and p in near)}
         self._estimator = estimator = BudgetEstimator(self._witnesses, judged, near, self.final)
@@ -162,7 +171,8 @@ class ValueOracle:
         errors, estimator, comparison = self._errors, self._estimator, self._comparison
         spreads = self._witnesses.spreads
         overflowed = [pair for pair in errors if spreads[pair.place].overflowed]
-        boundless = (p for p in estimator.errors if spreads[p.place].deviation.isinf().all())
+        are_infinite = [spreads[p.place].deviation.isinf().all() for p in estimator.errors]
+        boundless = itertools.compress(estimator.errors, read_all(are_infinite))
         if len(overflowed) == self._result_count or any(
             (errors[pair] > estimator.budget(pair)).any() for pair in overflowed
         ):
@@ -228,6 +238,6 @@ def _ordinary_input_size(call: Call) -> float | None:
     """The largest floating input element, or None unless every input is ordinary."""
     given = [*(x for _, x in call.operands()), *call.gradients.values()]
     floats = (x.values for x in given if x.values.is_floating_point() and x.values.numel())
-    sizes = [float(values.double().abs().max()) for values in floats]
+    sizes = read_all([values.double().abs().max() for values in floats])
     ordinary = all(size == 0 or 1 / _ORDINARY <= size <= _ORDINARY for size in sizes)
     return max(sizes, default=0.0) if ordinary else None

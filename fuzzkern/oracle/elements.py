@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,6 +11,7 @@ import torch
 
 from fuzzkern.model.dtypes import FLOATS, Format, dtype_name
 from fuzzkern.oracle.noise import MARGIN
+from fuzzkern.runtime.memory import read_all
 
 UNDERFLOW_FLOOR = 2.0**-102
 """Below this a float32 result has lost bits to some subnormal intermediate."""
@@ -125,7 +127,7 @@ class Pair:
 
     def drift(self, error: torch.Tensor) -> float:
         """The largest error, relative to the largest element."""
-        return min(float(error.max() / (self.largest + UNDERFLOW_FLOOR)), 1e30)
+        return drifts({self: error})[0]
 
     def mismatch(self, kind: str, wrong: torch.Tensor, budget: torch.Tensor) -> Mismatch | None:
         count = int(wrong.sum())
@@ -152,6 +154,12 @@ class Pair:
             ratios,
             budget,
         )
+
+
+def drifts(errors: Mapping[Pair, torch.Tensor]) -> list[float]:
+    """Each pair's `drift`, with one wait for the device."""
+    shares = [error.max() / (pair.largest + UNDERFLOW_FLOOR) for pair, error in errors.items()]
+    return [min(share, 1e30) for share in read_all(shares)]
 
 
 def _top_step(limits: Format) -> float:

@@ -115,6 +115,37 @@ def _vector_norm(
     return x.abs().pow(ord).sum(dim, keepdim=keepdim).pow(1 / ord)
 
 
+def _lstm_cell(
+    of_input: torch.Tensor,
+    of_hidden: torch.Tensor,
+    cell: torch.Tensor,
+    input_bias: torch.Tensor | None = None,
+    hidden_bias: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """What a GPU runs after each step's two products. Its workspace is left as it is."""
+    terms = of_input + of_hidden
+    for bias in (input_bias, hidden_bias):
+        terms = terms if bias is None else terms + bias
+    enter, forget, _, leave = terms.sigmoid().chunk(4, 1)
+    cell = forget * cell + enter * terms.chunk(4, 1)[2].tanh()
+    return leave * cell.tanh(), cell
+
+
+def _gru_cell(
+    of_input: torch.Tensor,
+    of_hidden: torch.Tensor,
+    hidden: torch.Tensor,
+    input_bias: torch.Tensor | None = None,
+    hidden_bias: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """As `_lstm_cell`."""
+    of_input = of_input if input_bias is None else of_input + input_bias
+    of_hidden = of_hidden if hidden_bias is None else of_hidden + hidden_bias
+    reset, update, _ = (of_input + of_hidden).sigmoid().chunk(3, 1)
+    new = (of_input.chunk(3, 1)[2] + reset * of_hidden.chunk(3, 1)[2]).tanh()
+    return new + update * (hidden - new)
+
+
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "var": _variance,
     "std": lambda *args, **options: _variance(*args, **options).sqrt(),
@@ -122,8 +153,11 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "linalg_vector_norm": _vector_norm,
     "logaddexp": lambda a, b: torch.stack(torch.broadcast_tensors(a, b)).logsumexp(0),
     "silu": lambda x: x * x.sigmoid(),
+    "_thnn_fused_lstm_cell": _lstm_cell,
+    "_thnn_fused_gru_cell": _gru_cell,
 }
-"""For operators that torch itself decomposes into a primitive with no rule, or into an overflow."""
+"""For operators that torch does not decompose, or only into a primitive with no rule or into an
+overflow."""
 
 
 def decomposition(func: Any) -> Callable[..., Any] | None:

@@ -17,6 +17,7 @@ from fuzzkern.oracle.noise import FLOAT32, Arithmetic, Noise, held_in, sum_growt
 from fuzzkern.oracle.operators import finite_size, functional, is_float, mapped, name_of
 from fuzzkern.oracle.overflow import OverflowWatch
 from fuzzkern.oracle.products import ElementwiseProducts
+from fuzzkern.runtime.reference.convolution import quickest
 from fuzzkern.runtime.reference.dispatch import OperatorRaised, ReferenceMode, run_operator
 
 Rule = Callable[["Rounding", Any, tuple, dict], Any]
@@ -189,7 +190,7 @@ class Rounding(ReferenceMode):
             return func(*args, **kwargs)
         positive = {key: abs(v) if key in ("alpha", "beta") else v for key, v in kwargs.items()}
         positive.pop("out", None)
-        pure = functional(func)
+        pure = quickest(functional(func), args)
         sizes = pure(*mapped(args, finite_size), **positive)
         counts = pure(*mapped(args, lambda x: (x != 0).to(x.dtype)), **positive)
         convolved = arithmetic.convolved if name.startswith("convolution") else None
@@ -202,7 +203,7 @@ class Rounding(ReferenceMode):
             squares = pure(*mapped(args, lambda x: finite_size(x).square()), **positive)
         if narrow and not style.lean:
             args = self._changed(func, args, functools.partial(self._cut_operand, name, narrow))
-        result = self._skipping_zeros(name, func, args, kwargs)
+        result = self._skipping_zeros(name, quickest(func, args), args, kwargs)
         each = zip(*map(_listed, (result, sizes, counts, squares)), strict=True)
         for out, size, count, square in each:
             if not is_float(out) or not out.numel():

@@ -13,6 +13,7 @@ from fuzzkern.model import places
 from fuzzkern.model.gates import GATES
 from fuzzkern.oracle.elements import Pair
 from fuzzkern.runtime.call import Call, Operand
+from fuzzkern.runtime.memory import read_all
 from fuzzkern.runtime.reference.expected import Expected
 
 
@@ -44,7 +45,7 @@ class CallTaint:
 
     @cached_property
     def no_derivative(self) -> bool:
-        if any(x.values.double().isnan().any() for _, x in self.call.operands()):
+        if any(read_all([x.values.double().isnan().any() for _, x in self.call.operands()])):
             return True
         return any(
             not fits(want, self.expected.dtypes[place]).all()

@@ -14,12 +14,16 @@ from fuzzkern.harness.target import Target
 from fuzzkern.inputs import build, dead
 from fuzzkern.inputs.array import ArrayInput
 from fuzzkern.inputs.base import BuildContext, HarnessFunctionRaised, InputType, Operand, item_name
+from fuzzkern.inputs.tensor import TensorInput
 from fuzzkern.model.case import Case, Recipe, Values
 from fuzzkern.model.dtypes import dtype_name, is_float8
 from fuzzkern.model.trace import Unrunnable
 from fuzzkern.runtime.memory import bits
 
 UpstreamSource = Callable[[int, tuple[int, ...], torch.dtype], Operand | None]
+_MANY_INPUTS = 32
+"""With so many, as a deep model has, building the parameters is much of a case's time."""
+_parameters: dict[str, tuple[tuple[Any, ...], Operand]] = {}
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,9 @@ def build_call(target: Target, case: Case, device: str) -> Call:
     domain, recipes = target.domain, case.input_recipes()
     arguments: dict[str, Any] = {}
     built: dict[str, Any] = {}
+    keeps = len(domain.inputs) >= _MANY_INPUTS
+    for name in _parameters.keys() - (domain.inputs.keys() if keeps else set()):
+        del _parameters[name]
     for name, spec in domain.build_order:
         if name in case.same:
             arguments[name], built[name] = arguments[case.same[name]], built[case.same[name]]
@@ -131,7 +138,8 @@ def build_call(target: Target, case: Case, device: str) -> Call:
         else:
             inplace = name in target.inplace
             context = BuildContext(name, case, device, inplace, built, domain.admits)
-            argument = built_by(spec.build, recipes.get(name), context)
+            build_one = _kept_parameter if keeps and _is_plain_parameter(spec) else _built
+            argument = build_one(spec, recipes.get(name), context)
             arguments[name], built[name] = interpreted(spec, argument, context, add_garbage=True)
 
     def upstream(position: int, shape: tuple[int, ...], dtype: torch.dtype) -> Operand | None:
@@ -151,6 +159,24 @@ def build_call(target: Target, case: Case, device: str) -> Call:
     grad = tuple(label for name in grad for label, _ in operands_in(name, ordered[name]))
     settings = case.config, case.seed
     return Call(ordered, case.dtype, device, grad, upstream, *settings, delay=case.delay)
+
+
+def _built(spec: InputType, recipe: Any, context: BuildContext) -> Any:
+    return built_by(spec.build, recipe, context)
+
+
+def _is_plain_parameter(spec: InputType) -> bool:
+    return type(spec) is TensorInput and spec.parameter and not (spec.derive or spec.strides_of)
+
+
+def _kept_parameter(spec: Any, recipe: Any, context: BuildContext) -> Operand:
+    """Builds it unless the last case had the same, as most of an audit's cases do."""
+    case, name = context.case, context.name
+    key = spec, recipe, case.dtype, spec.shape_at(case.dims), case.seed_for(name), context.device
+    if name not in _parameters or _parameters[name][0] != key:
+        _parameters.pop(name, None)
+        _parameters[name] = key, _built(spec, recipe, context)
+    return _parameters[name][1]
 
 
 def interpreted(

@@ -8,6 +8,7 @@ import mmap
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -29,6 +30,13 @@ _in_use: weakref.WeakValueDictionary[tuple, torch.Tensor] = weakref.WeakValueDic
 def bits(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory as integers, in which NaN equals itself."""
     return tensor.detach().view(_BITS[tensor.element_size()])
+
+
+def read_all(values: Sequence[torch.Tensor]) -> list[Any]:
+    """The numbers in these 0-d tensors of one dtype. It waits for the device once, not for each."""
+    if len({value.device for value in values}) != 1:
+        return [value.item() for value in values]
+    return torch.stack([*values]).tolist()
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:

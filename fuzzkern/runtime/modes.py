@@ -61,7 +61,7 @@ class Meter(Mode):
         if not isinstance(func, torch._ops.OpOverload):
             return func(*args, **(kwargs or {}))
         if func.namespace == "aten":
-            result = func(*args, **(kwargs or {}))
+            result = self._form(func, args)(*args, **(kwargs or {}))
         else:
             result = self._call(func, args, kwargs or {})
         try:  # As `own_code` does, which is too slow for every operator.
@@ -70,6 +70,10 @@ class Meter(Mode):
             if is_device_trouble(error):
                 raise
             raise OwnFailure(f"{type(error).__name__}: {error} (after {func})") from error
+
+    def _form(self, func: Any, args: Any) -> Any:
+        """What to call for one of torch's own operators."""
+        return func
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Calls an operator that may be a custom one."""

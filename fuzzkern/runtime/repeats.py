@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 
 from fuzzkern.runtime.kernel import Conditions, Run, Runner
-from fuzzkern.runtime.memory import POISONS, bits, overlap
+from fuzzkern.runtime.memory import POISONS, bits, overlap, read_all
 
 Cause = Literal["chance", "reverse", "fresh_poison", "guard_poison"]
 _CHEAP = 1e5
+_FEW_RESULTS, _SMALL = 4, 2**20
 _MANY = 8
 """Calls that it takes to see a difference in a result of a few random elements."""
 
@@ -63,7 +66,21 @@ def differing(first: Run, second: Run) -> tuple[str, ...]:
             return a is b
         return torch.equal(bits(a), bits(b)) or not unequal(a, b).any()
 
-    return tuple(p for p, got in first.results.items() if not same(got, second.results.get(p)))
+    pairs = {place: (got, second.results.get(place)) for place, got in first.results.items()}
+    equal = known_equal(pairs)
+    return tuple(place for place, pair in pairs.items() if place not in equal and not same(*pair))
+
+
+def known_equal(pairs: Mapping[str, tuple[torch.Tensor | None, torch.Tensor | None]]) -> set[str]:
+    """Some of the places whose two tensors have the same bits: the small ones, if there are many,
+    as with a deep model's running statistics. It waits for the device once."""
+    flags = {
+        place: (bits(a) == bits(b)).all()
+        for place, (a, b) in (pairs.items() if len(pairs) > _FEW_RESULTS else ())
+        if a is not None and b is not None and a.numel() <= _SMALL and a.is_floating_point()
+        if (a.dtype, a.shape, a.device) == (b.dtype, b.shape, b.device)
+    }
+    return set(itertools.compress(flags, read_all([*flags.values()])))
 
 
 def unequal(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:

@@ -6,20 +6,22 @@ import contextlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from fuzzkern.model.blame import own_code
 from fuzzkern.runtime.modes import Mode
 from fuzzkern.synth import meta_results
 from fuzzkern.synth.modules import SEED, Relocated, seeded
+from fuzzkern.synth.recurrent import WholeSequences
 
 _MOST_INTEGERS = 2**21
 _REPEATS = 160
 """So many operators in a row, with no new kind and no new parameter among them, are a loop."""
+_MANY_CELLS = 16
 
 
 class Looping(BaseException):
@@ -38,15 +40,21 @@ class DryRun:
     error: Exception | None = None
     guessed: bool = False
     """An integer was read from a meta tensor, and taken to be 1."""
-    loops: bool = False
+    was_ended: bool = False
     """It was ended inside a long loop, so that what follows the loop is unknown."""
+    cells: int = 0
+    """The steps of torch's recurrent operators, over all their layers and directions."""
 
     @property
+    def loops(self) -> bool:
+        return self.was_ended or self.cells > _MANY_CELLS
+
+    @cached_property
     def shapes(self) -> dict[int | str, tuple[int, ...]]:
         named: Mapping[Any, Any] = dict(enumerate(self.inputs)) | self.state
         return {key: tuple(leaf.shape) for key, leaf in named.items() if torch.is_tensor(leaf)}
 
-    @property
+    @cached_property
     def given(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
@@ -73,9 +81,12 @@ class MetaTensors(Mode):
     def stop_at_a_loop(self, state: Iterable[torch.Tensor]) -> None:
         self._seen, self._unused = set(), set(map(id, state))
 
+    def add_cells(self, count: int) -> None:
+        self._run.cells += count
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        given = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
+        given = _tensors((*args, *kwargs.values()))
         self._count(func, given)
         if func._opname == "_local_scalar_dense" and args[0].is_meta:
             self._run.guessed |= not args[0].is_floating_point()
@@ -92,7 +103,7 @@ class MetaTensors(Mode):
             if not has_values:
                 raise
             return _on("cpu", func, args, kwargs)
-        made = [leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
+        made = _tensors((result,))
         self._note_sizes(func._opname, args, made)
         return _on("cpu", func, args, kwargs) if has_values and self._keeps(made) else result
 
@@ -121,6 +132,17 @@ class MetaTensors(Mode):
             run.largest = max(run.largest, args[0].shape[:-1].numel() * args[1].shape[-2])
 
 
+def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:
+    """Those among an operator's arguments or results, also inside lists."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _tensors(value)
+    return found
+
+
 def _as_meta(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.is_meta else tensor.to("meta")
 
@@ -133,5 +155,6 @@ def _on(device: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def on_meta(run: DryRun | None = None, real_floats: int | None = None) -> Iterator[MetaTensors]:
     device = "meta" if real_floats is None else "cpu"
     mode = MetaTensors(run or DryRun(), real_floats)
-    with torch.device(device), Relocated(device), mode, seeded(SEED):
+    sequences = WholeSequences(mode.add_cells)
+    with torch.device(device), Relocated(device), sequences, mode, seeded(SEED):
         yield mode

@@ -151,6 +151,10 @@ class Plan:
     """Reduced sizes that the candidate takes, so that an exception there is no refusal."""
     loops: bool = False
     """The reference has a long Python loop, which any kernel replaces by another algorithm."""
+    longest: dict[str, int] = field(default_factory=dict, kw_only=True)
+    """For the dims along which torch's recurrent operators step: the longest that is quick."""
+    draws: bool = field(default=False, kw_only=True)
+    """The reference's `forward` draws random numbers, which the candidate has to draw too."""
     takes_floats: bool = False
     """The reference gives the same result if integer and bool inputs are cast to floats."""
     float_inputs: bool = False

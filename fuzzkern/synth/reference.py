@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,10 +14,12 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fuzzkern.model.shapes import Dims
 from fuzzkern.model.trace import TooCostly
+from fuzzkern.runtime.randomness import Draw
 from fuzzkern.synth import modules
 from fuzzkern.synth.blame import fuzzkerns_code, users_code
 from fuzzkern.synth.dims import values_of
 from fuzzkern.synth.plan import Plan
+from fuzzkern.synth.shared_draws import SharedDraws
 from fuzzkern.synth.task import Task, Values
 
 TRAINING = "training"
@@ -54,13 +56,22 @@ class Reference:
     def __init__(self, task: Task, plan: Plan) -> None:
         self.task, self.plan = task, plan
         self._relocates = bool(_DEVICES.search(task.path.read_bytes()))
-        self._built = functools.lru_cache(1)(self._build)
+        self._construction = functools.lru_cache(8)(task.construction)
+        self.latest_draws: tuple[Hashable, list[Draw]] = None, []
+        """The `call_form` of the latest run, and what that drew, if the plan says that it draws."""
+        self._last: dict[Hashable, tuple[nn.Module, dict[str, torch.Tensor]]] = {}
 
     def sizes(self, dims: Dims) -> Values:
         return values_of(self.plan.sizes, dims)
 
     def is_training(self, given: Given) -> bool:
         return given.get(TRAINING, self.plan.training[0])
+
+    def call_form(self, given: Given) -> Hashable:
+        """What a call's random draws may depend on."""
+        each = (given[name] for name in self.plan.arguments)
+        forms = ((x.dtype, x.shape) if torch.is_tensor(x) else x for x in each)
+        return self.sizes(given), self.is_training(given), *forms
 
     def device(self, given: Given) -> torch.device:
         return next(value.device for value in given.values() if torch.is_tensor(value))
@@ -82,6 +93,14 @@ class Reference:
         if any(dims[name] > size for name, size in self.plan.largest.items()):
             if self.task.dry_run(self.sizes(dims)).elements > self.plan.elements:
                 raise TooCostly("this size does not fit the memory cap")
+
+    def _built(self, sizes: Values) -> tuple[nn.Module, dict[str, torch.Tensor]]:
+        """The last model serves for all sizes that do not change what its constructor gets."""
+        with modules.Relocated("cpu"):
+            key = self._construction(sizes)
+        if key not in self._last:
+            self._last = {key: self._build(sizes)}
+        return self._last[key]
 
     def _build(self, sizes: Values) -> tuple[nn.Module, dict[str, torch.Tensor]]:
         model = self.task.model(sizes)
@@ -110,7 +129,12 @@ class Reference:
             stack.enter_context(modules.holding(model, state))
             if self._relocates:
                 stack.enter_context(modules.Relocated(device))
+            if plan.draws:
+                torch.empty(0, dtype=torch.float32)  # It is then widened, and draws as written.
+                shared = stack.enter_context(SharedDraws(device))
             outputs = modules.outputs_of(model, arguments, device)
+            if plan.draws:
+                self.latest_draws = self.call_form(given), shared.draws
             buffers = [name for name in plan.updated if name in plan.state]
             final = modules.tensors_of(model) if buffers else {}
             for name in buffers:

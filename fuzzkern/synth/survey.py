@@ -40,6 +40,8 @@ _LONG_LOOP, _SHORT_LOOP = 128, 4
 _LOOP_LIMITS = ((1000, _LONG_LOOP), (2500, 16))
 """Above so many operators, a sequence is halved down to so many trips. A witness takes a
 millisecond for each operator."""
+_CELLS, _MOST_CELLS = 48, 192
+"""Of torch's recurrent operators, in most cases and in a long one. Each is a dozen operators."""
 _STATISTICS = ("running_mean", "running_var")
 _HALVES = ("bfloat16", "float16")
 
@@ -51,7 +53,7 @@ def survey(
     try:
         return _Survey(task, device, memory, Inference(task, tick, frees_axes)).plan()
     except Exception:
-        if not task.dry_run(()).loops:
+        if not task.dry_run(()).was_ended:
             raise
     task.stops_at_loops = False  # What follows the loop may tie sizes.
     task.dry_run.cache_clear()
@@ -87,8 +89,9 @@ class _Survey:
             next((dims for dims, run in steps if run.elements <= elements), smaller)
             for elements in (max(self._most, limit), limit)
         )
-        if self._declared.loops:
+        if self._declared.was_ended:
             reduced = self._with_short_loops(reduced, smaller)
+        reduced, longest = self._with_few_cells(reduced, smaller)
         training, stateful = trial.modes()
         working = _working_dtype(self._declared, outputs)
         roles, written = self._roles(trial), trial.overwritten
@@ -113,6 +116,8 @@ class _Survey:
             stateful=stateful,
             updated=[name for name, entry in (arguments | state).items() if entry.overwritten],
             loops=self._declared.loops,
+            longest=longest,
+            draws=trial.draws,
             backward=task.is_backward,
             contiguous=task.states_types,
             workloads=[*self._workloads()],
@@ -183,6 +188,30 @@ class _Survey:
                         break
                     dims = shorter
         return dims
+
+    def _with_few_cells(
+        self, reduced: dict[str, int], smaller: dict[str, int]
+    ) -> tuple[dict[str, int], dict[str, int]]:
+        """Shortens the sequences of torch's recurrent operators. Also returns `Plan.longest`."""
+
+        def cells(dims: dict[str, int]) -> int:
+            return self._inference.run(values_of(self._sizes, dims)).cells
+
+        def shortened(dims: dict[str, int], name: str, most: int) -> dict[str, int]:
+            while cells(dims) > most and dims[name] // 2 >= _SHORT_LOOP:
+                shorter = self._inference.nearest(self._sizes, dims, {name: dims[name] // 2})
+                if shorter[name] >= dims[name]:
+                    break
+                dims = shorter
+            return dims
+
+        longest = {}
+        for name, size in self._sizes.items() if self._declared.cells > _CELLS else ():
+            whole = reduced | {name: size.declared}
+            if not size.axis and cells(whole) > cells(reduced | {name: smaller[name]}) > 0:
+                longest[name] = shortened(whole, name, _MOST_CELLS)[name]
+                reduced = shortened(reduced, name, _CELLS)
+        return reduced, longest
 
     def _state(self, path: str, working: str, overwritten: bool, role: Role) -> State:
         tensor = self._declared.state[path]

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +26,11 @@ MODULE = "fuzzkern_reference"
 Values = tuple[tuple[int, int], ...]
 """Positions of literals, with their values. Those left out are as declared."""
 NEEDS_DATA = re.compile(r"(?i)\bmeta\b|data-dependent|fake impl|unallocated storage")
+_PLAIN = (bool, int, float, str)
 _REAL_FLOATS = (None, 2**12, 2**23)
 """For `MetaTensors`, the cheapest first."""
+_MANY_TENSORS = 32
+"""A model with so many takes longer to build than to check for changes."""
 
 
 class Task:
@@ -57,6 +60,8 @@ class Task:
         self.scope = functools.lru_cache(8)(self._scope)
         self.template = functools.lru_cache(8)(self._template)
         self.dry_run = functools.lru_cache(512)(self._dry_run)
+        self._dry_models: dict[Hashable, tuple[nn.Module, int]] = {}
+        """By construction, with the elements of the largest tensor that it made."""
 
     def _load(self) -> None:
         # The model comes from the file as written: a global that it reads is part of the task.
@@ -117,6 +122,12 @@ class Task:
             with seeded(seed), users_code():
                 return self.model_class(*arguments)
 
+    def construction(self, values: Values, dry: bool = False) -> Hashable:
+        """A key that is equal for sizes at which the model is built the same."""
+        arguments = self.init_inputs(values, dry)
+        is_plain = all(x is None or type(x) in _PLAIN for x in tree_leaves(arguments))
+        return repr(arguments) if is_plain else values
+
     def dry(self, run: DryRun | None = None) -> contextlib.AbstractContextManager[MetaTensors]:
         return on_meta(run, self.real_floats)
 
@@ -146,11 +157,40 @@ class Task:
         run.inputs, run.state = tree_leaves(given), modules.tensors_of(model)
         return model, given
 
+    @contextlib.contextmanager
+    def _dry_model(self, values: Values, run: DryRun) -> Iterator[tuple[nn.Module, list[Any]]]:
+        """As `_set_up`. A deep model serves again at other input sizes, if it has not changed."""
+        if self.real_floats is not None:
+            yield self._set_up(values, run)
+            return
+        given, key = self.inputs(values, "meta"), self.construction(values, dry=True)
+        if key in self._dry_models:
+            model, largest = self._dry_models.pop(key)
+        else:
+            of_inputs, run.largest = run.largest, 0
+            arguments = self.init_inputs(values, dry=True)
+            with users_code():
+                model = self.model_class(*arguments)
+            largest, run.largest = run.largest, of_inputs
+        run.largest = max(run.largest, largest)
+        run.inputs, run.state = tree_leaves(given), modules.tensors_of(model)
+        if len(run.state) < _MANY_TENSORS or run.guessed:
+            yield model, given
+            return
+        modules.set_mode(model, training=False)
+        before = _outline(model)
+        try:
+            yield model, given
+        finally:
+            if _outline(model) == before:
+                self._dry_models[key] = model, largest
+
     def _dry_run(self, values: Values) -> DryRun:
         run = DryRun()
         try:
-            with fuzzkerns_code(), self.dry(run) as mode, torch.no_grad():
-                model, given = self._set_up(values, run)
+            with fuzzkerns_code(), torch.no_grad(), contextlib.ExitStack() as stack:
+                mode = stack.enter_context(self.dry(run))
+                model, given = stack.enter_context(self._dry_model(values, run))
                 if mode.real_floats:  # Operators that mix real and meta floats may refuse them.
                     mode.real_floats = 0
                     given = tree_map_only(torch.Tensor, _without_float_values, given)
@@ -161,11 +201,28 @@ class Task:
                     mode.stop_at_a_loop(modules.tensors_of(model).values())
                 modules.outputs_of(model, given, "meta")
         except Looping:
-            run.loops = True
+            run.was_ended = True
         except Exception as error:
             if not (run.inputs and (run.guessed or _needs_data(error))):
                 run.error = error
         return run
+
+
+def _outline(model: nn.Module) -> list[Any]:
+    """What changes if a call assigns an attribute, grows a cache or shapes a lazy parameter."""
+    found: list[Any] = []
+    with torch._C.DisableTorchFunction():
+        for part in model.modules():
+            for value in (
+                *vars(part).values(),
+                *part._parameters.values(),
+                *part._buffers.values(),
+            ):
+                if isinstance(value, torch.Tensor):
+                    found.append((id(value), type(value), value.size()))
+                else:
+                    found.append(len(value) if isinstance(value, list | dict | set) else id(value))
+    return found
 
 
 def _without_float_values(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +14,12 @@ from fuzzkern.errors import HarnessError
 from fuzzkern.model.dtypes import dtype_name
 from fuzzkern.model.trace import Unrunnable
 from fuzzkern.runtime import randomness
+from fuzzkern.runtime.memory import bits, read_all
 from fuzzkern.runtime.modes import Mode
 from fuzzkern.synth import modules
 from fuzzkern.synth.blame import fuzzkerns_code
 from fuzzkern.synth.reference import exact_torch
+from fuzzkern.synth.shared_draws import SharedDraws
 from fuzzkern.synth.task import Task, Values
 
 Cast = Callable[[torch.Tensor], torch.Tensor]
@@ -41,6 +44,9 @@ class Trial:
             self.inputs = task.inputs(sizes, "cpu")
         tick()
         self._model = task.model(sizes)
+        self._state = {p: x.detach().to(device) for p, x in modules.tensors_of(self._model).items()}
+        self.draws = False
+        """Whether `modes` has found that it draws random numbers which a candidate can share."""
         self.overwritten: set[int | str] = set()
         """The inputs by position, and the buffers by path, that some run has changed."""
 
@@ -48,18 +54,28 @@ class Trial:
         """The modes that differ and are repeatable, and whether a second call answers anew."""
         inference, again = self.run(calls=2)
         if not equal(inference, *self.run(seed=1)):
-            raise Unrunnable("the reference draws random numbers even in eval mode")
+            self.run(mode=(shared := SharedDraws(self._device)))
+            if not (shared.are_shareable and equal(inference, *self.run(seed=1, torch_seed=0))):
+                raise Unrunnable("the reference draws random numbers even in eval mode")
+            self.draws = True
         stateful = not equal(inference, again)
         try:
             (training,) = self.run(training=True)
             if equal(inference, training):
                 return [False], stateful
-            other, again = self.run(training=True, seed=1, calls=2)
+            other, again = self.run(training=True, seed=1, calls=2, torch_seed=self._fixed_seed())
         except Exception:  # Such as batch statistics of a single sample.
             return [False], stateful
         if not equal(training, other):
             return [False], stateful
         return [False, True], stateful or not equal(other, again)
+
+    def _fixed_seed(self) -> int | None:
+        """Torch's seed for another run in training mode, if that draws only what can be shared."""
+        if not self.draws:
+            return None
+        self.run(training=True, mode=(shared := SharedDraws(self._device)))
+        return 0 if shared.are_shareable else None
 
     def output_dtypes(self, cast: Cast = torch.clone) -> list[str | None]:
         (outputs,) = self.run(cast=cast)
@@ -83,6 +99,7 @@ class Trial:
         *,
         training: bool = False,
         seed: int = 0,
+        torch_seed: int | None = None,
         calls: int = 1,
         cast: Cast = torch.clone,
         inputs: list[Any] | None = None,
@@ -94,7 +111,7 @@ class Trial:
         def copy(tensor: torch.Tensor) -> torch.Tensor:
             return cast(tensor.detach().to(device))
 
-        state = {path: copy(tensor) for path, tensor in modules.tensors_of(model).items()}
+        state = {path: cast(tensor) for path, tensor in self._state.items()}
         modules.set_mode(model, training)
         with fuzzkerns_code(device), modules.restored(model), modules.holding(model, state):
             for _ in range(calls):
@@ -103,16 +120,14 @@ class Trial:
                 before = {key: x.clone() for key, x in self.tensors(given).items()}
                 with (
                     modules.seeded(seed),
-                    randomness.seeded(device, seed),
+                    randomness.seeded(device, seed if torch_seed is None else torch_seed),
                     modules.Relocated(device),
                     torch.no_grad(),
                     exact_torch(),
                     mode or contextlib.nullcontext(),
                 ):
                     outputs = modules.outputs_of(model, given, device)
-                for key, new in self.tensors(given).items():
-                    if (old := before.get(key)) is not None and old.shape == new.shape:
-                        self.overwritten.update([key] * (not equal([old], [new])))
+                self.overwritten.update(_changed(before, self.tensors(given)))
                 found.append(tree_map_only(torch.Tensor, torch.clone, outputs))
         return found
 
@@ -120,6 +135,20 @@ class Trial:
         """Those of the inputs by position, and those of the model by path."""
         leaves = {at: x for at, x in enumerate(tree_leaves(inputs)) if torch.is_tensor(x)}
         return {**leaves, **modules.tensors_of(self._model)}
+
+
+def _changed(before: dict[Any, torch.Tensor], after: dict[Any, torch.Tensor]) -> list[Any]:
+    """The keys of the tensors that have kept their shape and not their bits. A device is read only
+    once, since a deep model has hundreds."""
+    kept = [key for key, new in after.items() if key in before and before[key].shape == new.shape]
+    found, flags = [], {}
+    for key in kept:
+        old, new = before[key], after[key]
+        if new.is_cpu or new.is_complex() or (old.dtype, old.device) != (new.dtype, new.device):
+            found += [key] * (not modules.same_bits(old, new.to(old.device)))
+        else:
+            flags[key] = (bits(old) != bits(new)).any()
+    return [*found, *itertools.compress(flags, read_all([*flags.values()]))]
 
 
 def equal(first: list[Any], second: list[Any]) -> bool:

@@ -120,13 +120,20 @@ def _signature(call: Call) -> tuple[Any, ...]:
 def _only_passes_dtypes_on(target: Target, call: Call) -> bool:
     """Whether the listings agreed for these dtypes and options. They are compared anew at times,
     since a reference may branch on a size."""
-    known = _SAME_LISTINGS.get(target)
-    return bool(known and known.get(_signature(call)) and call.seed % _RELIST_EVERY)
+    known = _SAME_LISTINGS.get(target, {})
+    is_due = call.seed % _RELIST_EVERY == 0 and _sized_signature(call) not in known
+    return bool(known.get(_signature(call))) and not is_due
+
+
+def _sized_signature(call: Call) -> tuple[Any, ...]:
+    return _signature(call), *(operand.values.shape for _, operand in call.operands())
 
 
 def _compare_listings(target: Target, call: Call, allowance: float) -> None:
     known, key = _SAME_LISTINGS.setdefault(target, {}), _signature(call)
-    if known.get(key) is False or len(known) >= _DTYPE_CACHE_SIZE or len(_dtypes(call)) > 1:
+    if known.get(key) is False or len(_dtypes(call)) > 1:
+        return
+    if key not in known and len(known) >= _DTYPE_CACHE_SIZE:
         return
     listings, forward = [], replace(call, grad=())
     try:
@@ -138,6 +145,8 @@ def _compare_listings(target: Target, call: Call, allowance: float) -> None:
         known[key] = False
     else:
         known[key] = listings[0].entries == listings[1].entries
+        if not call.seed and len(known) < _DTYPE_CACHE_SIZE // 2:  # As in every case of an audit.
+            known[_sized_signature(call)] = True
 
 
 def _attempt(

@@ -5,6 +5,7 @@ Most references do not, and for those the plain run is the same as a widened one
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ _DTYPE_READS = {
     torch.result_type,
 }
 _WATCHED = {*EXPORTS, *_DTYPE_READS, torch.Tensor.to, torch.Tensor.view, torch.Tensor.double}
+_RECURRENT = vars(torch.nn.modules.rnn)
+"""These modules read dtypes only to check that they agree, and to make a state of zeros."""
 
 
 class NotGeneric(BaseException):
@@ -55,7 +58,8 @@ class FunctionWatch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _WATCHED and self._depends(func, args, kwargs):
-            raise NotGeneric
+            if func not in _DTYPE_READS or sys._getframe(1).f_globals is not _RECURRENT:
+                raise NotGeneric
         if torch._C._is_any_autocast_enabled():
             raise NotGeneric
         return func(*args, **kwargs)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fuzzkern.runtime.modes import Meter
+from fuzzkern.runtime.reference.convolution import quickest
 
 Length = Callable[[Sequence[Any], Any], int]
 _ADDITIONS = {"add", "sub", "addcmul", "addcdiv", "addmm", "addmv", "addr", "baddbmm", "lerp"}
@@ -27,6 +28,9 @@ class SumMeter(Meter):
         self.longest = 0
         self._chains: dict[int, int] = {}
         """By storage: the additions, one after another, that led to its values."""
+
+    def _form(self, func: Any, args: Any) -> Any:
+        return quickest(func, args)
 
     def _observe(self, func: Any, args: Any, result: Any) -> Any:
         if self.longest < _ENOUGH:
