@@ -119,6 +119,14 @@ def fill(out, BLOCK: tl.constexpr):
     tl.store(out + tl.arange(0, BLOCK), 1.0)
 
 
+def add_up(out, BLOCK: tl.constexpr):
+    tl.atomic_add(out + tl.arange(0, BLOCK), 1.0)
+
+
+def gather_own(out, BLOCK: tl.constexpr):
+    tl.store(out + tl.arange(0, BLOCK), tl.load(out + tl.load(out + tl.arange(0, BLOCK))))
+
+
 def refuse(out, BLOCK: tl.constexpr):
     tl.static_assert(BLOCK > 64)
 
@@ -335,6 +343,22 @@ def outlast_the_compiler(device):
     return [trace.feedback["fill"], later.feedback["fill"]]
 
 
+def instrumented_warps(device):
+    """How many warps the instrumented build has, for kernels that ask for two."""
+
+    def warps(function, block, dtype=torch.float32):
+        out = torch.zeros(block, dtype=dtype, device=device)
+        plain = triton.jit(function).warmup(out, block, grid=(1,), num_warps=2)
+        return instrumenter.instrumented_kernel(plain).kernel.metadata.num_warps
+
+    return {
+        "small": warps(fill, 64),
+        "large": warps(fill, 1024),
+        "atomic": warps(add_up, 512),
+        "indices": warps(gather_own, 512, torch.int32),
+    }
+
+
 def lose_the_device(device):
     """Two processes in turn, in each of which the wait after the launch fails."""
     seen = []
@@ -357,6 +381,7 @@ def compiled(device):
         "elsewhere": compile_elsewhere(device),
         "shared": share_instrumented(device),
         "lost": lose_the_device(device),
+        "warps": instrumented_warps(device),
         "slow": outlast_the_compiler(device),
     }
 

@@ -151,6 +151,10 @@ def test_one_instrumented_kernel_serves_every_alignment_and_a_checkout_that_has_
     assert seen["shared"] == {"binaries": [2, 3, 3], "blamed": ["first", "first", "second"]}
 
 
+def test_large_blocks_get_more_warps_unless_that_could_change_what_the_kernel_does(seen):
+    assert seen["warps"] == {"small": 2, "large": 8, "atomic": 2, "indices": 2}
+
+
 def test_possible_features_include_those_of_called_functions():
     reached = {f for name in CORRECT for f in interpreted()[name]["features"]}
     missed = set(interpreted()["branchy 0"]["possible"]) - reached

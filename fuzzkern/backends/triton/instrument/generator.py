@@ -50,6 +50,8 @@ class Probes:
     """The builtin, whether breaking it could fault the device, file and line."""
     formulas: list[tuple[str, tuple[Node, ...]]] = field(default_factory=list)
     """Each function's name and nodes. Their words follow each other in this order."""
+    words: set[str] = field(default_factory=set)
+    """The names of the builtins that it calls, and of their keyword arguments."""
     measures: int = 0
     kernel: Any = None
     """The generator of the kernel's own function."""
@@ -150,6 +152,7 @@ class _Generator(CodeGenerator):
                 return self._check_hint(promise, *args, **kws)
             return getattr(self, f"_check_{promise}")(*args, **kws)
         is_builtin = not isinstance(fn, JITFunction | BoundJITMethod)
+        self.probes.words |= {getattr(fn, "__name__", ""), *kws} if is_builtin else set()
         self.probes.builtin_depth += is_builtin
         try:
             return super().call_Function(node, fn, args, kws)

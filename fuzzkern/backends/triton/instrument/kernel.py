@@ -22,6 +22,7 @@ from fuzzkern.backends.triton import cache, hints, sites, source
 from fuzzkern.backends.triton.instrument.generator import Probes, probing
 from fuzzkern.backends.triton.instrument.layout import PARAMETERS, WORDS_A_NODE
 from fuzzkern.backends.triton.instrument.link import link
+from fuzzkern.backends.triton.instrument.warps import warps_for
 from fuzzkern.backends.triton.wrappers import kernel_id
 from fuzzkern.model.formulas import Formulas, formulas_of
 from fuzzkern.model.layouts import rounded_up
@@ -180,11 +181,13 @@ class _Source(ASTSource):
         # It is told nothing of alignment, so it serves all the kernels that differ only in that.
         super().__init__(function, plain.signature | added, plain.constants)
 
-    def make_ir(self, *args: Any, **kwargs: Any) -> Any:
+    def make_ir(self, target: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
         self.file.append(self.fn.fn.__code__.co_filename)
         with probing(self.probes):
-            module = super().make_ir(*args, **kwargs)
+            module = super().make_ir(target, options, *args, **kwargs)
         link(module, self.probes, len(self.pointers))
+        # Only now are its blocks known. The later stages read the same, frozen options.
+        object.__setattr__(options, "num_warps", warps_for(self.probes, options))
         # The loaded kernel keeps its source, which must not keep the compiler's memory.
         self.probes = Probes()
         return module
