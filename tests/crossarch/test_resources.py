@@ -6,6 +6,7 @@ import pytest
 import torch
 from triton.compiler import CompiledKernel
 
+from fuzzkern.backends.triton import cache
 from fuzzkern.campaign.resources import survey
 from fuzzkern.crossarch.emulators import emulating
 from fuzzkern.errors import UsageError
@@ -144,6 +145,7 @@ def test_the_figures_are_those_that_the_card_reports(location, dtype, dims, monk
     arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
     if arch not in ARCHITECTURES:
         pytest.skip(f"no limits are listed for {arch}")
+    cache.steady_keys()
     loaded, load_handles = {}, CompiledKernel._init_handles
 
     def noting(kernel):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import os
 from collections.abc import Hashable, Iterator
@@ -13,6 +14,7 @@ from typing import Any
 import triton.compiler
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.runtime.cache import get_cache_key, get_cache_manager, triton_key
+from triton.runtime.jit import DependenciesFinder
 
 from fuzzkern.model.trace import NeedsCompile
 from fuzzkern.runtime.backend import current_trace
@@ -31,6 +33,22 @@ def warm_up() -> None:
     """Hashes all of Triton, as every cache key needs. That takes most of a second."""
     if not triton.knobs.runtime.interpret:
         triton_key()
+
+
+@functools.cache
+def steady_keys() -> None:
+    """Makes a kernel's cache key the same in every process, as releases after 3.6 do.
+
+    There it holds the global constants of a called function only if that was hashed earlier.
+    """
+    add_callee = DependenciesFinder._update_hash
+
+    @functools.wraps(add_callee)
+    def add(finder: Any, callee: Any) -> None:
+        _ = callee.cache_key
+        add_callee(finder, callee)
+
+    DependenciesFinder._update_hash = add
 
 
 def compile(src: Any, target: Any, options: dict[str, Any], _env_vars: Any = None) -> Any:

@@ -11,7 +11,7 @@ import torch
 from triton.compiler.compiler import CompiledKernel
 from triton.runtime import build
 from triton.runtime.errors import OutOfResources
-from triton.runtime.jit import DependenciesFinder, JITFunction
+from triton.runtime.jit import JITFunction
 
 from fuzzkern.backends.triton import builds, cache, specialisation
 from fuzzkern.backends.triton.errors import forwarder, hook_code
@@ -42,21 +42,7 @@ def install() -> None:
     CompiledKernel._init_handles = _untimed_first_load(CompiledKernel._init_handles)
     JITFunction.run = _traced(JITFunction.run)
     build._build = _quick_launchers(build._build)
-    DependenciesFinder._update_hash = _callee_first(DependenciesFinder._update_hash)
-
-
-def _callee_first(add_callee: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
-    """Makes a kernel's cache key the same in every process, as releases after 3.6 do.
-
-    There it holds the global constants of a called function only if that was hashed earlier.
-    """
-
-    @functools.wraps(add_callee)
-    def add(finder: Any, callee: Any) -> None:
-        _ = callee.cache_key
-        add_callee(finder, callee)
-
-    return add
+    cache.steady_keys()
 
 
 def _quick_launchers(run_cc: Callable[..., str]) -> Callable[..., str]:

@@ -13,7 +13,7 @@ import triton
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from fuzzkern.backends.triton import autotune
+from fuzzkern.backends.triton import autotune, cache
 from fuzzkern.backends.triton.fake_driver import fake_driver
 from fuzzkern.backends.triton.grid import EMPTY, Grid, checked_grid
 from fuzzkern.backends.triton.offline.builds import Build
@@ -62,6 +62,7 @@ def recording(launches: Launches) -> Iterator[Launches]:
 def install(architecture: Architecture) -> None:
     """Makes every launch compile for `architecture`, for good. It excludes the usual hooks."""
     triton.runtime.driver.set_active(fake_driver(architecture, torch.device("cuda", 0)))
+    cache.steady_keys()  # So that a build is the one that a search on the card uses.
     do_compile = JITFunction._do_compile
 
     def stand_in(src: Any, target: Any, options: dict[str, Any], _env_vars: Any = None) -> Any:
