@@ -40,7 +40,10 @@ def _reference(name: str, doc: str, choose: Callable[[Tensor], Scan]) -> Scan:
         N = B if cu_seqlens is None else count_sequences(cu_seqlens, B, T)
         state = v.new_zeros(N, H, K, v.shape[-1]) if initial_state is None else initial_state
         state = state.to(v.dtype)
-        lengths = None if cu_seqlens is None else read_lengths(cu_seqlens, T)
+        run = choose(v)
+        # The fused scan reads the boundaries itself. In a CUDA graph they cannot be checked first.
+        is_captured = run is _fused_scan and v.is_cuda and torch.cuda.is_current_stream_capturing()
+        lengths = [] if cu_seqlens is None or is_captured else read_lengths(cu_seqlens, T)
         if T == 0:
             return v.clone(), state.clone()
 
@@ -49,14 +52,16 @@ def _reference(name: str, doc: str, choose: Callable[[Tensor], Scan]) -> Scan:
 
         def scan(*tensors: Tensor) -> tuple[Tensor, Tensor]:
             *_, write, state = tensors
-            return choose(v)(*tensors) if write.shape[1] else (write, state)
+            return run(*tensors) if write.shape[1] else (write, state)
 
         q, k = q.to(v.dtype), k.to(v.dtype)
         g = torch.zeros_like(k) if g is None else per_channel(g).expand_as(k)
         erase = None if b is None else per_channel(b) * k
         tokens = (q, k, g, erase, v if w is None else per_channel(w) * v)
-        if lengths is None:
-            o, final = choose(v)(*tokens, state)
+        if cu_seqlens is None:
+            o, final = run(*tokens, state)
+        elif run is _fused_scan:
+            o, final = run(*tokens, state, cu_seqlens)
         else:
             o, final = each_sequence(scan, tokens, state, lengths)
         return (K**-0.5 if scale is None else scale) * o, final
@@ -91,9 +96,15 @@ def _eager_scan(
 
 
 def _fused_scan(
-    q: Tensor, k: Tensor, g: Tensor, e: Tensor | None, wv: Tensor, state: Tensor
+    q: Tensor,
+    k: Tensor,
+    g: Tensor,
+    e: Tensor | None,
+    wv: Tensor,
+    state: Tensor,
+    cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    return token_scan(q, k, g.exp(), e, wv, state)
+    return token_scan(q, k, g.exp(), e, wv, state, cu_seqlens)
 
 
 recurrent = _reference("recurrent", "One token at a time.", lambda v: _eager_scan)

@@ -17,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from fuzzkern.glr.packing import count_sequences, safe_bounds
 from fuzzkern.glr.plan import MAX_CHANNELS
 
 # Value channels a program. Time goes to the latency of each token, so narrow programs are faster,
@@ -31,6 +32,18 @@ _TOKENS = ["query_ptr", "key_ptr", "decay_ptr", "erase_ptr"]
 @triton.jit
 def masked_sum(x: tl.tensor, live: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     return tl.sum(tl.where(live, x, 0.0), AXIS, keep_dims=True)
+
+
+@triton.jit
+def tokens_of(bounds_ptr: tl.tensor, T: tl.tensor, H: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The first row of this program's sequence and head, and the sequence's length."""
+    program = tl.program_id(0).to(tl.int64)
+    if bounds_ptr is None:
+        start, length = program // H * T, T
+    else:
+        start = tl.load(bounds_ptr + program // H)
+        length = (tl.load(bounds_ptr + program // H + 1) - start).to(tl.int32)
+    return start * H + program % H, length
 
 
 @triton.jit(
@@ -49,6 +62,7 @@ def token_scan_forward(
     final_ptr: tl.tensor,
     history_ptr: tl.tensor,
     keep: tl.tensor,
+    bounds_ptr: tl.tensor,
     T: tl.tensor,
     H: tl.tensor,
     K: tl.tensor,
@@ -61,10 +75,10 @@ def token_scan_forward(
     values = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     is_key, is_value = keys < K, values < V
     live, cell = is_key & is_value, keys * V + values
-    first = sequence // H * T * H + sequence % H
+    first, length = tokens_of(bounds_ptr, T, H)
 
     state = tl.load(initial_ptr + sequence * K * V + cell, live, 0.0)
-    for time in range(T):
+    for time in range(length):
         token = first + H.to(tl.int64) * time
         key_at, value_at = token * K + keys, token * V + values
         query = tl.load(query_ptr + key_at, is_key, 0.0)
@@ -97,6 +111,7 @@ def token_scan_backward(
     shares_ptr: tl.tensor,
     d_write_ptr: tl.tensor,
     d_initial_ptr: tl.tensor,
+    bounds_ptr: tl.tensor,
     T: tl.tensor,
     H: tl.tensor,
     K: tl.tensor,
@@ -109,13 +124,13 @@ def token_scan_backward(
     values = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     is_key, is_value = keys < K, values < V
     live, cell = is_key & is_value, keys * V + values
-    first = sequence // H * T * H + sequence % H
-    size = tl.num_programs(0).to(tl.int64) * T * K
+    first, length = tokens_of(bounds_ptr, T, H)
+    size = (tl.num_programs(0) if bounds_ptr is None else H).to(tl.int64) * T * K
     share_ptr = shares_ptr + 4 * size * tl.program_id(1)
 
     d_state = tl.load(d_final_ptr + sequence * K * V + cell, live, 0.0)
-    for step in range(T):
-        token = first + H.to(tl.int64) * (T - 1 - step)
+    for step in range(length):
+        token = first + H.to(tl.int64) * (length - 1 - step)
         key_at, value_at = token * K + keys, token * V + values
         query = tl.load(query_ptr + key_at, is_key, 0.0)
         key = tl.load(key_ptr + key_at, is_key, 0.0)
@@ -140,47 +155,60 @@ def token_scan_backward(
 
 
 def token_scan(
-    query: Tensor, key: Tensor, decay: Tensor, erase: Tensor | None, write: Tensor, initial: Tensor
+    query: Tensor,
+    key: Tensor,
+    decay: Tensor,
+    erase: Tensor | None,
+    write: Tensor,
+    initial: Tensor,
+    cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The unscaled outputs and the final state, in float64.
 
-    `write` is `[B, T, H, V]`, `initial` is `[B, H, K, V]`, and the others are `[B, T, H, K]`.
+    `write` is `[B, T, H, V]`, `initial` is `[B, H, K, V]`, and the others are `[B, T, H, K]`. With
+    `cu_seqlens`, B is 1 and `initial` has a row for each sequence.
     """
     tensors = (query, key, decay, erase, write, initial)
     (B, T, H, K), V = key.shape, write.shape[-1]
     if not (1 <= K <= MAX_CHANNELS and 1 <= V <= MAX_CHANNELS):
         raise ValueError(f"K and V must be from 1 to {MAX_CHANNELS}, not {K} and {V}")
+    N = B if cu_seqlens is None else count_sequences(cu_seqlens, B, T)
     given = [x for x in tensors if x is not None]
     shapes = [tuple(x.shape) for x in given]
-    if shapes != [(B, T, H, K)] * (len(given) - 2) + [(B, T, H, V), (B, H, K, V)]:
+    if shapes != [(B, T, H, K)] * (len(given) - 2) + [(B, T, H, V), (N, H, K, V)]:
         raise ValueError(f"the inputs' shapes do not agree: {shapes}")
     if any(x.device != write.device for x in given):
         raise ValueError("the inputs must be on one device")
-    return _TokenScan.apply(*(None if x is None else x.double().contiguous() for x in tensors))
+    bounds = None if cu_seqlens is None else safe_bounds(cu_seqlens.to(write.device), T)[0]
+    wide = (None if x is None else x.double().contiguous() for x in tensors)
+    return _TokenScan.apply(*wide, bounds)
 
 
-def _launch(kernel: Any, key: Tensor, V: int, *arguments: Tensor | int) -> None:
-    B, T, H, K = key.shape
-    if B * H == 0:
+def _launch(
+    kernel: Any, key: Tensor, states: Tensor, bounds: Tensor | None, *arguments: object
+) -> None:
+    (N, H, K, V), T = states.shape, key.shape[1]
+    if N * H == 0:
         return
     rows = max(32, triton.next_power_of_2(K))
     with torch.cuda.device_of(key):
         # Unfused, each product rounds and overflows as PyTorch's does.
-        kernel[B * H, triton.cdiv(V, COLUMNS)](
-            *arguments, T, H, K, V, ROWS=rows, COLUMNS=COLUMNS, enable_fp_fusion=False
+        kernel[N * H, triton.cdiv(V, COLUMNS)](
+            *arguments, bounds, T, H, K, V, ROWS=rows, COLUMNS=COLUMNS, enable_fp_fusion=False
         )
 
 
 class _TokenScan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        query, key, decay, erase, write, initial = tensors
+        query, key, decay, erase, write, initial, bounds = tensors
         V, keep = write.shape[-1], any(ctx.needs_input_grad)
         o, u = write.new_empty(write.shape), write.new_empty(write.shape)
         final = initial.new_empty(initial.shape)
         history = key.new_empty((*key.shape, V) if keep else (1,))
-        _launch(token_scan_forward, key, V, *tensors, o, u, final, history, int(keep))
-        ctx.save_for_backward(query, key, decay, erase, u, history)
+        arguments = (*tensors[:-1], o, u, final, history, int(keep))
+        _launch(token_scan_forward, key, initial, bounds, *arguments)
+        ctx.save_for_backward(query, key, decay, erase, u, history, bounds)
         ctx.set_materialize_grads(False)
         if not any(ctx.needs_input_grad[1:]):
             ctx.mark_non_differentiable(final)
@@ -189,18 +217,19 @@ class _TokenScan(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, do: Tensor | None, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
-        query, key, decay, erase, u, history = ctx.saved_tensors
+        query, key, decay, erase, u, history, bounds = ctx.saved_tensors
         (B, _, H, K), V = key.shape, u.shape[-1]
+        N = B if bounds is None else len(bounds) - 1
         o_unused = do is None
         if do is None:
             # The query reaches only o. A zero gradient alone would let its NaN into the others.
             do, query = torch.zeros_like(u), torch.zeros_like(query)
         if d_final is None:
-            d_final = u.new_zeros(B, H, K, V)
+            d_final = u.new_zeros(N, H, K, V)
         shares = u.new_empty(triton.cdiv(V, COLUMNS), 4, *key.shape)
-        d_write, d_initial = u.new_empty(u.shape), u.new_empty(B, H, K, V)
+        d_write, d_initial = u.new_empty(u.shape), u.new_empty(N, H, K, V)
         inputs = (query, key, decay, erase, u, history, do.contiguous(), d_final.contiguous())
-        _launch(token_scan_backward, key, V, *inputs, shares, d_write, d_initial)
+        _launch(token_scan_backward, key, d_initial, bounds, *inputs, shares, d_write, d_initial)
         d_query, d_key, d_decay = shares[:, :3].sum(0)
         d_erase = None if erase is None else shares[:, 3].sum(0)
-        return None if o_unused else d_query, d_key, d_decay, d_erase, d_write, d_initial
+        return None if o_unused else d_query, d_key, d_decay, d_erase, d_write, d_initial, None

@@ -55,7 +55,7 @@ def draw(shape, device):
 def run(function, case, grad=INPUTS, scale=None):
     """Both outputs and the gradients, by name. A gradient that nothing reaches is None."""
     inputs = {n: case[n].detach().requires_grad_(n in grad) for n in INPUTS if n in case}
-    o, final = function(**inputs, scale=scale)
+    o, final = function(**inputs, scale=scale, cu_seqlens=case.get("cu_seqlens"))
     used = [
         (y, case[n]) for y, n in ((o, "do"), (final, "d_final")) if n in case and y.requires_grad
     ]
@@ -79,6 +79,34 @@ def test_shapes(shape, device):
 @pytest.mark.parametrize("shape", [(2, 256, 4, 64, 64), (1, 512, 2, 128, 127)], ids=str)
 def test_long_sequences(shape, device):
     check(draw(shape, device))
+
+
+def packed(bounds, device):
+    case = draw((1, bounds[-1], 2, 3, 9), device)
+    states = draw((len(bounds) - 1, 0, 2, 3, 9), device)
+    case |= {name: states[name] for name in ("initial_state", "d_final")}
+    return case | {"cu_seqlens": torch.tensor(bounds, dtype=torch.int32, device=device)}
+
+
+@pytest.mark.parametrize("bounds", [[0, 3], [0, 0, 1, 1, 4, 4]], ids=str)
+def test_packed_sequences_do_not_meet(bounds, device):
+    case = packed(bounds, device)
+    check(case)
+    case["k"][0, 0, 0, 0] = case["do"][0, -1, 1, 0] = math.nan
+    check(case)
+    with pytest.raises(ValueError, match="must run from 0"):
+        run(recurrent_fused, case | {"cu_seqlens": case["cu_seqlens"] + 1})
+
+
+@pytest.mark.gpu
+def test_packed_sequences_can_be_captured_in_a_graph(device):
+    case = packed([0, 2, 7], device)
+    run(recurrent_fused, case)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        actual = run(recurrent_fused, case)
+    case["cu_seqlens"][1] = 5
+    graph.replay()
+    torch.testing.assert_close(actual, run(recurrent, case), rtol=1e-12, atol=1e-12)
 
 
 @pytest.mark.parametrize("scale", [0.1, 0.0, 1])
