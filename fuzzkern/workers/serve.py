@@ -65,6 +65,7 @@ def warm_up() -> None:
     backend.warm_up()
     # torch imports this on the first backward pass that is given an upstream gradient.
     importlib.import_module("torch.fx.experimental.symbolic_shapes")
+    importlib.import_module("numpy.ma")  # And NumPy this, on the first set operation.
 
 
 def serve(
