@@ -19,7 +19,7 @@ from fuzzkern.audit import cases, evidence, preparation, torch_checks
 from fuzzkern.audit.confirmation import Confirmer
 from fuzzkern.audit.files import Files, Pair
 from fuzzkern.audit.helpers import Helper
-from fuzzkern.audit.pair_executor import NoVerdict, PairExecutor
+from fuzzkern.audit.pair_executor import NoVerdict, PairExecutor, TookTooLong
 from fuzzkern.audit.result import SCOPES, Result
 from fuzzkern.audit.scopes import Scopes
 from fuzzkern.audit.suite import Suite
@@ -35,6 +35,7 @@ from fuzzkern.model.verdict import OUTCOMES
 from fuzzkern.report.documents import finding_json
 from fuzzkern.store.database import Database, Statistics
 from fuzzkern.store.workdir import Workdir, slug
+from fuzzkern.synth.plan import Plan
 from fuzzkern.workers.catalogue import TargetInfo, describe
 from fuzzkern.workers.deaths import Death
 from fuzzkern.workers.launcher import MachineTrouble
@@ -124,9 +125,7 @@ class Audit:
 
     def _audit(self) -> None:
         result = self._result
-        suite = self._prepare()
-        if self._helpers and torch_checks.fits_on_gpu(self._searcher, self._loose_bytes):
-            self._start_loose_check(self._searcher.plan.declared)
+        suite = self._open_suite(self._prepare())
         self._begin(suite)
         largest = torch_checks.largest_dims(suite, self._loose_bytes)
         self._start_loose_check(largest, suite.is_halted)
@@ -201,9 +200,8 @@ class Audit:
     def _begin(self, suite: Suite) -> None:
         """Finds the size for most cases and the gradients to judge, and writes the harness."""
         searcher, result = self._searcher, self._result
-        if (first := suite.begin()).outcome == "invalid":
+        if (first := suite.first).outcome == "invalid":
             raise NoVerdict(first.note)
-        self._done("first case")
         suite.try_declared()
         suite.choose_base_size()
         result.declared |= {"tried": not suite.untried, "reason": suite.untried}
@@ -239,6 +237,8 @@ class Audit:
         for case in itertools.islice(cases.redraws(searcher, suite.base), 2 * options.min_cases):
             if suite.counts["judged"] < options.min_cases:
                 suite.run_all([case], self._core_deadline)
+        if suite.given_up:
+            self._result.notes.append(f"{suite.given_up} further cases took too long to judge")
 
     def _require_evidence(self, suite: Suite) -> None:
         """Raises NoVerdict unless the absence of a finding would mean something."""
@@ -285,8 +285,8 @@ class Audit:
         self._result.internal_error = {"detail": error.detail, "case": case}
         self._kept.update((), [error])
 
-    def _prepare(self) -> Suite:
-        """Infers the plan, loads the candidate, and matches its parameters."""
+    def _prepare(self) -> Plan:
+        """Infers the plan, and loads the candidate."""
         searcher, files, limits = self._searcher, self._files, self._options.limits
         self._deadline = self._core_deadline + _LAST_RESORT_SECONDS
         plan, self._loose_bytes = preparation.survey(searcher, files, limits.memory)
@@ -298,12 +298,31 @@ class Audit:
         self._budget_from += time.monotonic() - began  # An extension takes minutes to build.
         self._deadline = self._core_deadline + _LAST_RESORT_SECONDS
         self._done("load")
-        on_cpu = self._start.zygote.device == "cpu"
-        interpreted = on_cpu and b"triton" in files.candidate.read_bytes()
+        return plan
+
+    def _open_suite(self, plan: Plan) -> Suite:
+        """Runs the first case. A Triton kernel that is unrolled over a dim may take minutes to
+        compile, and then gets the smallest sizes."""
+        uses_triton, notes = b"triton" in self._files.candidate.read_bytes(), self._result.notes
+        suite = Suite(self._searcher, self._options.seconds, self._checker.warm_up, self._helpers)
+        may_shrink, earlier = uses_triton and plan.smaller != plan.reduced, len(notes)
+        try:
+            with self._searcher.within(suite.patience if may_shrink else math.inf):
+                self._match_and_begin(suite, plan, uses_triton)
+        except TookTooLong as reason:
+            notes[earlier:] = [f"the sizes are tiny: at the usual reduced one {reason}"]
+            self._match_and_begin(suite, replace(plan, reduced=plan.smaller), uses_triton)
+        return suite
+
+    def _match_and_begin(self, suite: Suite, plan: Plan, uses_triton: bool) -> None:
+        searcher, interpreted = self._searcher, uses_triton and self._start.zygote.device == "cpu"
         preparation.adopt_match(searcher, plan, interpreted, self._result.notes)
         self._done("matching")
         self._checker.adopt(searcher.plan, searcher.domain)
-        return Suite(searcher, self._options.seconds, self._checker.warm_up, self._helpers)
+        if self._helpers and torch_checks.fits_on_gpu(searcher, self._loose_bytes):
+            self._start_loose_check(plan.declared)
+        suite.begin()
+        self._done("first case")
 
     def _confirm(self, suite: Suite, confirmer: Confirmer, scopes: Scopes) -> None:
         """Confirms the suspects, the task's own first: a plain bug absorbs all that follow it."""

@@ -18,15 +18,14 @@ from fuzzkern.triage.triager import Suspect, Triager
 
 
 def _spared(finding: Finding, request: ExecRequest) -> ExecRequest:
-    """A gross error on ordinary values needs no witnesses to be seen again."""
+    """A wrong value needs no probes to be seen again, and no witnesses either if it is a gross
+    error on ordinary values."""
+    if finding.violation.kind != "value":
+        return request
     is_ordinary = request.case.tensors == finding.case.tensors and not request.precision
-    is_gross = finding.violation.kind == "value" and finding.violation.drift > GROSS_DRIFT
     is_plain = {*finding.cause.aspects} <= {"cuts"}
-    return (
-        replace(request, gross=GROSS_DRIFT / 2)
-        if is_ordinary and is_gross and is_plain
-        else request
-    )
+    is_gross = is_ordinary and is_plain and finding.violation.drift > GROSS_DRIFT
+    return replace(request, probes=False, gross=GROSS_DRIFT / 2 if is_gross else request.gross)
 
 
 class Confirmer:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -33,6 +35,10 @@ quick_request = partial(ExecRequest, effort=Effort.SEARCH, repeats=When.NEVER)
 
 class NoVerdict(Exception):
     """The pair cannot be judged here, through no known fault of either file."""
+
+
+class TookTooLong(NoVerdict):
+    """A step that the audit can do without was given up, most often while a kernel compiled."""
 
 
 def is_candidates_fault(death: Death) -> bool:
@@ -81,6 +87,21 @@ class PairExecutor(WorkerExecutor):
         if "unrunnable" in answer:
             raise NoVerdict(answer["unrunnable"])
         return answer["value"]
+
+    @contextlib.contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        """Raises TookTooLong after `seconds` and one timeout, so that a hang still shows."""
+        usual, seconds = self.deadline, seconds + self.limits.timeout
+        end = time.monotonic() + seconds
+        self.deadline = lambda: min(usual(), end)
+        try:
+            yield
+        except OutOfTime:
+            if time.monotonic() > usual():
+                raise
+            raise TookTooLong(f"it took over {seconds:.0f} s") from None
+        finally:
+            self.deadline = usual
 
     def adopt(self, plan: Plan, domain: Domain | None = None) -> None:
         """Runs later cases under `plan`. Without its `domain`, the worker is asked for that."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections import Counter
@@ -11,7 +12,7 @@ from itertools import takewhile
 
 from fuzzkern.audit import cases
 from fuzzkern.audit.helpers import Helper, share_out
-from fuzzkern.audit.pair_executor import PairExecutor, quick_request
+from fuzzkern.audit.pair_executor import PairExecutor, TookTooLong, quick_request
 from fuzzkern.model import symptoms
 from fuzzkern.model.case import Case
 from fuzzkern.model.executor import ExecRequest, When, verdict_of
@@ -27,6 +28,7 @@ _LEAST_COST_LIMIT = 5e6
 """Estimated microseconds for one case."""
 _MOST_PREDICTED = 30
 """Times the cost limit. A predicted cost is too high, since it scales the fixed costs too."""
+_LEAST_PATIENCE = 20.0
 _MOST_DEATHS = 2
 _CALLS = 3
 """Of the candidate, in a case that is repeated."""
@@ -50,12 +52,19 @@ class Suite:
     """The first case, if it fails by no more than tf32 operands explain."""
     core: dict[str, Verdict | None] = field(default_factory=dict)
     """The verdict on each core case; None if it was not run."""
+    given_up: int = 0
+    """Further cases that took too long."""
     _deaths: int = 0
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     @property
     def cost_limit(self) -> float:
         return max(self.seconds * 1e6, _LEAST_COST_LIMIT)
+
+    @property
+    def patience(self) -> float:
+        """Seconds, for a case that the audit can do without."""
+        return _LEAST_PATIENCE + _CALLS * (self.cost_limit - _LEAST_COST_LIMIT) / 1e6
 
     @property
     def affordable_growth(self) -> float:
@@ -131,7 +140,12 @@ class Suite:
         if case != self.base and (loops_long or predicted > _MOST_PREDICTED * self.cost_limit):
             self.untried = "it would take too long on this device"
             return
-        verdict = self.run(case)
+        try:
+            with self.executor.within(self.patience):
+                verdict = self.run(case)
+        except TookTooLong as reason:
+            self.untried = str(reason)
+            return
         self.untried = verdict.note if verdict.outcome in ("invalid", "unsettled") else ""
         if self.untried:
             return
@@ -157,7 +171,11 @@ class Suite:
         case = self.ordinary(dims)
         precision = "tf32" if case.dtype == "float32" else None
         request = quick_request(case, precision=precision, cost_limit=self.cost_limit)
-        verdict = verdict_of(self.executor, replace(request, gross=GROSS_DRIFT))
+        try:
+            with self.executor.within(self.patience):
+                verdict = verdict_of(self.executor, replace(request, gross=GROSS_DRIFT))
+        except TookTooLong:
+            return False
         return verdict.outcome == "judged" and not verdict.violations
 
     def run_core(self, planned: Iterable[Case], is_over: Callable[[], bool], alone: bool) -> None:
@@ -179,7 +197,12 @@ class Suite:
         new = {key: case for case in planned if (key := case.dumps()) not in self.verdicts}
 
         def work(executor: PairExecutor, case: Case) -> None:
-            self.run(case, repeat=self._is_new_form(case), settle=settle, executor=executor)
+            try:
+                with executor.within(math.inf if settle else self.patience):
+                    self.run(case, repeat=self._is_new_form(case), settle=settle, executor=executor)
+            except TookTooLong:
+                with self._lock:
+                    self.given_up += 1
 
         waiting = takewhile(lambda _: not (is_over() or self.is_halted), new.values())
         share_out(waiting, work, self.executor, () if alone or not new else self.helpers)

@@ -11,6 +11,9 @@ from fuzzkern.audit.suite import Suite
 from fuzzkern.model.shapes import Dims
 from fuzzkern.workers.deaths import Death
 
+_SECONDS = 50.0
+"""For one comparison. A kernel that is unrolled over a declared size can compile for minutes."""
+
 
 def fits_on_gpu(executor: PairExecutor, declared_bytes: int) -> bool:
     """Whether the declared size fits a GPU, without the oracle's copies."""
@@ -52,7 +55,8 @@ def gross_failure(executor: PairExecutor, dims: Dims) -> str:
 
 def _ask(executor: PairExecutor, step: str, dims: Dims) -> dict[str, Any]:
     try:
-        answer = executor.ask(step, dims=dims)
+        with executor.within(_SECONDS):
+            answer = executor.ask(step, dims=dims)
     except (Death, NoVerdict) as reason:
         executor.close()  # The reference may have faulted the device.
         if isinstance(reason, Death) and is_candidates_fault(reason):

@@ -199,10 +199,10 @@ class FailureAnalysis:
         places = (v.place for v in self.verdict.violations if symptoms.family(v) == self.family)
         return Cause(self.aspects(), tuple(dict.fromkeys(places)))
 
-    def cause(self, with_rule: bool = True) -> Cause:
+    def cause(self, with_rule: bool = True, with_shapes: bool = True) -> Cause:
         """Call this once the case is minimal. Its predicate takes about a hundred small cases."""
         drifts = [self.verdict.drift]
-        by_shape = self._is_gone_at_an_ordinary_shape(drifts)
+        by_shape = with_shapes and self._is_gone_at_an_ordinary_shape(drifts)
         by_value = self.violation.kind == "value"
         lucky = by_value and not all(map(self._fails_with_seed, _OTHER_SEEDS))
         is_faint = by_value and (lucky or drifts[0] < identity.SLIGHT_DRIFT)

@@ -66,8 +66,14 @@ def attributed(finding: Finding, domain: Domain, executor: Executor, slight: boo
         rounded = _classified(finding, analysis, replace(analysis.outline(), slight=True))
         if rounded.kind in LOST_PRECISION:
             return rounded
-    cause = analysis.cause(with_rule=False)
+    cause = analysis.cause(with_rule=False, with_shapes=_may_depend_on_shape(analysis.outline()))
     return _classified(finding, analysis, replace(cause, slight=cause.slight or slight))
+
+
+def _may_depend_on_shape(cause: Cause) -> bool:
+    """Whether other shapes, each of which has to compile, could tell CMP-03 from CMP-01."""
+    is_settled = cause.primary in ("config", "cuts", *LAYOUT_ASPECTS)
+    return not (is_settled or {"values", "dtype"} & {*cause.aspects})
 
 
 def _classified(finding: Finding, analysis: FailureAnalysis, cause: Cause) -> Finding:
