@@ -36,7 +36,7 @@ from fuzzkern.runtime.reference.expected import run_reference
 from fuzzkern.synth import matching
 from fuzzkern.synth.blame import fuzzkerns_code
 from fuzzkern.synth.dims import Inference, with_free_axes
-from fuzzkern.synth.plan import Plan
+from fuzzkern.synth.plan import Match, Plan
 from fuzzkern.synth.reference import TRAINING, Reference
 from fuzzkern.workers.provenance import provenance
 from fuzzkern.workers.serve import run_request
@@ -115,13 +115,24 @@ class Session:
 
     def match(self, plan: dict[str, Any], dims: dict[str, int]) -> dict[str, Any]:
         reference = Reference(self._task, Plan.from_json(plan))
-        sizes, candidate = reference.sizes(dims), self._candidate()
-        with self._blaming(self._paths[1]):
-            found = matching.match(
-                reference.plan.state,
-                functools.partial(self._task.model, sizes),
-                functools.partial(candidate.model, self._task, sizes),
-            )
+        candidate = self._candidate()
+
+        def matched(dims: dict[str, int]) -> Match:
+            with self._blaming(self._paths[1]):
+                return matching.match(
+                    reference.plan.state,
+                    functools.partial(self._task.model, reference.sizes(dims)),
+                    functools.partial(candidate.model, self._task, reference.sizes(dims)),
+                )
+
+        found = matched(dims)
+        # A square weight may be transposed or not. One of another shape shows which.
+        if found.doubt and (wanted := matching.unequal_sizes(reference.plan, dims)):
+            inference = Inference(self._task, functools.partial(self._clock.enter, Phase.OURS))
+            with contextlib.suppress(HarnessError, Unrunnable):
+                other = matched(inference.nearest(reference.plan.sizes, dims, wanted))
+                if not other.doubt and other.guesses[0] in found.guesses:
+                    found = other
         return asdict(found)
 
     def domain(self) -> dict[str, Any]:

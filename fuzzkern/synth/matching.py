@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,13 +14,16 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from fuzzkern.model.dtypes import is_float8
+from fuzzkern.model.shapes import Dims, names_in
 from fuzzkern.runtime.modes import Mode
 from fuzzkern.synth.modules import SEED, is_state, same_bits, storage_id, tensors_of
-from fuzzkern.synth.plan import Form, Link, Match, State
+from fuzzkern.synth.plan import Form, Link, Match, Plan, State
 
 _MOST_GUESSES = 12
 _MOST_PERMUTED = 6
 _SYNONYMS = {"gamma": "weight", "w": "weight", "beta": "bias", "b": "bias"}
+Pairing = dict[str, tuple[str, Form]]
+"""For paths of the reference: the candidate's path, and the form in which that holds the values."""
 
 
 def in_form(values: torch.Tensor, form: Form, shape: torch.Size) -> torch.Tensor:
@@ -77,7 +81,7 @@ def match(
 ) -> Match:
     """Links each entry of `state` to a tensor of the candidate. The builders take a seed."""
     ref, cand = _Tensors(build_reference), _Tensors(build_candidate)
-    equals = _by_values(ref, cand)
+    equals = _without_clones(_by_values(ref, cand))
     sure = {path: equal[0] for path, equal in equals.items()}
     cand.read |= {path for equal in equals.values() if len(equal) > 1 for path, _ in equal}
     left = [path for path in ref.tensors if path not in sure]
@@ -90,9 +94,11 @@ def match(
         options.append([by_role] if by_role else _pairings(alike, others, ref, cand))
         if len(options[-1]) > 1:
             doubts += alike
+    combined = itertools.islice(itertools.product(*options), _MOST_GUESSES)
+    ways = [{path: to for pairing in each for path, to in pairing.items()} for each in combined]
     guesses = []
-    for chosen in itertools.islice(itertools.product(*options), _MOST_GUESSES):
-        pairs = sure | {path: paired for pairing in chosen for path, paired in pairing.items()}
+    for way in _with_ordered(ways, doubts, ref, cand):
+        pairs = sure | way
         spare = cand.tensors.keys() - {taken for taken, _ in pairs.values()}
         links = {}
         for name, entry in state.items():
@@ -120,6 +126,64 @@ def match(
     )
     certain = {name: link for name, link in links.items() if name not in unsure}
     return Match(guesses, ", ".join(dict.fromkeys(doubts)), certain if start_equal else None)
+
+
+def unequal_sizes(plan: Plan, dims: Dims) -> dict[str, int]:
+    """Other sizes for those of the parameters' dims that are equal to an earlier one."""
+    axes = (axis for entry in plan.state.values() for axis in entry.shape)
+    names = sorted({name for axis in axes for name in names_in(axis)})
+    found: dict[str, int] = {}
+    for name in names:
+        size = dims[name]
+        while size in found.values():
+            size += plan.sizes[name].step * max(size // plan.sizes[name].step // 4, 1)
+        found[name] = size
+    return {name: size for name, size in found.items() if size != dims[name]}
+
+
+def _with_ordered(
+    ways: list[Pairing], unsure: list[str], ref: _Tensors, cand: _Tensors
+) -> list[Pairing]:
+    """Adds the ways that pair the `unsure` tensors in the order of their creation, with or without
+    keeping equal names together. A deep model has too many permutations to come upon these."""
+    settled = {path: to for path, to in ways[0].items() if path not in unsure}
+    wanted = {other for way in ways for path, (other, _) in way.items() if path in unsure}
+    others = [path for path in cand.tensors if path in wanted]
+
+    def ordered(by_name: bool, transposes: bool) -> Pairing:
+        named = [p for p in unsure if by_name and p in others and _forms(*tensors(p, p))]
+        found, left = {path: path for path in named}, [p for p in others if p not in named]
+        for path in (path for path in unsure if path not in named):
+            if other := next((p for p in left if _forms(*tensors(path, p))), None):
+                found[path] = left.pop(left.index(other))
+        return settled | {
+            path: (other, _forms(*tensors(path, other))[-(transposes and is_matrix(path))])
+            for path, other in found.items()
+        }
+
+    def tensors(path: str, other: str) -> tuple[torch.Tensor, torch.Tensor]:
+        return ref.tensors[path], cand.tensors[other]
+
+    def is_matrix(path: str) -> bool:
+        return ref.tensors[path].dim() == 2
+
+    in_order, by_name = ([ordered(named, t) for t in (False, True)] for named in (False, True))
+    # Fusing layers renumbers them, so that like names mislead.
+    is_parallel = _outline(ref) == _outline(cand) and ref.tensors.keys() != cand.tensors.keys()
+    if is_parallel:
+        ranked = [*in_order, *ways[:1], *by_name, *ways]
+    elif max(Counter(_kind(ref.tensors[p]) for p in unsure).values(), default=0) > _MOST_PERMUTED:
+        ranked = [*by_name, *in_order, *ways]
+    elif len(unsure) > _MOST_PERMUTED:
+        ranked = [*ways[:1], *by_name, *in_order, *ways]
+    else:
+        ranked = ways
+    return [way for at, way in enumerate(ranked) if way not in ranked[:at]][:_MOST_GUESSES]
+
+
+def _outline(model: _Tensors) -> list[tuple[tuple[int, bool], str]]:
+    """Each tensor's kind and the last word of its name."""
+    return [(_kind(x), _words(path).rpartition(" ")[2]) for path, x in model.tensors.items()]
 
 
 def _start_equal(path: str, other: str, ref: _Tensors, cand: _Tensors) -> bool:
@@ -177,6 +241,20 @@ def _by_values(ref: _Tensors, cand: _Tensors) -> dict[str, list[tuple[str, Form]
                 if torch.equal(in_form(a, form, b.shape), b):
                     found.setdefault(path, []).append((other, form))
     return found
+
+
+def _without_clones(
+    equals: dict[str, list[tuple[str, Form]]],
+) -> dict[str, list[tuple[str, Form]]]:
+    """Where both models have copies of a layer under the same names, as `nn.TransformerEncoder`
+    makes them, each copy stands for its namesake."""
+
+    def is_cloned(path: str) -> bool:
+        equal = equals[path]
+        are_twins = all(form == "same" and equals.get(other) == equal for other, form in equal)
+        return are_twins and {p for p in equals if equals[p] == equal} == dict(equal).keys()
+
+    return {path: [(path, "same")] if is_cloned(path) else equals[path] for path in equals}
 
 
 def _forms(ref: torch.Tensor, cand: torch.Tensor) -> list[Form]:

@@ -10,7 +10,9 @@ from torch import nn
 from fuzzkern.audit.candidate import Candidate
 from fuzzkern.audit.cases import ordinary
 from fuzzkern.audit.pair import pair_target
+from fuzzkern.audit.session import Session
 from fuzzkern.executors.in_process import InProcessExecutor
+from fuzzkern.model.clock import Clock
 from fuzzkern.model.executor import Effort, ExecRequest, verdict_of
 from fuzzkern.model.trace import Unrunnable
 from fuzzkern.oracle.operators import decomposition
@@ -164,3 +166,15 @@ def test_other_draws_cannot_be_shared(tmp_path, noise):
     task = task_of(tmp_path, f"return torch.randn_like(x) + {noise}", before="import random\n")
     with pytest.raises(Unrunnable, match="draws random numbers"):
         plan_of(task)
+
+
+def test_a_square_weights_form_is_found_at_other_sizes(tmp_path):
+    sizes = "def get_inputs(): return [torch.rand(8, a)]\ndef get_init_inputs(): return [a, b]\n"
+    parts = {"options": "a, b", "init": "self.fc = nn.Linear(a, b, bias=False)"}
+    task = task_of(tmp_path, "return self.fc(x)", sizes="a, b = 16, 16\n" + sizes, **parts)
+    parts["init"] = "self.w = nn.Parameter(torch.randn(a, b))"
+    (path := tmp_path / "candidate.py").write_text(pairs.candidate("return x @ self.w", **parts))
+    session = Session("cpu", Clock(), str(task.path), str(path), str(tmp_path / "harness.py"))
+    plan = plan_of(task)
+    match = session.match(plan.to_json(), plan.reduced)
+    assert (match["doubt"], match["guesses"][0]["fc_weight"]["form"]) == ("", "transposed")

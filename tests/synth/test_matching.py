@@ -49,3 +49,26 @@ def test_a_missing_parameter_is_in_doubt_only_if_it_may_be_held_elsewhere(hides_
 
     match = matched(lambda: nn.Linear(3, 4), without_bias)
     assert (match.doubt, [*match.guesses[0]]) == ("bias" * hides_it, ["weight"])
+
+
+def test_cloned_layers_stand_for_their_namesakes_and_are_varied():
+    def encoder():
+        layer = nn.TransformerEncoderLayer(4, 2, 6)
+        return nn.TransformerEncoder(layer, 3, enable_nested_tensor=False)
+
+    (links,) = matched(encoder, encoder).guesses
+    assert all(link.path == path and link.varied for path, link in links.items())
+
+
+def test_renumbered_layers_are_paired_in_their_order():
+    def fused():
+        torch.rand(1)  # So that no values are equal.
+        return nn.Sequential(*(nn.Linear(3, 3) for _ in range(4)))
+
+    def plain():
+        return nn.Sequential(*(part for _ in range(4) for part in (nn.Linear(3, 3), nn.ReLU())))
+
+    match = matched(plain, fused)
+    same, transposed = ([g[f"{2 * n}.weight"] for n in range(4)] for g in match.guesses[:2])
+    assert [(link.path, link.form) for link in same] == [(f"{n}.weight", "same") for n in range(4)]
+    assert match.doubt and {link.form for link in transposed} == {"transposed"}
