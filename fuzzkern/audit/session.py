@@ -131,8 +131,7 @@ class Session:
             inference = Inference(self._task, functools.partial(self._clock.enter, Phase.OURS))
             with contextlib.suppress(HarnessError, Unrunnable):
                 other = matched(inference.nearest(reference.plan.sizes, dims, wanted))
-                if not other.doubt and other.guesses[0] in found.guesses:
-                    found = other
+                found = matching.settled_by(reference.plan.state, found, other)
         return asdict(found)
 
     def domain(self) -> dict[str, Any]:

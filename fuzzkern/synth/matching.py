@@ -141,6 +141,18 @@ def unequal_sizes(plan: Plan, dims: Dims) -> dict[str, int]:
     return {name: size for name, size in found.items() if size != dims[name]}
 
 
+def settled_by(state: dict[str, State], found: Match, other: Match) -> Match:
+    """`found` with no doubt, if a match at `other` sizes is certain of all that it doubts."""
+    unsure = set(found.doubt.split(", "))
+    names = [name for name, entry in state.items() if entry.path in unsure]
+    if len(names) < len(unsure) or not unsure.isdisjoint(other.doubt.split(", ")):
+        return found
+    for links in found.guesses:
+        if all(name in links and links[name] == other.guesses[0].get(name) for name in names):
+            return Match([links], "")
+    return found
+
+
 def _with_ordered(
     ways: list[Pairing], unsure: list[str], ref: _Tensors, cand: _Tensors
 ) -> list[Pairing]:
