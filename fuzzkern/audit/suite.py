@@ -137,6 +137,7 @@ class Suite:
         predicted = (self.first.cost - self.first.witness_cost) * growth
         trips = max((size / self.base.dims[n] for n, size in case.dims.items()), default=1)
         loops_long = plan.loops and self.first.cost * trips > _LONG_LOOP
+        loops_long |= any(case.dims[name] > most for name, most in plan.longest.items())
         if case != self.base and (loops_long or predicted > _MOST_PREDICTED * self.cost_limit):
             self.untried = "it would take too long on this device"
             return
