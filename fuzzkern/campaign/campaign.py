@@ -38,6 +38,8 @@ _TIDY_EVERY_SECONDS = 10.0
 _TROUBLE_SECONDS = (10.0, 600.0)
 """How long a run waits when no device is healthy: a tenth of its length, within these bounds."""
 _FEWEST_REPLAY_WORKERS = 4
+_LOAD_SECONDS = 120.0
+"""A turn waits so long for its first worker to load the harness."""
 _FIRST_TURN_SECONDS = {"cpu": 20.0, "cuda": 10.0}
 """Most bugs show at once, and a target's kernels go on compiling between its turns."""
 
@@ -155,7 +157,12 @@ class Campaign:
             length = min(max(first, fuzzer.worker_seconds()), self._scheduler.turn_seconds)
             return time.monotonic() + length
 
-        ends, leaving = turn_end(), False
+        ends, leaving, has_loaded = time.monotonic() + _LOAD_SECONDS, False, False
+
+        def on_loaded() -> None:
+            """The turn starts now, or a harness that is slow to import would never get a case."""
+            nonlocal ends, has_loaded
+            ends, has_loaded = ends if has_loaded else turn_end(), True
 
         def is_over() -> bool:
             nonlocal ends, leaving
@@ -168,7 +175,8 @@ class Campaign:
             reason = device.refused[fuzzer.name]
             self.progress.warn(f"{device.name} leaves out {fuzzer.name}: {reason}")
             return
-        turn = Turn(loaded, cold, self._workdir.log(fuzzer.name, f"search{slot}"), is_over)
+        log = self._workdir.log(fuzzer.name, f"search{slot}")
+        turn = Turn(loaded, cold, log, is_over, on_loaded)
         try:
             while not is_over() and (quota := fuzzer.claim_cases()):
                 if SearchWorker(fuzzer, turn).run(quota):

@@ -70,6 +70,7 @@ class SearchWorker:
 
         timeout = partial(fuzzer.timeout, worker, turn.target.zygote.device)
         worker.load(turn.is_over)
+        turn.on_loaded()
         worker.send("search", **job)
         while (message := worker.receive(is_over, timeout))["kind"] != "done":
             if message["kind"] == "ask":

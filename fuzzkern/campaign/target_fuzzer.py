@@ -53,6 +53,8 @@ class Turn:
     cold_cases: ColdCases
     log: Path
     is_over: Callable[[], bool]
+    on_loaded: Callable[[], None] = lambda: None
+    """Is called whenever a search worker has loaded the harness."""
 
 
 class TargetFuzzer:

@@ -44,3 +44,26 @@ def test_the_target_that_learns_fastest_gets_the_most_time():
 def test_every_target_gets_a_turn_in_a_short_run():
     got = shares({name: name == "a" for name in "abcdefg"}, seconds=12, workers=2)
     assert min(got.values()) > 0
+
+
+SLOW_TO_LOAD = """
+import threading, time
+import fuzzkern as fk
+
+threading.Thread(target=time.sleep, args=(60,), daemon=True).start()  # So no zygote keeps it.
+time.sleep(0.6)
+first, second = (
+    fk.target(reference=abs, inputs={"x": fk.tensor("4")}, name=name)(lambda x: x.abs())
+    for name in ("first", "second")
+)
+"""
+
+
+def test_a_harness_that_takes_longer_to_load_than_a_turn_gets_cases(until, tmp_path, monkeypatch):
+    monkeypatch.setattr("fuzzkern.campaign.scheduler._LONGEST_TURN", 0.4)
+    (harness := tmp_path / "slow.py").write_text(SLOW_TO_LOAD)
+
+    def all_have_cases(progress):
+        return sum(bool(each.counts["cases"]) for each in progress.targets) == 2
+
+    assert all_have_cases(until(harness, all_have_cases))
