@@ -45,6 +45,9 @@ class BudgetEstimator:
         """The results that a cost limit left with no budget, though they are not roughly right."""
         self.excused = False
         """Whether it took torch's own result to cover the errors."""
+        self._escapes: dict[Pair, list[torch.Tensor]] = {pair: [] for pair in errors}
+        """For each witness of the last round: how many of its elements were outside the budget that
+        the earlier ones gave, and how far out the worst was."""
         self._update()
 
     def run(self) -> None:
@@ -54,6 +57,23 @@ class BudgetEstimator:
 
     def budget(self, pair: Pair) -> torch.Tensor:
         return pair.tolerance + MARGIN * self._witnesses.spreads[pair.place].deviation
+
+    def is_chaotic(self, pair: Pair) -> bool:
+        """Whether the last witnesses broke the budget in as many elements as the result does, and
+        as badly. Rounding then flips a few elements at random, and no budget holds for all."""
+        if not self._escapes[pair]:
+            return False
+        counts, sizes = torch.stack(self._escapes[pair]).unbind(1)
+        errors = self.errors[pair]
+        wrong = errors[errors > self.budget(pair)]
+        return bool((wrong.numel() <= counts.sum()) & (wrong <= MARGIN * sizes.max()).all())
+
+    def _note_escapes(self, budgets: Mapping[Pair, torch.Tensor]) -> None:
+        for pair, budget in budgets.items():
+            deviation = self._witnesses.spreads[pair.place].deviation
+            escaped = (deviation > budget) & deviation.isfinite()
+            worst = torch.where(escaped, deviation, 0).max()
+            self._escapes[pair].append(torch.stack([escaped.sum().double(), worst]))
 
     def _update(self) -> None:
         """Call this after each new witness. It waits for the device once."""
@@ -74,6 +94,8 @@ class BudgetEstimator:
                 return
             round_done = witnesses.count >= len(STYLES)
             may_stop = not self._final and (round_done or set(self.over_budget) <= rough)
+            is_last_round = witnesses.count >= _MOST_WITNESSES - len(STYLES)
+            budgets = {pair: self.budget(pair) for pair in self.over_budget if is_last_round}
             try:
                 witnesses.add(self._worst_gradient > 0, self._allowance if may_stop else math.inf)
             except TooCostly:
@@ -81,6 +103,7 @@ class BudgetEstimator:
                 self.dropped = [p for p in self.over_budget if p not in kept and p not in rough]
                 self.over_budget = kept
                 return
+            self._note_escapes(budgets)
             self._update()
 
     def _real_casts(self) -> None:

@@ -148,6 +148,8 @@ class ValueOracle:
                     continue
                 if kind == "value" and pair.place in kinks:
                     self._comparison.undecidable = "a gradient is taken at a tie or a kink"
+                elif kind == "value" and self._estimator.is_chaotic(pair):
+                    self._comparison.undecidable = "rounding sends a few elements far off at random"
                 else:
                     self._comparison.mismatches.append(found)
 

@@ -172,3 +172,27 @@ def test_a_tf32_product_may_cross_a_relu_that_follows_a_scale_and_a_shift():
     dims = {"M": [256], "K": [64]}
     target = fk.target(reference=reference, inputs=inputs, dims=dims, precision="tf32")(kernel)
     assert verdict_on(target, case_of(target), effort=Effort.SEARCH).violations == ()
+
+
+def saturating_layers(rounded):
+    def layers(x):
+        for weight in torch.randn(6, 64, 64, generator=torch.Generator().manual_seed(0)):
+            x = (rounded(x) @ rounded((4 * weight).to(x))).tanh()
+        return x
+
+    return layers
+
+
+def test_chaos_is_undecidable_but_excuses_no_wider_error():
+    def tf32(x):
+        return (x.view(torch.int32) & -(2**13)).view(torch.float32)
+
+    def on_layers(kernel):
+        inputs, reference = {"x": fk.tensor("256 64")}, saturating_layers(lambda x: x)
+        return fk.target(reference=reference, inputs=inputs, precision="tf32", name="t")(kernel)
+
+    sound = on_layers(saturating_layers(tf32))
+    verdict = verdict_on(sound, case_of(sound))
+    assert not verdict.violations and "at random" in verdict.note
+    wrong = on_layers(lambda x: saturating_layers(tf32)(x) * 0.9)
+    assert broken(wrong, case_of(wrong)) == ["CMP-01:value"]
