@@ -129,7 +129,9 @@ class Audit:
         self._begin(suite)
         largest = torch_checks.largest_dims(suite, self._loose_bytes)
         self._start_loose_check(largest, suite.is_halted)
-        confirmer = Confirmer(self._checker, self._files, self._environment, self._database)
+        confirmer = Confirmer(
+            self._checker, self._files, self._environment, self._database, result.notes
+        )
         for stored in self._database.findings(self._files.name):
             confirmer.recheck(stored)
         scopes = Scopes(suite)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from fuzzkern.audit.files import Files
-from fuzzkern.audit.pair_executor import PairExecutor
+from fuzzkern.audit.pair_executor import PairExecutor, TookTooLong
 from fuzzkern.campaign.devices import ManagedDevice
 from fuzzkern.model.executor import ExecRequest
 from fuzzkern.model.finding import Finding
@@ -15,6 +15,9 @@ from fuzzkern.store.database import Database
 from fuzzkern.triage.attribution import GROSS_DRIFT, attributed, may_change_gate
 from fuzzkern.triage.recheck import replay, why_not_fixed
 from fuzzkern.triage.triager import Suspect, Triager
+
+_GATE_SECONDS = 10.0
+"""For the experiments that give a finding its gate. They do not change the verdict."""
 
 
 def _spared(finding: Finding, request: ExecRequest) -> ExecRequest:
@@ -32,9 +35,15 @@ class Confirmer:
     """Confirms each suspect in a fresh worker, and gives it its gate as a run's triage does."""
 
     def __init__(
-        self, executor: PairExecutor, files: Files, environment: dict[str, str], database: Database
+        self,
+        executor: PairExecutor,
+        files: Files,
+        environment: dict[str, str],
+        database: Database,
+        notes: list[str],
     ) -> None:
-        self._executor, self._database = executor, database
+        """It adds to `notes` what it had to leave out."""
+        self._executor, self._database, self._notes = executor, database, notes
         self._environment, self._is_healthy = environment, False
         self.imprecise: Finding | None = None
         """A finding that tf32 operands would cover. Later suspects are judged as if allowed."""
@@ -62,10 +71,18 @@ class Confirmer:
         finding = self.triager.take(suspect, hurried=True)
         if finding is None:
             return self.triager.likely_cause(suspect)[0]
-        if may_change_gate(finding):
-            with self.triager.probes.adjusting(partial(_spared, finding)):
-                domain, probes = self._executor.domain, self.triager.probes
-                self.triager.adopt(finding := attributed(finding, domain, probes, within_tf32))
+        if within_tf32 and self._executor.used_tf32 and finding.kind == "value":
+            cause = replace(finding.cause, slight=True)
+            finding = replace(finding, gate="PRC-02", kind="operands", cause=cause)
+            self.triager.adopt(finding)
+        elif may_change_gate(finding):
+            executor, probes = self._executor, self.triager.probes
+            try:
+                with probes.adjusting(partial(_spared, finding)), executor.within(_GATE_SECONDS):
+                    finding = attributed(finding, executor.domain, probes, within_tf32)
+            except TookTooLong as reason:
+                self._notes.append(f"the search for {finding.id}'s gate was given up: {reason}")
+            self.triager.adopt(finding)
         return finding
 
     def allow_tf32(self, finding: Finding) -> None:

@@ -59,6 +59,8 @@ class PairExecutor(WorkerExecutor):
         self._pair: dict[str, Any] = {"files": paths, "adopted": None}
         self.precision: str | None = None
         """For cases in the declared dtype, so that a known loss of precision hides no other bug."""
+        self.used_tf32 = False
+        """Whether a kernel of the candidate has been seen to multiply matrices as tf32."""
         self._launched = self._watch_calls = False
         self._calls, self._logged_worker = CallLog(), 0
         self.calls_before = self._calls.so_far()
@@ -166,6 +168,7 @@ class PairExecutor(WorkerExecutor):
         self.crashes += [
             v.message for v in result.verdict.violations if v.kind in ("device", "exit")
         ]
+        self.used_tf32 |= result.used_tf32
         self._launched |= bool(result.launches or answer["extensions"])
         if calls:
             if answer["worker"] != self._logged_worker:

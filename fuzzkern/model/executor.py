@@ -112,6 +112,8 @@ class ExecResult:
     """File, line, state and source of each branch, loop and mask that the first run reached."""
     builds: Sequence[MissingBuild] = field(default_factory=list)
     """With `needs_compile`: what a compile worker can be sent."""
+    used_tf32: bool = False
+    """As in the first run's `Trace`."""
 
     def to_json(self) -> dict[str, Any]:
         verdict, launches = self.verdict.to_json(), [*map(_launch_json, self.launches)]

@@ -266,6 +266,8 @@ class Trace:
     """By autotuner and key."""
     left_by_trials: dict[TunedArgument, bool] = field(default_factory=dict)
     """Tensors that a trial run left changed, and whether each held zeros before it."""
+    used_tf32: bool = False
+    """A Triton kernel has multiplied float32 matrices as tf32."""
     atomic_sums: bool = False
     """Several programs added floats atomically to one address; on a GPU, they may have."""
     delay_lines: dict[KernelId, Sequence[SourceLine]] = field(default_factory=dict)

@@ -148,6 +148,8 @@ def _record(
     if not hasattr(kernel, "fuzzkern_features"):
         name = function.__name__
         kernel.fuzzkern_features = specialisation.features(name, function.params, values)
+        kernel.fuzzkern_tf32 = ".tf32" in kernel.asm.get("ptx", "")
+    trace.used_tf32 |= kernel.fuzzkern_tf32
     mode = Mode.PLAIN if why_plain else Mode.INSTRUMENTED
     is_recorded = any(each.count and each.mode is Mode.INSTRUMENTED for each in meanwhile)
     features, count = kernel.fuzzkern_features, int(not is_recorded)

@@ -20,6 +20,7 @@ from fuzzkern.backends.triton.interpreter.formats import (
     rounded_toward_zero,
     stored_as,
 )
+from fuzzkern.runtime.backend import current_trace
 
 Method = Callable[..., Handle]
 
@@ -90,6 +91,7 @@ def _unsigned_high_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _dot_operand(operand: Handle, precision: Any) -> np.ndarray:
     data = operand.data
     if operand.dtype.name == "fp32" and precision.name == "TF32":
+        current_trace().used_tf32 = True
         # Tensor cores ignore the last 13 bits; nothing rounds them first.
         return (data.view(np.uint32) & 0xFFFFE000).view(np.float32)
     if operand.dtype.name == "fp32" and precision.name == "BF16x3":
