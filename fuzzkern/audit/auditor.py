@@ -335,7 +335,9 @@ class Audit:
         usual, self._deadline = self._deadline, min(self._deadline, time.monotonic() + patience)
         try:
             for suspect in suspects:
-                finding = confirmer.take(suspect, within_tf32=suspect is suite.imprecise)
+                finding = confirmer.take(
+                    suspect, suspect is suite.imprecise, suite.executor.used_tf32
+                )
                 if finding and suspect is suite.imprecise and finding.kind != "exception":
                     confirmer.allow_tf32(finding)
         except OutOfTime:

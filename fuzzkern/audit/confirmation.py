@@ -8,7 +8,7 @@ from functools import partial
 from fuzzkern.audit.files import Files
 from fuzzkern.audit.pair_executor import PairExecutor, TookTooLong
 from fuzzkern.campaign.devices import ManagedDevice
-from fuzzkern.model.executor import ExecRequest
+from fuzzkern.model.executor import Effort, ExecRequest
 from fuzzkern.model.finding import Finding
 from fuzzkern.model.status import FAILING
 from fuzzkern.store.database import Database
@@ -18,6 +18,10 @@ from fuzzkern.triage.triager import Suspect, Triager
 
 _GATE_SECONDS = 10.0
 """For the experiments that give a finding its gate. They do not change the verdict."""
+
+
+def _quick(request: ExecRequest) -> ExecRequest:
+    return replace(request, effort=Effort.SEARCH)
 
 
 def _spared(finding: Finding, request: ExecRequest) -> ExecRequest:
@@ -66,12 +70,15 @@ class Confirmer:
         elif stored.status in FAILING and not why_not_fixed(stored, verdict, self._executor, today):
             self._database.save(replace(stored, status="fixed"), self._environment)
 
-    def take(self, suspect: Suspect, within_tf32: bool) -> Finding | None:
+    def take(self, suspect: Suspect, within_tf32: bool, used_tf32: bool) -> Finding | None:
         """Returns the new finding that the suspect confirms, or the known one that explains it."""
-        finding = self.triager.take(suspect, hurried=True)
+        # A kernel that is seen to use tf32, which covers its error, needs one round of witnesses.
+        is_tf32 = within_tf32 and used_tf32
+        with self.triager.probes.adjusting(_quick if is_tf32 else lambda request: request):
+            finding = self.triager.take(suspect, hurried=True)
         if finding is None:
             return self.triager.likely_cause(suspect)[0]
-        if within_tf32 and self._executor.used_tf32 and finding.kind == "value":
+        if is_tf32 and finding.kind == "value":
             cause = replace(finding.cause, slight=True)
             finding = replace(finding, gate="PRC-02", kind="operands", cause=cause)
             self.triager.adopt(finding)

@@ -154,6 +154,19 @@ def test_tf32_is_a_finding_where_torch_would_not_use_it(audit):
     assert audit(reference(convolution, sizes, inputs="a, b"), source).verdict == "pass"
 
 
+def test_tf32_is_named_though_it_rounds_an_intermediate(audit):
+    sizes = "def get_inputs(): return [torch.rand(16, 16), torch.rand(16, 16)]"
+    forward = """
+        assert a.shape == b.shape == (16, 16) and a.dtype == torch.float32
+        dot[(1,)](a.sin().contiguous(), b.cos().contiguous(), c := a.new_empty(16, 16), 16)
+        return c
+    """
+    source = candidate(forward, inputs="a, b", before=TRITON)
+    ours = reference("return a.sin() @ b.cos()", sizes, inputs="a, b")
+    result = audit(ours, source, stops_at_failure=True)
+    assert found(result) == {"PRC-02:operands declared"}
+
+
 def test_a_bug_at_another_size_is_not_put_in_the_task_because_tf32_fails_there(audit):
     sizes = "n = 16\ndef get_inputs(): return [torch.rand(n, n), torch.rand(n, n)]"
     forward = """
