@@ -71,8 +71,24 @@ def sglang_token_bitmask(logits: Tensor, bitmask: Tensor) -> None:
     grammar.apply_token_bitmask_inplace_triton(logits, bitmask)
 
 
+def ranked(x: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The best values, their experts, and where those are promised.
+
+    SGLang gives a tie to the lower expert, and does not say whether 0 and -0 are one.
+    """
+    best, experts = (part[:, :k] for part in x.sort(descending=True, stable=True))
+    zeros, negative = x == 0, x.signbit()
+    has_both = (zeros & negative).any(1, keepdim=True) & (zeros & ~negative).any(1, keepdim=True)
+    return best, experts, ~(has_both & (best == 0))
+
+
+def stable_top_k(x: Tensor, k: int) -> Any:
+    best, experts, promised = ranked(x, k)
+    return best, fk.masked(experts, promised)
+
+
 @fk.target(
-    reference=lambda x, k: [part[:, :k] for part in x.sort(descending=True, stable=True)],
+    reference=stable_top_k,
     inputs={
         "x": fk.tensor("T E", range=VALUES, special=["-inf"], contiguous=True),
         "k": fk.choice(2, 1, 6, 8),
@@ -160,9 +176,10 @@ def sglang_moe_fused_gate(logits: Tensor, k: int, scoring: str) -> Tensor:
     return fused_gate.moe_fused_gate(logits, bias, k, scoring)[0].sort(descending=True).values
 
 
-def gemma_routes(logits: Tensor, scales: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    best, experts = (part[:, :k] for part in logits.float().sort(descending=True, stable=True))
-    return best.softmax(-1) * scales[experts], experts.int()
+def gemma_routes(logits: Tensor, scales: Tensor, k: int) -> Any:
+    best, experts, promised = ranked(logits.float(), k)
+    weights = best.softmax(-1) * scales[experts]
+    return fk.masked(weights, promised), fk.masked(experts.int(), promised)
 
 
 @fk.target(
