@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from _libraries import VALUES, require, require_gpu
+from _sglang import build_with_ptx
 from torch import Tensor
 
 import fuzzkern as fk
@@ -32,6 +33,7 @@ ONE_DTYPE = ["bfloat16"]  # Each dtype is compiled anew.
 )
 def sglang_cuda_silu_and_mul(x: Tensor) -> Tensor:
     """SGLang's silu_and_mul, in CUDA C++."""
+    build_with_ptx()
     return activation.silu_and_mul(x)
 
 
@@ -46,6 +48,7 @@ def sglang_cuda_silu_and_mul(x: Tensor) -> Tensor:
 )
 def sglang_cuda_argmax(logits: Tensor) -> Tensor:
     """SGLang's greedy sampling, in CUDA C++."""
+    build_with_ptx()
     return argmax.argmax(logits)
 
 
@@ -67,6 +70,7 @@ def add_and_norm(x: Tensor, residual: Tensor, weight: Tensor) -> None:
 )
 def sglang_cuda_add_rmsnorm(x: Tensor, residual: Tensor, weight: Tensor) -> None:
     """SGLang's fused_add_rmsnorm, in CUDA C++."""
+    build_with_ptx()
     norm.fused_add_rmsnorm(x, residual, weight)
 
 
@@ -86,6 +90,7 @@ def quantise_rows(x: Tensor) -> Any:
 )
 def sglang_cuda_per_token_quant(x: Tensor) -> tuple[Tensor, Tensor]:
     """SGLang's per_token_quant_fp8, in CUDA C++."""
+    build_with_ptx()
     codes = torch.empty_like(x, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(len(x), 1, dtype=torch.float32)
     per_token.per_token_quant_fp8(x, codes, scales)
@@ -114,6 +119,7 @@ def rotate(q: Tensor, k: Tensor, table: Tensor, positions: Tensor) -> None:
 )
 def sglang_cuda_rope(q: Tensor, k: Tensor, table: Tensor, positions: Tensor) -> None:
     """SGLang's apply_rope_inplace, in CUDA C++."""
+    build_with_ptx()
     rope.apply_rope_inplace(q, k, table, positions, is_neox=True)
 
 
@@ -138,6 +144,7 @@ def best_scores(scores: Tensor, lengths: Tensor) -> Tensor:
 )
 def sglang_cuda_fast_topk(scores: Tensor, lengths: Tensor) -> Tensor:
     """SGLang's fast_topk, in CUDA C++, judged by the scores that it picks."""
+    build_with_ptx()
     picked = topk.fast_topk(scores, lengths, 512).long()
     values = scores.gather(1, picked.clamp(0, scores.shape[1] - 1))
     return values.masked_fill(picked < 0, -torch.inf).sort(descending=True).values
@@ -159,4 +166,5 @@ def hadamard_product(x: Tensor) -> Tensor:
 )
 def sglang_cuda_hadamard(x: Tensor) -> Tensor:
     """SGLang's hadamard_transform, in CUDA C++."""
+    build_with_ptx()
     return hadamard.hadamard_transform(x, x.shape[1] ** -0.5)

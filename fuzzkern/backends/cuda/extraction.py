@@ -61,13 +61,23 @@ def chosen(files: Sequence[PtxFile], name: str, symbol: str, architecture: int) 
     PTX for another architecture will not do, since `__CUDA_ARCH__` may choose other code.
     """
     if not (holding := [file for file in files if symbol in file.entries]):
-        raise NoPtx(f"{name} holds no PTX for it (add +PTX to TORCH_CUDA_ARCH_LIST)")
+        raise NoPtx(f"{name} holds no PTX for it ({_how_to_get_ptx(architecture)})")
     if not (fitting := [file for file in holding if file.architecture == architecture]):
         raise NoPtx(f"{name} holds no PTX for compute_{architecture}")
     fitting = [file for file in fitting if file.is_specific] or fitting
     if len(fitting) > 1 and len({instructions_of(file.path, symbol) for file in fitting}) > 1:
         raise NoPtx(f"{name} holds several kernels of that name")
     return fitting[0].path
+
+
+def _how_to_get_ptx(architecture: int) -> str:
+    """The driver does not tell `compute_90a` from `compute_90`, and only some have both."""
+    virtual = f"compute_{architecture}"
+    specific = f", or {virtual}a for sm_{architecture}a" if architecture >= 90 else ""
+    return (
+        f"rebuild it with nvcc's -gencode=arch={virtual},code={virtual}{specific};"
+        " in a torch extension, +PTX in TORCH_CUDA_ARCH_LIST does that"
+    )
 
 
 def ptxas_options(ptx: str) -> list[str]:

@@ -65,7 +65,8 @@ def test_each_kernel_is_found_in_the_ptx_of_its_own_source_and_architecture(tmp_
         assert f"{name}/k.cu" in ptx and symbol in tools.assemble(ptx, "sm_90").kernels
     for symbol, architecture, why in (
         ("_Z5firstPf", 100, "no PTX for compute_100"),
-        ("_Z5thirdPf", 90, "no PTX for it"),
+        ("_Z5thirdPf", 90, "no PTX for it .*code=compute_90, or compute_90a for sm_90a"),
+        ("_Z5thirdPf", 80, "no PTX for it .*code=compute_80; in a torch extension"),
         ("_Z4twinPi", 90, "several kernels"),
     ):
         with pytest.raises(extraction.NoPtx, match=why):
