@@ -77,6 +77,10 @@ def may_be_ragged(hint: str, block: Any, kernel: FunctionType) -> bool:
 
     Matrix multiplications, Triton's tutorials included, do that with `% M` or `tl.where` and
     then call the whole tile contiguous. Those lanes only feed results that are masked off.
+
+    After `% M` a vector load may be misaligned, but only if the compiler knows that the rows are
+    aligned. That depends on the strides by which the offsets are multiplied later, so the hint's
+    values cannot tell it from the harmless case. The kernel as written then faults on a GPU.
     """
     is_offsets = block.dtype.is_int() and len(block.shape) == 1
     return hint != "max_constancy" and is_offsets and _multiplies_matrices(kernel)
