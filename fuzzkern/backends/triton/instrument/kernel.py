@@ -91,7 +91,11 @@ def compile_both(src: Any, target: Any, options: dict[str, Any], _env_vars: Any 
             if not (entry := entry_of(src, target, options)[0]).is_settled():
                 fork = Fork(in_fork, COMPILE_SECONDS)
     try:
-        return cache.compile(src, target, options, _env_vars)
+        kernel = cache.compile(src, target, options, _env_vars)
+        if fork:  # Triton 3.6 compiles this in C, which need not wait for the fork.
+            with contextlib.suppress(Exception):  # The launch meets the same error.
+                driver.active.launcher_cls(kernel.src, kernel.metadata)
+        return kernel
     finally:
         if fork:
             _await(fork, entry)
