@@ -116,6 +116,8 @@ class Rounding(ReferenceMode):
         if values.dtype is not torch.float64 or kwargs.get("stable"):
             return func(*args, **kwargs)
         is_ranking = name_of(func) in ("sort", "topk")
+        if is_ranking and self._noise.style.sign and values.dim():
+            return _ranked_in_order(func, args, kwargs, last_wins=self._noise.style.sign < 0)
         if is_ranking:  # NaNs tie too, and so do infinities, and only a number can be nudged.
             values = values.nan_to_num(4 * _INFINITE, _INFINITE, -_INFINITE)
         nudge = (finite_size(values) * 2.0**-48 + 2.0**-200) * self._noise.scatter(values)
@@ -428,3 +430,19 @@ def _all_finite(args: tuple) -> torch.Tensor:
 
 def _storage(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def _ranked_in_order(func: Any, args: tuple, kwargs: dict, last_wins: bool) -> Any:
+    """`sort` or `topk`, with each tie going to its first element or its last, as in most kernels.
+
+    Among many equal values, random choices would seldom fall on those.
+    """
+    given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+    values, dim = args[0], given.get("dim", -1)
+    descending = given.get("largest", True) if "k" in given else given.get("descending", False)
+    ranked, order = (values.flip(dim) if last_wins else values).sort(
+        stable=True, dim=dim, descending=descending
+    )
+    order = values.shape[dim] - 1 - order if last_wins else order
+    count = given.get("k", values.shape[dim])
+    return tuple(part.narrow(dim, 0, count).contiguous() for part in (ranked, order))

@@ -122,3 +122,15 @@ def test_top_k_may_break_a_tie_of_nans_or_infinities_either_way(row, picked, is_
     call = call_of(target, SavedCall({"x": torch.tensor(row)}), "cpu")
     verdict = InProcessExecutor(target, "cpu").run_call(call, after_history=False)
     assert [violation.place for violation in verdict.violations] == ["output 1"] * is_wrong
+
+
+@pytest.mark.parametrize(("picked", "is_wrong"), [(1, False), (255, False), (0, True)])
+def test_what_a_wide_tie_looks_up_may_come_from_its_first_or_last_element(picked, is_wrong):
+    x, scales = torch.ones(256), torch.ones(256)
+    x[0], scales[0], scales[picked] = 0, 100, 5 + 95 * is_wrong
+    inputs = {"x": fk.tensor("256"), "scales": fk.tensor("256")}
+    declare = fk.target(reference=lambda x, scales: scales[x.topk(1)[1]], inputs=inputs, name="t")
+    target = declare(lambda x, scales: scales[[picked]])
+    call = call_of(target, SavedCall({"x": x, "scales": scales}), "cpu")
+    verdict = InProcessExecutor(target, "cpu").run_call(call, after_history=False)
+    assert bool(verdict.violations) == is_wrong
