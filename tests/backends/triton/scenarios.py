@@ -127,6 +127,14 @@ def gather_own(out, BLOCK: tl.constexpr):
     tl.store(out + tl.arange(0, BLOCK), tl.load(out + tl.load(out + tl.arange(0, BLOCK))))
 
 
+def square(out, BLOCK: tl.constexpr, TIMES: tl.constexpr, PRECISION: tl.constexpr):
+    at = out + tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    x = tl.load(at)
+    for _ in tl.static_range(TIMES):
+        x = tl.dot(x, x, input_precision=PRECISION)
+    tl.store(at, x)
+
+
 def refuse(out, BLOCK: tl.constexpr):
     tl.static_assert(BLOCK > 64)
 
@@ -346,16 +354,19 @@ def outlast_the_compiler(device):
 def instrumented_warps(device):
     """How many warps the instrumented build has, for kernels that ask for two."""
 
-    def warps(function, block, dtype=torch.float32):
+    def warps(function, block, *more, dtype=torch.float32):
         out = torch.zeros(block, dtype=dtype, device=device)
-        plain = triton.jit(function).warmup(out, block, grid=(1,), num_warps=2)
+        plain = triton.jit(function).warmup(out, block, *more, grid=(1,), num_warps=2)
         return instrumenter.instrumented_kernel(plain).kernel.metadata.num_warps
 
     return {
         "small": warps(fill, 64),
         "large": warps(fill, 1024),
         "atomic": warps(add_up, 512),
-        "indices": warps(gather_own, 512, torch.int32),
+        "indices": warps(gather_own, 512, dtype=torch.int32),
+        "a product": warps(square, 1024, 1, "tf32"),
+        "two products": warps(square, 1024, 2, "tf32"),
+        "a split product": warps(square, 1024, 1, "tf32x3"),
     }
 
 

@@ -152,7 +152,9 @@ def test_one_instrumented_kernel_serves_every_alignment_and_a_checkout_that_has_
 
 
 def test_large_blocks_get_more_warps_unless_that_could_change_what_the_kernel_does(seen):
-    assert seen["warps"] == {"small": 2, "large": 8, "atomic": 2, "indices": 2}
+    assert seen["warps"] == {"large": 8, "a product": 4} | dict.fromkeys(
+        ["small", "atomic", "indices", "two products", "a split product"], 2
+    )
 
 
 def test_possible_features_include_those_of_called_functions():

@@ -191,7 +191,7 @@ class _Source(ASTSource):
             module = super().make_ir(target, options, *args, **kwargs)
         link(module, self.probes, len(self.pointers))
         # Only now are its blocks known. The later stages read the same, frozen options.
-        object.__setattr__(options, "num_warps", warps_for(self.probes, options))
+        object.__setattr__(options, "num_warps", warps_for(module, self.probes, options))
         # The loaded kernel keeps its source, which must not keep the compiler's memory.
         self.probes = Probes()
         return module
