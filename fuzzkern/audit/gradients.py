@@ -42,7 +42,8 @@ def _reached(function: Function, call: Call, names: list[str]) -> tuple[list[str
             name in names and x.values.element_size() > 1
         )
     )
-    nodes = [*_nodes([out.grad_fn for out in function(**given) if torch.is_tensor(out)])]
+    outputs = function(**given)  # In torch 2.11 a custom node lives only as long as they do.
+    nodes = [*_nodes([out.grad_fn for out in outputs if torch.is_tensor(out)])]
     leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
     return [name for name in names if id(given[name]) in leaves], nodes
 
