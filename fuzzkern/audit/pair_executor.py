@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,6 +24,7 @@ from fuzzkern.synth.plan import Plan
 from fuzzkern.workers.catalogue import TargetInfo, describe
 from fuzzkern.workers.deaths import Death
 from fuzzkern.workers.executor import WorkerExecutor
+from fuzzkern.workers.faults import pinned
 from fuzzkern.workers.launcher import MachineTrouble
 from fuzzkern.workers.settings import Limits
 from fuzzkern.workers.zygotes import Zygote
@@ -154,6 +155,18 @@ class PairExecutor(WorkerExecutor):
             self.run([quick_request(case)])
             self._watch_calls = False
         return self._launched
+
+    def run(self, requests: Sequence[ExecRequest]) -> list[ExecResult]:
+        """A device fault that only the probes cause is not counted among the candidate's."""
+        results = []
+        for request in requests:
+            earlier, (result,) = len(self.crashes), super().run([request])
+            if request.effort is Effort.SEARCH and request.probes and not request.gross:
+                result = pinned(self._run_once, request, result)
+            if result.verdict.outcome == "judged" and not result.verdict.violations:
+                del self.crashes[earlier:]
+            results.append(result)
+        return results
 
     def _send(self, request: ExecRequest) -> ExecResult:
         if not request.precision and request.case.dtype == self.plan.dtypes[0]:

@@ -17,7 +17,14 @@ def pin_fault(run: Callable[[ExecRequest], ExecResult], request: ExecRequest) ->
     An instrumented kernel that faults is then given up, so the next try launches it as written.
     """
     first = run(request)
-    if request.effort is not Effort.CONFIRM or not _is_fault(first.verdict):
+    return pinned(run, request, first) if request.effort is Effort.CONFIRM else first
+
+
+def pinned(
+    run: Callable[[ExecRequest], ExecResult], request: ExecRequest, first: ExecResult
+) -> ExecResult:
+    """What `pin_fault` gives once the request's `first` result is known, whatever its effort."""
+    if not _is_fault(first.verdict):
         return first
     probes_faulted = False
     for _ in range(_MOST_TRIES):
