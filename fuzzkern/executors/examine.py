@@ -80,7 +80,9 @@ def examine_case(
             raise TooCostly("its results are too large, except for a large case")
         is_far = device != "cpu" and any(each.is_far for each in cases)
         if is_far or has_large_results or any(takes_much_memory(c, target.domain) for c in cases):
-            held.enter_context(large_memory.held(device, hooks.clock))
+            is_ordinary = not (is_far or has_large_results or case.is_large or case.history)
+            needed = memory_needs.bytes_for_inputs(target, case) if is_ordinary else math.inf
+            held.enter_context(large_memory.held(device, hooks.clock, needed))
         with allowing_gradients(bool(case.grad)):
             for earlier in case.history:
                 call = judged_call(target, earlier.case, device)

@@ -73,6 +73,11 @@ def bytes_needed(target: Target, case: Case, device: str) -> int:
     return judging + held + max(replaced, default=0)
 
 
+def bytes_for_inputs(target: Target, case: Case) -> int:
+    """What judging the inputs whole takes. Unlike `bytes_needed`, it runs no reference."""
+    return target.domain.elements(case.dims) * _BYTES_AN_ELEMENT
+
+
 def has_room_for_wrap_zones(target: Target, case: Case, device: str) -> bool:
     """They double what a GPU needs, and a CPU does not commit them."""
     needed = bytes_needed(target, case, device) + wrap_zones(target, case, device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import math
 import resource
 import time
 from collections.abc import Iterator
@@ -64,16 +65,18 @@ def wait_for(size: int, device: str) -> None:
 
 
 @contextlib.contextmanager
-def held(device: str, clock: Clock) -> Iterator[None]:
+def held(device: str, clock: Clock, needed: float = math.inf) -> Iterator[None]:
     """Takes the device's turn, and applies the cap until the block ends. Calls may nest.
 
+    On a GPU, processes share the turn if the bytes `needed` by all of them fit half of it.
     Past the cap an allocation on a GPU fails, and on a CPU the supervisor ends the worker.
     """
     global _is_held
     if _is_held:
         yield
         return
-    with turns.turn(device, clock), contextlib.ExitStack() as undo:
+    shared = device != "cpu" and needed * turns.MOST_SHARING <= total(device) / 2
+    with turns.turn(device, clock, shared), contextlib.ExitStack() as undo:
         if device == "cpu":
             undo.callback(clock.allow_memory, 0)
             undo.callback(gc.collect)

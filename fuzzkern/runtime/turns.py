@@ -16,6 +16,7 @@ import torch
 from fuzzkern.model.clock import Clock, Phase
 from fuzzkern.model.trace import Unrunnable
 
+MOST_SHARING = 4
 _FOLDER = "/tmp"
 """Not `TMPDIR`, in which two runs on one card may differ."""
 _POLL_SECONDS = 0.002
@@ -25,13 +26,20 @@ _LEFTOVER_BYTES = 2**28
 
 
 @contextlib.contextmanager
-def turn(device: str, clock: Clock) -> Iterator[None]:
-    """Waits until no other process has the turn. Frees torch's cache before it passes it on."""
+def turn(device: str, clock: Clock, shared: bool = False) -> Iterator[None]:
+    """Waits until no other process has the turn. Frees torch's cache before it passes it on.
+
+    Up to `MOST_SHARING` processes can have a `shared` turn at once.
+    """
     clock.enter(Phase.IDLE)  # No timeout applies to the wait.
     with contextlib.ExitStack() as held:
         # Only one process at a time waits for the turn itself, so its last holder goes after that.
         with _locked(_lock_file(device, "next")):
-            held.enter_context(_locked(_lock_file(device, "turn")))
+            if shared:
+                seats = [_lock_file(device, f"seat{number}") for number in range(MOST_SHARING)]
+                held.enter_context(_locked(*seats))
+            mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+            held.enter_context(_locked(_lock_file(device, "turn"), mode=mode))
         clock.enter(Phase.OURS)
         if device != "cpu":
             held.callback(_free_cache, device, torch.cuda.memory_allocated(device))
@@ -61,19 +69,21 @@ def _lock_file(device: str, role: str) -> str:
 
 
 @contextlib.contextmanager
-def _locked(path: str) -> Iterator[None]:
+def _locked(*paths: str, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
+    """Locks whichever of the files is free first."""
     deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
-    with _opened(path) as descriptor:
-        while not _try_lock(descriptor):
+    with contextlib.ExitStack() as stack:
+        descriptors = [stack.enter_context(_opened(path)) for path in paths]
+        while not any(_try_lock(descriptor, mode) for descriptor in descriptors):
             if time.monotonic() > deadline:
-                raise Unrunnable(f"another process has kept {path} locked for too long")
+                raise Unrunnable(f"another process has kept {paths[0]} locked for too long")
             time.sleep(_POLL_SECONDS)
         yield
 
 
-def _try_lock(descriptor: int) -> bool:
+def _try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True

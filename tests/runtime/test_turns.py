@@ -1,5 +1,6 @@
 """Processes take turns at a device's memory, and a far tensor costs one allocation."""
 
+import contextlib
 import threading
 import time
 
@@ -59,6 +60,26 @@ def test_a_turn_that_is_never_passed_on_makes_the_case_unrunnable(monkeypatch):
         assert turns.is_taken("cpu")
         with pytest.raises(Unrunnable, match="locked for too long"), turns.turn("cpu", Clock()):
             pass
+
+
+def test_a_few_share_a_turn_but_not_with_one_that_needs_the_device_alone(monkeypatch):
+    monkeypatch.setattr(turns, "_LONGEST_WAIT_SECONDS", 0.02)
+
+    def has_to_wait(shared):
+        try:
+            with turns.turn("cpu", Clock(), shared):
+                return False
+        except Unrunnable:
+            return True
+
+    with contextlib.ExitStack() as stack:
+        for _ in range(turns.MOST_SHARING):
+            assert not has_to_wait(shared=True)
+            stack.enter_context(turns.turn("cpu", Clock(), shared=True))
+            assert has_to_wait(shared=False)
+        assert has_to_wait(shared=True)
+    with turns.turn("cpu", Clock()):
+        assert has_to_wait(shared=True)
 
 
 def test_poison_lies_round_each_far_row_and_where_a_wrapped_offset_lands():
