@@ -202,13 +202,16 @@ class FailureAnalysis:
     def cause(self, with_rule: bool = True, with_shapes: bool = True) -> Cause:
         """Call this once the case is minimal. Its predicate takes about a hundred small cases."""
         drifts = [self.verdict.drift]
-        by_shape = with_shapes and self._is_gone_at_an_ordinary_shape(drifts)
+        passing = self._passing_ordinary_shape(drifts) if with_shapes else None
+        by_shape = passing is not None
         by_value = self.violation.kind == "value"
         lucky = by_value and not all(map(self._fails_with_seed, _OTHER_SEEDS))
         is_faint = by_value and (lucky or drifts[0] < identity.SLIGHT_DRIFT)
         is_rare = by_shape or len(drifts) == 1 or lucky
-        if is_rare and is_faint and not self.aspects() and self._move_to_other_magnitudes():
-            by_shape = False
+        if is_rare and is_faint and not self.aspects():
+            # A larger shape may only be likelier to hold a value that fails.
+            others = self.rescaled(passing) if passing else ()
+            by_shape &= not (self._move_to_other_magnitudes() or any(map(self.fails, others)))
         cause = self.outline()
         wanted = with_rule and self.tries == 1 and not self._is_slow
         when, lines, samples, has_races = self._investigate() if wanted else Investigation()
@@ -251,9 +254,10 @@ class FailureAnalysis:
                 self.case, self.violation, self.verdict = smallest
         return False
 
-    def _is_gone_at_an_ordinary_shape(self, drifts: list[float]) -> bool:
+    def _passing_ordinary_shape(self, drifts: list[float]) -> Case | None:
         shapes = {tuple(dims.items()): dims for dims in self._ordinary_shapes()}.values()
-        return any(self._fails_at(self.case.with_dims(dims), drifts) is False for dims in shapes)
+        cases = map(self.case.with_dims, shapes)
+        return next((case for case in cases if self._fails_at(case, drifts) is False), None)
 
     def _investigate(self) -> Investigation:
         before, cost = self.executor.count, self.verdict.cost

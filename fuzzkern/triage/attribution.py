@@ -171,7 +171,10 @@ def rounds_operands(analysis: FailureAnalysis, factor: float = 30) -> bool:
 def _only_when_many_add_up(analysis: FailureAnalysis) -> bool:
     """It needs a long dim, yet a lone element anywhere comes out nearly right: none is dropped."""
     case = analysis.case
-    if not has_long_axis(analysis.domain, case.dims) or analysis.verdict.drift > GROSS_DRIFT:
+    adds_many = "long sum" in analysis.verdict.exercised and has_long_axis(
+        analysis.domain, case.dims
+    )
+    if not adds_many or analysis.verdict.drift > GROSS_DRIFT:
         return False
 
     def drift(value: float, at: int) -> float:

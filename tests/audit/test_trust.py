@@ -31,8 +31,9 @@ setattr(importlib.import_module("fuzzkern.{}"), "{}", fail)
     [
         ("return x.abs().sum(1)", HALF_ACCUMULATOR, LONG_ROWS, "PRC-02:accumulator"),
         ("return x.sum(1)", "return x[:, :16].sum(1)", ROWS, "CMP-03:value"),
+        ("return x.expm1()", "return x.exp() - 1", LONG_ROWS, "CMP-01:value"),
     ],
-    ids=["a half accumulator", "a tile of 16"],
+    ids=["a half accumulator", "a tile of 16", "long rows and no sum"],
 )
 def test_a_finding_gets_the_gate_that_a_run_gives(audit, ours, theirs, sizes, gate):
     result = audit(reference(ours, sizes), candidate(theirs))
