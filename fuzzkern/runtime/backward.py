@@ -51,6 +51,10 @@ def _serve(jobs: SimpleQueue[_Job]) -> None:
 def _run(function: Callable[[], Any], outcome: Future[Any], tracer: Any) -> None:
     sys.settrace(tracer)  # For coverage and debuggers.
     try:
-        outcome.set_result(function())
+        try:
+            result = function()
+        finally:
+            sys.settrace(None)
+        outcome.set_result(result)
     except BaseException as error:
         outcome.set_exception(error)
