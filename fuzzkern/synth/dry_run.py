@@ -104,6 +104,8 @@ class MetaTensors(Mode):
                 raise
             return _on("cpu", func, args, kwargs)
         made = _tensors((result,))
+        if func._opname == "convolution" and 0 in made[0].shape[2:]:  # Torch 2.11 allows it.
+            raise RuntimeError("the convolution's window is larger than its input")
         self._note_sizes(func._opname, args, made)
         return _on("cpu", func, args, kwargs) if has_values and self._keeps(made) else result
 

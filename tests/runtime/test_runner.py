@@ -168,7 +168,7 @@ def two_runs(feedbacks, bad_access=None, **options):
         calls.append("probed" if trace.probed else "plain")
         for feedback in feedbacks if trace.probed else ["launch only: not probed"]:
             why_plain = feedback.partition(": ")[2]
-            compiled._record(trace, function, SimpleNamespace(), {}, why_plain)
+            compiled._record(trace, function, SimpleNamespace(asm={}), {}, why_plain)
         if trace.probed and "probes" in feedbacks:
             trace.features.add("stand_in:1:if")
             trace.bad_access = bad_access

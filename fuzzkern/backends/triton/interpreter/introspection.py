@@ -12,6 +12,7 @@ import inspect
 import sys
 from typing import Any
 
+import torch
 from triton.runtime import interpreter
 from triton.runtime.jit import JITCallable, JITFunction
 
@@ -49,5 +50,13 @@ class InspectableFunction(interpreter.InterpretedFunction):
         return hashlib.sha256(f"{self.__module__}\n{self.src}".encode()).hexdigest()
 
 
+def _wrap_triton(kernel: Any, /) -> Any:
+    """Returns an interpreted kernel as it is, as torch 2.13 does. Torch 2.11 refuses it."""
+    is_interpreted = isinstance(kernel, interpreter.InterpretedFunction)
+    return kernel if is_interpreted else torch._library.triton.wrap_triton(kernel)
+
+
 def install() -> None:
+    if not hasattr(torch._library.triton, "_is_interpreted_triton_kernel"):
+        torch.library.wrap_triton = _wrap_triton
     interpreter.InterpretedFunction = InspectableFunction
