@@ -12,7 +12,12 @@ from fuzzkern.model.executor import Effort, ExecRequest
 from fuzzkern.model.finding import Finding
 from fuzzkern.model.status import FAILING
 from fuzzkern.store.database import Database
-from fuzzkern.triage.attribution import GROSS_DRIFT, attributed, may_change_gate
+from fuzzkern.triage.attribution import (
+    GROSS_DRIFT,
+    as_rounded_operands,
+    attributed,
+    may_change_gate,
+)
 from fuzzkern.triage.recheck import replay, why_not_fixed
 from fuzzkern.triage.triager import Suspect, Triager
 
@@ -79,9 +84,7 @@ class Confirmer:
         if finding is None:
             return self.triager.likely_cause(suspect)[0]
         if is_tf32 and finding.kind == "value":
-            cause = replace(finding.cause, slight=True)
-            finding = replace(finding, gate="PRC-02", kind="operands", cause=cause)
-            self.triager.adopt(finding)
+            self.triager.adopt(finding := as_rounded_operands(finding))
         elif may_change_gate(finding):
             executor, probes = self._executor, self.triager.probes
             try:

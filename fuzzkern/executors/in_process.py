@@ -69,8 +69,10 @@ class InProcessExecutor:
         starved = verdict.note.startswith(("out of memory", REFUSED_WRITE))
         trace = traces[0] if traces else Trace()
         features, launches = frozenset(trace.features), tuple(trace.launched)
-        result = ExecResult(verdict, features, launches, **inspection.fields(trace))
-        return replace(result, starved=starved, used_tf32=trace.used_tf32)
+        fields = inspection.fields(trace)
+        return ExecResult(
+            verdict, features, launches, starved=starved, used_tf32=trace.used_tf32, **fields
+        )
 
     def _is_due(self, when: When) -> bool:
         return self.is_new() if when is When.IF_NEW else when is When.ALWAYS

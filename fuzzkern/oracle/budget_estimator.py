@@ -12,6 +12,7 @@ from fuzzkern.model.trace import TooCostly
 from fuzzkern.oracle.elements import Pair
 from fuzzkern.oracle.noise import LEANING, MARGIN, RECOMPUTING, STYLES, Style
 from fuzzkern.oracle.witness import MODEL_TURNS, Witnesses
+from fuzzkern.runtime.memory import read_all
 
 _MOST_WITNESSES = 4 * len(STYLES)
 """A threshold that noise crosses half the time is then missed about once in a billion."""
@@ -78,9 +79,7 @@ class BudgetEstimator:
     def _update(self) -> None:
         """Call this after each new witness. It waits for the device once."""
         ratios = [self._ratio(pair) for pair in self.over_budget]
-        self.ratios |= zip(
-            self.over_budget, torch.stack(ratios).tolist() if ratios else (), strict=True
-        )
+        self.ratios |= zip(self.over_budget, read_all(ratios), strict=True)
         self.over_budget = [pair for pair in self.over_budget if self.ratios[pair] > 1]
 
     def _random_rounding(self) -> None:

@@ -220,8 +220,7 @@ class ValueOracle:
         for pair, error in errors.items():
             if not self.final and pair.limits:
                 answers[pair] = (error <= rough.limit(pair, pair.largest, self._arithmetic)).all()
-        passed = torch.stack([*answers.values()]).tolist() if answers else []
-        return set(itertools.compress(answers, passed))
+        return set(itertools.compress(answers, read_all([*answers.values()])))
 
     @cached_property
     def _taint(self) -> CallTaint:

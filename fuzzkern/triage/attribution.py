@@ -61,13 +61,18 @@ def attributed(finding: Finding, domain: Domain, executor: Executor, slight: boo
     analysis.shrinker().ablate()
     if slight:  # Lost precision has its gate whatever the shape, and another shape must compile.
         if rounds_operands(analysis):  # The caller's other cases, with tf32 allowed, try the rest.
-            cause = replace(analysis.outline(), slight=True)
-            return replace(finding, gate="PRC-02", kind="operands", cause=cause)
+            return as_rounded_operands(replace(finding, cause=analysis.outline()))
         rounded = _classified(finding, analysis, replace(analysis.outline(), slight=True))
         if rounded.kind in LOST_PRECISION:
             return rounded
     cause = analysis.cause(with_rule=False, with_shapes=_may_depend_on_shape(analysis.outline()))
     return _classified(finding, analysis, replace(cause, slight=cause.slight or slight))
+
+
+def as_rounded_operands(finding: Finding) -> Finding:
+    """The finding, put down to matrix operands that are rounded to a narrower format."""
+    cause = replace(finding.cause, slight=True)
+    return replace(finding, gate="PRC-02", kind="operands", cause=cause)
 
 
 def _may_depend_on_shape(cause: Cause) -> bool:
