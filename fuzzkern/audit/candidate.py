@@ -27,6 +27,7 @@ from fuzzkern.runtime import randomness
 from fuzzkern.runtime.modes import Mode
 from fuzzkern.synth import modules
 from fuzzkern.synth.blame import users_code
+from fuzzkern.synth.integer_lists import released
 from fuzzkern.synth.matching import in_form
 from fuzzkern.synth.modules import SEED, as_bytes, tensors_of
 from fuzzkern.synth.plan import Link
@@ -115,7 +116,7 @@ def load_state(
 def as_floats(arguments: list[Any], dtype: torch.dtype) -> list[Any]:
     """The arguments with integer and bool tensors cast, as KernelBench passes them."""
     return tree_map_only(
-        torch.Tensor, lambda x: x if x.is_floating_point() else x.to(dtype), arguments
+        torch.Tensor, lambda x: x if x.is_floating_point() else x.to(dtype), released(arguments)
     )
 
 

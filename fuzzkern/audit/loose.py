@@ -26,6 +26,7 @@ from fuzzkern.runtime.kernel import is_plain
 from fuzzkern.synth import modules
 from fuzzkern.synth.blame import fuzzkerns_code, users_code
 from fuzzkern.synth.dry_run import DryRun
+from fuzzkern.synth.integer_lists import released
 from fuzzkern.synth.reference import Reference
 from fuzzkern.synth.shared_draws import SharedDraws
 
@@ -82,7 +83,7 @@ class TorchComparison:
         def trial(seed: int) -> float:
             with self._in_reference():
                 torch.manual_seed(seed)
-                inputs = cast(task.inputs(sizes, drawn_on))
+                inputs = cast(released(task.inputs(sizes, drawn_on)))
                 torch.manual_seed(seed)
             try:
                 with self._in_reference(), modules.Relocated(self.device):

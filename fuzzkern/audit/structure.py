@@ -23,7 +23,7 @@ from fuzzkern.model.shapes import Dims, evaluate
 from fuzzkern.model.trace import Unrunnable
 from fuzzkern.runtime.call import build_call
 from fuzzkern.runtime.modes import Mode
-from fuzzkern.synth import draws, modules
+from fuzzkern.synth import draws, integer_lists, modules
 from fuzzkern.synth.dims import Inference, values_of, with_free_axes
 from fuzzkern.synth.plan import Argument, Plan, holds
 from fuzzkern.synth.reference import Reference
@@ -42,6 +42,8 @@ _GROWTH = 8
 
 def surveyed(task: Task, device: str, memory: int, tick: Callable[[], None]) -> Plan:
     """As `survey`, with the inputs' scales and structure."""
+    if task.dry_run(()).inputs:  # Or else the survey raises the task's error.
+        task.hold_lists(integer_lists.positions(task.input_names, task.template(())))
     for frees_axes in (task.real_floats is not None, False):
         plan = _with_scales(task, survey(task, device, memory, tick, frees_axes))
         if any(argument.derived for argument in plan.arguments.values()):

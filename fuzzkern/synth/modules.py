@@ -24,7 +24,7 @@ from fuzzkern.errors import HarnessError
 from fuzzkern.model.dtypes import FLOATS, INTEGERS
 from fuzzkern.model.trace import Unrunnable
 from fuzzkern.runtime.memory import bits
-from fuzzkern.synth import module_call
+from fuzzkern.synth import integer_lists, module_call
 from fuzzkern.synth.blame import users_code
 
 SEED = 42
@@ -141,6 +141,7 @@ def set_mode(model: nn.Module, training: bool) -> None:
 
 def outputs_of(model: nn.Module, arguments: Sequence[Any], device: str | torch.device) -> list[Any]:
     """Calls the model, and returns its outputs as one flat list."""
+    arguments = integer_lists.released(arguments)
     with users_code():
         return flattened(model(*arguments), device)
 

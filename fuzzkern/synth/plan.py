@@ -155,6 +155,8 @@ class Plan:
     """For the dims along which torch's recurrent operators step: the longest that is quick."""
     draws: bool = field(default=False, kw_only=True)
     """The reference's `forward` draws random numbers, which the candidate has to draw too."""
+    lists: list[int] = field(default_factory=list, kw_only=True)
+    """The positions of arguments that a case holds as tensors, and that the models get as lists."""
     takes_floats: bool = False
     """The reference gives the same result if integer and bool inputs are cast to floats."""
     float_inputs: bool = False

@@ -55,6 +55,7 @@ def exact_torch() -> Iterator[None]:
 class Reference:
     def __init__(self, task: Task, plan: Plan) -> None:
         self.task, self.plan = task, plan
+        task.hold_lists(plan.lists)
         self._relocates = bool(_DEVICES.search(task.path.read_bytes()))
         self._construction = functools.lru_cache(8)(task.construction)
         self.latest_draws: tuple[Hashable, list[Draw]] = None, []

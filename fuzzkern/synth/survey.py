@@ -22,6 +22,7 @@ from fuzzkern.synth import draws, modules, quantised
 from fuzzkern.synth.blame import fuzzkerns_code
 from fuzzkern.synth.dims import Inference, Shapes, values_of
 from fuzzkern.synth.dry_run import DryRun
+from fuzzkern.synth.integer_lists import released
 from fuzzkern.synth.plan import BYTES_PER_ELEMENT, Argument, Plan, Role, Size, State
 from fuzzkern.synth.reference import TRAINING
 from fuzzkern.synth.task import NEEDS_DATA, Task
@@ -118,6 +119,7 @@ class _Survey:
             loops=self._declared.loops,
             longest=longest,
             draws=trial.draws,
+            lists=task.held_lists,
             backward=task.is_backward,
             contiguous=task.states_types,
             workloads=[*self._workloads()],
@@ -331,10 +333,10 @@ def _arguments(task: Task, shapes: Shapes, working: str) -> dict[int, Argument]:
 
 
 def _takes_floats(trial: Trial, working: str) -> bool:
-    if all(map(_is_float, filter(torch.is_tensor, tree_leaves(trial.inputs)))):
+    inputs, dtype = released(trial.inputs), getattr(torch, working)
+    if all(map(_is_float, filter(torch.is_tensor, tree_leaves(inputs)))):
         return False
-    dtype = getattr(torch, working)
-    floats = tree_map_only(torch.Tensor, lambda x: x if _is_float(x) else x.to(dtype), trial.inputs)
+    floats = tree_map_only(torch.Tensor, lambda x: x if _is_float(x) else x.to(dtype), inputs)
     return trial.accepts(floats) and equal(*trial.run(), *trial.run(inputs=floats))
 
 

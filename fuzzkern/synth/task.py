@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fuzzkern.errors import HarnessError
-from fuzzkern.synth import modules
+from fuzzkern.synth import integer_lists, modules
 from fuzzkern.synth.blame import fuzzkerns_code, users_code
 from fuzzkern.synth.dry_run import DryRun, Looping, MetaTensors, on_meta
 from fuzzkern.synth.literals import Literal, Resizable
@@ -55,6 +55,7 @@ class Task:
 
     def __init__(self, path: Path) -> None:
         self.path, self.stops_at_loops = path, True
+        self.held_lists: list[int] = []
         with Relocated("cpu"), seeded(SEED):
             self._load()
         self.scope = functools.lru_cache(8)(self._scope)
@@ -84,6 +85,14 @@ class Task:
             self._read_globals.require_same(scope)
         return scope
 
+    def hold_lists(self, positions: list[int]) -> None:
+        """Makes `inputs` give the lists of integers at these positions as tensors."""
+        if positions != self.held_lists:
+            self.held_lists = positions
+            self.template.cache_clear()
+            self.dry_run.cache_clear()
+            vars(self).pop("real_floats", None)
+
     @property
     def input_names(self) -> list[str]:
         return _parameters(self.model_class.forward)  # type: ignore[attr-defined]
@@ -103,7 +112,8 @@ class Task:
                 stack.enter_context(Relocated(device))
             with users_code():
                 drawn = scope["get_inputs"]()
-        return list(drawn) if isinstance(drawn, list | tuple) else [drawn]
+            drawn = drawn if isinstance(drawn, list | tuple) else [drawn]
+            return integer_lists.held(drawn, self.held_lists)
 
     def _template(self, values: Values) -> list[Any]:
         """The inputs, of which only the shapes and the values other than tensors are of use."""

@@ -137,6 +137,15 @@ TASKS = {
             (ids[order].diff() >= 0).all() and cu.diff().equal(ids.bincount(minlength=len(cu) - 1))
         ),
     ),
+    "offsets in a Python list": (
+        {
+            "forward": "return torch.stack([x[a:b].sum(0) for a, b in zip(cu, cu[1:] + [])])",
+            "inputs": "x, cu",
+            "sizes": sizes("torch.randn(E * M), [M * e for e in range(E + 1)]", E=4, M=40),
+        },
+        "cu",
+        lambda x, cu, **_: cu[-1] == len(x) and (cu.diff() >= 0).all(),
+    ),
     "a mask of ones": (
         {
             "forward": "return x.masked_fill(~mask, 0)",
@@ -228,6 +237,17 @@ def test_a_kernel_that_takes_the_split_to_be_even_fails_within_the_task(audit):
     result = audit(reference(SEGMENTS, EQUAL_SPLIT, inputs="x, cu"), even)
     assert (result.within_task, [*result.checked["structure"]]) == ("fail", ["cu"])
     assert not result.loose["passed"]  # KernelBench makes floats of the offsets.
+
+
+def test_lengths_in_a_tuple_are_varied_and_a_shape_is_not(audit):
+    given = sizes("torch.randn(E * M, 6), (M,) * E, [2, 3]", E=4, M=8)
+    parts = {"inputs": "x, group_sizes, shape"}
+    task = "return torch.stack([p.sum(0).view(shape) for p in x.split(group_sizes)])"
+    even = "return x.reshape(len(group_sizes + ()), -1, *shape).sum(1)"
+    result = audit(reference(task, given, **parts), candidate(even, **parts))
+    assert (result.within_task, [*result.checked["structure"]]) == ("fail", ["group_sizes"])
+    assert result.findings[0]["kind"] == "value"
+    assert result.loose["passed"]  # KernelBench passes the tuple as it is.
 
 
 PACKED = """
