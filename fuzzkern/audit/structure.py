@@ -28,7 +28,7 @@ from fuzzkern.synth.dims import Inference, values_of, with_free_axes
 from fuzzkern.synth.plan import Argument, Plan, holds
 from fuzzkern.synth.reference import Reference
 from fuzzkern.synth.skew import SKEWED_SEEDS
-from fuzzkern.synth.survey import labels, survey
+from fuzzkern.synth.survey import survey
 from fuzzkern.synth.target import module_target
 from fuzzkern.synth.task import Task
 from fuzzkern.synth.trial import Trial
@@ -56,7 +56,7 @@ def surveyed(task: Task, device: str, memory: int, tick: Callable[[], None]) -> 
 def _with_stated_numbers(task: Task, plan: Plan) -> Plan:
     arguments, names = dict(plan.arguments), {a.position: n for n, a in plan.arguments.items()}
     for at, numbers in task.stated_numbers.items():
-        if numbers[1:] and (name := names.get(at, labels(task)[at])) not in plan.structure:
+        if numbers[1:] and (name := names.get(at, task.labels()[at])) not in plan.structure:
             if name.isidentifier() and name not in plan.sizes:
                 arguments[name] = Argument(at, numbers=[*numbers])
     return replace(plan, arguments=arguments)
@@ -79,7 +79,7 @@ def _with_skew(task: Task, plan: Plan, tick: Callable[[], None]) -> Plan:
     taken = {*plan.arguments, *plan.state, *plan.sizes}
     numbers = {
         name: Argument(at, [], "int64", derived=True, is_number=True)
-        for at, (name, *values) in enumerate(zip(labels(task), *calls, strict=False))
+        for at, (name, *values) in enumerate(zip(task.labels(), *calls, strict=False))
         if type(values[0]) is int and len({*values}) > 1
         if name in task.input_names and name not in taken
     }
@@ -129,7 +129,7 @@ class _Samples:
         self._inference = Inference(task, tick)
         self._positions = {name: argument.position for name, argument in plan.arguments.items()}
         for at, (label, given) in enumerate(
-            zip(labels(task), task.dry_run(()).inputs, strict=True)
+            zip(task.labels(), task.dry_run(()).inputs, strict=True)
         ):
             if type(given) is int and label.isidentifier() and label not in plan.sizes:
                 self._positions[label] = at

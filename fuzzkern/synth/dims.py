@@ -12,6 +12,7 @@ from fuzzkern.model.shapes import Dims, evaluate
 from fuzzkern.synth.dry_run import DryRun
 from fuzzkern.synth.plan import Size
 from fuzzkern.synth.task import Task, Values
+from fuzzkern.synth.written_lengths import fixed_dims
 
 Shapes = dict[int | str, list[str]]
 """For each input by position, and for each parameter or buffer by path."""
@@ -58,6 +59,8 @@ class Inference:
                 taken.update(size.literals)
                 named = (self.task.literals[position].name for position in size.literals)
                 found[name(next(filter(None, named), f"size_{literal.value}"))] = size
+        for fixed in fixed_dims(found, self.task.labels(), self.run(()), self._with):
+            del found[fixed]
         while isinstance(fitted := self._shapes(found, name), str):
             del found[fitted]
         return found | fitted[0], fitted[1]

@@ -72,7 +72,7 @@ class _Survey:
             raise declared.error
         if not any(map(torch.is_tensor, declared.inputs)):
             raise HarnessError(f"{task.path}: get_inputs returns no tensor")
-        self._labels = [self._name(label) for label in labels(task)]
+        self._labels = [self._name(label) for label in task.labels()]
         self._sizes, self._shapes = inference.sizes(self._name)
         self._name.taken.update(self._sizes)
 
@@ -297,15 +297,6 @@ class _Namer:
             name += "_"
         self.taken.add(name)
         return name
-
-
-def labels(task: Task) -> list[str]:
-    """A name for each leaf of the inputs, from the signature of `forward`."""
-    names, found = task.input_names, []
-    for at, given in enumerate(task.template(())):
-        name, count = names[at] if at < len(names) else f"input_{at}", len(tree_leaves(given))
-        found += [name] if count == 1 else [f"{name}_{part}" for part in range(count)]
-    return found
 
 
 def _working_dtype(declared: DryRun, outputs: list[str | None]) -> str:

@@ -97,6 +97,14 @@ class Task:
     def input_names(self) -> list[str]:
         return _parameters(self.model_class.forward)  # type: ignore[attr-defined]
 
+    def labels(self) -> list[str]:
+        """A name for each leaf of the inputs, from the signature of `forward`."""
+        names, found = self.input_names, []
+        for at, given in enumerate(self.template(())):
+            name, count = names[at] if at < len(names) else f"input_{at}", len(tree_leaves(given))
+            found += [name] if count == 1 else [f"{name}_{part}" for part in range(count)]
+        return found
+
     def init_arguments(self, values: Values) -> dict[str, Any]:
         """What the constructor gets, by name."""
         with self.dry():

@@ -239,6 +239,24 @@ def test_a_kernel_that_takes_the_split_to_be_even_fails_within_the_task(audit):
     assert not result.loose["passed"]  # KernelBench makes floats of the offsets.
 
 
+@pytest.mark.parametrize(
+    ("lens", "free"),
+    [
+        ("[35, 13, 7]", "D"),
+        ("torch.tensor([S, 13, 7])", "D"),
+        ("torch.randint(1, 41, (B,))", "BD"),
+        ("torch.randint(1, S + 1, (B,))", "BSD"),
+        ("torch.full((B,), S)", "BSD"),
+    ],
+)
+def test_a_dim_for_which_the_lengths_are_written_out_stays_as_declared(tmp_path, lens, free):
+    forward = "return torch.stack([x[b, :n].mean(0) for b, n in enumerate(lens)])"
+    given = sizes(f"torch.randn(B, S, D), {lens}", B=3, S=40, D=64)
+    plan, _ = plan_and_task(tmp_path, reference(forward, given, inputs="x, lens"))
+    assert [*plan.sizes] == [*free]
+    assert plan.structure["lens"].startswith("fk.lengths")
+
+
 def test_lengths_in_a_tuple_are_varied_and_a_shape_is_not(audit):
     given = sizes("torch.randn(E * M, 6), (M,) * E, [2, 3]", E=4, M=8)
     parts = {"inputs": "x, group_sizes, shape"}
