@@ -24,7 +24,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from unittest import mock
 
-from benchmarks.audit_verdicts import add_row, rows_of
+from benchmarks.common import add_row, rows_of
 
 UNUSED = ("requests", "dotenv", "openai", "litellm", "tqdm")
 """KernelBench imports these to ask language models. The evaluator calls none."""

@@ -8,7 +8,6 @@ runs add up. With `--minutes 0` it only prints the figures.
 
 import argparse
 import itertools
-import json
 import os
 import statistics
 import tempfile
@@ -18,20 +17,10 @@ from concurrent.futures import FIRST_COMPLETED, wait
 from pathlib import Path
 
 import fuzzkern as fk
+from benchmarks.common import add_row, rows_of
 from fuzzkern.audit import text
 from fuzzkern.audit.manifest import read_manifest
 from fuzzkern.audit.result import Result, summary
-
-
-def rows_of(path):
-    """The rows of a JSONL file by id. One that a kill has cut short is left out."""
-    lines = path.read_text().splitlines() if path.exists() else []
-    return {row["id"]: row for row in map(json.loads, (x for x in lines if x.endswith("}")))}
-
-
-def add_row(path, row):
-    with path.open("a") as file:
-        file.write(f"\n{json.dumps(row)}\n")
 
 
 def audit(pairs, results, given):

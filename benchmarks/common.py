@@ -1,6 +1,7 @@
 """What the benchmarks share."""
 
 import contextlib
+import json
 import os
 import platform
 import tempfile
@@ -17,6 +18,17 @@ from fuzzkern.workers.zygotes import start_zygote
 ROOT = Path(__file__).resolve().parent.parent
 _zygotes = {}
 _for_good = contextlib.ExitStack()
+
+
+def rows_of(path):
+    """The rows of a JSONL file by id. One that a kill has cut short is left out."""
+    lines = path.read_text().splitlines() if path.exists() else []
+    return {row["id"]: row for row in map(json.loads, (x for x in lines if x.endswith("}")))}
+
+
+def add_row(path, row):
+    with path.open("a") as file:
+        file.write(f"\n{json.dumps(row)}\n")
 
 
 def zygote_for(device):

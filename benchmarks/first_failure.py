@@ -7,6 +7,7 @@ in the GLR kernels, and each NAME_bug of FOLDER's NAME.py. A NAME may also be `p
 `pairs`. Each tree searches with one worker and no triage. On a GPU a Triton kernel is searched
 twice with the same seed, and the first search compiles what the second needs. A pair's case counts
 only if its sound twin NAME does not fail the same way. Rows are printed as they come.
+With `--results`, faults that the file already has are passed over, so that several runs add up.
 """
 
 import argparse
@@ -24,7 +25,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import glr_faults
-from benchmarks.common import ROOT, processor
+from benchmarks.common import ROOT, add_row, processor, rows_of
 from tests.quality.catalogue import FAULTS
 
 GOAL = 1 / 5
@@ -103,6 +104,25 @@ def measure(subject, seed, idle, options):
     return subject, seed, *answers
 
 
+def measure_all(runs, options):
+    """Yields what `measure` returns for each subject and seed, until the deadline."""
+    idle, pool = queue.Queue(), ThreadPoolExecutor(options.jobs)
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        for _ in range(options.jobs):
+            trees = (Tree(root, folder, options.device) for root in (options.old_tree, ROOT))
+            idle.put([stack.enter_context(contextlib.closing(tree)) for tree in trees])
+        stack.callback(pool.shutdown, wait=False, cancel_futures=True)
+        futures = [pool.submit(measure, *run, idle, options) for run in runs]
+        with contextlib.suppress(TimeoutError):
+            yield from (future.result() for future in as_completed(futures, options.deadline))
+
+
+def shown(row):
+    line = row[0].name, str(row[1]), *cells(row[2]), *cells(row[3])
+    print(f"| {' | '.join(line)} |", flush=True)
+    return row
+
+
 def cells(answer):
     if "seconds" in answer:
         return f"{answer['seconds']:.3f}", f"{answer['case']} ({answer['symptom']})"
@@ -144,24 +164,23 @@ def main():
     parser.add_argument("--every", type=int, default=1, help="take only every Nth fault")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--deadline", type=float, help="seconds after which it sums up and ends")
+    parser.add_argument("--results", type=Path, help="a JSONL file to which each row is added")
     options = parser.parse_intermixed_args()
     if not (options.old_tree / "fuzzkern").is_dir():
         parser.error(f"{options.old_tree} holds no fuzzkern")
     runs = [(each, seed + 1) for seed in range(options.seeds) for each in subjects(options)]
     print(f"{processor()}, --device {options.device}, --jobs {options.jobs}\n")
     print("| fault | seed | old, seconds | case | new, seconds | case |\n" + "| --- " * 6 + "|")
-    rows, idle, pool = [], queue.Queue(), ThreadPoolExecutor(options.jobs)
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        for _ in range(options.jobs):
-            trees = (Tree(root, folder, options.device) for root in (options.old_tree, ROOT))
-            idle.put([stack.enter_context(contextlib.closing(tree)) for tree in trees])
-        stack.callback(pool.shutdown, wait=False, cancel_futures=True)
-        futures = [pool.submit(measure, *run, idle, options) for run in runs]
-        with contextlib.suppress(TimeoutError):
-            for future in as_completed(futures, options.deadline):
-                rows.append(row := future.result())
-                line = row[0].name, str(row[1]), *cells(row[2]), *cells(row[3])
-                print(f"| {' | '.join(line)} |", flush=True)
+    stored, rows, left = rows_of(options.results) if options.results else {}, [], []
+    for subject, seed in runs:
+        if row := stored.get(f"{subject.name} {seed}"):
+            rows.append(shown((subject, seed, row["old"], row["new"])))
+        else:
+            left.append((subject, seed))
+    for subject, seed, old, new in measure_all(left, options) if left else ():
+        rows.append(shown((subject, seed, old, new)))
+        if options.results:
+            add_row(options.results, {"id": f"{subject.name} {seed}", "old": old, "new": new})
     is_met = summarise(rows)
     if len(rows) < len(runs):
         print(f"the deadline came after {len(rows)} of {len(runs)}")

@@ -139,6 +139,8 @@ class Audit:
         if not self._is_decided:
             self._run_further(suite, 1 if result.failures(*SCOPES) else _BUDGETS_FOR_A_PASS)
             self._confirm(suite, confirmer, scopes)
+        if suite.given_up:
+            result.notes.append(f"{suite.given_up} further cases took too long to judge")
         self._done("fixed cases")
         self._record(suite, confirmer)
         self._finish_loose_check()
@@ -239,8 +241,6 @@ class Audit:
         for case in itertools.islice(cases.redraws(searcher, suite.base), 2 * options.min_cases):
             if suite.counts["judged"] < options.min_cases:
                 suite.run_all([case], self._core_deadline)
-        if suite.given_up:
-            self._result.notes.append(f"{suite.given_up} further cases took too long to judge")
 
     def _require_evidence(self, suite: Suite) -> None:
         """Raises NoVerdict unless the absence of a finding would mean something."""

@@ -53,7 +53,7 @@ class Suite:
     core: dict[str, Verdict | None] = field(default_factory=dict)
     """The verdict on each core case; None if it was not run."""
     given_up: int = 0
-    """Further cases that took too long."""
+    """Cases that took too long, and that the audit can do without."""
     _deaths: int = 0
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -161,14 +161,14 @@ class Suite:
         if not self.untried or self.is_halted or not (is_wrong or self.first.outcome == "rejected"):
             return
         for name, dims in cases.sections(executor, base):
-            if self._passes(dims) and not self._passes(
-                executor.completed(dims | {name: base[name]})
-            ):
+            reduced = dims | {name: base[name]}
+            if self._passes(dims) and self._passes(executor.completed(reduced)) is False:
                 self.rebase(dims)
                 return
 
-    def _passes(self, dims: Dims) -> bool:
-        """Whether ordinary values pass at `dims`, with tf32 allowed: that is another finding."""
+    def _passes(self, dims: Dims) -> bool | None:
+        """Whether ordinary values pass at `dims`, with tf32 allowed: that is another finding.
+        None if that takes too long."""
         case = self.ordinary(dims)
         precision = "tf32" if case.dtype == "float32" else None
         request = quick_request(case, precision=precision, cost_limit=self.cost_limit)
@@ -176,7 +176,8 @@ class Suite:
             with self.executor.within(self.patience):
                 verdict = verdict_of(self.executor, replace(request, gross=GROSS_DRIFT))
         except TookTooLong:
-            return False
+            self.given_up += 1
+            return None
         return verdict.outcome == "judged" and not verdict.violations
 
     def run_core(self, planned: Iterable[Case], is_over: Callable[[], bool], alone: bool) -> None:

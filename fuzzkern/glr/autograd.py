@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import triton
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -61,6 +62,7 @@ def gdn2(
     if valid is not None:
         initial_state = torch.where(valid, initial_state, torch.nan)
     form = native_form(path, plan, q, k, v)
+    check_interpreter(v)
     if form is None:
         g = torch.zeros_like(k) if g is None else g
         gates = (_per_channel(g, k), _per_channel(b, k), _per_channel(w, v))
@@ -83,6 +85,14 @@ def checked_bounds(cu_seqlens: Tensor, like: Tensor) -> tuple[Tensor, Tensor | N
             f"cu_seqlens is on {cu_seqlens.device}, but the inputs are on {like.device}"
         )
     return safe_bounds(cu_seqlens, length)
+
+
+def check_interpreter(tensor: Tensor) -> None:
+    if not (tensor.is_cuda or tensor.is_meta or triton.knobs.runtime.interpret):
+        raise ValueError(
+            f"the inputs are on {tensor.device}; without a GPU, set TRITON_INTERPRET=1 and call"
+            " fuzzkern.backends.triton.install() before importing fuzzkern.glr"
+        )
 
 
 def check_channels(plan: Plan) -> None:

@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fuzzkern.glr.autograd import DTYPES
+from fuzzkern.glr.autograd import DTYPES, check_interpreter
 from fuzzkern.glr.lru_scan import lru_backward, lru_forward
 from fuzzkern.glr.packing import count_sequences, read_lengths, safe_bounds
 
@@ -44,6 +44,7 @@ def rg_lru(
             raise TypeError(f"{name} must be float32, float16 or bfloat16, not {tensor.dtype}")
         if tensor.device != x.device:
             raise ValueError(f"{name} is on {tensor.device}, but x is on {x.device}")
+    check_interpreter(x)
     bounds = None
     if cu_seqlens is not None:
         if cu_seqlens.is_cpu:

@@ -4,8 +4,9 @@ import math
 
 import pytest
 import torch
+import triton
 
-from fuzzkern.glr import gdn2, reference
+from fuzzkern.glr import gdn2, reference, rg_lru
 from fuzzkern.glr.packing import safe_bounds
 from tests.glr.test_gdn2 import (
     GATES,
@@ -124,6 +125,15 @@ def test_bad_boundaries_on_a_gpu_make_every_output_nan(bounds, device):
 def test_bad_packing_is_refused(batch, cu_seqlens, error, message, device):
     with pytest.raises(error, match=message):
         run(gdn2, draw((batch, 7, 1, 3, 2), device) | {"cu_seqlens": cu_seqlens})
+
+
+def test_cpu_tensors_without_the_interpreter_are_refused():
+    x = torch.zeros(1, 3, 1, 2)
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.interpret = False
+        for call in (lambda: gdn2(x, x, x, x, x, x), lambda: rg_lru(x[0], x[0], x[0])):
+            with pytest.raises(ValueError, match=r"inputs are on cpu.*TRITON_INTERPRET=1"):
+                call()
 
 
 @pytest.mark.parametrize("absent", ["g", "b", "w", "bw"])
