@@ -232,6 +232,21 @@ def test_a_long_loop_is_not_run_at_its_declared_length(tmp_path):
     assert (round(plan.arguments["x"].scale, 1), round(plan.arguments["x"].shift)) == (0.1, -1)
 
 
+@pytest.mark.parametrize(
+    "gate", ["torch.randn(T).sigmoid()", "(-torch.randn(T).exp()).exp()", "1 - torch.rand(T) ** 2"]
+)
+def test_a_long_recurrence_is_run_with_a_decay_that_forgets_little(tmp_path, gate):
+    forward = "h = 0\nfor t in range(len(x)):\n    h = a[t] * h + x[t]\nreturn h"
+    source = reference(forward, sizes(f"torch.randn(T), {gate}", T=256), inputs="x, a")
+    plan, task = plan_and_task(tmp_path, source)
+    target = module_target("t", Reference(task, plan), lambda **_: None, ValueError, "")
+    space = type("Space", (), {"plan": plan, "domain": target.domain, "completed": dict})
+    base = cases.ordinary(plan, target.domain, {"T": 32})
+    first = itertools.islice(cases.further(space, base, 1), 3)
+    decays = [build_call(target, case, "cpu").bind(lambda _, x: x.values)["a"] for case in first]
+    assert any(len(a) == 256 and a.prod() > 0.1 for a in decays)
+
+
 def test_a_kernel_that_takes_the_split_to_be_even_fails_within_the_task(audit):
     even = candidate("return x.reshape(len(cu) - 1, -1, x.shape[1]).sum(1)", inputs="x, cu")
     result = audit(reference(SEGMENTS, EQUAL_SPLIT, inputs="x, cu"), even)
