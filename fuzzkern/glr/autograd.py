@@ -88,11 +88,15 @@ def checked_bounds(cu_seqlens: Tensor, like: Tensor) -> tuple[Tensor, Tensor | N
 
 
 def check_interpreter(tensor: Tensor) -> None:
-    if not (tensor.is_cuda or tensor.is_meta or triton.knobs.runtime.interpret):
+    if tensor.is_cuda or triton.knobs.runtime.interpret:
+        return
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except RuntimeError:
         raise ValueError(
-            f"the inputs are on {tensor.device}; without a GPU, set TRITON_INTERPRET=1 and call"
+            "there is no GPU; to run on a CPU, set TRITON_INTERPRET=1 and call"
             " fuzzkern.backends.triton.install() before importing fuzzkern.glr"
-        )
+        ) from None
 
 
 def check_channels(plan: Plan) -> None:

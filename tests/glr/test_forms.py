@@ -127,12 +127,13 @@ def test_bad_packing_is_refused(batch, cu_seqlens, error, message, device):
         run(gdn2, draw((batch, 7, 1, 3, 2), device) | {"cu_seqlens": cu_seqlens})
 
 
+@pytest.mark.interpreter
 def test_cpu_tensors_without_the_interpreter_are_refused():
     x = torch.zeros(1, 3, 1, 2)
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.interpret = False
         for call in (lambda: gdn2(x, x, x, x, x, x), lambda: rg_lru(x[0], x[0], x[0])):
-            with pytest.raises(ValueError, match=r"inputs are on cpu.*TRITON_INTERPRET=1"):
+            with pytest.raises(ValueError, match=r"no GPU.*TRITON_INTERPRET=1"):
                 call()
 
 
