@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?=
 BIN := $(VENV)/bin
 
-GLR_TARGETS := $(addprefix --target ,glr_bwd $(basename $(notdir $(wildcard harnesses/glr_native*.py))))
+GLR_TARGETS := $(addprefix --target ,glr_bwd glr_portable $(basename $(notdir $(wildcard harnesses/glr_native*.py))))
 
 .PHONY: run test lint glr-gpu setup
 

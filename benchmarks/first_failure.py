@@ -63,7 +63,10 @@ class Tree:
         shutil.copytree(self._source / kernels, self._root / kernels, ignore=uncompiled)
         if subject.planted:
             subject.planted.plant(self._root)
-        request = {"harness": subject.harness, "twin": subject.twin, "compilers": compilers}
+        harness = subject.harness
+        if subject.planted and not (self._root / "harnesses" / f"{harness}.py").exists():
+            harness = "glr_bwd"  # A tree with no native path has no other target for the portable.
+        request = {"harness": harness, "twin": subject.twin, "compilers": compilers}
         print(json.dumps(request | {"seed": seed, "seconds": seconds}), file=self._process.stdin)
         self._process.stdin.flush()
         return json.loads(self._process.stdout.readline())

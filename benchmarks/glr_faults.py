@@ -95,6 +95,7 @@ FAULTS = [
         "state_scan.py",
         "state = tl.where(in_state, state, 0.0)",
         "state = tl.where(in_state, state, 0.0).to(o_ptr.dtype.element_ty).to(tl.float32)",
+        "glr_portable",
     ),
     Fault(
         "inverse_in_tf32",
