@@ -105,6 +105,8 @@ def sparsemax(x: Tensor, dim: int) -> Tensor:
     ordered = x.sort(descending=True).values
     thresholds = (ordered.cumsum(-1) - 1) / torch.arange(1, x.shape[-1] + 1, device=x.device)
     support = (ordered > thresholds).sum(-1, keepdim=True)
+    if not support.all():  # On a GPU, gathering at -1 would fault the device.
+        raise ValueError("a row that is all -inf has no sparsemax")
     return (x - thresholds.gather(-1, support - 1)).relu().movedim(-1, dim)
 
 

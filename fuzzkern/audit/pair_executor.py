@@ -157,13 +157,14 @@ class PairExecutor(WorkerExecutor):
         return self._launched
 
     def run(self, requests: Sequence[ExecRequest]) -> list[ExecResult]:
-        """A device fault that only the probes cause is not counted among the candidate's."""
+        """A device fault of the probes or of the reference is not counted as the candidate's."""
         results = []
         for request in requests:
             earlier, (result,) = len(self.crashes), super().run([request])
             if request.effort is Effort.SEARCH and request.probes and not request.gross:
                 result = pinned(self._run_once, request, result)
-            if result.verdict.outcome == "judged" and not result.verdict.violations:
+            verdict = result.verdict
+            if verdict.blames_reference or (verdict.outcome == "judged" and not verdict.violations):
                 del self.crashes[earlier:]
             results.append(result)
         return results

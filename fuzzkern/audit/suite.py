@@ -107,8 +107,7 @@ class Suite:
         """Runs the first case: at the reduced size, or at ever larger ones while it is refused."""
         for dims in cases.first_sizes(self.executor):
             self.rebase(dims)
-            is_refused = self.first.note.endswith("(in the reference)")
-            if self.first.outcome != "rejected" and not is_refused:
+            if self.first.outcome != "rejected" and not self.first.blames_reference:
                 break
         return self.first
 

@@ -25,7 +25,7 @@ from fuzzkern.model.case import Case
 from fuzzkern.model.clock import Clock, Phase
 from fuzzkern.model.executor import Effort, ExecOptions, ExecRequest, When
 from fuzzkern.model.trace import NeedsCompile, TooCostly, Trace, Unrunnable
-from fuzzkern.model.verdict import Outcome, Verdict
+from fuzzkern.model.verdict import IN_THE_REFERENCE, Outcome, Verdict
 from fuzzkern.oracle import gates, gross, harm, outputs, properties
 from fuzzkern.oracle.compare import Comparison, ValueOracle
 from fuzzkern.oracle.exercised import LONG_REDUCTION
@@ -45,6 +45,7 @@ from fuzzkern.runtime.tiled.runner import TiledRunner
 
 _REFERENCE_ALLOWANCE = 3e5
 """The reference's least cost limit, or a case tried on a small one would never reach the kernel."""
+_REFERENCE_FAULTED = "the device faulted before the kernel ran, as for an index out of range"
 _OVERHEAD = 1500.0
 _PASSES_PER_ELEMENT = 12
 """What building, guarding and comparing add to a case's cost."""
@@ -141,6 +142,9 @@ def runner_for(target: Target, call: Call, options: ExecOptions, clock: Clock) -
     """Runs the reference, and returns what runs the kernel. It may raise `ReferenceRaised`."""
     is_search = options.effort is Effort.SEARCH
     expected = run_reference(target, call, _reference_allowance(options), fast=is_search)
+    # Torch's kernels assert later, and the kernel's first wait would get the blame.
+    if (options.blocking or not is_search) and is_lost(call.device):
+        raise ReferenceRaised(_REFERENCE_FAULTED)
     precision = options.precision or target.precision.get(call.dtype)
     margin = MARGIN * Arithmetic.of(call.dtype, precision).roundoff
     limits = options.cost_limit, options.may_compile
@@ -172,8 +176,9 @@ def examine(
     try:
         runner = started.runner if started else runner_for(target, call, options, hooks.clock)
     except ReferenceRaised as error:
-        note = f"{error} (in the reference)"
-        return Verdict("invalid", note=note, device_lost=is_lost(call.device))
+        lost = is_lost(call.device)
+        note = f"{_REFERENCE_FAULTED if lost else error} {IN_THE_REFERENCE}"
+        return Verdict("invalid", note=note, device_lost=lost)
     expected, precision = runner.expected, options.precision or target.precision.get(call.dtype)
     runner = TiledRunner.of(runner, whole, _reference_allowance(options)) if whole else runner
     if started:

@@ -57,7 +57,7 @@ class Search:
         if "reference" in self._pair.sides:
             survey.meet_reference(self._example)
         case, self._verdict = survey.settle(self._example)
-        if "float64 form" in self._verdict.note or "(in the reference)" in self._verdict.note:
+        if "float64 form" in self._verdict.note or self._verdict.blames_reference:
             survey.has_peer = True  # It has just run in its own dtypes.
             case, self._verdict = survey.settle(self._example)
         self._gradients.update(self._verdict.gradients)

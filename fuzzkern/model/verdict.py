@@ -12,6 +12,8 @@ from fuzzkern.model.harm import Harm
 Outcome = Literal["judged", "invalid", "rejected", "undecidable", "unsettled"]
 OUTCOMES: tuple[Outcome, ...] = ("judged", "invalid", "rejected", "undecidable", "unsettled")
 """An undecidable case has no float32 answer. An unsettled one looked wrong, but has no budget."""
+IN_THE_REFERENCE = "(in the reference)"
+"""Ends the note of a case on which the reference failed."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,11 @@ class Verdict:
     def is_conclusive(self) -> bool:
         """Whether a violation that it does not list is known to be absent, or hidden by another."""
         return self.outcome in ("judged", "rejected")
+
+    @property
+    def blames_reference(self) -> bool:
+        """Whether the case is invalid because the reference raised, or faulted the device."""
+        return self.note.endswith(IN_THE_REFERENCE)
 
     @property
     def has_uncompared_values(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from fuzzkern.harness.target import Target
 from fuzzkern.model.blame import ReferenceRaised
 from fuzzkern.model.trace import Unrunnable
+from fuzzkern.model.verdict import IN_THE_REFERENCE
 from fuzzkern.runtime.call import Call
 from fuzzkern.runtime.reference.dispatch import is_machine_error
 from fuzzkern.runtime.reference.expected import Expected, run_reference
@@ -18,5 +19,5 @@ def expected_for(
         return run_reference(target, call, allowance, fast)
     except ReferenceRaised as error:
         if error.__cause__ and is_machine_error(error.__cause__):
-            raise Unrunnable(f"{error} (in the reference)") from error
+            raise Unrunnable(f"{error} {IN_THE_REFERENCE}") from error
         return None

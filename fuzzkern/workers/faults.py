@@ -29,6 +29,8 @@ def pinned(
     probes_faulted = False
     for _ in range(_MOST_TRIES):
         again = run(replace(request, blocking=True))
+        if again.verdict.blames_reference:
+            return again
         if not again.verdict.device_lost or again.verdict.outcome != "invalid":
             # Waiting can hide a race between streams, which is the kernel's fault all the same.
             return again if probes_faulted or _is_fault(again.verdict) else first
