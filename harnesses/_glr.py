@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import fuzzkern as fk
+from fuzzkern import glr
 
 # The backward multiplies each token's upstream gradient by the values of the other tokens in its
 # chunk before it applies keys and decay. That product must fit float32.
@@ -62,3 +63,21 @@ PORTABLE_PRECISION = {"float16": "tf32", "bfloat16": "tf32"}
 # On Hopper and Blackwell bfloat16 takes the native path, where two operands are bfloat16.
 PRECISION = {**PORTABLE_PRECISION, "bfloat16": "bfloat16"}
 WAIVE = {"EXC-01:spread": "a chunk's tokens meet in matrix products, where 0 * NaN is NaN"}
+
+
+def gdn2_contract(**changes: Any) -> dict[str, Any]:
+    """The arguments of `fk.target` for GDN-2 on a batch, with some of them changed."""
+    return {
+        "reference": glr.reference.recurrent,
+        "fast_reference": glr.reference.recurrent_fused,
+        "witness": glr.reference.chunked,
+        "inputs": gdn2_inputs("B", "B"),
+        "upstream": UPSTREAM,
+        "dims": {"B": (0, 4), **DIMS},
+        "where": fits,
+        "nominal": {"B": 1, **NOMINAL},
+        "grad": ["q", "k", "v", "g", "b", "w", "initial_state"],
+        "out_dtype": OUT_DTYPE,
+        "precision": PRECISION,
+        "waive": WAIVE,
+    } | changes

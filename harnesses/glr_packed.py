@@ -1,6 +1,6 @@
 """fuzzkern's own chunked GDN-2 on packed sequences, against the recurrence on each one alone."""
 
-from _glr import DIMS, NOMINAL, OUT_DTYPE, PRECISION, UPSTREAM, WAIVE, fits, gdn2_inputs
+from _glr import DIMS, NOMINAL, fits, gdn2_contract, gdn2_inputs
 from torch import Tensor
 
 import fuzzkern as fk
@@ -8,18 +8,12 @@ from fuzzkern import glr
 
 
 @fk.target(
-    reference=glr.reference.recurrent,
-    fast_reference=glr.reference.recurrent_fused,
-    witness=glr.reference.chunked,
-    inputs={**gdn2_inputs("1", "N"), "cu_seqlens": fk.offsets("T", segments="N")},
-    upstream=UPSTREAM,
-    dims={"N": (1, 12), **DIMS},
-    where=lambda T, H, K, V: fits(1, T, H, K, V),
-    nominal={"N": 2, **NOMINAL},
-    grad=["q", "k", "v", "g", "b", "w", "initial_state"],
-    out_dtype=OUT_DTYPE,
-    precision=PRECISION,
-    waive=WAIVE,
+    **gdn2_contract(
+        inputs={**gdn2_inputs("1", "N"), "cu_seqlens": fk.offsets("T", segments="N")},
+        dims={"N": (1, 12), **DIMS},
+        where=lambda T, H, K, V: fits(1, T, H, K, V),
+        nominal={"N": 2, **NOMINAL},
+    )
 )
 def glr_packed(
     q: Tensor,
