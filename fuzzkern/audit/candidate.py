@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
 from fuzzkern.audit.formats.loading import candidate_class
 from fuzzkern.audit.patches import PatchGuard
@@ -27,7 +26,6 @@ from fuzzkern.runtime import randomness
 from fuzzkern.runtime.modes import Mode
 from fuzzkern.synth import modules
 from fuzzkern.synth.blame import users_code
-from fuzzkern.synth.integer_lists import released
 from fuzzkern.synth.matching import in_form
 from fuzzkern.synth.modules import SEED, as_bytes, tensors_of
 from fuzzkern.synth.plan import Link
@@ -113,13 +111,6 @@ def load_state(
     return found
 
 
-def as_floats(arguments: list[Any], dtype: torch.dtype) -> list[Any]:
-    """The arguments with integer and bool tensors cast, as KernelBench passes them."""
-    return tree_map_only(
-        torch.Tensor, lambda x: x if x.is_floating_point() else x.to(dtype), released(arguments)
-    )
-
-
 class _CudnnLayouts(Mode):
     """Gives a channels-last convolution a channels-last result, as the disabled cuDNN would."""
 
@@ -153,7 +144,7 @@ class Caller:
                     building.enter_context(randomness.seeded(str(device), SEED))
                 self._prepare(candidate, given, dtype)
                 arguments = self._reference.arguments(given)
-                arguments = as_floats(arguments, dtype) if plan.float_inputs else arguments
+                arguments = modules.as_floats(arguments, dtype) if plan.float_inputs else arguments
                 if learnt := self._learnt(given):
                     stack.enter_context(modules.holding(self._model, learnt))
             with contextlib.ExitStack() as inner, candidate.guarded(), exact_torch():

@@ -181,9 +181,9 @@ def core_values(space: Space, base: Case) -> Iterator[Case]:
 
 def further(space: Space, base: Case, configs: int) -> Iterator[Case]:
     plan, domain, tiny = space.plan, space.domain, _subnormal(base)
-    for _, dims in itertools.islice(sections(space, base.dims), int(plan.loops)):
-        yield from _with_weak_decays(plan, base.with_dims(dims))
-    for _, dims in sections(space, base.dims):
+    for position, (_, dims) in enumerate(sections(space, base.dims)):
+        if plan.loops and position == 0:
+            yield from _with_weak_decays(plan, base.with_dims(dims))
         # A long sum of normal values cancels, which hides missing terms inside its budget.
         yield restructured(space, as_drawn(plan, base.with_dims(dims)))
         yield base.with_dims(dims)
@@ -219,8 +219,9 @@ def further(space: Space, base: Case, configs: int) -> Iterator[Case]:
 def _with_weak_decays(plan: Plan, case: Case) -> Iterator[Case]:
     """A recurrence forgets its early steps, and so a kernel's loss of them, unless it hardly
     decays. Which draws make it so depends on the gate: softplus, sigmoid or a plain factor."""
-    for values in (Values(shift=-6.0), Values(shift=6.0), Values(scale=2.0**-8)):
-        yield from [_with_values(case, names, values)] if (names := _redrawn(plan)) else ()
+    if names := _redrawn(plan):
+        for values in (Values(shift=-6.0), Values(shift=6.0), Values(scale=2.0**-8)):
+            yield _with_values(case, names, values)
 
 
 def redraws(space: Space, base: Case) -> Iterator[Case]:

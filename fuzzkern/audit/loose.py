@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from fuzzkern.audit.candidate import Candidate, as_floats, load_state
+from fuzzkern.audit.candidate import Candidate, load_state
 from fuzzkern.harness.loading import describe
 from fuzzkern.model.clock import Clock, Phase
 from fuzzkern.model.shapes import Dims
@@ -125,7 +125,8 @@ class TorchComparison:
             load_state(model_new, plan.links, given)
             with users_code():
                 modules.set_mode(model_new.to(device), plan.training[0])
-        inputs = as_floats(inputs, getattr(torch, plan.dtypes[0])) if plan.float_inputs else inputs
+        if plan.float_inputs:
+            inputs = modules.as_floats(inputs, getattr(torch, plan.dtypes[0]))
         with self._same_draws():
             error = self._compared(wanted, model_new, inputs, _relative_error)
         if error > _GROSS:

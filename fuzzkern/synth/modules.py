@@ -18,7 +18,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fuzzkern.errors import HarnessError
 from fuzzkern.model.dtypes import FLOATS, INTEGERS
@@ -144,6 +144,12 @@ def outputs_of(model: nn.Module, arguments: Sequence[Any], device: str | torch.d
     arguments = integer_lists.released(arguments)
     with users_code():
         return flattened(model(*arguments), device)
+
+
+def as_floats(arguments: Sequence[Any], dtype: torch.dtype) -> list[Any]:
+    """The arguments with integer and bool tensors cast, as KernelBench passes them."""
+    given = integer_lists.released(arguments)
+    return tree_map_only(torch.Tensor, lambda x: x if x.is_floating_point() else x.to(dtype), given)
 
 
 def flattened(returned: Any, device: str | torch.device) -> list[Any]:

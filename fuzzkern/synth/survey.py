@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from fuzzkern.errors import HarnessError
 from fuzzkern.model.dtypes import DEFAULT_DTYPES, dtype_name, is_float8
@@ -324,10 +324,9 @@ def _arguments(task: Task, shapes: Shapes, working: str) -> dict[int, Argument]:
 
 
 def _takes_floats(trial: Trial, working: str) -> bool:
-    inputs, dtype = released(trial.inputs), getattr(torch, working)
-    if all(map(_is_float, filter(torch.is_tensor, tree_leaves(inputs)))):
+    if all(map(_is_float, filter(torch.is_tensor, tree_leaves(released(trial.inputs))))):
         return False
-    floats = tree_map_only(torch.Tensor, lambda x: x if _is_float(x) else x.to(dtype), inputs)
+    floats = modules.as_floats(trial.inputs, getattr(torch, working))
     return trial.accepts(floats) and equal(*trial.run(), *trial.run(inputs=floats))
 
 
